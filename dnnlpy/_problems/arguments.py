@@ -1,0 +1,67 @@
+"""Checks of single arguments, and the limits that they are held to."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+MAX_TAPS = 2**28
+MAX_DILATION = 2**31
+MAX_PADDING = 2**40
+MAX_POST_OPS = 32
+MAX_ZERO_POINT = 2**14  # so that a byte less its zero point fits 16 bits
+
+Ints = int | tuple[int, ...]
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if number < low:
+        raise ValueError(f"{name} must be at least {low}, not {number}")
+    if number > high:
+        raise ValueError(f"{name} is {number}, over the limit of {high}")
+    return number
+
+
+def integers(name: str, value: Any, low: float, high: float = math.inf) -> Ints:
+    if is_sequence(value):
+        return tuple(integer(name, item, low, high) for item in value)
+    return integer(name, value, low, high)
+
+
+def shape(name: str, value: Any) -> tuple[int, ...]:
+    extents = integers(name, value, 0)
+    return (extents,) if isinstance(extents, int) else extents
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, not {value!r}")
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number, not nan")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value

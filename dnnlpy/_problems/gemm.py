@@ -1,0 +1,99 @@
+"""Matrix products: from options and shapes to problems."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import types
+from .epilogue import Epilogue, Step, fuse, operand_views, zero_point_views
+from .problem import Description, Gemm
+from .result import Result
+from .tensor import Spec, Tensor
+from .types import DType
+
+
+@dataclass(frozen=True)
+class _Product:
+    result: Result
+    post_ops: tuple[Step, ...]
+
+    def arithmetic(
+        self, inputs: Mapping[str, Tensor], first: tuple[Step, ...] = ()
+    ) -> tuple[DType, Epilogue]:
+        src = inputs["src"].dtype
+        summed = types.sum_type(src, inputs["weights"].dtype, ("a", "b"))
+        dtype = self.result.type(inputs, types.default_result(src, summed, "scale" in inputs))
+        return summed, fuse(inputs, self.post_ops, summed, dtype, first)
+
+
+def _require_inner(a: Tensor, b: Tensor, inputs: Mapping[str, Tensor]) -> None:
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"a has shape {inputs['src'].shape} and b {inputs['weights'].shape}; a's "
+            f"{a.shape[-1]} columns must match b's {b.shape[-2]} rows"
+        )
+
+
+@dataclass(frozen=True)
+class Matmul(_Product):
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        a, b = inputs["src"], inputs["weights"]
+        if not a.shape or not b.shape:
+            raise ValueError(f"a has shape {a.shape} and b {b.shape}; neither may be a scalar")
+        is_row, is_column = len(a.shape) == 1, len(b.shape) == 1
+        a, b = a.insert_axes(0) if is_row else a, b.insert_axes(1) if is_column else b
+        _require_inner(a, b, inputs)
+        try:
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        except ValueError:
+            raise ValueError(
+                f"a has shape {a.shape} and b {b.shape}; their batch axes must broadcast"
+            ) from None
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        shape = batch + (m,) * (not is_row) + (n,) * (not is_column)
+        inserted = (len(batch),) * is_row + (len(batch) + 1,) * is_column
+        summed, epilogue = self.arithmetic(inputs)
+        operands = operand_views(epilogue, inputs, shape, channel_axis=len(shape) - 1)
+        views = {name: view.insert_axes(*inserted) for name, view in operands.items()}
+        views |= zero_point_views(inputs, k, n)
+        views["src"] = a.broadcast((*batch, m, k), "a")
+        views["weights"] = b.broadcast((*batch, k, n), "b")
+        problem = Gemm(batch, m, n, k, None, summed, epilogue)
+        return Description(problem, views, {"dst": Spec(shape, epilogue.dst_type)}, inserted)
+
+
+@dataclass(frozen=True)
+class Brgemm(_Product):
+    alpha: float
+    beta: float
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        views, counts = {}, []
+        for name, label in (("src", "a"), ("weights", "b")):
+            views[name] = picker = inputs[name]
+            if len(picker.shape) != 3:
+                raise ValueError(
+                    f"{label} has shape {picker.shape}; it must be a 3D array or a list of matrices"
+                )
+            if f"{name}_offsets" in inputs:
+                views[f"{name}_offsets"] = picker = inputs[f"{name}_offsets"]
+            counts.append(picker.shape[0])
+        if counts[0] != counts[1]:
+            raise ValueError(f"a gives {counts[0]} matrices and b {counts[1]}; they must pair up")
+        _require_inner(views["src"], views["weights"], inputs)
+        (m, k), n = views["src"].shape[1:], views["weights"].shape[2]
+        summed, epilogue = self.arithmetic(inputs, self._blend())
+        views |= zero_point_views(inputs, k, n)
+        views |= operand_views(epilogue, inputs, (m, n), channel_axis=1)
+        problem = Gemm((), m, n, k, counts[0], summed, epilogue)
+        return Description(problem, views, {"dst": Spec((m, n), epilogue.dst_type)})
+
+    def _blend(self) -> tuple[Step, ...]:
+        scale = () if self.alpha == 1 else (Step("linear", (), self.alpha, -0.0),)
+        if self.beta == 0:
+            return scale
+        return (
+            *scale,
+            Step("add", ("out",)) if self.beta == 1 else Step("sum", ("out",), self.beta),
+        )

@@ -1,0 +1,77 @@
+"""Pooling and its gradients: from options and shapes to problems."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from . import types
+from .arguments import Ints
+from .epilogue import Step, fuse, operand_views
+from .problem import Description, Pool
+from .result import Result, require_shape, require_spatial
+from .tensor import Tensor
+from .types import BYTES, F32, F64, S32, S64, DType
+from .window import Axis, Window
+
+
+@dataclass(frozen=True)
+class _Layer:
+    kind: str
+    kernel: Ints
+    window: Window
+    count_padding: bool
+    result: Result
+
+    def geometry(self, src: tuple[int, ...], name: str) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
+        require_spatial(name, src)
+        axes = self.window.axes(src[2:], self.kernel)
+        return axes, (*src[:2], *(axis.dst for axis in axes))
+
+    def sum_type(self, src: DType) -> DType:
+        """A type that holds a window's maximum, or its sum, of integers exactly."""
+        if src in BYTES or (src == S32 and self.kind == "max"):
+            return S32
+        return {F64: F64, S32: S64}.get(src, F32)
+
+
+@dataclass(frozen=True)
+class Forward(_Layer):
+    post_ops: tuple[Step, ...]
+    return_indices: bool
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        src = inputs["src"]
+        axes, shape = self.geometry(src.shape, "x")
+        types.require("x", src.dtype, types.RESULTS)
+        summed, dtype = self.sum_type(src.dtype), self.result.type(inputs, src.dtype)
+        pooled = {S32: F32, S64: F64}.get(summed, summed) if self.kind == "avg" else summed
+        epilogue = fuse(inputs, self.post_ops, pooled, dtype)
+        problem = Pool(
+            self.kind, shape[0], shape[1], axes, self.count_padding, False, summed, epilogue
+        )
+        results = {"dst": self.result.spec(shape, dtype, src)}
+        if self.return_indices:
+            results["indices"] = self.result.spec(shape, S64, src)
+        views = {"src": src} | operand_views(epilogue, inputs, shape, channel_axis=1)
+        return Description(problem, views, results)
+
+
+@dataclass(frozen=True)
+class Backward(_Layer):
+    src_shape: tuple[int, ...]
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        grad = inputs["src"]
+        axes, shape = self.geometry(self.src_shape, "src_shape")
+        require_shape("grad_y", grad.shape, shape)
+        types.require("grad_y", grad.dtype, types.FLOATS)
+        views = {"src": grad}
+        if self.kind == "max":
+            views["indices"] = inputs["indices"]
+            require_shape("indices", views["indices"].shape, shape)
+            types.require("indices", views["indices"].dtype, (S64, S32))
+        summed, dtype = self.sum_type(grad.dtype), self.result.type(inputs, grad.dtype)
+        problem = Pool(
+            self.kind, shape[0], shape[1], tuple(axis.reversed() for axis in axes),
+            self.count_padding, True, summed, fuse({}, (), summed, dtype),
+        )  # fmt: skip
+        return Description(problem, views, {"dst": self.result.spec(self.src_shape, dtype, grad)})

@@ -1,0 +1,127 @@
+"""The problems that the reference and the generators solve.
+
+Each works on named arrays, as its docstring lists them. Where it has an epilogue, that names
+more, each with the shape of "dst". One of them may be "dst" itself, so every result is read at
+most once, just before it is written.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from .epilogue import Epilogue
+from .tensor import Spec, Tensor
+from .types import DType
+from .window import Axis
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A convolution, or with `transposed` its adjoint. Each is the other's backward-data pass.
+
+    "src" is (batch, groups * in_channels, *src), "weights" (groups, out_channels, in_channels,
+    *kernel) in both directions, and "dst" (batch, groups * out_channels, *dst). The optional
+    "src_zero_point" and "weight_zero_point" hold a value for each channel of "src" and of "dst".
+    Source and weights are converted to `sum_type`; an int32 sum wraps.
+    """
+
+    batch: int
+    groups: int
+    in_channels: int
+    out_channels: int
+    axes: tuple[Axis, ...]
+    transposed: bool
+    sum_type: DType
+    epilogue: Epilogue
+    algorithm: str = "direct"
+    backward: bool = False  # only tells the passes apart in tuning keys
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups > 1 and self.in_channels == self.out_channels == 1
+
+
+@dataclass(frozen=True)
+class WeightGradient:
+    """The gradient of a forward convolution's weights.
+
+    "src" is (batch, groups * in_channels, *src), "grad" (batch, groups * out_channels, *dst)
+    and "dst" (groups, out_channels, in_channels, *kernel). "grad_bias" receives the sums, by
+    channel, of the array that `bias_from` names: "grad", or "src" for a transposed convolution.
+    """
+
+    batch: int
+    groups: int
+    in_channels: int
+    out_channels: int
+    axes: tuple[Axis, ...]
+    sum_type: DType
+    bias_from: str
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Matrix products. "src" is (*batch, m, k), "weights" (*batch, k, n), "dst" (*batch, m, n).
+
+    With `terms`, there is no batch and the result is the sum of so many products: "src" is
+    (any, m, k) and "weights" (any, k, n). Term i takes matrix i of each, or the one that the
+    int64 array "src_offsets" or "weights_offsets" names, where that is present.
+    The optional "src_zero_point" is (k,) and "weight_zero_point" (n,).
+    """
+
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    terms: int | None
+    sum_type: DType
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Pooling from "src" (batch, channels, *src) to "dst" (batch, channels, *dst).
+
+    `kind` is "max" or "avg". Real elements lie in [0, src + min(after, 0)), and with
+    `count_padding` an average divides by the number of taps below `src + after`. Max pooling
+    fills "indices" where that is present. A window with no real element gives the lowest value
+    of the source's type (-inf for a float) and index -1, or the average 0.
+
+    With `backward` the axes are transposed: "src" is the gradient of the pooled array, "indices"
+    is read and has its shape, and each element's gradient is summed over the windows that hold it.
+    """
+
+    kind: str
+    batch: int
+    channels: int
+    axes: tuple[Axis, ...]
+    count_padding: bool
+    backward: bool
+    sum_type: DType
+    epilogue: Epilogue
+
+
+Problem = Conv | WeightGradient | Gemm | Pool
+
+
+@dataclass(frozen=True)
+class Description:
+    """A problem, the view that it takes of each input, and its results as the caller sees them."""
+
+    problem: Problem
+    inputs: dict[str, Tensor]
+    results: dict[str, Spec]
+    inserted_axes: tuple[int, ...] = ()
+
+    def result_view(self, name: str, result: Tensor) -> Tensor:
+        """The view that the problem takes of a result."""
+        if isinstance(self.problem, WeightGradient) and name == "dst":
+            return result.split_first(self.problem.groups)
+        return result.insert_axes(*self.inserted_axes)
+
+
+class Operation(Protocol):
+    """A call's options, checked and hashable."""
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        """Checks the arrays against the options and each other."""
