@@ -1,0 +1,112 @@
+"""Kernels as OpenCL C. Nothing else in the package spells that language."""
+
+import functools
+import struct
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+
+from ..ir._expr import Address, Buffer
+from ..ir._pipeline import optimise
+from ..ir._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
+from ..ir._walk import walk
+from ._plan import Values
+from ._spelling import Speller, type_name
+from ._target import Target
+from ._types import OPENCL, STRUCT_CODES
+
+_INDENT = "    "
+
+
+def program(kernels: Iterable[Kernel], target: Target) -> str:
+    """One complete program with all these kernels, after the passes."""
+    helpers: dict[str, None] = {}
+    libraries = dict.fromkeys(["convert.cl", "memory.cl"])
+    bodies = []
+    for kernel in dict.fromkeys(kernels):
+        libraries |= dict.fromkeys(kernel.libraries)
+        optimised = optimise(kernel, target.registers, target.register_bytes)
+        bodies.append("\n".join(_kernel(optimised, Speller(helpers))))
+    return "\n\n".join([*map(_library, libraries), "\n".join(helpers), *bodies]) + "\n"
+
+
+def packed_scalars(kernel: Kernel, values: Values) -> bytes:
+    """The bytes of the kernel's last argument."""
+    codes = [STRUCT_CODES[var.type.scalar] for var in kernel.scalars]
+    layout = "".join(codes) + f"0{codes[0]}"  # C pads a structure to its widest field
+    return struct.pack(layout, *(values[var.name] for var in kernel.scalars))
+
+
+@functools.cache
+def _library(name: str) -> str:
+    return files("dnnlpy.kernels").joinpath(name).read_text(encoding="utf-8").rstrip()
+
+
+def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:
+    yield "typedef struct {"
+    for var in kernel.scalars:
+        yield f"{_INDENT}{type_name(var.type)} {var.name};"
+        spell.name(var, f"p.{var.name}")
+    yield f"}} {kernel.name}_scalars;\n"
+    yield f"__attribute__((reqd_work_group_size{kernel.work_group}))"
+    if kernel.sub_group:
+        yield f"__attribute__((intel_reqd_sub_group_size({kernel.sub_group})))"
+    if kernel.vector_lanes:
+        yield f"__attribute__((vec_type_hint(float{kernel.vector_lanes})))"
+    written = {node.buffer for node in walk(kernel.body) if isinstance(node, Store | Address)}
+    yield f"kernel void {kernel.name}("
+    for buffer in kernel.buffers:
+        yield f"{_INDENT}{_parameter(buffer, buffer in written, spell)},"
+    yield f"{_INDENT}const {kernel.name}_scalars p)"
+    yield "{"
+    yield from _block(kernel.body, spell)
+    yield "}"
+
+
+def _parameter(buffer: Buffer, written: bool, spell: Speller) -> str:
+    const = "" if written else "const "
+    return f"global {const}{OPENCL[buffer.scalar]} *{spell.name(buffer, buffer.name)}"
+
+
+def _block(block: Block, spell: Speller) -> Iterator[str]:
+    return (_INDENT + line for line in _statement(block, spell))
+
+
+def _statement(stmt: Stmt, spell: Speller) -> Iterator[str]:
+    match stmt:
+        case Block(body):  # names are unique, so a block needs no braces of its own
+            for inner in body:
+                yield from _statement(inner, spell)
+        case Let(var, value):
+            const = "" if var.mutable else "const "
+            yield f"{const}{type_name(var.type)} {spell.name(var)} = {spell.bare(value)};"
+        case Assign(var, value):
+            yield f"{spell.name(var)} = {spell.bare(value)};"
+        case Allocate(buffer):
+            declared = f"{buffer.space} {OPENCL[buffer.scalar]} {spell.name(buffer)}[{buffer.size}]"
+            yield f"{declared} __attribute__((aligned(64)));"
+        case Store(buffer, index, stride, mask, value):
+            yield spell.store(buffer, index, stride, mask, value)
+        case Evaluate(value):
+            yield f"{spell.bare(value)};"
+        case If(condition, then, otherwise):
+            yield f"if ({spell.bare(condition)}) {{"
+            yield from _block(then, spell)
+            if otherwise.body:
+                yield "} else {"
+                yield from _block(otherwise, spell)
+            yield "}"
+        case For(var, start, stop, step, body):
+            name = spell.name(var)
+            yield "#pragma unroll 1"  # unrolling is the IR's business
+            yield (
+                f"for ({type_name(var.type)} {name} = {spell.bare(start)}; "
+                f"{name} < {spell(stop)}; {name} += {spell.bare(step)}) {{"
+            )
+            yield from _block(body, spell)
+            yield "}"
+        case While(condition, body):
+            yield f"while ({spell.bare(condition)}) {{"
+            yield from _block(body, spell)
+            yield "}"
+        case _:
+            raise TypeError(f"{stmt!r} is not a statement")

@@ -1,0 +1,46 @@
+/* Vector accesses that are strided, or masked lane by lane. A mask is a word with lane 0 lowest. */
+
+#define DN_EACH2(F) F(0) F(1)
+#define DN_EACH4(F) DN_EACH2(F) F(2) F(3)
+#define DN_EACH8(F) DN_EACH4(F) F(4) F(5) F(6) F(7)
+#define DN_EACH16(F) DN_EACH8(F) F(8) F(9) F(a) F(b) F(c) F(d) F(e) F(f)
+
+#define DN_LOAD_LANE(i) if (mask >> 0x##i & 1) v.s##i = p[0x##i * stride];
+#define DN_STORE_LANE(i) if (mask >> 0x##i & 1) p[0x##i * stride] = v.s##i;
+#define DN_LANE_TO_BIT(i) word |= (v.s##i & 1) << 0x##i;
+#define DN_BIT_TO_LANE(i) v.s##i = -(word >> 0x##i & 1);
+
+#define DN_LANEWISE(SPACE, T, N) \
+    static inline T##N dn_load_lanes_##SPACE##_##T##N(const SPACE T *p, long stride, int mask) { \
+        T##N v = 0; \
+        DN_EACH##N(DN_LOAD_LANE) \
+        return v; \
+    } \
+    static inline void dn_store_lanes_##SPACE##_##T##N(T##N v, SPACE T *p, long stride, int mask) { \
+        DN_EACH##N(DN_STORE_LANE) \
+    } \
+    static inline T##N dn_load_dense_##SPACE##_##T##N(const SPACE T *p, long stride, int mask) { \
+        if (mask == (1 << N) - 1) return vload##N(0, p); \
+        return mask ? dn_load_lanes_##SPACE##_##T##N(p, stride, mask) : (T##N)(0); \
+    } \
+    static inline void dn_store_dense_##SPACE##_##T##N(T##N v, SPACE T *p, long stride, int mask) { \
+        if (mask == (1 << N) - 1) vstore##N(v, 0, p); \
+        else if (mask) dn_store_lanes_##SPACE##_##T##N(v, p, stride, mask); \
+    }
+
+#define DN_MASK_WORDS(N) \
+    static inline int dn_bits##N(int##N v) { \
+        int word = 0; \
+        DN_EACH##N(DN_LANE_TO_BIT) \
+        return word; \
+    } \
+    static inline int##N dn_lanes##N(int word) { \
+        int##N v; \
+        DN_EACH##N(DN_BIT_TO_LANE) \
+        return v; \
+    }
+
+/* The mask of the first `count` of so many lanes. */
+static inline int dn_low_bits(long count, int lanes) {
+    return (1 << (count < 0 ? 0 : count > lanes ? lanes : (int)count)) - 1;
+}
