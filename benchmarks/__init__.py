@@ -1,0 +1,1 @@
+"""dnnlpy against PyTorch, oneDNN, ONNX Runtime and OpenVINO: `python -m benchmarks --help`."""

@@ -1,0 +1,132 @@
+"""Race dnnlpy against its peers. A suite that runs in full is saved under build/bench/."""
+
+import argparse
+import os
+import re
+import sys
+from contextlib import closing
+from dataclasses import replace
+from importlib.metadata import distributions
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from benchmarks import report
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.race import ROOT, Race, RaceError
+from benchmarks.results import Results
+from benchmarks.suites import SUITES
+from benchmarks.workloads import Workload
+
+SAVED = ROOT / "build" / "bench"
+CHART = ROOT / "docs" / "benchmark.svg"
+_PACKAGES = ("dnnlpy", "intel-opencl-rt", "numpy", "torch", "onnxruntime", "openvino")
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog=f"Suites: {', '.join(SUITES)}. Contestants: {', '.join(CONTESTANTS)}.",
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="SUITE", help="what to run (default: everything)")
+    add("--match", metavar="REGEX", default="", help="only workloads whose name matches")
+    add("--only", metavar="CONTESTANT,...", help="only these contestants")
+    add("--rounds", type=int, metavar="N", help="turns for each contestant, for a quicker run")
+    add("--report", action="store_true", help="run nothing: print the saved results as Markdown")
+    add("--chart", action="store_true", help="draw docs/benchmark.svg from the saved results")
+    args = parser.parse_args()
+    args.in_full = not args.match and args.only is None and args.rounds is None
+    args.suites = args.suites or list(SUITES)
+    args.only = list(CONTESTANTS) if args.only is None else args.only.split(",")
+    for kind, names, known in (
+        ("suite", args.suites, SUITES),
+        ("contestant", args.only, CONTESTANTS),
+    ):
+        for name in names:
+            if name not in known:
+                parser.error(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+    if args.rounds is not None and args.rounds < 1:
+        parser.error(f"--rounds is {args.rounds}, but must be at least 1")
+    try:
+        args.match = re.compile(args.match)
+    except re.error as error:
+        parser.error(f"--match {args.match!r} is not a regular expression: {error}")
+    if not any(all(_chosen(name, args)) for name in args.suites):
+        parser.error("--match and --only leave nothing to run in these suites")
+    return args
+
+
+def _chosen(suite: str, args: argparse.Namespace) -> tuple[list[Workload], list[str]]:
+    return (
+        [work for work in SUITES[suite].workloads if args.match.search(work.name)],
+        [name for name in SUITES[suite].contestants if name in args.only],
+    )
+
+
+def _machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {d.name: d.version for name in _PACKAGES for d in distributions(name=name)}
+    hardware = [model[1] if model else os.uname().machine, f"{len(os.sched_getaffinity(0))} CPUs"]
+    return ", ".join(hardware + [f"{name} {version}" for name, version in versions.items()])
+
+
+def _run(args: argparse.Namespace, console: Console) -> bool:
+    """Run the chosen suites, going on past one that fails. True if none did."""
+    machine, peak, succeeded = _machine(), None, True
+    done: dict[str, Results] = {}
+    console.print(machine)
+    with closing(Race()) as race:
+        for name in args.suites:
+            workloads, contestants = _chosen(name, args)
+            if not workloads or not contestants:
+                continue
+            pace = replace(SUITES[name].pace, rounds=args.rounds or SUITES[name].pace.rounds)
+            # A bar that refreshed itself would take a core from the contestant being timed.
+            progress = track(
+                workloads, name, auto_refresh=False, transient=True, disable=not console.is_terminal
+            )
+            try:
+                if peak is None and any(c.startswith("dnnlpy") for c in contestants):
+                    peak = race.peak_gflops()
+                    console.print(f"FMA peak: {peak:.0f} GFLOP/s")
+                timings = {work.name: race.time(work, contestants, pace) for work in progress}
+            except RaceError as error:
+                print(f"{name}: {error}", file=sys.stderr)
+                race.close()  # Other contestants may be in the middle of a request.
+                succeeded = False
+                continue
+            done[name] = Results(timings, machine, peak)
+            console.print(report.workload_table(name, done[name]))
+            if args.in_full:
+                done[name].save(SAVED / f"{name}.json")
+    if any(report.scores(done)):
+        console.print(report.summary_table(done))
+    return succeeded
+
+
+def main() -> int:
+    args = _parse()
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    succeeded = args.report or _run(args, console)
+    if args.report or args.chart:
+        paths = {name: SAVED / f"{name}.json" for name in SUITES}
+        saved = {name: Results.load(path) for name, path in paths.items() if path.exists()}
+        if not any(report.scores(saved)):
+            sys.exit(f"{SAVED} holds no results: run a suite in full first")
+        if args.report:
+            print(report.markdown(saved))
+        if args.chart:
+            from benchmarks.chart import draw
+
+            draw(saved, CHART)
+    return 0 if succeeded else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
