@@ -1,0 +1,77 @@
+"""Blocks of a result, and the slices of source and result that each tap of a kernel joins.
+
+Padding and the gaps between strides are never stored: a tap is cut down to where it meets data.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .._problems.window import Axis
+
+Block = tuple[slice, ...]
+
+# 4 MB in float64: enough for BLAS to reach its speed.
+BLOCK_ELEMENTS = 1 << 19
+
+
+def blocks(shape: Sequence[int], elements_each: int) -> Iterator[Block]:
+    """Cuts `shape` into blocks that need about BLOCK_ELEMENTS, at `elements_each` a position."""
+    room = max(BLOCK_ELEMENTS // max(elements_each, 1), 1)
+    cuts = []
+    for extent in reversed(shape):
+        step = max(min(extent, room), 1)
+        cuts.append([slice(at, min(at + step, extent)) for at in range(0, extent, step)])
+        room //= step
+    return itertools.product(*reversed(cuts))
+
+
+def shape_of(block: Block) -> tuple[int, ...]:
+    return tuple(cut.stop - cut.start for cut in block)
+
+
+class Tap(NamedTuple):
+    """`src` indexes the whole source and `dst` a block of the result, both by (batch, *spatial)."""
+
+    place: tuple[int, ...]
+    src: Block
+    dst: Block
+
+
+def taps(axes: Sequence[Axis], block: Block, transposed: bool) -> Iterator[Tap]:
+    """The taps that reach a (batch, *spatial) block of the result, in the kernel's order."""
+    per_axis = [list(_axis_taps(*pair, transposed)) for pair in zip(axes, block[1:], strict=True)]
+    for combination in itertools.product(*per_axis):
+        place, src, dst = zip(*combination, strict=True)
+        yield Tap(place, (block[0], *src), (slice(None), *dst))
+
+
+def _axis_taps(axis: Axis, cut: slice, transposed: bool) -> Iterator[tuple[int, slice, slice]]:
+    cropped = min(axis.after, 0)
+    if transposed:
+        windows, elements = range(axis.src), range(cut.start, min(cut.stop, axis.dst + cropped))
+    else:
+        windows, elements = range(cut.start, cut.stop), range(axis.src + cropped)
+    for tap in _reaching(axis, windows, elements):
+        offset = tap * axis.dilation - axis.before
+        first = max(windows.start, _ceil_div(elements.start - offset, axis.stride))
+        stop = min(windows.stop, _ceil_div(elements.stop - offset, axis.stride))
+        if first < stop:
+            start = first * axis.stride + offset - elements.start
+            met = slice(start, start + (stop - first - 1) * axis.stride + 1, axis.stride)
+            own = slice(first - windows.start, stop - windows.start)
+            yield (tap, own, met) if transposed else (tap, met, own)
+
+
+def _reaching(axis: Axis, windows: range, elements: range) -> range:
+    """The taps from the first that the last window puts on an element, to the last that the
+    first window does."""
+    low = elements.start + axis.before - (windows.stop - 1) * axis.stride
+    high = elements.stop + axis.before - windows.start * axis.stride
+    return range(
+        max(_ceil_div(low, axis.dilation), 0), min(_ceil_div(high, axis.dilation), axis.kernel)
+    )
+
+
+def _ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
