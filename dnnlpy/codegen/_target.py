@@ -1,8 +1,14 @@
-"""What the generators know of a device."""
+"""What the generators know of a device, and the bridge from what the device says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, assert_never
 
-from ._arch import Arch
+from .._problems.types import BF16, BYTES, F16, DType
+from ._arch import IDS_WITHOUT_DPAS, IP_RELEASES_WITHOUT_DPAS, Arch, arch_of_ip, ip_release
+
+Instruction = Literal["mad", "dp4a", "dpas"]
+
+DPAS_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 
 
 @dataclass(frozen=True)
@@ -13,7 +19,7 @@ class DeviceFacts:
     vendor: str
     pci_id: int
     ip_version: int  # 0 where the driver does not tell
-    extensions: frozenset[str]
+    extensions: frozenset[str]  # empty where the driver does not tell
     sub_group_sizes: tuple[int, ...]
     compute_units: int
     max_work_group: int
@@ -26,16 +32,49 @@ class DeviceFacts:
 
 @dataclass(frozen=True)
 class Target:
+    """The instructions that kernels may use, and the limits that they must keep."""
+
     arch: Arch
     compute_units: int = 2
     vector_bytes: int = 32
     cache_bytes: int = 512 * 1024  # of one core's second level, on a CPU
     fp64: bool = True
+    sub_group: int = 0  # the size of the sub-group tiles, or 0 where there are none
+    dp4a: bool = False
+    dpas: bool = False
+    emulates_dpas: bool = False  # the device in use lacks it, and runs OpenCL C in its place
+    max_work_group: int = 256
+    local_memory: int = 32 * 1024
+    max_allocation: int = 2**32
 
     @classmethod
     def from_arch(cls, arch: Arch) -> "Target":
         """A typical device of that architecture."""
-        return cls(arch)
+        match arch:
+            case Arch.cpu:
+                return cls(arch)
+            case Arch.unknown:
+                return cls(arch, 32)
+            case Arch.gen9:
+                return cls(arch, 24, sub_group=8)
+            case Arch.gen11:
+                return cls(arch, 64, fp64=False, sub_group=8)
+            case Arch.xe_lp:
+                return cls(arch, 96, fp64=False, sub_group=8, dp4a=True)
+            case Arch.xe_hp | Arch.xe_hpg:
+                return cls(arch, 512, fp64=arch is Arch.xe_hp, sub_group=8, dp4a=True, dpas=True)
+            case Arch.xe_hpc:
+                return cls(arch, 448, sub_group=16, dp4a=True, dpas=True)
+            case Arch.xe2 | Arch.xe3:
+                return cls(arch, 96, sub_group=16, dp4a=True, dpas=True)
+            case _:
+                assert_never(arch)
+
+    def instruction(self, src: DType, weights: DType) -> Instruction:
+        """What multiplies a source of one type by weights of another."""
+        if src in BYTES and weights in BYTES:
+            return "dpas" if self.dpas else "dp4a" if self.dp4a else "mad"
+        return "dpas" if self.dpas and src == weights and src in (F16, BF16) else "mad"
 
     @property
     def hardware(self) -> str:
@@ -47,28 +86,57 @@ class Target:
     @property
     def path(self) -> str:
         """The name of its code path."""
-        return self.hardware
+        if self.arch is Arch.cpu:
+            return self.hardware
+        if not self.sub_group:
+            return f"{self.hardware}:portable"
+        best = "dpas" if self.dpas else "dp4a" if self.dp4a else "subgroup"
+        return f"{self.hardware}:{best}{self.sub_group}" + "-emulated" * self.emulates_dpas
 
     @property
     def registers(self) -> int:
         """How many registers hoisted values may share with the kernel's own."""
-        return 16
+        return 16 if self.arch is Arch.cpu else 128
 
     @property
     def register_bytes(self) -> int:
-        return self.vector_bytes
+        """On a GPU, one work-item's share of a register."""
+        return self.vector_bytes if self.arch is Arch.cpu else 4
 
 
 def arch_of(facts: DeviceFacts) -> Arch:
-    return Arch.cpu if facts.is_cpu else Arch.unknown
+    """By PCI id, and for a part newer than the list of ids by IP version."""
+    if facts.is_cpu:
+        return Arch.cpu
+    if "intel" not in facts.vendor.lower():  # every vendor numbers its own devices
+        return Arch.unknown
+    listed = Arch.from_device_id(facts.pci_id)
+    return arch_of_ip(facts.ip_version) if listed is Arch.unknown else listed
 
 
 def target_of(facts: DeviceFacts, forced: Arch | None = None) -> Target:
     """The target for a device, or for running the `forced` architecture's kernels on it."""
-    return Target(
-        forced or arch_of(facts),
-        facts.compute_units,
-        max(facts.vector_bytes, 32),
-        facts.cache_bytes,
-        facts.fp64,
+    own = Target.from_arch(arch_of(facts))
+    if own.sub_group not in facts.sub_group_sizes:
+        own = Target(own.arch)
+    own = replace(own, dpas=own.dpas and _has_dpas(facts))
+    family = Target.from_arch(forced) if forced else own
+    return replace(
+        family,
+        compute_units=facts.compute_units,
+        vector_bytes=max(facts.vector_bytes, 32),
+        cache_bytes=facts.cache_bytes,
+        fp64=facts.fp64,
+        emulates_dpas=family.dpas and not (own.dpas and own.sub_group == family.sub_group),
+        max_work_group=facts.max_work_group,
+        local_memory=facts.local_memory,
+        max_allocation=facts.max_allocation,
+    )
+
+
+def _has_dpas(facts: DeviceFacts) -> bool:
+    if facts.extensions:
+        return DPAS_EXTENSION in facts.extensions
+    return not (
+        facts.pci_id in IDS_WITHOUT_DPAS or ip_release(facts.ip_version) in IP_RELEASES_WITHOUT_DPAS
     )
