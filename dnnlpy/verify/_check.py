@@ -1,0 +1,114 @@
+"""One problem on a device, against the reference."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ._bounds import explained
+from ._call import Call, build_call
+from ._case import Case
+from ._fill import GAP, Array, Filler, with_row_pitch
+from ._values import Unsupported
+
+SHOWN_ELEMENTS = 5
+WEAK_SHARE = 0.9
+
+_HALVINGS = (0, 2, 5)
+_FEW_ELEMENTS = 16  # so few may well be equal by chance
+_COPIES = 4  # of a problem's arrays, while it is filled and compared
+
+
+class Outcome(NamedTuple):
+    """`details` give a skip's reason or a failure's faults. A `weak` pass proves little."""
+
+    status: Literal["passed", "failed", "skipped"]
+    details: tuple[str, ...] = ()
+    weak: bool = False
+
+
+def check(case: Case, device: Any = None) -> Outcome:
+    try:
+        require_runnable(case)
+        call, expected, weak = _telling_call(case)
+    except (Unsupported, ValueError, TypeError, MemoryError) as refusal:
+        return Outcome("skipped", (str(refusal),))
+    outs = _prefilled(call, expected, case.leading_dimensions[2])
+    try:
+        call.run(device, outs)
+    except Exception as error:
+        if case.algorithm == "winograd" and isinstance(error, ValueError):
+            return Outcome("skipped", ("Winograd does not apply",))
+        return Outcome("failed", (f"{type(error).__name__}: {error}",))
+    faults = tuple(_faults(case, call, outs, expected))
+    return Outcome("failed", faults) if faults else Outcome("passed", weak=weak)
+
+
+def require_runnable(case: Case) -> None:
+    """Raises Unsupported for a problem outside dnnlpy's scope or this machine's memory."""
+    if case.unsupported:
+        raise Unsupported(case.unsupported)
+    if _COPIES * case.bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise Unsupported("too large for this machine's memory")
+
+
+def _telling_call(case: Case) -> tuple[Call, tuple[Array, ...], bool]:
+    """The first fill whose result varies, else the one whose result varies most."""
+    best = None
+    for halvings in _HALVINGS:
+        call = build_call(case, Filler(case, halvings=halvings))
+        expected = call.expected()
+        share = _constant_share(expected[0])
+        if best is None or share < best[0]:
+            best = share, call, expected
+        if share <= WEAK_SHARE:
+            break
+    assert best is not None
+    return best[1], best[2], best[0] > WEAK_SHARE
+
+
+def _constant_share(result: Array) -> float:
+    """The share of a result that is zero, saturated or not finite, or that is one same value."""
+    if not result.size:
+        return 1.0
+    flat = result.ravel("K")
+    if flat.size > 1 << 16:
+        flat = flat[np.random.default_rng(0).integers(flat.size, size=1 << 16)]
+    values = flat.astype(np.float64)
+    dull = (values == 0) | ~np.isfinite(values)
+    if result.dtype.kind in "iu":
+        dull |= (values == np.iinfo(result.dtype).min) | (values == np.iinfo(result.dtype).max)
+    commonest = np.unique_counts(values).counts.max() if values.size >= _FEW_ELEMENTS else 0
+    return float(max(dull.sum(), commonest) / values.size)
+
+
+def _prefilled(call: Call, expected: tuple[Array, ...], pitch: int) -> tuple[Array, ...]:
+    """Results in which every element is wrong, unless the call is to read what they hold."""
+    outs = []
+    for right in expected:
+        out = np.empty_like(right)
+        out[...] = right ^ GAP if right.dtype.kind in "iu" else np.where(np.isnan(right), 1, np.nan)
+        outs.append(out)
+    if call.epilogue.reads_result:
+        outs[0][...] = call.results[0]
+    return with_row_pitch(outs[0], pitch), *outs[1:]
+
+
+def _faults(
+    case: Case, call: Call, outs: tuple[Array, ...], expected: tuple[Array, ...]
+) -> Iterator[str]:
+    names = "result", "indices" if case.driver == "pool" else "bias gradient"
+    for name, actual, right in zip(names, outs, expected, strict=False):
+        wrong = (actual != right) & ~(np.isnan(actual) & np.isnan(right))
+        if name == "result" and wrong.any() and (case.is_forward or case.driver == "pool"):
+            wrong[wrong.copy()] = ~explained(case, call, actual, wrong)
+        if wrong.any():
+            yield f"{name}: {np.count_nonzero(wrong)} of {wrong.size} elements are wrong"
+            for flat in np.flatnonzero(wrong)[:SHOWN_ELEMENTS]:
+                at = tuple(map(int, np.unravel_index(flat, wrong.shape)))
+                yield f"{list(at)} is {actual[at].item()}, expected {right[at].item()}"
+    if case.leading_dimensions[2]:
+        rows = np.asarray(outs[0].base)
+        if (rows[:, outs[0].shape[1] :] != GAP).any():
+            yield "the memory between the result's rows was written"
