@@ -1,0 +1,105 @@
+"""A convolution's key, and its schedule: from the tables, or else from the cost model."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from .._problems import descriptor, types
+from .._problems.problem import Conv
+from ..codegen._arch import Arch
+from ..codegen._plan import Tensors
+from ..codegen._schedule import Schedule
+from ..codegen._target import Target
+from . import _store
+from ._key import DECONV, ConvKey
+from ._table import space_of
+
+_TYPE_NAMES = types.NAMES | {types.S64: "s64"}
+_forced: ContextVar[Schedule | None] = ContextVar("forced schedule", default=None)
+
+
+class Model(Protocol):
+    """What is known of a family of devices without measuring."""
+
+    def default(self, problem: Conv, target: Target, reused: bool) -> Schedule: ...
+    def candidates(self, problem: Conv, target: Target) -> list[Schedule]: ...
+    def applies(self, problem: Conv, target: Target, schedule: Schedule) -> bool: ...
+
+
+def model_of(target: Target) -> Model:
+    if target.arch is Arch.cpu:
+        from . import _cpu_model
+
+        return _cpu_model
+    from . import _gpu_model
+
+    return _gpu_model
+
+
+def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Schedule:
+    """`reused` is False for a single call, which also pays for packing its weights."""
+    model = model_of(target)
+    if (schedule := _forced.get()) is not None:
+        if not model.applies(problem, target, schedule):
+            raise ValueError(f"the forced {schedule} does not apply to this convolution")
+        return schedule
+    default = model.default(problem, target, reused)
+    key = key_of(problem, tensors, target)
+    for entry in _store.lookup(key, tensors["src"].layout):
+        algorithm, parameters = entry.schedule
+        # Entries are timed with their weights packed, so cannot pick a single call's algorithm.
+        if algorithm != default.algorithm and (entry.forced or not reused):
+            continue
+        schedule = entry.schedule
+        if len(parameters) < len(space_of(key)[algorithm]):
+            schedule = _completed(schedule, [default, *model.candidates(problem, target)])
+        if schedule is not None and model.applies(problem, target, schedule):
+            return schedule
+    return default
+
+
+def revision() -> Hashable:
+    """Changes whenever `choose` may answer otherwise. A cache of its answers is keyed by this."""
+    return _forced.get() or _store.user_stamp()
+
+
+@contextmanager
+def forcing(schedule: Schedule) -> Iterator[None]:
+    """Gives this schedule to every convolution that this thread plans meanwhile."""
+    token = _forced.set(schedule)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def key_of(problem: Conv, tensors: Tensors, target: Target) -> ConvKey:
+    src, weights = tensors["src"].dtype, tensors["weights"].dtype
+    dtypes = [src, weights, problem.epilogue.dst_type]
+    channels = [problem.groups * problem.in_channels, problem.groups * problem.out_channels]
+    axes = problem.axes
+    if problem.backward:  # a key describes the layer, whose source is this pass's result
+        dtypes.reverse()
+        channels.reverse()
+        axes = tuple(axis.reversed() for axis in axes)
+    spatial = (
+        descriptor.Axis(a.src, a.dst, a.kernel, a.stride, a.before, a.dilation) for a in axes
+    )
+    shape = descriptor.Descriptor(channels[0], channels[1], tuple(spatial), groups=problem.groups)
+    return ConvKey(
+        target.hardware,
+        "mad" if target.arch is Arch.cpu else target.instruction(src, weights),
+        "bwd_d" if problem.backward else "fwd",
+        tuple(_TYPE_NAMES[dtype] for dtype in dtypes),
+        problem.batch,
+        shape.format(batch=False) + DECONV * (problem.transposed != problem.backward),
+        # A GPU's tiles run on from one image into the next.
+        blocked=target.arch is not Arch.cpu and problem.batch > 1,
+    )
+
+
+def _completed(partial: Schedule, modelled: list[Schedule]) -> Schedule | None:
+    """With the model's values for the parameters that an entry leaves out."""
+    alike = (schedule for schedule in modelled if schedule.algorithm == partial.algorithm)
+    return next((schedule.but(**dict(partial.parameters)) for schedule in alike), None)

@@ -1,0 +1,96 @@
+"""Where tables are kept: the shipped ones in the package, and the user's in one file."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import Path
+
+from ._key import ConvKey
+from ._table import Entry, Table
+
+Stamp = tuple[str, int, int, int]
+
+
+def user_path() -> str:
+    return os.path.expanduser(os.environ.get("DNNLPY_TUNING_TABLE") or _default_path())
+
+
+def user_stamp() -> Stamp | None:
+    """Changes whenever the user's table does. None where there is no table."""
+    path = user_path()
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return path, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def lookup(key: ConvKey, layout: str) -> list[Entry]:
+    """The entries that match, nearest first. Of equals, the user's lead, then the narrowest."""
+
+    def rank(found: tuple[int, Entry]) -> tuple[float, int, bool, int, bool]:
+        layer, entry = found
+        wide_types = sum((name[0] == "x") + 2 * (name == "*") for name in entry.filter.types)
+        return entry.filter.distance(key), layer, entry.filter.at_least, wide_types, entry.forced
+
+    tables = _user_table(user_stamp()), shipped()
+    found = [(i, entry) for i, table in enumerate(tables) for entry in table.matching(key, layout)]
+    return [entry for _, entry in sorted(found, key=rank)]
+
+
+@functools.cache
+def shipped() -> Table:
+    folder = sorted(files("dnnlpy.kernels").iterdir(), key=str)
+    texts = {str(f): f.read_text(encoding="utf-8") for f in folder if f.name.endswith(".table")}
+    return Table(entry for name, text in texts.items() for entry in Table.parse(text, name))
+
+
+def read(path: str | Path) -> Table:
+    """The table in a file, which need not exist."""
+    try:
+        # Comments in another encoding survive a save, and elsewhere the line is reported.
+        text = Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
+    except FileNotFoundError:
+        return Table()
+    except OSError as error:
+        raise ValueError(f"the tuning table {path} cannot be read: {error.strerror}") from None
+    return Table.parse(text, str(path))
+
+
+def save(path: str | Path, entries: Iterable[Entry]) -> None:
+    """Merges `entries` into what the file holds now. Readers see the old table or the new one."""
+    import fcntl  # not on every platform that the reference runs on
+
+    path = Path(path).resolve()  # a link to the table stays a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(f"{path}.new")
+    with open(f"{path}.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        table = read(path)
+        for entry in entries:
+            table.add(entry)
+        try:
+            with draft.open("w", encoding="utf-8", errors="surrogateescape") as file:
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(path, draft)
+                file.write(str(table))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@functools.cache
+def _default_path() -> str:
+    import platformdirs
+
+    return os.path.join(platformdirs.user_config_dir("dnnlpy"), "tuning.table")
+
+
+@functools.lru_cache(maxsize=1)
+def _user_table(stamp: Stamp | None) -> Table:
+    return read(stamp[0]) if stamp else Table()
