@@ -11,8 +11,8 @@ from .._problems.window import Axis
 
 Block = tuple[slice, ...]
 
-# 4 MB in float64: enough for BLAS to reach its speed.
-BLOCK_ELEMENTS = 1 << 19
+# 1 MB in float64: it stays in the cache, and is enough for BLAS to reach its speed.
+BLOCK_ELEMENTS = 1 << 17
 
 
 def blocks(shape: Sequence[int], elements_each: int) -> Iterator[Block]:
