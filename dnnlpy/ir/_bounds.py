@@ -8,16 +8,45 @@ def truncating_div(a: int, b: int) -> int:
 
 
 def bounds(expr: Expr) -> tuple[int, int]:
+    facts = vars(expr)
+    if "_bounds" not in facts:
+        facts["_bounds"] = _bounds(expr)
+    found: tuple[int, int] = facts["_bounds"]
+    return found
+
+
+def is_movable(expr: Expr) -> bool:
+    """Whether it may be computed earlier, even on a path that would not have reached it."""
+    if not expr.stable:
+        return False
+    facts = vars(expr)
+    if "_movable" not in facts:
+        facts["_movable"] = not _may_trap(expr) and all(map(is_movable, expr.operands))
+    movable: bool = facts["_movable"]
+    return movable
+
+
+def variable_for(name: str, value: Expr) -> Var:
+    """A fresh variable with the type and the range of `value`."""
+    known = bounds(value) if value.type.scalar.is_integer else (None, None)
+    return Var(name, value.type, *known)
+
+
+def _may_trap(expr: Expr) -> bool:
+    divides = isinstance(expr, Op) and expr.op in ("div", "mod") and expr.type.scalar.is_integer
+    return divides and bounds(expr.operands[1])[0] <= 0
+
+
+def _bounds(expr: Expr) -> tuple[int, int]:
     lowest, highest = expr.type.scalar.limits
     match expr:
+        case Op(op, args) if not args[-1].type.scalar.is_float:
+            if found := _of_op(op, [bounds(arg) for arg in args], expr.type.lanes):
+                return min(max(found[0], lowest), highest), min(max(found[1], lowest), highest)
         case Const(value):
             return int(value), int(value)
         case Var(low=low, high=high):
             return lowest if low is None else low, highest if high is None else high
-        case Op(op, args) if all(not arg.type.scalar.is_float for arg in args):
-            if found := _of_op(op, [bounds(arg) for arg in args], expr.type.lanes):
-                low, high = (min(max(end, lowest), highest) for end in found)
-                return low, high
     return lowest, highest
 
 

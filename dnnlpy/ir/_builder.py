@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
-from ._bounds import bounds
+from ._bounds import bounds, variable_for
 from ._expr import TRUE, Buffer, Const, Expr, Value, Var
 from ._ops import broadcast, call, checked_mask, index, unify
 from ._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
@@ -46,8 +46,7 @@ class Builder:
         value = self._typed(value)
         if isinstance(value, Const) or (isinstance(value, Var) and not value.mutable):
             return value
-        known = bounds(value) if value.type.scalar.is_integer else (None, None)
-        var = Var(name, value.type, *known)
+        var = variable_for(name, value)
         self._add(Let(var, value))
         return var
 

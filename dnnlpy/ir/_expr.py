@@ -1,20 +1,28 @@
 """Expressions: immutable, typed, and equal when their structure is. Variables have identity.
 
+Equal expressions are one object, so that comparing them is quick and a pass visits each once.
 Operators and the constructors of `_ops` check their operands and simplify as they build.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 from ._types import BOOL, Scalar, Type
 
 Value: TypeAlias = "Expr | int | float"
+_E = TypeVar("_E", bound="Expr")
+_alive: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 class Expr:
     type: Type
+    operands: tuple[Expr, ...] = ()
+    variables: frozenset[Var] = frozenset()  # all that it reads
+    has_effects = False  # it holds an impure call
+    stable = True  # it has no effects, and reads neither memory nor a mutable variable
 
     def _with(self, op: str, *operands: Value) -> Expr:
         from ._ops import apply  # the rules are written with these very operators
@@ -46,6 +54,7 @@ class Expr:
         return self._with("div", other, self)
 
     __floordiv__ = __truediv__  # truncates, as C does; it reads better on integers
+    __rfloordiv__ = __rtruediv__
 
     def __mod__(self, other: Value) -> Expr:
         return self._with("mod", self, other)
@@ -77,19 +86,40 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no value until its kernel runs")
 
+    def __str__(self) -> str:
+        from ._printer import text  # which needs every kind of node
 
-@dataclass(frozen=True)
+        return text(self)
+
+
+def _node(cls: type[_E], key: tuple[Any, ...], operands: tuple[Expr, ...], **fields: Any) -> _E:
+    """Makes the one node for `key`, and works out what follows from its operands."""
+    node = object.__new__(cls)
+    variables, has_effects, stable = Expr.variables, False, True
+    for operand in operands:
+        if not operand.variables <= variables:
+            variables = variables | operand.variables if variables else operand.variables
+        has_effects |= operand.has_effects
+        stable &= operand.stable
+    facts = vars(node)
+    facts.update(operands=operands, variables=variables, has_effects=has_effects, stable=stable)
+    facts.update(fields)
+    made: _E = _alive.setdefault(key, node)
+    return made
+
+
+@dataclass(frozen=True, eq=False, init=False)
 class Const(Expr):
     """The same number in every lane."""
 
-    value: int | float = field(compare=False)
+    value: int | float
     type: Type
-    _text: str = field(init=False, repr=False)  # tells -0.0 from 0.0, and equates NaNs
 
-    def __post_init__(self) -> None:
-        value = float(self.value) if self.type.scalar.is_float else int(self.value)
-        object.__setattr__(self, "value", value)
-        object.__setattr__(self, "_text", repr(value))
+    def __new__(cls, value: int | float, type: Type) -> Const:
+        value = float(value) if type.scalar.is_float else int(value)
+        key = repr(value), type  # the text tells -0.0 from 0.0, and equates NaNs
+        found = _alive.get(key)
+        return _node(cls, key, (), value=value, type=type) if found is None else found
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +132,11 @@ class Var(Expr):
     high: int | None = None
     mutable: bool = False
 
+    def __post_init__(self) -> None:
+        vars(self).update(variables=frozenset([self]), stable=not self.mutable)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False, init=False)
 class Op(Expr):
     """A pure operation, lane by lane unless it says otherwise.
 
@@ -113,7 +146,7 @@ class Op(Expr):
     min max         Of integers.
     lt le eq ne     With a NaN, only `ne` holds.
     and or not      Of booleans. `and` and `or` also work on the bits of integers.
-    select          (condition, if_true, if_false). The condition may be a scalar.
+    select          (condition, if_true, if_false). A scalar condition guards the two others.
     cast            Floats round to nearest even. To an integer it saturates, and NaN gives 0.
     bitcast         The same bytes as another type.
     broadcast       A scalar in every lane.
@@ -128,6 +161,10 @@ class Op(Expr):
     args: tuple[Expr, ...]
     type: Type
 
+    def __new__(cls, op: str, args: tuple[Expr, ...], type: Type) -> Op:
+        found = _alive.get(key := (op, args, type))
+        return _node(cls, key, args, op=op, args=args, type=type) if found is None else found
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -139,11 +176,11 @@ class Buffer:
     size: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, init=False)
 class Load(Expr):
     """Lane i is `buffer[index + i * stride]`, or 0 with no access where `mask` is false.
 
-    The mask is a scalar, or has a lane for each.
+    The mask is a scalar, which also guards the index, or has a lane for each.
     """
 
     buffer: Buffer
@@ -152,8 +189,14 @@ class Load(Expr):
     mask: Expr
     type: Type
 
+    def __new__(cls, buffer: Buffer, index: Expr, stride: Expr, mask: Expr, type: Type) -> Load:
+        return _node(
+            cls, (buffer, index, stride, mask, type), (index, stride, mask), stable=False,
+            buffer=buffer, index=index, stride=stride, mask=mask, type=type,
+        )  # fmt: skip
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False, init=False)
 class Address(Expr):
     """A pointer to `buffer[index]`. It may only be the argument of a call."""
 
@@ -161,8 +204,12 @@ class Address(Expr):
     index: Expr
     type: Type
 
+    def __new__(cls, buffer: Buffer, index: Expr, type: Type) -> Address:
+        key = buffer, index, type
+        return _node(cls, key, (index,), stable=False, buffer=buffer, index=index, type=type)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False, init=False)
 class Call(Expr):
     """A built-in or library function. Only a pure one may be moved, merged or dropped."""
 
@@ -171,6 +218,11 @@ class Call(Expr):
     type: Type
     pure: bool = True
 
+    def __new__(cls, name: str, args: tuple[Expr, ...], type: Type, pure: bool = True) -> Call:
+        effects = {} if pure else {"has_effects": True, "stable": False}
+        key = name, args, type, pure
+        return _node(cls, key, args, name=name, args=args, type=type, pure=pure, **effects)
 
-TRUE = Const(1, BOOL)
-FALSE = Const(0, BOOL)
+
+TRUE: Expr = Const(1, BOOL)
+FALSE: Expr = Const(0, BOOL)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from ._expr import TRUE, Address, Buffer, Call, Const, Expr, Load, Op, Value
+from ._expr import FALSE, TRUE, Address, Buffer, Call, Const, Expr, Load, Op, Value
 from ._rules import simplified
 from ._types import INDEX, MASK_WORD, Scalar, Type
 
@@ -24,11 +24,14 @@ def unify(*values: Value) -> tuple[Expr, ...]:
         raise TypeError(f"operands differ in type: {', '.join(map(str, types))}")
     if not scalar.is_float and any(isinstance(value, float) for value in values):
         raise TypeError(f"a float cannot be an operand of type {scalar.value}")
-    lanes = max(t.lanes for t in types)
-    return tuple(
-        broadcast(cast(v, scalar), lanes) if isinstance(v, Expr) else Const(v, Type(scalar, lanes))
-        for v in values
-    )
+    common = Type(scalar, max([t.lanes for t in types]))
+
+    def adapted(value: Value) -> Expr:
+        if not isinstance(value, Expr):
+            return Const(value, common)
+        return value if value.type == common else broadcast(cast(value, scalar), common.lanes)
+
+    return tuple(map(adapted, values))
 
 
 def apply(op: str, *operands: Value) -> Expr:
@@ -132,7 +135,7 @@ def from_bits(word: Expr, lanes: int) -> Expr:
 def load(buffer: Buffer, at: Value, lanes: int = 1, stride: Value = 1, mask: Expr = TRUE) -> Expr:
     mask = checked_mask(mask, lanes)
     loaded = Type(buffer.scalar, lanes)
-    if isinstance(mask, Const) and not mask.value:
+    if mask == FALSE:
         return Const(0, loaded)
     return Load(buffer, index(at), index(stride if lanes > 1 else 1), mask, loaded)
 
@@ -148,6 +151,8 @@ def call(name: str, *args: Expr, returns: Type | None = None, pure: bool = True)
 
 def checked_mask(mask: Expr, lanes: int) -> Expr:
     """The mask of an access, as a scalar where all its lanes are known to agree."""
+    if mask == TRUE:
+        return mask
     _require_mask(mask, lanes)
     match mask:
         case Const(value):

@@ -7,6 +7,8 @@ from ._bounds import bounds, truncating_div
 from ._expr import Const, Expr, Op
 from ._types import Scalar
 
+INDICES = (Scalar.S32, Scalar.S64)  # these stay far from their limits, so sums may be regrouped
+
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -20,52 +22,62 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
 
 def simplified(node: Op) -> Expr:
     """An equal and simpler expression, given that the operands are simple already."""
-    exact = not any(arg.type.scalar.is_float for arg in node.args)
-    for rule in (_structure, _logic, _comparison, _arithmetic) if exact else (_structure,):
-        if (result := rule(node)) is not None:
-            return result
-    return node
+    rule = _RULES.get(node.op)
+    if rule is None or (rule not in (_conversion, _select) and node.args[0].type.scalar.is_float):
+        return node
+    if node.has_effects and rule is not _conversion:  # the others may drop or reorder operands
+        return node
+    result = rule(node)
+    return node if result is None else result
 
 
-def _structure(node: Op) -> Expr | None:
-    match node:
-        case Op("select", (Const(condition), a, b)):
-            return a if condition else b
-        case Op("select", (_, a, b)) if a == b:
-            return a
-        case Op("cast" | "bitcast" | "broadcast" | "vector", (a,)) if a.type == node.type:
-            return a
-        case Op("broadcast", (Const(value),)):
-            return Const(value, node.type)
-        case Op("cast", (Const(value=int(value)),)) if node.type.scalar.is_integer:
+def _conversion(node: Op) -> Expr | None:
+    first = node.args[0]
+    if first.type == node.type:
+        return first
+    if isinstance(first, Const):
+        if node.op == "broadcast":
+            return Const(first.value, node.type)
+        if node.op == "cast" and node.type.scalar.is_integer and isinstance(first.value, int):
             low, high = node.type.scalar.limits
-            return Const(min(max(value, low), high), node.type)
-        case Op("bits", (Op("lanes", (word,)) as mask,)) if bounds(word)[1] < 1 << mask.type.lanes:
+            return Const(min(max(first.value, low), high), node.type)
+    return None
+
+
+def _select(node: Op) -> Expr | None:
+    condition, a, b = node.args
+    if isinstance(condition, Const):
+        return a if condition.value else b
+    return a if a == b else None
+
+
+def _bits(node: Op) -> Expr | None:
+    (mask,) = node.args
+    match mask:
+        case Op("lanes", (word,)) if bounds(word)[1] < 1 << mask.type.lanes:
             return word
-        case Op("bits", (Const(value) as mask,)):
+        case Const(value):
             return Const(int(value) * ((1 << mask.type.lanes) - 1), node.type)
     return None
 
 
 def _logic(node: Op) -> Expr | None:
     if node.type.scalar is not Scalar.BOOL:
-        return None
-    match node:
-        case Op("not", (Const(value),)):
+        return None if node.op == "not" else _arithmetic(node)
+    match node.args:
+        case (Const(value),):
             return Const(not value, node.type)
-        case Op("not", (Op("not", (a,)),)):
+        case (Op("not", (a,)),):
             return a
-        case Op("and" | "or", (a, b)) if a == b:
+        case a, b if a == b:
             return a
-        case Op("and" | "or", (Const() as known, other) | (other, Const() as known)):
+        case (Const() as known, other) | (other, Const() as known):
             return other if bool(known.value) == (node.op == "and") else known
     return None
 
 
 def _comparison(node: Op) -> Expr | None:
     """Whatever the operands' ranges decide."""
-    if node.op not in ("lt", "le", "eq", "ne", "min", "max"):
-        return None
     a, b = node.args
     (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
     at_most, at_least = a == b or a_high <= b_low, a == b or a_low >= b_high
@@ -84,41 +96,62 @@ def _comparison(node: Op) -> Expr | None:
 
 def _arithmetic(node: Op) -> Expr | None:
     """Folds constants, and moves them outwards, where they become offsets of addresses."""
-    match node:
-        case Op("div" | "mod", (_, Const(0))):
+    op, (x, y) = node.op, node.args
+    c = int(y.value) if isinstance(y, Const) else None
+    match op, c:
+        case "div" | "mod", 0:
             return None
-        case Op(op, (Const(a), Const(b))) if op in _FOLDS:
-            return Const(_FOLDS[op](int(a), int(b)), node.type)
-        case Op("add" | "sub", (x, Const(0))) | Op("mul" | "div", (x, Const(1))):
+        case _ if c is not None and isinstance(x, Const):
+            return Const(_FOLDS[op](int(x.value), c), node.type)
+        case ("add" | "sub", 0) | ("mul" | "div", 1):
             return x
-        case Op("mul", (_, Const(0))) | Op("mod", (_, Const(1))):
+        case ("mul", 0) | ("mod", 1):
             return Const(0, node.type)
-        case Op("sub", (x, y)) if x == y:
+        case "sub", _ if x == y:
             return Const(0, node.type)
-        case Op("div" | "mod", (x, y)) if bounds(x)[0] >= 0 and bounds(x)[1] < bounds(y)[0]:
-            return x if node.op == "mod" else Const(0, node.type)
-        case Op("add", (Const() as c, x)):
-            return x + c
-        case Op("mul", (Const() as c, x)):
-            return x * c
-    return _reassociated(node) if node.type.scalar in (Scalar.S32, Scalar.S64) else None
+        case "div" | "mod", _ if bounds(x)[0] >= 0 and bounds(x)[1] < bounds(y)[0]:
+            return x if op == "mod" else Const(0, node.type)
+        case "add" | "mul", _ if isinstance(x, Const):
+            return _binary(op, y, x)
+    return _regrouped(op, x, y, c) if node.type.scalar in INDICES else None
 
 
-def _reassociated(node: Op) -> Expr | None:
-    """These assume indices, which stay far from their type's limits."""
-    match node:
-        case Op("sub", (x, Const(c))):  # x - c = x + -c
-            return x + -c
-        case Op("add", (Op("add", (x, Const(c))), Const(d))):  # (x + c) + d = x + (c + d)
-            return x + (c + d)
-        case Op("add", (Op("add", (x, Const(c))), y) | (x, Op("add", (y, Const(c))))):
-            return (x + y) + c
-        case Op("sub", (Op("add", (x, Const(c))), y)):  # (x + c) - y = (x - y) + c
-            return (x - y) + c
-        case Op("mul", (Op("mul", (x, Const(c))), Const(d))):  # (x * c) * d = x * (c * d)
-            return x * (c * d)
-        case Op("mul", (Op("add", (x, Const(c))), Const(d))):  # (x + c) * d = x * d + c * d
-            return x * d + c * d
-        case Op("div", (Op("mul", (x, Const(c))), Const(d))) if c % d == 0:  # x * kd / d = x * k
-            return x * (c // d)
+def _regrouped(op: str, x: Expr, y: Expr, c: int | None) -> Expr | None:
+    a, d = without_constant("add", x)
+    if op in ("add", "sub"):
+        b, e = without_constant("add", y)
+        if c is not None:  # (a + d) ± c = a + (d ± c)
+            return _binary("add", a, _FOLDS[op](d, c)) if d or op == "sub" else None
+        # (a + d) ± (b + e) = (a ± b) + (d ± e)
+        return _binary("add", _binary(op, a, b), _FOLDS[op](d, e)) if d or e else None
+    if c is None:
+        return None
+    if op == "mul" and d:  # (a + d) * c = a * c + d * c
+        return _binary("add", _binary("mul", a, c), d * c)
+    a, k = without_constant("mul", x)
+    if op == "mul" and k:  # (a * k) * c = a * (k * c)
+        return _binary("mul", a, k * c)
+    if op == "div" and k and k % c == 0:  # (a * k) / c = a * (k / c), where c divides k
+        return _binary("mul", a, k // c)
     return None
+
+
+def without_constant(op: str, expr: Expr) -> tuple[Expr, int]:
+    """`x` and `c` where the integer expression is `x op c`, and else itself and 0."""
+    if isinstance(expr, Op) and expr.op == op and isinstance(last := expr.args[1], Const):
+        return expr.args[0], int(last.value)
+    return expr, 0
+
+
+def _binary(op: str, x: Expr, y: Expr | int) -> Expr:
+    return simplified(Op(op, (x, y if isinstance(y, Expr) else Const(y, x.type)), x.type))
+
+
+_RULES: dict[str, Callable[[Op], Expr | None]] = {
+    **dict.fromkeys(("cast", "bitcast", "broadcast", "vector"), _conversion),
+    **dict.fromkeys(("and", "or", "not"), _logic),
+    **dict.fromkeys(("lt", "le", "eq", "ne", "min", "max"), _comparison),
+    **dict.fromkeys(("add", "sub", "mul", "div", "mod"), _arithmetic),
+    "select": _select,
+    "bits": _bits,
+}

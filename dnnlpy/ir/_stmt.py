@@ -10,6 +10,11 @@ from ._expr import Buffer, Expr, Var
 class Stmt:
     """Immutable, like an expression."""
 
+    def __str__(self) -> str:
+        from ._printer import text  # which needs every kind of node
+
+        return text(self)
+
 
 @dataclass(frozen=True)
 class Block(Stmt):
@@ -101,3 +106,7 @@ class Kernel:
     vector_lanes: int = 0  # set where the kernel is vectorised already, and no compiler should
     reserved_regs: int = 0  # registers that its innermost loops need for themselves
     libraries: tuple[str, ...] = ()  # files of `kernels/` whose functions it calls
+
+    def __str__(self) -> str:
+        parameters = ", ".join([*(b.name for b in self.buffers), *(v.name for v in self.scalars)])
+        return str(Block(self.body.body, f"{self.name}({parameters})"))

@@ -20,26 +20,16 @@ class Scalar(enum.Enum):
     F32 = "f32"
     F64 = "f64"
 
-    @property
-    def is_float(self) -> bool:
-        return "f" in self.value
+    def __init__(self, name: str) -> None:
+        self.is_float = "f" in name
+        self.is_integer = name[0] in "su"
+        # In bytes. A vector of booleans takes a 32-bit lane for each.
+        self.size = 4 if name == "bool" else int(name.lstrip("subf")) // 8
+        count = 2 if name == "bool" else 1 << 8 * self.size
+        # The lowest and highest value of an integer or boolean type.
+        self.limits = (-count // 2, count // 2 - 1) if name[0] == "s" else (0, count - 1)
 
-    @property
-    def is_integer(self) -> bool:
-        return self.value[0] in "su"
-
-    @property
-    def size(self) -> int:
-        """In bytes. A vector of booleans takes a 32-bit lane for each."""
-        return 4 if self is Scalar.BOOL else int(self.value.lstrip("subf")) // 8
-
-    @property
-    def limits(self) -> tuple[int, int]:
-        """The lowest and highest value of an integer or boolean type."""
-        if self is Scalar.BOOL:
-            return 0, 1
-        count = 1 << 8 * self.size
-        return (0, count - 1) if self.value[0] == "u" else (-count // 2, count // 2 - 1)
+    __hash__ = object.__hash__  # Enum's own is slow, and every node's type is hashed
 
 
 class Type(NamedTuple):

@@ -1,29 +1,54 @@
-"""Visiting and rebuilding IR. Rebuilding goes through the constructors, and so simplifies."""
+"""Visiting and rebuilding IR. Rebuilding goes through the constructors, and so simplifies.
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, replace
-from typing import Any, TypeVar, cast
+An expression in which nothing changes is returned as it is.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from ._expr import Address, Call, Expr, Load, Op, Var
-from ._ops import load
+from ._ops import checked_mask, load
 from ._rules import simplified
-from ._stmt import For, Let, Stmt
+from ._stmt import Allocate, Assign, Block, Evaluate, For, If, Let, Stmt, Store, While
 
 Node = Expr | Stmt
-_N = TypeVar("_N", bound=Node)
+Rewrite = Callable[[Expr], Expr]
+
+# For each kind of statement, the fields that hold expressions. A variable that it sets is not one.
+_EXPRESSIONS: dict[type[Stmt], tuple[str, ...]] = {
+    Block: (),
+    Let: ("value",),
+    Assign: ("value",),
+    Allocate: (),
+    Store: ("index", "stride", "mask", "value"),
+    Evaluate: ("value",),
+    If: ("condition",),
+    For: ("start", "stop", "step"),
+    While: ("condition",),
+}
 
 
-def _parts(node: Node) -> Iterator[tuple[str, Any]]:
-    """The fields that hold nodes. A variable that the node declares or assigns is not one."""
-    for field in fields(cast(Any, node)):
-        value = getattr(node, field.name)
-        if field.name in ("args", "body") or (isinstance(value, Node) and field.name != "var"):
-            yield field.name, value
+def expressions(stmt: Stmt) -> list[Expr]:
+    """The statement's own, without those of the statements in it."""
+    return [getattr(stmt, name) for name in _EXPRESSIONS[type(stmt)]]
 
 
-def children(node: Node) -> Iterator[Node]:
-    for _, value in _parts(node):
-        yield from value if isinstance(value, tuple) else (value,)
+def substatements(stmt: Stmt) -> tuple[Stmt, ...]:
+    if isinstance(stmt, Block):
+        return stmt.body
+    if isinstance(stmt, If):
+        return stmt.then, stmt.otherwise
+    return (stmt.body,) if isinstance(stmt, (For, While)) else ()
+
+
+def statements(stmt: Stmt, into_loops: bool = True) -> Iterator[Stmt]:
+    """The statement and all in it, in the order of the text."""
+    pending = [stmt]
+    while pending:
+        yield (stmt := pending.pop())
+        if into_loops or not isinstance(stmt, (For, While)):
+            pending += substatements(stmt)[::-1]
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -31,38 +56,113 @@ def walk(node: Node) -> Iterator[Node]:
     pending = [node]
     while pending:
         yield (node := pending.pop())
-        pending.extend(reversed(list(children(node))))
+        if isinstance(node, Expr):
+            pending += node.operands[::-1]
+        else:
+            pending += substatements(node)[::-1]
+            pending += expressions(node)[::-1]
 
 
-def map_children(node: _N, change: Callable[[Any], Any]) -> _N:
-    """The node with `change` applied to each child. An expression may come back simpler."""
-    new: Node
-    match node:
-        case Op(op, args, result):
-            new = simplified(Op(op, tuple(map(change, args)), result))
-        case Load(buffer, index, stride, mask, result):
-            new = load(buffer, change(index), result.lanes, change(stride), change(mask))
-        case Address() | Call() | Stmt():
-            changed = {
-                name: tuple(map(change, value)) if isinstance(value, tuple) else change(value)
-                for name, value in _parts(node)
-            }
-            new = replace(cast(Any, node), **changed)
-        case _:
-            new = node
-    return cast(_N, new)
+def variables_of(stmt: Stmt) -> frozenset[Var]:
+    """All that it reads or assigns."""
+    facts = vars(stmt)
+    if "_variables" not in facts:
+        parts = [expr.variables for expr in expressions(stmt)]
+        parts += map(variables_of, substatements(stmt))
+        assigned = stmt.var.variables if isinstance(stmt, Assign) else Expr.variables
+        facts["_variables"] = assigned.union(*parts)
+    found: frozenset[Var] = facts["_variables"]
+    return found
 
 
-def instantiate(node: _N, values: Mapping[Var, Expr]) -> _N:
-    """A copy with `values` for those variables, and a fresh one for each that it declares."""
-    known = dict(values)
+def map_operands(expr: Expr, change: Rewrite) -> Expr:
+    """The expression with `change` applied to each operand. It may come back simpler."""
+    new = tuple([change(operand) for operand in expr.operands])
+    if new == expr.operands:
+        return expr
+    if isinstance(expr, Op):
+        return simplified(Op(expr.op, new, expr.type))
+    if isinstance(expr, Load):
+        return load(expr.buffer, new[0], expr.type.lanes, new[1], new[2])
+    if isinstance(expr, Address):
+        return Address(expr.buffer, new[0], expr.type)
+    assert isinstance(expr, Call)
+    return Call(expr.name, new, expr.type, expr.pure)
 
-    def copy(node: Any) -> Any:
-        if isinstance(node, Var):
-            return known.get(node, node)
-        if isinstance(node, Let | For):
-            known[node.var] = replace(node.var)
-        new = map_children(node, copy)
-        return replace(new, var=known.get(node.var, node.var)) if hasattr(node, "var") else new
 
-    return cast(_N, copy(node))
+def map_expressions(stmt: Stmt, change: Rewrite) -> Stmt:
+    """The statement with `change` applied to its own expressions."""
+    if isinstance(stmt, (Let, Assign)):  # the bulk of a kernel, so spared the general way
+        value = change(stmt.value)
+        return stmt if value is stmt.value else type(stmt)(stmt.var, value)
+    old = expressions(stmt)
+    if (new := [change(expr) for expr in old]) == old:
+        return stmt
+    if isinstance(stmt, Store):
+        index, stride, mask, value = new
+        return Store(stmt.buffer, index, stride, checked_mask(mask, value.type.lanes), value)
+    node: Any = stmt
+    changed: Stmt = replace(node, **dict(zip(_EXPRESSIONS[type(stmt)], new, strict=True)))
+    return changed
+
+
+def map_substatements(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """The statement with `change` applied to those right inside it. Plain blocks are flattened."""
+    if isinstance(stmt, Block):
+        return block(*map(change, stmt.body), label=stmt.label)
+    if isinstance(stmt, If):
+        return If(stmt.condition, _body(change(stmt.then)), _body(change(stmt.otherwise)))
+    if isinstance(stmt, (For, While)):
+        return replace(stmt, body=_body(change(stmt.body)))
+    return stmt
+
+
+def block(*parts: Stmt, label: str = "") -> Block:
+    """The statements in order, with those of unlabelled blocks taking the blocks' place."""
+    body: list[Stmt] = []
+    for part in parts:
+        body += part.body if isinstance(part, Block) and not part.label else (part,)
+    return Block(tuple(body), label)
+
+
+def _body(stmt: Stmt) -> Block:
+    return stmt if isinstance(stmt, Block) else Block((stmt,))
+
+
+class Substitution:
+    """Puts values in the place of variables. Each must be bound before its first use is seen."""
+
+    def __init__(self) -> None:
+        self._bound: set[Var] = set()
+        self._done: dict[Expr, Expr] = {}
+
+    def bind(self, var: Var, value: Expr) -> None:
+        self._bound.add(var)
+        self._done[var] = value
+
+    def apply(self, expr: Expr) -> Expr:
+        if self._bound.isdisjoint(expr.variables):
+            return expr
+        new = self._done.get(expr)
+        if new is None:
+            new = self._done[expr] = map_operands(expr, self.apply)
+        return new
+
+
+def instantiate(stmt: Stmt, var: Var, value: Expr) -> Stmt:
+    """A copy with `value` for that variable, and a fresh one for each that it declares."""
+    known = Substitution()
+    known.bind(var, value)
+    fresh: dict[Var, Var] = {}
+
+    def copy(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, (Let, For)):
+            old = stmt.var
+            fresh[old] = Var(old.name, old.type, old.low, old.high, old.mutable)
+            known.bind(old, fresh[old])
+        if isinstance(stmt, (Let, Assign)):
+            return type(stmt)(fresh.get(stmt.var, stmt.var), known.apply(stmt.value))
+        new = map_substatements(map_expressions(stmt, known.apply), copy)
+        return replace(new, var=fresh[new.var]) if isinstance(new, For) else new
+
+    return copy(stmt)
