@@ -10,7 +10,7 @@
 #define DN_LANE_TO_BIT(i) word |= (v.s##i & 1) << 0x##i;
 #define DN_BIT_TO_LANE(i) v.s##i = -(word >> 0x##i & 1);
 
-#define DN_LANEWISE(SPACE, T, N) \
+#define DN_LANEWISE(SPACE, T, N, LOAD, STORE) \
     static inline T##N dn_load_lanes_##SPACE##_##T##N(const SPACE T *p, long stride, int mask) { \
         T##N v = 0; \
         DN_EACH##N(DN_LOAD_LANE) \
@@ -20,13 +20,26 @@
         DN_EACH##N(DN_STORE_LANE) \
     } \
     static inline T##N dn_load_dense_##SPACE##_##T##N(const SPACE T *p, long stride, int mask) { \
-        if (mask == (1 << N) - 1) return vload##N(0, p); \
+        if (mask == (1 << N) - 1) return LOAD(0, p); \
         return mask ? dn_load_lanes_##SPACE##_##T##N(p, stride, mask) : (T##N)(0); \
     } \
     static inline void dn_store_dense_##SPACE##_##T##N(T##N v, SPACE T *p, long stride, int mask) { \
-        if (mask == (1 << N) - 1) vstore##N(v, 0, p); \
+        if (mask == (1 << N) - 1) STORE(v, 0, p); \
         else if (mask) dn_store_lanes_##SPACE##_##T##N(v, p, stride, mask); \
     }
+
+/* Like vloadn and vstoren, for compilers that only move a vector at once if it is aligned. */
+#define DN_WHOLE(SPACE, T, N, ALIGNED) \
+    static inline T##N dn_load_##SPACE##_##T##N(int i, const SPACE T *p) { \
+        if (ALIGNED) return ((const SPACE T##N *)p)[i]; \
+        return vload##N(i, p); \
+    } \
+    static inline void dn_store_##SPACE##_##T##N(T##N v, int i, SPACE T *p) { \
+        if (ALIGNED) ((SPACE T##N *)p)[i] = v; \
+        else vstore##N(v, i, p); \
+    }
+#define DN_ALIGNED_LOCAL(T, N) DN_WHOLE(local, T, N, 1)
+#define DN_ALIGNED_GLOBAL(T, N) DN_WHOLE(global, T, N, (size_t)p % sizeof(T##N) == 0)
 
 #define DN_MASK_WORDS(N) \
     static inline int dn_bits##N(int##N v) { \

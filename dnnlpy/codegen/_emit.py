@@ -25,7 +25,7 @@ def program(kernels: Iterable[Kernel], target: Target) -> str:
     for kernel in dict.fromkeys(kernels):
         libraries |= dict.fromkeys(kernel.libraries)
         optimised = optimise(kernel, target.registers, target.register_bytes)
-        bodies.append("\n".join(_kernel(optimised, Speller(helpers))))
+        bodies.append("\n".join(_kernel(optimised, Speller(helpers, target))))
     return "\n\n".join([*map(_library, libraries), "\n".join(helpers), *bodies]) + "\n"
 
 

@@ -9,6 +9,8 @@ from collections import Counter
 from ..ir._bounds import bounds
 from ..ir._expr import TRUE, Address, Buffer, Call, Const, Expr, Load, Op, Var
 from ..ir._types import Scalar, Type
+from ._arch import Arch
+from ._target import Target
 from ._types import OPENCL
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&", "or": "|"}
@@ -28,7 +30,8 @@ def _suffix(lanes: int) -> str:
 class Speller:
     """Names things once, and collects the helper functions that the text calls."""
 
-    def __init__(self, helpers: dict[str, None]) -> None:
+    def __init__(self, helpers: dict[str, None], target: Target) -> None:
+        self._target = target
         self._helpers = helpers  # an ordered set of definitions
         self._names: dict[Var | Buffer, str] = {}
         self._uses: Counter[str] = Counter()
@@ -67,7 +70,7 @@ class Speller:
         if lanes == 1:
             line = f"{self.name(buffer)}[{self.bare(index)}] = {text};"
         elif mask.type.lanes == 1 and _is_one(stride):
-            line = f"vstore{lanes}({text}, 0, {pointer});"
+            line = f"{self._whole('store', buffer, lanes)}({text}, 0, {pointer});"
         else:
             helper = self._lanewise("store", buffer, lanes, _is_one(stride))
             line = f"{helper}({text}, {pointer}, {self.bare(stride)}, {self._word(mask, lanes)});"
@@ -81,7 +84,7 @@ class Speller:
         if lanes == 1:
             text = f"{self.name(load.buffer)}[{self.bare(load.index)}]"
         elif mask.type.lanes == 1 and _is_one(load.stride):
-            text = f"vload{lanes}(0, {pointer})"
+            text = f"{self._whole('load', load.buffer, lanes)}(0, {pointer})"
         else:
             helper = self._lanewise("load", load.buffer, lanes, _is_one(load.stride))
             text = f"{helper}({pointer}, {self.bare(load.stride)}, {self._word(mask, lanes)})"
@@ -89,10 +92,24 @@ class Speller:
             return text
         return _narrowed(f"({self(mask)} ? {text} : {_constant(Const(0, load.type))})", load.type)
 
+    def _whole(self, action: str, buffer: Buffer, lanes: int) -> str:
+        """`vloadn` or `vstoren`, or its like where it would be split into scalar accesses.
+
+        GPUs move a vector at once only if they know it to be aligned, Intel's to 4 bytes. In local
+        memory a GPU kernel must keep its vectors aligned; in global memory the address is tested.
+        """
+        needs_none = self._target.sub_group and buffer.space == "global" and buffer.scalar.size >= 4
+        if self._target.arch is Arch.cpu or buffer.space == "private" or needs_none:
+            return f"v{action}{lanes}"
+        scalar = OPENCL[buffer.scalar]
+        self._helpers[f"DN_ALIGNED_{buffer.space.upper()}({scalar}, {lanes})"] = None
+        return f"dn_{action}_{buffer.space}_{scalar}{lanes}"
+
     def _lanewise(self, action: str, buffer: Buffer, lanes: int, dense: bool) -> str:
         """A function of `memory.cl`, for an access that is strided or masked lane by lane."""
         scalar = OPENCL[buffer.scalar]
-        self._helpers[f"DN_LANEWISE({buffer.space}, {scalar}, {lanes})"] = None
+        whole = ", ".join(self._whole(each, buffer, lanes) for each in ("load", "store"))
+        self._helpers[f"DN_LANEWISE({buffer.space}, {scalar}, {lanes}, {whole})"] = None
         return f"dn_{action}_{'dense' if dense else 'lanes'}_{buffer.space}_{scalar}{lanes}"
 
     def _word(self, mask: Expr, lanes: int) -> str:

@@ -1,0 +1,135 @@
+"""Convolution as an implicit product: a row for each pixel, and a term for each tap.
+
+A transposed one is a product for each phase of its stride, with the taps that land on that phase.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ..._problems.problem import Conv
+from ...ir import _dsl as ir
+from .._epilogue import Access, Fusion, parameter_values
+from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._target import Target
+from ._index import Divisor, index_type, unravel
+from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
+from ._pack import Matrices, pack
+from ._product import multiply, path
+from ._taps import Slide, axis_values
+from ._tiling import RUN, Arithmetic, Tiling
+
+
+def phases_and_pixels(problem: Conv) -> tuple[list[int], list[int]]:
+    """Along each axis, the number of products and the number of pixels in each."""
+    strides = [axis.stride if problem.transposed else 1 for axis in problem.axes]
+    pairs = list(zip(problem.axes, strides, strict=True))
+    return [min(a.dst, s) for a, s in pairs], [ceil_div(a.dst, s) for a, s in pairs]
+
+
+def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:
+    axes, groups = problem.axes, problem.groups
+    inner, n = problem.in_channels, problem.out_channels
+    arithmetic = Arithmetic.of_product(tensors, problem.sum_type, target)
+    taps = math.prod(axis.kernel for axis in axes)
+    # Folding regroups dpas's sums, so only the weights' shape and type may decide it.
+    folded = taps > 1 and not problem.transposed
+    folded &= 0 < 2 * round_up(inner, RUN) <= max(arithmetic.fragment_depth, 2 * RUN)
+    layout = Layout.of(arithmetic, tiling, inner, n, folded)
+    values = layout.values(groups, taps * layout.padded(inner), inner, n)
+
+    zero_point = tensors.get("weight_zero_point")
+    weights = tensors["weights"].permute(0, *range(3, 3 + len(axes)), 2, 1)
+    source = Matrices("weights", weights, 1, zero_point and zero_point.split_first(groups))
+    packing, size = pack(source, arithmetic.weights, target, values)
+
+    phases, pixels = phases_and_pixels(problem)
+    m, matrices = problem.batch * math.prod(pixels), groups * math.prod(phases)
+    values |= {"m": m, "taps": taps} | numbered("phases", phases) | numbered("pixels", pixels)
+    inside = all(a.before <= 0 and (a.dst - 1) * a.stride - a.before < a.src for a in axes)
+    product = _Convolution(
+        Source(Access.of("src", tensors["src"], 1), "src_zero_point" in tensors, arithmetic.src),
+        Fusion.of(problem.epilogue, tensors, 1),
+        problem.transposed,
+        pointwise=taps == 1 and inside and not problem.transposed,
+    )
+    index = index_type(tensors, axes, size, m * matrices * n)
+    arguments = values | axis_values(axes) | stride_values(tensors)
+    name = "conv_transpose" if problem.transposed else "conv"
+    run = multiply(
+        name, product, layout, index, target, arguments | parameter_values(problem.epilogue),
+        matrices,
+    )  # fmt: skip
+    return Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    source: Source
+    fusion: Fusion
+    transposed: bool
+    pointwise: bool  # there is one tap, and it never meets padding
+
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands:
+        _, (batch_stride, channel_stride, *strides) = self.source.access.bind(k)
+        slides, zero = Slide.each(k, len(strides)), ir.Const(0, k.index_type)
+        kernel = [slide.size("kernel") for slide in slides]
+        counts: list[Divisor | ir.Expr]
+        if self.transposed:
+            group, *phases = unravel(k, matrix, [slide.divisor("phases") for slide in slides])
+            taps = [s.landing_taps(p, False) for s, p in zip(slides, phases, strict=True)]
+            counts = [ir.maximum(along.count, 1) for along in taps]
+            terms = k.let("terms", math.prod((t.count for t in taps), start=zero + 1))
+        else:
+            group, taps = matrix, [slide.all_taps(zero) for slide in slides]
+            counts = [slide.divisor("kernel") for slide in slides]
+            terms = zero + 1 if self.pointwise else k.argument("taps")
+        first_channel = k.let("channel", group * k.argument("inner"))
+
+        def turns(term: ir.Expr) -> list[ir.Expr]:
+            return [zero for _ in slides] if self.pointwise else unravel(k, term, counts[1:])
+
+        def packed_row(term: ir.Expr) -> ir.Expr:
+            if self.transposed:
+                tap: ir.Expr = zero
+                for along, turn, size in zip(taps, turns(term), kernel, strict=True):
+                    tap = tap * size + along.tap(turn)
+                term = tap
+            return group * k.argument("pitch") + term * k.argument("padded")
+
+        def locate(row: ir.Expr) -> list[ir.Expr]:
+            return unravel(k, row, [slide.divisor("pixels") for slide in slides])
+
+        def loader(row: ir.Expr) -> Loader:
+            image, *pixel = locate(row)
+            origins = [
+                k.let("origin", along.origin + (at if self.transposed else at * s.size("stride")))
+                for along, s, at in zip(taps, slides, pixel, strict=True)
+            ]
+            base = image * batch_stride + first_channel * channel_stride
+            base = k.let("base", base + ir.dot(origins, strides))
+
+            def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
+                moves = [turn * along.step for turn, along in zip(turns(term), taps, strict=True)]
+                if not self.pointwise:
+                    places = zip(slides, origins, moves, strict=True)
+                    mask = ir.all_of(s.holds(origin + move) for s, origin, move in places) & mask
+                at = base + ir.dot(moves, strides) + inner * channel_stride
+                return self.source.load(k, at, channel_stride, first_channel + inner, lanes, mask)
+
+            return load
+
+        def storer(row: ir.Expr) -> Storer:
+            image, *pixel = locate(row)
+            exists: ir.Expr = ir.TRUE
+            if self.transposed:
+                places = zip(slides, pixel, phases, strict=True)
+                pixel = [k.let("pixel", at * s.size("stride") + phase) for s, at, phase in places]
+                exists = ir.all_of(at < s.size("dst") for s, at in zip(slides, pixel, strict=True))
+
+            def store(column: ir.Expr, sums: ir.Expr, mask: ir.Expr) -> None:
+                position = [image, group * k.argument("n") + column, *pixel]
+                self.fusion.store(k, sums, self.fusion.offsets(k, position), exists & mask)
+
+            return store
+
+        return Operands(terms, packed_row, loader, storer)

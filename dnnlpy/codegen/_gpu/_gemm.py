@@ -1,0 +1,109 @@
+"""Matrix products: a batch of them, or the sum of several."""
+
+import math
+from dataclasses import dataclass
+
+from ..._problems.problem import Gemm
+from ..._problems.tensor import Tensor
+from ...ir import _dsl as ir
+from .._epilogue import Access, Fusion, parameter_values
+from .._plan import Plan, Tensors, numbered, stride_values
+from .._target import Target
+from ._index import Divisor, index_type, unravel
+from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
+from ._pack import Matrices, pack
+from ._product import multiply, path
+from ._tiling import Arithmetic, Tiling, ranked
+
+_MANY_ROWS = 2**20
+
+
+def plan(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling | None = None) -> Plan:
+    arithmetic = Arithmetic.of_product(tensors, problem.sum_type, target)
+    inner, n, products = problem.k, problem.n, math.prod(problem.batch)
+    layout = Layout.of(arithmetic, tiling or _tiling(problem, target), inner, n)
+
+    weights, steps = _distinct_matrices(tensors["weights"])
+    values = layout.values(math.prod(weights.shape[:-2]), layout.padded(inner), inner, n)
+    zero_point = tensors.get("weight_zero_point")
+    rank = len(weights.shape) - 2
+    source = Matrices("weights", weights, rank, zero_point and zero_point.insert_axes(0))
+    packing, size = pack(source, arithmetic.weights, target, values)
+
+    values |= {"m": problem.m, "terms": problem.terms or 0} | stride_values(tensors)
+    values |= numbered("batch", problem.batch) | numbered("matrix_step", steps)
+    src = Access.of("src", tensors["src"], len(tensors["src"].shape) - 1)
+    product = _Gemm(
+        Source(src, "src_zero_point" in tensors, arithmetic.src),
+        Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1),
+        problem.terms is not None,
+        frozenset(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
+    )
+    index = index_type(tensors, (), size, (problem.terms or 0) * values["padded"])
+    name = "matmul" if problem.terms is None else "brgemm"
+    arguments = values | parameter_values(problem.epilogue)
+    run = multiply(name, product, layout, index, target, arguments, products)
+    return Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
+
+
+def _tiling(problem: Gemm, target: Target) -> Tiling:
+    """The best of those that share one packed form, which must not depend on the source."""
+    packed_for = ranked(problem.sum_type, target, 1, _MANY_ROWS, problem.n)[0]
+    return next(
+        tiling
+        for tiling in ranked(
+            problem.sum_type, target, math.prod(problem.batch), problem.m, problem.n
+        )
+        if (tiling.columns, tiling.depth) == (packed_for.columns, packed_for.depth)
+    )
+
+
+def _distinct_matrices(weights: Tensor) -> tuple[Tensor, list[int]]:
+    """The weights without their broadcast axes, and each axis's step among those matrices."""
+    *batch, _, _ = range(len(weights.shape))
+    kept = [axis for axis in batch if weights.strides[axis] or not weights.shape[axis]]
+    steps = [
+        math.prod(weights.shape[later] for later in kept if later > axis) if axis in kept else 0
+        for axis in batch
+    ]
+    return weights.permute(*kept, -2, -1), steps
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    source: Source
+    fusion: Fusion
+    reduces: bool
+    picked: frozenset[str]  # the arrays whose matrices are named by offsets
+
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands:
+        _, (*batch_strides, row_stride, inner_stride) = self.source.access.bind(k)
+        rank = 0 if self.reduces else len(batch_strides)
+        batch = unravel(k, matrix, Divisor.arguments(k, "batch", rank)[1:]) if rank else []
+
+        def locate(name: str, term: ir.Expr, strides: list[ir.Expr]) -> ir.Expr:
+            if name in self.picked:
+                at = term * k.argument(f"{name}_offsets_stride0")
+                picks = k.buffer(f"{name}_offsets", ir.Scalar.S64)
+                term = ir.cast(ir.load(picks, at), k.index_type.scalar)
+            places = zip([term] if self.reduces else batch, strides, strict=True)
+            return sum((place * stride for place, stride in places), ir.Const(0, k.index_type))
+
+        def packed_row(term: ir.Expr) -> ir.Expr:
+            steps = k.arguments("matrix_step", len(batch_strides))
+            return locate("weights", term, steps) * k.argument("pitch")
+
+        def loader(row: ir.Expr) -> Loader:
+            def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
+                at = locate("src", term, batch_strides) + row * row_stride + inner * inner_stride
+                return self.source.load(k, at, inner_stride, inner, lanes, mask)
+
+            return load
+
+        def storer(row: ir.Expr) -> Storer:
+            return lambda column, sums, mask: self.fusion.store(
+                k, sums, self.fusion.offsets(k, [*batch, row, column]), mask
+            )
+
+        terms = k.argument("terms") if self.reduces else ir.Const(1, k.index_type)
+        return Operands(terms, packed_row, loader, storer)

@@ -1,0 +1,124 @@
+"""The gradient of a convolution's weights, as a product whose sums run over images and pixels.
+
+The result is small and its sums are long, so they are cut into slices that run side by side. A
+last kernel adds the slices in order.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ..._problems.problem import WeightGradient
+from ...ir import _dsl as ir
+from .._epilogue import Access
+from .._plan import Launch, Plan, Tensors, ceil_div, round_up, stride_values
+from .._target import Target
+from ._index import Divisor, index_type, unravel
+from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
+from ._pack import Matrices, pack
+from ._product import multiply, path
+from ._reduce import PARTIAL, add_slices, channel_sums
+from ._taps import Slide, axis_values
+from ._tiling import Arithmetic, ranked
+
+_PACKED_ELEMENTS = 2**24  # the gradient is packed piece by piece, so scratch memory is bounded
+_SHORTEST_SLICE = 256
+
+
+def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
+    launches, scratch = channel_sums(problem, tensors, target, "grad_bias")
+    name = f"{target.hardware}:bias_gradient"
+    if problem.groups > 1 and problem.in_channels == problem.out_channels == 1:
+        more, memory = channel_sums(problem, tensors, target, "dst")
+        name = f"{target.hardware}:depthwise_gradient"
+    elif tensors["dst"].size:
+        more, memory, name = _products(problem, tensors, target)
+    else:
+        more, memory = [], {}
+    sizes = {key: max(scratch.get(key, 0), memory.get(key, 0)) for key in scratch | memory}
+    return Plan(name, (*launches, *more), sizes)
+
+
+def _products(
+    problem: WeightGradient, tensors: Tensors, target: Target
+) -> tuple[list[Launch], dict[str, int], str]:
+    axes, groups, grad = problem.axes, problem.groups, tensors["grad"]
+    m = math.prod(axis.kernel for axis in axes) * problem.in_channels
+    n, inner = problem.out_channels, axes[-1].dst
+    arithmetic = Arithmetic.of(tensors["src"].dtype, grad.dtype, problem.sum_type, target)
+    tiling = ranked(problem.sum_type, target, groups * target.compute_units, m, n)[0]
+    # Always ragged, so that the image's width makes no other kernel.
+    layout = Layout.of(arithmetic, tiling, inner, n, folded=True)._replace(ragged_inner=True)
+
+    terms = problem.batch * math.prod(axis.dst for axis in axes[:-1])
+    length = terms * layout.padded(inner)
+    room = max(_PACKED_ELEMENTS // (groups * round_up(n, tiling.columns)), 1)
+    piece = round_up(min(max(length, 1), room), layout.depth)
+    tiles = groups * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
+    slices = min(ceil_div(2 * target.compute_units, tiles), ceil_div(piece, _SHORTEST_SLICE))
+    values = layout.values(groups, piece, inner, n) | axis_values(axes) | stride_values(tensors)
+    values |= {"m": m, "terms": terms, "in_channels": problem.in_channels}
+    values["slice"] = round_up(ceil_div(piece, slices), layout.depth)
+
+    # (groups, batch, *pixels, out_channels)
+    by_group = grad.permute(1, 0, *range(2, 2 + len(axes))).split_first(groups)
+    source = Matrices("grad", by_group.permute(0, *range(2, 3 + len(axes)), 1), 1)
+    product = _Gradient(Source(Access.of("src", tensors["src"], 1), False, arithmetic.src))
+    partial = slices * groups * m * n
+    launches = []
+    for first in range(0, max(length, 1), piece):
+        packing, size = pack(source, arithmetic.weights, target, values, first)
+        index = index_type(tensors, axes, size, partial, length)
+        span = {"first": first, "stop": min(first + piece, length)}
+        run = multiply("gradient", product, layout, index, target, values | span, slices * groups)
+        launches += packing, run
+    dst = tensors["dst"].permute(0, *range(3, 3 + len(axes)), 2, 1)
+    launches.append(add_slices("dst", dst, slices, arithmetic.sums, target))
+    scratch = {PACKED: size, PARTIAL: partial * arithmetic.sums.size}
+    return launches, scratch, path("gradient", layout, target)
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    """A row for each tap and input channel, and a term for each line of the gradient."""
+
+    source: Source
+
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands:
+        _, (batch_stride, channel_stride, *strides) = self.source.access.bind(k)
+        slides, channels = Slide.each(k, len(strides)), Divisor.argument(k, "in_channels")
+        part, group = unravel(k, matrix, [Divisor.argument(k, "matrices")])
+        first = k.argument("first")
+        start = k.let("start", first + part * k.argument("slice"))
+        stop = k.let("stop", ir.minimum(start + k.argument("slice"), k.argument("stop")))
+
+        def loader(row: ir.Expr) -> Loader:
+            *taps, channel = unravel(k, row, [*(s.divisor("kernel") for s in slides[1:]), channels])
+            base = k.let("base", (group * channels.value + channel) * channel_stride)
+            shifts = [
+                k.let("shift", tap * slide.size("dilation") - slide.size("before"))
+                for slide, tap in zip(slides, taps, strict=True)
+            ]
+
+            def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
+                image, *line = unravel(k, term, [slide.divisor("dst") for slide in slides[:-1]])
+                pixel = zip(slides, [*line, inner], shifts, strict=True)
+                places = [k.let("place", at * s.size("stride") + shift) for s, at, shift in pixel]
+                at = base + image * batch_stride + ir.dot(places, strides)
+                step = slides[-1].size("stride")
+                places[-1] = ir.ramp(places[-1], lanes, step)
+                mask &= ir.all_of(s.holds(place) for s, place in zip(slides, places, strict=True))
+                return self.source.load(k, at, step * strides[-1], channel, lanes, mask)
+
+            return load
+
+        def storer(row: ir.Expr) -> Storer:
+            def store(column: ir.Expr, sums: ir.Expr, mask: ir.Expr) -> None:
+                partial = k.buffer(PARTIAL, sums.type.scalar)
+                at = k.let("at", (matrix * k.argument("m") + row) * k.argument("n") + column)
+                earlier = ir.load(partial, at, sums.type.lanes, mask=mask & (first > 0))
+                k.store(partial, at, sums + earlier, mask=mask)
+
+            return store
+
+        first_row = group * k.argument("pitch") - first
+        return Operands(k.argument("terms"), lambda _: first_row, loader, storer, (start, stop))

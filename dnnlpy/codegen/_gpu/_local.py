@@ -1,0 +1,96 @@
+"""The portable tile: a work-group stages both matrices in local memory. OpenCL C 1.2 suffices."""
+
+from ...ir import _dsl as ir
+from .._plan import ceil_div
+from ._operands import Walk, multiply_add
+from ._tiling import RUN
+
+_NEIGHBOURS = 8  # work-items side by side, whose stores fill 128 bytes of floats
+
+
+def local_tile(walk: Walk, item: ir.Expr) -> None:
+    """Each turn loads the next slices, multiplies the present ones, then swaps them."""
+    k, tiling, scalar = walk.k, walk.layout.tiling, walk.layout.arithmetic.sums
+    stage = _Stage(walk, item)
+    across, down = tiling.columns // tiling.item_columns, tiling.rows // tiling.item_rows
+    near = min(across, _NEIGHBOURS)
+    x = k.let("x", (item % near + item // (near * down) * near) * RUN)
+    y = k.let("y", item // near % down * RUN)
+    columns: list[ir.Value] = [x + i * across * RUN for i in range(tiling.item_columns // RUN)]
+    rows = [y + i * down * RUN for i in range(tiling.item_rows // RUN)]
+    zero = ir.Const(0, ir.Type(scalar, RUN))
+    sums = [[k.mutable("sum", zero) for _ in columns] for _ in range(tiling.item_rows)]
+
+    start, stop = (k.let("edge", edge) for edge in walk.span())
+    half = k.mutable("half", 0)
+    with k.loop("at", stop + tiling.depth, start, tiling.depth) as at:
+        with k.when(at < stop), k.group(ir.MASK_GROUP):
+            stage.fetch(at)
+        with k.when(at > start):
+            left_at, right_at = (k.let("slice", base) for base in stage.bases(1 - half))
+            with k.loop("i", tiling.depth, unroll=tiling.depth) as i:
+                left_row, right_row = left_at + i * stage.pitch, right_at + i * tiling.columns
+                a = [k.let("a", ir.load(stage.left, left_row + row, RUN)) for row in rows]
+                b = [k.let("b", ir.load(stage.right, right_row + col, RUN)) for col in columns]
+                for r, row_sums in enumerate(sums):
+                    for right, total in zip(b, row_sums, strict=True):
+                        left = ir.shuffle(a[r // RUN], r % RUN)
+                        k.assign(total, multiply_add(left, right, total))
+        stage.keep(half)
+        k.run("dn_barrier")
+        k.assign(half, 1 - half)
+
+    for r, row_sums in enumerate(sums):
+        walk.store(rows[r // RUN] + r % RUN, columns, row_sums)
+
+
+class _Stage:
+    """Moves slices from global memory through registers into one half of local memory."""
+
+    def __init__(self, walk: Walk, item: ir.Expr) -> None:
+        k, tiling, scalar = walk.k, walk.layout.tiling, walk.layout.arithmetic.sums
+        self.walk = walk
+        self.pitch = tiling.rows + RUN  # spreads the transposing stores over the banks
+        self.left = k.allocate("left", scalar, 2 * tiling.depth * self.pitch, "local")
+        self.right = k.allocate("right", scalar, 2 * tiling.depth * tiling.columns, "local")
+
+        def share(first: ir.Expr, step: int, count: int) -> list[tuple[ir.Expr, ir.Expr, ir.Var]]:
+            """This item's places among `count`, whether each exists, and a register for it."""
+            places = [first + i * step for i in range(ceil_div(count, step))]
+            zero = ir.Const(0, ir.Type(scalar, RUN))
+            return [
+                (at, at < count if count % step else ir.TRUE, k.mutable("staged", zero))
+                for at in places
+            ]
+
+        runs = tiling.depth // RUN
+        self.run = k.let("run", item % runs * RUN)
+        self.rows = share(k.let("row", item // runs), tiling.items // runs, tiling.rows)
+        self.loaders = [walk.loader(row) for row, _, _ in self.rows]
+        self.panel = share(item * RUN, tiling.items * RUN, tiling.depth * tiling.columns)
+
+    def bases(self, half: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        return half * (self.left.size // 2), half * (self.right.size // 2)
+
+    def fetch(self, at: ir.Expr) -> None:
+        walk = self.walk
+        if walk.layout.folded:
+            term, inner = walk.split(at + self.run)
+            packed, panel = walk.packed(ir.Const(0, at.type), at)
+        else:
+            term, inner = walk.split(at)
+            packed, panel = walk.packed(term, inner)
+            inner = walk.k.let("inner", inner + self.run)
+        for loader, (_, _, staged) in zip(self.loaders, self.rows, strict=True):
+            walk.k.assign(staged, walk.load(loader, term, inner, RUN))
+        for place, exists, staged in self.panel:
+            walk.k.assign(staged, ir.load(packed, panel + place, RUN, mask=exists))
+
+    def keep(self, half: ir.Expr) -> None:
+        k, (left_at, right_at) = self.walk.k, self.bases(half)
+        for row, exists, staged in self.rows:
+            for lane in range(RUN):
+                at = left_at + (self.run + lane) * self.pitch + row
+                k.store(self.left, at, ir.shuffle(staged, lane), mask=exists)
+        for place, exists, staged in self.panel:
+            k.store(self.right, right_at + place, staged, mask=exists)

@@ -1,0 +1,155 @@
+"""A product as its tiles see it.
+
+Each sum runs over `terms` (taps, or the matrices of a batch), and in each over `inner` neighbours
+(channels), which zeros pad to `padded`. The left matrix is gathered by a loader as the kernel
+runs. The right one is packed beforehand.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...ir import _dsl as ir
+from .._epilogue import Access
+from .._plan import ceil_div, round_up
+from ._index import Divisor, unravel
+from ._tiling import RUN, Arithmetic, Tiling
+
+PACKED = "packed"
+
+Loader = Callable[[ir.Expr, ir.Expr, int, ir.Expr], ir.Expr]  # of term, inner, lanes and mask
+Storer = Callable[[ir.Expr, ir.Expr, ir.Expr], None]  # of column, sums and mask
+
+
+class Operands(NamedTuple):
+    """One matrix product in a kernel. `loader` and `storer` take a row of the result."""
+
+    terms: ir.Expr
+    packed_row: Callable[[ir.Expr], ir.Expr]  # where a term begins in the packed matrix
+    loader: Callable[[ir.Expr], Loader]
+    storer: Callable[[ir.Expr], Storer]
+    span: tuple[ir.Expr, ir.Expr] | None = None  # the part of a folded sum to take, if not all
+
+
+class Layout(NamedTuple):
+    """What a kernel knows of its product's shape."""
+
+    arithmetic: Arithmetic
+    tiling: Tiling
+    folded: bool  # terms are so short that one turn takes several
+    ragged_inner: bool
+    ragged_columns: bool
+
+    @classmethod
+    def of(
+        cls, arithmetic: Arithmetic, tiling: Tiling, inner: int, n: int, folded: bool = False
+    ) -> "Layout":
+        layout = cls(arithmetic, tiling, folded, False, False)
+        ragged = inner != layout.padded(inner)
+        return layout._replace(ragged_inner=ragged, ragged_columns=n % layout.store_lanes != 0)
+
+    @property
+    def depth(self) -> int:
+        return self.tiling.depth or self.arithmetic.fragment_depth
+
+    @property
+    def store_lanes(self) -> int:
+        return 8 if self.arithmetic.sub_group else RUN
+
+    @property
+    def interleave(self) -> int:
+        """How many neighbours in a sum stay together in the packed matrix."""
+        return self.depth if self.arithmetic.sub_group else 1
+
+    def padded(self, inner: int) -> int:
+        return round_up(inner, RUN if self.folded else self.depth)
+
+    def values(self, matrices: int, length: int, inner: int, n: int) -> dict[str, int]:
+        """The arguments for so many packed matrices, each with `length` rows that count."""
+        pitch = round_up(length, self.depth)
+        return {
+            "inner": inner,
+            "padded": self.padded(inner),
+            "n": n,
+            "blocks": ceil_div(n, self.tiling.columns),
+            "columns": self.tiling.columns,
+            "interleave": self.interleave,
+            "matrices": matrices,
+            "pitch": pitch,
+            "packed_rows": matrices * pitch,
+        }
+
+
+class Walk(NamedTuple):
+    """The way along one tile's sums, and the rest that both kinds of tile share."""
+
+    k: ir.Builder
+    layout: Layout
+    operands: Operands
+    first_row: ir.Expr
+    block: ir.Expr
+
+    def span(self) -> tuple[ir.Expr, ir.Expr]:
+        """The flat indices of the sum."""
+        whole = self.operands.terms * self.k.argument("padded")
+        return self.operands.span or (ir.Const(0, whole.type), whole)
+
+    def split(self, at: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """The term and the inner index of a flat one."""
+        if isinstance(self.operands.terms, ir.Const):  # there is only one
+            return ir.Const(0, at.type), at
+        term, inner = unravel(self.k, at, [Divisor.argument(self.k, "padded")])
+        return term, inner
+
+    def loader(self, row: ir.Expr) -> Loader:
+        """Rows past the last repeat it, so that they need no mask."""
+        last = self.k.argument("m") - 1
+        return self.operands.loader(self.k.let("row", ir.minimum(self.first_row + row, last)))
+
+    def load(self, loader: Loader, term: ir.Expr, inner: ir.Expr, lanes: int) -> ir.Expr:
+        mask = term < self.operands.terms if self.layout.folded else ir.TRUE
+        if self.layout.ragged_inner:
+            mask = mask & (ir.ramp(inner, lanes) < self.k.argument("inner"))
+        return loader(term, inner, lanes, mask)
+
+    def packed(self, term: ir.Expr, inner: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        """Where the tile's columns lie for the turn that begins there."""
+        row = self.block * self.k.argument("packed_rows") + self.operands.packed_row(term) + inner
+        buffer = self.k.buffer(PACKED, self.layout.arithmetic.weights)
+        return buffer, self.k.let("panel", row * self.layout.tiling.columns)
+
+    def store(self, row: ir.Expr, columns: list[ir.Value], sums: list[ir.Var]) -> None:
+        """Stores a row's vectors of sums, which begin at those columns of the tile."""
+        k, row = self.k, self.k.let("row", self.first_row + row)
+        with k.when(row < k.argument("m")):
+            storer = self.operands.storer(row)
+            for offset, value in zip(columns, sums, strict=True):
+                column = k.let("column", self.block * self.layout.tiling.columns + offset)
+                with k.when(column < k.argument("n")):
+                    mask = ir.ramp(column, value.type.lanes) < k.argument("n")
+                    storer(column, value, mask if self.layout.ragged_columns else ir.TRUE)
+
+
+class Source(NamedTuple):
+    """The left matrix's array, and the type that the instruction takes it in."""
+
+    access: Access
+    has_zero_point: bool
+    scalar: ir.Scalar
+
+    def load(
+        self, k: ir.Builder, at: ir.Expr, step: ir.Expr, channel: ir.Expr, lanes: int, mask: ir.Expr
+    ) -> ir.Expr:
+        """Real values, and 0 where the mask is false."""
+        buffer, _ = self.access.bind(k)
+        value = ir.cast(ir.load(buffer, at, lanes, step, mask), self.scalar)
+        if not self.has_zero_point:
+            return value
+        zeros = k.buffer("src_zero_point", ir.Scalar.S32)
+        stride = k.argument("src_zero_point_stride0")
+        return value - ir.cast(ir.load(zeros, channel * stride, lanes, stride, mask), self.scalar)
+
+
+def multiply_add(a: ir.Expr, b: ir.Expr, sums: ir.Expr) -> ir.Expr:
+    if sums.type.scalar.is_float:
+        return ir.fma(a, b, sums)
+    return ir.call("mad24", *(ir.broadcast(x, sums.type.lanes) for x in (a, b, sums)))

@@ -1,0 +1,70 @@
+"""The one kernel behind convolutions, their gradients and matrix products."""
+
+import functools
+from collections.abc import Hashable
+from typing import Protocol
+
+from ...ir import _dsl as ir
+from .._plan import Launch, Values, ceil_div
+from .._target import Target
+from ._index import LIBRARY, Divisor, launch, unravel, work_item
+from ._local import local_tile
+from ._operands import Layout, Operands, Walk
+from ._subgroup import sub_group_tile
+
+
+class Product(Hashable, Protocol):
+    """All that is compiled into a kernel about where its matrices come from and go."""
+
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands: ...
+
+
+def multiply(
+    name: str,
+    product: Product,
+    layout: Layout,
+    index: ir.Scalar,
+    target: Target,
+    values: Values,
+    matrices: int,
+) -> Launch:
+    """So many products, each with the rows `m` of `values`, which also has the layout's."""
+    bands = ceil_div(int(values["m"]), layout.tiling.rows)
+    kernel = _kernel(name, product, layout, index, target.emulates_dpas)
+    return launch(kernel, {**values, "bands": bands}, matrices * bands * int(values["blocks"]))
+
+
+def path(name: str, layout: Layout, target: Target) -> str:
+    arithmetic, tiling = layout.arithmetic, layout.tiling
+    tile = f"subgroup{arithmetic.sub_group}" if arithmetic.sub_group else "local"
+    emulated = "-emulated" * (arithmetic.instruction == "dpas" and target.emulates_dpas)
+    return (
+        f"{target.hardware}:{name}:{tile}:{arithmetic.instruction}{emulated}:"
+        f"{tiling.rows}x{tiling.columns}"
+    )
+
+
+@functools.lru_cache(256)
+def _kernel(
+    name: str, product: Product, layout: Layout, index: ir.Scalar, emulated: bool
+) -> ir.Kernel:
+    k, arithmetic, tiling = ir.Builder(name, index), layout.arithmetic, layout.tiling
+    # Neighbouring work-groups share their rows, which so stay in the cache.
+    extents = [Divisor.argument(k, "bands"), Divisor.argument(k, "blocks")]
+    matrix, band, block = unravel(k, work_item(k, "group_id"), extents)
+    walk = Walk(k, layout, product.operands(k, matrix), k.let("first", band * tiling.rows), block)
+    item = work_item(k, "local_id")
+    (sub_group_tile if arithmetic.sub_group else local_tile)(walk, item)
+
+    libraries = [LIBRARY]
+    if arithmetic.sub_group:
+        libraries.append("gpu_subgroup.cl")
+    if arithmetic.instruction == "dpas":
+        libraries.append("gpu_dpas_emulation.cl" if emulated else "gpu_dpas.cl")
+    sums = tiling.item_rows * tiling.item_columns * arithmetic.sums.size // 4
+    return k.finish(
+        work_group=(tiling.items, 1, 1),
+        sub_group=arithmetic.sub_group,
+        reserved_regs=sums + 48,  # the operands of a step, and those on their way
+        libraries=tuple(libraries),
+    )

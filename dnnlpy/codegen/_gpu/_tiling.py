@@ -1,0 +1,129 @@
+"""How a product is cut into tiles, and which instruction multiplies them."""
+
+from typing import NamedTuple
+
+from ..._problems.errors import DeviceError
+from ..._problems.types import F64, DType
+from ...ir import _dsl as ir
+from .._plan import Tensors, ceil_div
+from .._schedule import Schedule, Space
+from .._target import Instruction, Target
+from .._types import SCALARS
+
+RUN = 4  # the fewest neighbours in a sum that are loaded together
+FRAGMENT_COLUMNS = 8  # a sub-group's instruction takes 8 columns of 32 bytes each
+FRAGMENT_BYTES = 32
+
+
+def _sub_group(sums: DType, target: Target) -> int:
+    return 0 if sums == F64 else target.sub_group  # a block read has no doubles
+
+
+class Arithmetic(NamedTuple):
+    """The instruction, the types that it takes, and the sub-group size (0 for local memory)."""
+
+    instruction: Instruction
+    src: ir.Scalar
+    weights: ir.Scalar
+    sums: ir.Scalar
+    sub_group: int
+
+    @classmethod
+    def of(cls, src: DType, weights: DType, sums: DType, target: Target) -> "Arithmetic":
+        instruction = target.instruction(src, weights)
+        if instruction == "mad":
+            src = weights = sums
+        sub_group = _sub_group(sums, target)
+        return cls(instruction, SCALARS[src], SCALARS[weights], SCALARS[sums], sub_group)
+
+    @classmethod
+    def of_product(cls, tensors: Tensors, sums: DType, target: Target) -> "Arithmetic":
+        if "src_zero_point" in tensors or "weight_zero_point" in tensors:
+            return cls.of(sums, sums, sums, target)  # a byte less its zero point is no byte
+        return cls.of(tensors["src"].dtype, tensors["weights"].dtype, sums, target)
+
+    @property
+    def fragment_depth(self) -> int:
+        return FRAGMENT_BYTES // self.weights.size
+
+
+class Tiling(NamedTuple):
+    """A work-group's and a work-item's share of the result, and the terms of one turn.
+
+    A sub-group tile has the depth of its instruction, which 0 stands for.
+    """
+
+    rows: int
+    columns: int
+    item_rows: int
+    item_columns: int
+    depth: int
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> "Tiling":
+        return cls(*map(schedule.get, cls._fields))
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule.of("direct", **self._asdict())
+
+    @property
+    def items(self) -> int:
+        return self.rows // self.item_rows * (self.columns // self.item_columns)
+
+    def fits(self, sums: DType, target: Target) -> bool:
+        if self.rows < self.item_rows or self.columns < self.item_columns:
+            return False
+        if self.items > target.max_work_group:
+            return False
+        if sub_group := _sub_group(sums, target):
+            whole = self.columns == self.item_columns and self.columns % FRAGMENT_COLUMNS == 0
+            few = self.item_rows * self.columns <= 64
+            return whole and few and not self.depth and self.items % sub_group == 0
+        staged = 2 * self.depth * (self.rows + RUN + self.columns) * sums.itemsize
+        registers = self.item_rows * self.item_columns * sums.itemsize // 4
+        shared_out = self.item_rows >= RUN and self.items * RUN >= self.depth > 0
+        return shared_out and registers <= 128 and staged <= target.local_memory
+
+
+VALUES = (
+    (16, 32, 64, 128, 256),
+    (8, 16, 32, 64, 128, 256),
+    (1, 2, 4, 8, 16),
+    (4, 8, 16, 32),
+    (0, 8, 16, 32),
+)
+SPACE: Space = {"direct": dict(zip(Tiling._fields, VALUES, strict=True))}
+
+# Each tiling's speed on a large product, relative to the best.
+_LOCAL_SPEEDS = {
+    Tiling(128, 128, 8, 8, 8): 1.0,
+    Tiling(128, 64, 8, 8, 8): 0.95,
+    Tiling(64, 64, 8, 4, 8): 0.75,
+    Tiling(32, 16, 4, 4, 8): 0.35,
+}
+_SUB_GROUP_SPEEDS = {
+    Tiling(128, 32, 2, 32, 0): 1.0,
+    Tiling(64, 16, 1, 16, 0): 0.6,
+    Tiling(16, 8, 1, 8, 0): 0.35,
+}
+
+
+def ranked(sums: DType, target: Target, matrices: int, m: int, n: int) -> list[Tiling]:
+    """The usual tilings that fit the device, the quickest for such products first."""
+    sub_group = _sub_group(sums, target)
+    speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
+
+    def time(tiling: Tiling) -> float:
+        groups = matrices * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
+        # Intel counts vector engines, which run one sub-group each; others count whole cores.
+        parts = tiling.items // sub_group if sub_group else 1
+        turns = ceil_div(groups * parts, target.compute_units)
+        return turns * tiling.rows * tiling.columns / parts / speeds[tiling]
+
+    if fitting := [tiling for tiling in speeds if tiling.fits(sums, target)]:
+        return sorted(fitting, key=time)
+    raise DeviceError(
+        f"no tile fits work-groups of {target.max_work_group} items with {target.local_memory} "
+        "bytes of local memory"
+    )
