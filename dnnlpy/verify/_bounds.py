@@ -84,7 +84,8 @@ def _steps(call: Call) -> Iterator[Step]:
     yield per_channel("mul", epilogue.blend.get("alpha", 1))
     if epilogue.blend.get("beta"):
         yield Step("sum", (epilogue.blend["beta"], 0), (old,))
-    yield per_channel("mul", np.float32(quant.get("src_scale", 1) * quant.get("weight_scale", 1)))
+    scale = quant.get("src_scale", 1) * quant.get("weight_scale", 1)
+    yield per_channel("mul", np.asarray(scale, np.float32))
     if epilogue.bias is not None:
         yield per_channel("add", epilogue.bias)
     for step in epilogue.post_ops:

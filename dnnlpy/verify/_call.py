@@ -79,7 +79,7 @@ class Call:
     def sums(self) -> Array:
         """The reference's first result in float64, before its epilogue."""
         quant = self.epilogue.quant
-        inner = {key: quant[key] for key in ("src_zero_point", "weight_zero_point") if key in quant}
+        inner = {key: quant[key] for key in quant if key in ("src_zero_point", "weight_zero_point")}
         results = (self.results[0].astype(np.float64), *self.results[1:])
         return replace(self, results=results, epilogue=Epilogue(quant=inner)).expected()[0]
 

@@ -59,7 +59,9 @@ def _telling_call(case: Case) -> tuple[Call, tuple[Array, ...], bool]:
     for halvings in _HALVINGS:
         call = build_call(case, Filler(case, halvings=halvings))
         expected = call.expected()
-        share = _constant_share(expected[0])
+        # A gradient is rightly 0 wherever no window reaches, or no maximum lies.
+        result = expected[0]
+        share = _constant_share(result if case.is_forward else result[result != 0])
         if best is None or share < best[0]:
             best = share, call, expected
         if share <= WEAK_SHARE:
