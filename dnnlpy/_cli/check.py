@@ -1,0 +1,47 @@
+"""Run problems on a device and compare them with the reference."""
+
+import argparse
+from collections import Counter
+
+from ..verify._check import check
+from .common import (
+    add_problem_arguments,
+    choose_device,
+    command_for,
+    printable,
+    read_problems,
+    with_progress,
+)
+
+_SHOWN_WEAK = 10
+
+add_arguments = add_problem_arguments
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = read_problems(args)
+    device, description = choose_device(args)
+    print(f"Checking on {description}", flush=True)
+    counts: Counter[str] = Counter()
+    reasons: Counter[str] = Counter()
+    try:
+        for case in with_progress(cases, len(cases), "Checking"):
+            outcome = check(case, device)
+            counts[outcome.status] += 1
+            counts["weak"] += outcome.weak
+            if outcome.status == "failed":
+                lines = (f"FAILED: {command_for(args, case)}", *outcome.details)
+                print(printable("\n  ".join(lines)), flush=True)
+            elif outcome.status == "skipped":
+                reasons.update(outcome.details)
+            elif outcome.weak and counts["weak"] <= _SHOWN_WEAK:
+                print(f"weak: {command_for(args, case)}", flush=True)
+    finally:  # an interrupted run still tells what it found
+        for reason, count in reasons.most_common():
+            print(f"skipped ({count}): {printable(reason)}")
+        if counts["weak"]:
+            print(
+                f"weak ({counts['weak']}): the right result is nearly constant, and proves little"
+            )
+        print(", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped")))
+    return 1 if counts["failed"] else 0
