@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -25,8 +26,8 @@ class Worker:
         self.runner: Runner | None = None
 
     def prepare(self, function: str, work: Workload) -> str:
-        self.runner = pkgutil.resolve_name(function)(work)
-        assert self.runner
+        prepare: Callable[[Workload], Runner] = pkgutil.resolve_name(function)
+        self.runner = prepare(work)
         return self.runner.path
 
     def result(self) -> NDArray[np.float64] | None:

@@ -67,7 +67,7 @@ def _geometry(layer: Layer) -> dict[str, Any]:
     return {"stride": layer.stride, "padding": layer.padding, "groups": layer.groups}
 
 
-def _channels_last(array: NDArray[Any]) -> dn.Array:
+def _channels_last(array: NDArray[Any]) -> Any:
     return dn.asarray(np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1))
 
 

@@ -1,6 +1,6 @@
 """PyTorch: eager, compiled, and its oneDNN operators with packed weights and fused post-ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -76,7 +76,7 @@ class _PackedConv(nn.Module):
 
 
 class _Model(nn.Module):
-    def __init__(self, net: Network, modules: list[nn.Module]) -> None:
+    def __init__(self, net: Network, modules: Sequence[nn.Module]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(modules)
         self.wiring = [
@@ -93,7 +93,7 @@ class _Model(nn.Module):
         return values[-1]
 
 
-def _runner(net: Network, modules: list[nn.Module], src: Tensor) -> Runner:
+def _runner(net: Network, modules: Sequence[nn.Module], src: Tensor) -> Runner:
     if len(modules) == 1:
         return Runner(partial(modules[0].forward, src, None), Tensor.numpy)
     return Runner(partial(_Model(net, modules), src), Tensor.numpy)
