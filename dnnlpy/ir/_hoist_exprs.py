@@ -1,6 +1,6 @@
 """Loop-invariant code motion, within a budget of registers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ._bounds import variable_for
@@ -25,33 +25,25 @@ Term = tuple[Expr, bool]  # of a sum, and whether it is subtracted
 
 
 def hoist_exprs(
-    stmt: Stmt,
-    reserved_regs: int,
-    registers: int = 128,
-    register_bytes: int = 32,
-    sub_group: int = 1,
+    stmt: Stmt, reserved_regs: int, registers: int = 128, register_bytes: int = 4
 ) -> Stmt:
     """Moves invariant expressions, and the invariant terms of index sums, out of loops.
 
     The values that are held across any one loop take at most `registers - reserved_regs`
-    registers. A value has a copy for each of the `sub_group` work-items that share them. Inner
-    loops are served first, and in a loop what saves the most work for each register.
+    registers, of which a work-item has `register_bytes` each: on a GPU a register is divided among
+    the sub-group. Inner loops are served first, and in a loop what saves most for each register.
 
     Loads, impure calls, whatever reads a mutable variable, and divisions that might trap stay.
     """
-
-    def size(of: Type) -> int:
-        return -(-of.size * sub_group // register_bytes)
-
     if registers <= reserved_regs:
         return stmt
-    return without_unused(_Hoister(registers - reserved_regs, size).visit(stmt))
+    return without_unused(_Hoister(registers - reserved_regs, register_bytes).visit(stmt))
 
 
 class _Hoister:
-    def __init__(self, budget: int, size: Callable[[Type], int]) -> None:
+    def __init__(self, budget: int, register_bytes: int) -> None:
         self._budget = budget
-        self._size = size
+        self._register_bytes = register_bytes
         self._held: list[set[Var]] = []  # across each innermost loop seen so far
 
     def visit(self, stmt: Stmt) -> Stmt:
@@ -63,6 +55,9 @@ class _Hoister:
             self._held.append(set())
         loop = _Loop(stmt)
         return loop.hoisted(self._choose(loop.candidates(), self._held[first:]))
+
+    def _size(self, of: Type) -> int:
+        return -(-of.size // self._register_bytes)
 
     def _choose(self, candidates: dict[Expr, Var], held: list[set[Var]]) -> dict[Expr, Var]:
         """A value that an inner loop holds already costs that loop nothing more."""

@@ -15,8 +15,6 @@ from ._walk import block
 MASK_GROUP = "masks"  # generators give this label to the groups whose masks are to be hoisted
 OPTIONAL_PASSES = ("hoist_exprs", "hoist_send_masks")
 
-_USUAL_SUB_GROUP = 16  # where a GPU's compiler is free to choose
-
 
 def optimise(kernel: Kernel, registers: int, register_bytes: int) -> Kernel:
     """The kernel after all passes, for a target with so many registers to keep values in."""
@@ -29,8 +27,7 @@ def optimise(kernel: Kernel, registers: int, register_bytes: int) -> Kernel:
         body = hoist_send_masks(body, MASK_GROUP, split_by_and=True)
     # Before merging, which would cut sums apart. It also moves the masks further out.
     if "hoist_exprs" not in disabled_passes():
-        sub_group = kernel.sub_group or (1 if kernel.work_group == (1, 1, 1) else _USUAL_SUB_GROUP)
-        body = hoist_exprs(body, kernel.reserved_regs, registers, register_bytes, sub_group)
+        body = hoist_exprs(body, kernel.reserved_regs, registers, register_bytes)
     # Last, since both hoisting passes write out values that shared their parts.
     return replace(kernel, body=block(merge_common_exprs(body)))
 

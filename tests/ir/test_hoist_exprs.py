@@ -13,8 +13,8 @@ def k():
     return ir.Builder("kernel")
 
 
-def hoisted(k, reserved_regs=0, **target):
-    return hoist_exprs(k.finish().body, reserved_regs, **target)
+def hoisted(k, reserved_regs=0, registers=128, register_bytes=32):
+    return hoist_exprs(k.finish().body, reserved_regs, registers, register_bytes)
 
 
 def test_parts_of_a_sum_go_as_far_out_as_each_can(k):
@@ -98,13 +98,13 @@ def test_loops_in_a_row_each_have_the_whole_budget(k):
 
 
 @pytest.mark.parametrize(
-    ("scalar", "sub_group", "fit"),
-    [(ir.Scalar.S64, 1, 8), (ir.Scalar.S32, 8, 8), (ir.Scalar.S32, 16, 4), (ir.Scalar.S64, 16, 2)],
+    ("scalar", "register_bytes", "fit"),
+    [(ir.Scalar.S64, 32, 8), (ir.Scalar.S32, 4, 8), (ir.Scalar.S64, 4, 4), (ir.Scalar.S64, 2, 2)],
 )
-def test_a_value_is_as_wide_as_the_sub_group(k, scalar, sub_group, fit):
+def test_a_value_costs_the_registers_that_it_fills(k, scalar, register_bytes, fit):
     with k.loop("i", 9):
         k.run("use", *(k.argument("a", scalar) * factor for factor in range(2, 14)))
-    body = hoisted(k, 120, register_bytes=32, sub_group=sub_group).body
+    body = hoisted(k, 120, register_bytes=register_bytes).body
     assert sum(isinstance(stmt, Let) for stmt in body) == fit
 
 

@@ -23,7 +23,7 @@ PASSES = {
     "unroll": lambda kernel: unroll_loops(kernel.body),
     "simplify": lambda kernel: simplify(kernel.body),
     "merge": lambda kernel: merge_common_exprs(kernel.body),
-    "hoist": lambda kernel: hoist_exprs(kernel.body, kernel.reserved_regs, registers=16),
+    "hoist": lambda kernel: hoist_exprs(kernel.body, kernel.reserved_regs, 16, 32),
     "whole masks": lambda kernel: hoist_send_masks(kernel.body, ir.MASK_GROUP, False),
     "split masks": lambda kernel: hoist_send_masks(kernel.body, ir.MASK_GROUP, True),
     "all": lambda kernel: optimise(kernel, 16, 32).body,
