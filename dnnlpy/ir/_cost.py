@@ -10,12 +10,13 @@ _SLOW = {"div": 16, "mod": 16, "call": 8}  # against 1 for any other operation
 def deserves_name(expr: Expr) -> bool:
     """False for what the emitter spells better when it sees the parts.
 
-    A constant offset becomes part of an address, and a vector mask scalar arithmetic on bits.
+    A constant offset becomes part of an address, a choice of lanes part of an instruction, and a
+    vector mask scalar arithmetic on bits.
     """
     if not isinstance(expr, Op):
         return isinstance(expr, Call)
     scalar, lanes = expr.type
-    if expr.op in ("broadcast", "ramp") or (scalar is Scalar.BOOL and lanes > 1):
+    if expr.op in ("broadcast", "ramp", "shuffle") or (scalar is Scalar.BOOL and lanes > 1):
         return False
     return not (scalar in INDICES and without_constant("add", expr)[1])
 

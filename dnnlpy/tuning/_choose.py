@@ -1,9 +1,10 @@
 """A convolution's key, and its schedule: from the tables, or else from the cost model."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from .._problems import descriptor, types
 from .._problems.problem import Conv
@@ -16,7 +17,19 @@ from ._key import DECONV, ConvKey
 from ._table import space_of
 
 _TYPE_NAMES = types.NAMES | {types.S64: "s64"}
-_forced: ContextVar[Schedule | None] = ContextVar("forced schedule", default=None)
+
+
+class Request(NamedTuple):
+    """A convolution in need of a schedule. `reused` is False where one call pays for packing."""
+
+    problem: Conv
+    tensors: Tensors
+    target: Target
+    reused: bool
+
+
+Chooser = Callable[[Request], Schedule]
+_chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
 
 class Model(Protocol):
@@ -38,12 +51,12 @@ def model_of(target: Target) -> Model:
 
 
 def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Schedule:
-    """`reused` is False for a single call, which also pays for packing its weights."""
+    return (_chooser.get() or tuned_or_modelled)(Request(problem, tensors, target, reused))
+
+
+def tuned_or_modelled(request: Request) -> Schedule:
+    problem, tensors, target, reused = request
     model = model_of(target)
-    if (schedule := _forced.get()) is not None:
-        if not model.applies(problem, target, schedule):
-            raise ValueError(f"the forced {schedule} does not apply to this convolution")
-        return schedule
     default = model.default(problem, target, reused)
     key = key_of(problem, tensors, target)
     for entry in _store.lookup(key, tensors["src"].layout):
@@ -51,9 +64,9 @@ def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Sch
         # Entries are timed with their weights packed, so cannot pick a single call's algorithm.
         if algorithm != default.algorithm and (entry.forced or not reused):
             continue
-        schedule = entry.schedule
+        schedule: Schedule | None = entry.schedule
         if len(parameters) < len(space_of(key)[algorithm]):
-            schedule = _completed(schedule, [default, *model.candidates(problem, target)])
+            schedule = _completed(entry.schedule, [default, *model.candidates(problem, target)])
         if schedule is not None and model.applies(problem, target, schedule):
             return schedule
     return default
@@ -61,17 +74,34 @@ def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Sch
 
 def revision() -> Hashable:
     """Changes whenever `choose` may answer otherwise. A cache of its answers is keyed by this."""
-    return _forced.get() or _store.user_stamp()
+    return _chooser.get() or _store.user_stamp()
 
 
 @contextmanager
-def forcing(schedule: Schedule) -> Iterator[None]:
-    """Gives this schedule to every convolution that this thread plans meanwhile."""
-    token = _forced.set(schedule)
+def choosing_by(chooser: Chooser) -> Iterator[None]:
+    """Has `chooser` schedule every convolution that this thread plans meanwhile."""
+    token = _chooser.set(chooser)
     try:
         yield
     finally:
-        _forced.reset(token)
+        _chooser.reset(token)
+
+
+def forcing(schedule: Schedule) -> AbstractContextManager[None]:
+    """Gives this schedule to every convolution that this thread plans meanwhile."""
+    return choosing_by(_Forced(schedule))
+
+
+@dataclass(frozen=True)
+class _Forced:
+    """Equal for equal schedules, so that what was planned under one is found again."""
+
+    schedule: Schedule
+
+    def __call__(self, request: Request) -> Schedule:
+        if not model_of(request.target).applies(request.problem, request.target, self.schedule):
+            raise ValueError(f"the forced {self.schedule} does not apply to this convolution")
+        return self.schedule
 
 
 def key_of(problem: Conv, tensors: Tensors, target: Target) -> ConvKey:

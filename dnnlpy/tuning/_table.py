@@ -52,8 +52,8 @@ class Entry:
     @property
     def choices(self) -> tuple[str, str, str]:
         """The layout, algorithm and parameters, as text."""
-        parameters = " ".join(f"{name}={value}" for name, value in self.schedule.parameters)
-        return self.layout, self.schedule.algorithm + _FORCED * self.forced, parameters
+        algorithm = self.schedule.algorithm + _FORCED * self.forced
+        return self.layout, algorithm, parameters_text(self.schedule)
 
     def __str__(self) -> str:
         return " ".join((str(self.filter), *self.choices)).rstrip()
@@ -115,6 +115,10 @@ class Table:
     def __str__(self) -> str:
         lines = [line for entry in self for line in (*entry.comments, str(entry))]
         return "\n".join([f"# dnnlpy tuning table, version {VERSION}", *lines, *self.comments, ""])
+
+
+def parameters_text(schedule: Schedule) -> str:
+    return " ".join(f"{name}={value}" for name, value in schedule.parameters)
 
 
 def space_of(key: ConvKey) -> Space:
