@@ -1,1 +1,49 @@
-"""dnnlpy"""
+"""Convolution, pooling and batch-reduce GEMM for Intel devices."""
+
+import importlib as _importlib
+import typing as _typing
+
+from . import codegen, ir, post, tuning
+from ._functional import (
+    avg_pool,
+    avg_pool_backward,
+    brgemm,
+    conv,
+    conv_backward_data,
+    conv_backward_weights,
+    conv_transpose,
+    conv_transpose_backward_data,
+    conv_transpose_backward_weights,
+    matmul,
+    max_pool,
+    max_pool_backward,
+)
+from ._primitives.arrays import asarray, empty
+from ._primitives.objects import Brgemm, Convolution, ConvolutionTranspose, Matmul, Pooling
+from ._problems.errors import BuildError, DeviceError, FallbackWarning
+from ._problems.quant import Quant
+from ._problems.tensor import Spec
+from ._runtime import loader as _loader
+from ._runtime.array import Array
+from ._runtime.discovery import Device, devices
+from ._runtime.programs import cache_info
+from ._runtime.stream import synchronize
+from .codegen._arch import Arch
+
+__version__ = "0.1.0"
+__all__ = [
+    "Arch", "Array", "Brgemm", "BuildError", "Convolution", "ConvolutionTranspose", "Device",
+    "DeviceError", "FallbackWarning", "Matmul", "Pooling", "Quant", "Spec", "asarray", "avg_pool",
+    "avg_pool_backward", "brgemm", "cache_info", "codegen", "conv", "conv_backward_data",
+    "conv_backward_weights", "conv_transpose", "conv_transpose_backward_data",
+    "conv_transpose_backward_weights", "devices", "empty", "ir", "matmul", "max_pool",
+    "max_pool_backward", "post", "synchronize", "tuning",
+]  # fmt: skip
+
+_loader.register_cpu_runtime()
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in ("torch", "verify"):  # loaded on first use
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

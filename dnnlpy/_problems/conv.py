@@ -65,11 +65,18 @@ class Forward(_Layer):
         summed = types.sum_type(src.dtype, weights.dtype, ("x", "w"))
         dtype = self.result.type(inputs, types.default_result(src.dtype, summed, "scale" in inputs))
         epilogue = fuse(inputs, self.post_ops, summed, dtype)
+        algorithm = self.algorithm
+        if src.dtype in types.BYTES or "weight_zero_point" in inputs:
+            if algorithm == "winograd":
+                raise ValueError(
+                    "algorithm='winograd' is for float32 and halves, not quantised data"
+                )
+            algorithm = "direct"
         weights = self.grouped(weights, self.transposed)
         groups, out_channels, in_channels = weights.shape[:3]
         problem = Conv(
             src.shape[0], groups, in_channels, out_channels, axes, self.transposed, summed,
-            epilogue, self.algorithm,
+            epilogue, algorithm,
         )  # fmt: skip
         views = {"src": src, "weights": weights}
         views |= zero_point_views(inputs, src.shape[1], shape[1])

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from .tensor import Tensor
 from .types import F32, F64, FLOATS, S32, S64, DType
 
+PREVIOUS = "out"  # the operand that is the result itself, as it was before the call
+
 
 class Step(NamedTuple):
     """One operation on the running value `x`.
@@ -54,7 +56,8 @@ def fuse(
     if not steps:
         math_type = summed
     elif summed == dst_type == S32 and unscaled:  # float32 would lose the low bits
-        whole = all(s.op == "add" and inputs[s.operands[0]].dtype not in FLOATS for s in steps)
+        added = [inputs[s.operands[0]].dtype for s in steps if s.operands not in ((), (PREVIOUS,))]
+        whole = all(s.op == "add" for s in steps) and not any(t in FLOATS for t in added)
         math_type = S64 if whole else F64
     else:
         math_type = F64 if F64 in (summed, dst_type) else F32
@@ -64,10 +67,10 @@ def fuse(
 def operand_views(
     epilogue: Epilogue, inputs: Mapping[str, Tensor], shape: tuple[int, ...], channel_axis: int
 ) -> dict[str, Tensor]:
-    """Each of the epilogue's arrays, broadcast to the result's `shape`."""
+    """Each of the epilogue's arrays but PREVIOUS, broadcast to the result's `shape`."""
     views = {}
     for step in epilogue.steps:
-        for name in step.operands:
+        for name in step.operands if step.operands != (PREVIOUS,) else ():
             view = inputs[name]
             built_in = name in _BEFORE_POST_OPS or name in _AFTER_POST_OPS
             label = name if built_in else f"the array of post-op {step.op}"

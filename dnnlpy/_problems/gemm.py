@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import types
-from .epilogue import Epilogue, Step, fuse, operand_views, zero_point_views
+from .epilogue import PREVIOUS, Epilogue, Step, fuse, operand_views, zero_point_views
 from .problem import Description, Gemm
 from .result import Result
 from .tensor import Spec, Tensor
@@ -95,5 +95,5 @@ class Brgemm(_Product):
             return scale
         return (
             *scale,
-            Step("add", ("out",)) if self.beta == 1 else Step("sum", ("out",), self.beta),
+            Step("add", (PREVIOUS,)) if self.beta == 1 else Step("sum", (PREVIOUS,), self.beta),
         )

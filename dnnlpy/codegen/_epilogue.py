@@ -64,6 +64,24 @@ class Fusion(NamedTuple):
         """Where an element of the result, given by all its coordinates, lies in each tensor."""
         return {access.name: ir.dot(position, access.bind(k)[1]) for access in self.tensors}
 
+    @property
+    def varying(self) -> list[str]:
+        """The tensors whose offset depends on more than the lane axis."""
+        return [
+            access.name
+            for access in self.tensors
+            if any(s != 0 for axis, s in enumerate(access.strides) if axis != self.lane_axis)
+        ]
+
+    def along_lanes(
+        self, k: ir.Builder, offsets: Mapping[str, ir.Expr], distance: ir.Value
+    ) -> dict[str, ir.Expr]:
+        """Those offsets, moved along the lane axis. Any that is left out counts as 0."""
+        return {
+            access.name: offsets.get(access.name, 0) + distance * access.bind(k)[1][self.lane_axis]
+            for access in self.tensors
+        }
+
     def store(
         self, k: ir.Builder, value: ir.Expr, offsets: Mapping[str, ir.Expr], mask: ir.Expr = ir.TRUE
     ) -> None:

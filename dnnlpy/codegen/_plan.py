@@ -10,6 +10,7 @@ Tensors = Mapping[str, Tensor]
 Values = Mapping[str, int | float]
 
 COUNTER = "counter"  # an int32 buffer that is 0 before every launch, and must be left so
+COUNTER_BYTES = 2**15
 
 
 @dataclass(frozen=True)

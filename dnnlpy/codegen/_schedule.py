@@ -22,3 +22,8 @@ class Schedule(NamedTuple):
 
     def but(self, **changes: int) -> "Schedule":
         return Schedule.of(self.algorithm, **dict(self.parameters) | changes)
+
+
+# For anything but a convolution, the only choice: whether its weights will be used again.
+ONCE = Schedule()
+REUSED = Schedule.of("direct", reused=1)

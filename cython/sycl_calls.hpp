@@ -1,0 +1,154 @@
+// The calls into SYCL and OpenCL. dpctl's handles are pointers to SYCL's own objects; its C
+// functions for building and launching would drop the compiler's log and the cause of an error.
+#pragma once
+
+#include <sycl/backend/opencl.hpp>
+#include <sycl/sycl.hpp>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace dn {
+
+struct Launch {
+    void *kernel;               // a sycl::kernel
+    std::vector<size_t> slots;  // which of a call's pointers are its first arguments
+    std::string scalars;        // its last argument
+    size_t global[3], local[3]; // in OpenCL's order
+};
+
+namespace detail {
+
+constexpr auto opencl = sycl::backend::opencl;
+template <class T> using Owned = std::unique_ptr<T, cl_int (*)(T *)>;
+
+inline void check(cl_int status, const char *call) {
+    if (status == CL_OUT_OF_HOST_MEMORY) throw std::bad_alloc();
+    if (status != CL_SUCCESS)
+        throw std::runtime_error(std::string(call) + " gave error " + std::to_string(status));
+}
+
+// The answer to one of OpenCL's queries: first for its size, then for its bytes.
+template <class Query> std::string answer(Query query, const char *call) {
+    size_t size = 0;
+    check(query(0, nullptr, &size), call);
+    std::string bytes(size, '\0');
+    check(query(size, bytes.data(), nullptr), call);
+    return bytes;
+}
+
+// The OpenCL side of a queue. `get_native` retains what it returns.
+struct Compiler {
+    sycl::queue &queue;
+    Owned<_cl_context> context{sycl::get_native<opencl>(queue.get_context()), clReleaseContext};
+    Owned<_cl_device_id> device{sycl::get_native<opencl>(queue.get_device()), clReleaseDevice};
+
+    void build(cl_program program, const std::string &options) {
+        cl_device_id id = device.get();
+        if (clBuildProgram(program, 1, &id, options.c_str(), nullptr, nullptr) == CL_SUCCESS) return;
+        auto log = [&](size_t room, void *to, size_t *size) {
+            return clGetProgramBuildInfo(program, id, CL_PROGRAM_BUILD_LOG, room, to, size);
+        };
+        throw std::runtime_error(answer(log, "clGetProgramBuildInfo"));
+    }
+};
+
+} // namespace detail
+
+inline std::string compile(void *queue, const std::string &source, const std::string &options) {
+    using namespace detail;
+    Compiler compiler{*static_cast<sycl::queue *>(queue)};
+    const char *text = source.c_str();
+    cl_int status;
+    Owned<_cl_program> program{
+        clCreateProgramWithSource(compiler.context.get(), 1, &text, nullptr, &status),
+        clReleaseProgram};
+    check(status, "clCreateProgramWithSource");
+    compiler.build(program.get(), options);
+
+    // There is a binary for each device of the context, and all but ours are empty.
+    auto sizes = answer([&](size_t room, void *to, size_t *size) {
+        return clGetProgramInfo(program.get(), CL_PROGRAM_BINARY_SIZES, room, to, size);
+    }, "clGetProgramInfo");
+    std::string binary;
+    std::vector<char *> places(sizes.size() / sizeof(size_t), nullptr);
+    for (size_t i = 0; i < places.size() && binary.empty(); ++i) {
+        binary.resize(reinterpret_cast<const size_t *>(sizes.data())[i]);
+        places[i] = binary.empty() ? nullptr : binary.data();
+    }
+    check(clGetProgramInfo(program.get(), CL_PROGRAM_BINARIES, places.size() * sizeof(char *),
+                           places.data(), nullptr), "clGetProgramInfo");
+    return binary;
+}
+
+inline void *load(void *queue, const std::string &binary, const std::string &options,
+                  const std::string &name) {
+    using namespace detail;
+    Compiler compiler{*static_cast<sycl::queue *>(queue)};
+    auto bytes = reinterpret_cast<const unsigned char *>(binary.data());
+    size_t size = binary.size();
+    cl_device_id id = compiler.device.get();
+    cl_int status;
+    Owned<_cl_program> program{
+        clCreateProgramWithBinary(compiler.context.get(), 1, &id, &size, &bytes, nullptr, &status),
+        clReleaseProgram};
+    check(status, "clCreateProgramWithBinary");
+    compiler.build(program.get(), options);
+    Owned<_cl_kernel> kernel{clCreateKernel(program.get(), name.c_str(), &status), clReleaseKernel};
+    check(status, "clCreateKernel");
+    return new sycl::kernel(sycl::make_kernel<opencl>(kernel.get(), compiler.queue.get_context()));
+}
+
+inline std::string device_info(void *device, unsigned parameter) {
+    using namespace detail;
+    Owned<_cl_device_id> id{sycl::get_native<opencl>(*static_cast<sycl::device *>(device)),
+                            clReleaseDevice};
+    return answer([&](size_t room, void *to, size_t *size) {
+        return clGetDeviceInfo(id.get(), parameter, room, to, size);
+    }, "clGetDeviceInfo");
+}
+
+inline void wait(void *queue) { static_cast<sycl::queue *>(queue)->wait_and_throw(); }
+
+inline void copy(void *queue, size_t to, size_t from, size_t size) {
+    static_cast<sycl::queue *>(queue)->memcpy(reinterpret_cast<void *>(to),
+                                              reinterpret_cast<void *>(from), size);
+    wait(queue);
+}
+
+inline void bind(sycl::handler &handler, const Launch &launch, const std::vector<size_t> &pointers) {
+    int index = 0;
+    for (size_t slot : launch.slots) handler.set_arg(index++, reinterpret_cast<void *>(pointers[slot]));
+    handler.set_arg(index, sycl::ext::oneapi::experimental::raw_kernel_arg(launch.scalars.data(),
+                                                                           launch.scalars.size()));
+    const size_t *global = launch.global, *local = launch.local; // SYCL reverses the dimensions
+    handler.parallel_for(sycl::nd_range<3>({global[2], global[1], global[0]},
+                                           {local[2], local[1], local[0]}),
+                         *static_cast<sycl::kernel *>(launch.kernel));
+}
+
+// On an in-order queue, where no event is needed.
+inline void submit(void *queue, const std::vector<Launch> &launches,
+                   const std::vector<size_t> &pointers) {
+    for (const Launch &launch : launches)
+        sycl::ext::oneapi::experimental::submit(
+            *static_cast<sycl::queue *>(queue),
+            [&](sycl::handler &handler) { dn::bind(handler, launch, pointers); });
+}
+
+// On any queue, one after another and after these events. Returns the last one's event.
+inline void *submit_after(void *queue, const std::vector<Launch> &launches,
+                          const std::vector<size_t> &pointers, const std::vector<void *> &events) {
+    std::vector<sycl::event> after;
+    for (void *event : events) after.push_back(*static_cast<sycl::event *>(event));
+    for (const Launch &launch : launches)
+        after = {static_cast<sycl::queue *>(queue)->submit([&](sycl::handler &handler) {
+            handler.depends_on(after);
+            dn::bind(handler, launch, pointers);
+        })};
+    return new sycl::event(after.at(0));
+}
+
+} // namespace dn

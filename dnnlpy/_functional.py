@@ -1,0 +1,197 @@
+"""The functions. Each checks its options, names its arrays, and hands both to `call`.
+
+All take `dtype` (the result's type), `out` (where to put it) and `device`. The spatial ones take
+`layout`, and the forward ones `post_ops`. A result is the same kind of array as the first argument.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._primitives import options
+from ._primitives.dispatch import call
+from ._primitives.options import Named
+from ._problems import arguments
+from ._problems import conv as convolution
+from ._problems import pool as pooling
+from ._problems.problem import Operation
+from ._problems.quant import Quant
+from .post import PostOp
+
+# fmt: off
+
+
+def conv(
+    x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
+    groups: int = 1, quant: Quant | None = None, algorithm: str = "auto",
+    post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None, out: Any = None,
+    device: Any = None,
+) -> Any:
+    """Convolves `x` (N, C, *spatial) with `w` (OC, C / groups, *kernel), as PyTorch does.
+
+    `padding` is an int, one for each axis, a (before, after) pair for each, "valid" or "same".
+    `algorithm` is "direct" (exact and reproducible), "winograd", or "auto" for the faster.
+    """
+    operation, operands = options.conv_forward(
+        post_ops, algorithm, transposed=False, stride=stride, padding=padding, dilation=dilation,
+        groups=groups, dtype=dtype, layout=layout,
+    )
+    return _spatial(operation, {"src": x} | options.weights(w, bias, quant) | operands, out, device)
+
+
+def conv_transpose(
+    x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, output_padding: Any = 0,
+    dilation: Any = 1, groups: int = 1, quant: Quant | None = None, post_ops: Sequence[PostOp] = (),
+    dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """The adjoint of `conv`, with `w` of shape (C, OC / groups, *kernel). Padding removes output."""
+    operation, operands = options.conv_forward(
+        post_ops, transposed=True, stride=stride, padding=padding, output_padding=output_padding,
+        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
+    )
+    return call(operation, {"src": x} | options.weights(w, bias, quant) | operands, out, device, x)
+
+
+def max_pool(
+    x: Any, kernel: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1,
+    ceil_mode: bool = False, return_indices: bool = False, post_ops: Sequence[PostOp] = (),
+    dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """Each window's maximum; NaN wins. Indices are flat over the spatial axes, and the first wins."""
+    operation, operands = options.pool_forward(
+        post_ops, return_indices, kind="max", kernel=kernel, stride=stride, padding=padding,
+        dilation=dilation, ceil_mode=ceil_mode, dtype=dtype, layout=layout,
+    )
+    return _spatial(operation, {"src": x} | operands, out, device)
+
+
+def avg_pool(
+    x: Any, kernel: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1,
+    ceil_mode: bool = False, count_include_pad: bool = True, post_ops: Sequence[PostOp] = (),
+    dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """Each window's mean. The overhang that `ceil_mode` adds is never counted."""
+    operation, operands = options.pool_forward(
+        post_ops, kind="avg", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
+        ceil_mode=ceil_mode, count_include_pad=count_include_pad, dtype=dtype, layout=layout,
+    )
+    return _spatial(operation, {"src": x} | operands, out, device)
+
+
+def brgemm(
+    a: Any, b: Any, bias: Any = None, *, alpha: float = 1.0, beta: float = 0.0,
+    a_offsets: Any = None, b_offsets: Any = None, quant: Quant | None = None,
+    post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
+) -> Any:
+    """`alpha * sum(a[i] @ b[i]) + beta * out`, then scales, bias and post-ops.
+
+    `a` and `b` are 3D arrays or lists of matrices. Offsets are index lists that pick from them.
+    """
+    operation, operands = options.brgemm(post_ops, dtype, alpha, beta)
+    (a, example), b = options.matrices("a", a), options.matrices("b", b)[0]
+    named = {"src": a} | options.weights(b, bias, quant) | operands
+    named |= options.batch_offsets(a, b, a_offsets, b_offsets)
+    return call(operation, named, out, device, example)
+
+
+def matmul(
+    a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
+    post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
+) -> Any:
+    """`a @ b + bias`, broadcast as `numpy.matmul` does."""
+    operation, operands = options.matmul(post_ops, dtype)
+    return call(operation, {"src": a} | options.weights(b, bias, quant) | operands, out, device, a)
+
+
+def conv_backward_data(
+    grad_y: Any, w: Any, src_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
+    dilation: Any = 1, groups: int = 1, dtype: Any = None, layout: str | None = None,
+    out: Any = None, device: Any = None,
+) -> Any:
+    """The gradient of `conv` with respect to its `x`, which had shape `src_shape`."""
+    layer = options.convolution(
+        transposed=False, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        dtype=dtype, layout=layout,
+    )
+    operation = convolution.BackwardData(*layer, arguments.shape("src_shape", src_shape))
+    return call(operation, {"src": grad_y, "weights": w}, out, device, grad_y)
+
+
+def conv_backward_weights(
+    x: Any, grad_y: Any, weight_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
+    dilation: Any = 1, groups: int = 1, dtype: Any = None, layout: str | None = None,
+    out: Any = None, device: Any = None,
+) -> Any:
+    """The gradients of `conv` with respect to its weights and its bias, as a pair."""
+    layer = options.convolution(
+        transposed=False, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        dtype=dtype, layout=layout,
+    )
+    operation = convolution.BackwardWeights(*layer, arguments.shape("weight_shape", weight_shape))
+    return call(operation, {"src": x, "grad": grad_y}, out, device, x)
+
+
+def conv_transpose_backward_data(
+    grad_y: Any, w: Any, src_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
+    output_padding: Any = 0, dilation: Any = 1, groups: int = 1, dtype: Any = None,
+    layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """The gradient of `conv_transpose` with respect to its `x`, which had shape `src_shape`."""
+    layer = options.convolution(
+        transposed=True, stride=stride, padding=padding, output_padding=output_padding,
+        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
+    )
+    operation = convolution.BackwardData(*layer, arguments.shape("src_shape", src_shape))
+    return call(operation, {"src": grad_y, "weights": w}, out, device, grad_y)
+
+
+def conv_transpose_backward_weights(
+    x: Any, grad_y: Any, weight_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
+    output_padding: Any = 0, dilation: Any = 1, groups: int = 1, dtype: Any = None,
+    layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """The gradients of `conv_transpose` with respect to its weights and its bias, as a pair."""
+    layer = options.convolution(
+        transposed=True, stride=stride, padding=padding, output_padding=output_padding,
+        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
+    )
+    operation = convolution.BackwardWeights(*layer, arguments.shape("weight_shape", weight_shape))
+    return call(operation, {"grad": x, "src": grad_y}, out, device, x)
+
+
+def max_pool_backward(
+    grad_y: Any, indices: Any, src_shape: Sequence[int], kernel: Any, *, stride: Any = None,
+    padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, dtype: Any = None,
+    layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """The gradient of `max_pool`, given the `indices` that it returned."""
+    layer = options.pooling(
+        kind="max", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
+        ceil_mode=ceil_mode, dtype=dtype, layout=layout,
+    )
+    operation = pooling.Backward(*layer, arguments.shape("src_shape", src_shape))
+    return call(operation, {"src": grad_y, "indices": indices}, out, device, grad_y)
+
+
+def avg_pool_backward(
+    grad_y: Any, src_shape: Sequence[int], kernel: Any, *, stride: Any = None, padding: Any = 0,
+    dilation: Any = 1, ceil_mode: bool = False, count_include_pad: bool = True, dtype: Any = None,
+    layout: str | None = None, out: Any = None, device: Any = None,
+) -> Any:
+    """The gradient of `avg_pool`."""
+    layer = options.pooling(
+        kind="avg", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
+        ceil_mode=ceil_mode, count_include_pad=count_include_pad, dtype=dtype, layout=layout,
+    )
+    operation = pooling.Backward(*layer, arguments.shape("src_shape", src_shape))
+    return call(operation, {"src": grad_y}, out, device, grad_y)
+
+
+# fmt: on
+
+
+def _spatial(operation: Operation, named: Named, out: Any, device: Any) -> Any:
+    """A call whose source may be a Dask array."""
+    run: Callable[..., Any] = call
+    if hasattr(named["src"], "__dask_graph__"):
+        from ._interop.dask_arrays import call as run
+    return run(operation, named, out, device, named["src"])

@@ -1,0 +1,57 @@
+"""An operation bound to the geometry of one call's arrays: checked once, then run many times."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .._problems.epilogue import PREVIOUS
+from .._problems.problem import Conv, Operation, Problem, WeightGradient
+from .._problems.tensor import Spec, Tensor, dense
+from ..codegen._schedule import ONCE, REUSED, Schedule
+from ..codegen._target import Target
+from ..tuning._choose import choose
+from .arrays import require_room
+
+
+@dataclass(frozen=True)
+class Binding:
+    problem: Problem
+    tensors: dict[str, Tensor]  # the problem's views of its inputs and results
+    results: dict[str, Spec]
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.tensors[name].size for name in self.results)
+
+    def schedule(self, target: Target, reused: bool) -> Schedule:
+        if isinstance(self.problem, Conv):
+            return choose(self.problem, self.tensors, target, reused)
+        return REUSED if reused else ONCE
+
+
+def bind(operation: Operation, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
+    description = operation.describe({**inputs, PREVIOUS: outs[0]} if outs else inputs)
+    problem, results = description.problem, description.results
+    if outs:
+        _check_outs(outs, list(results.values()))
+    else:
+        for spec in results.values():
+            require_room(spec)
+    tensors = dict(description.inputs)
+    for name, view in zip(results, outs or map(dense, results.values()), strict=True):
+        tensors[name] = description.result_view(name, view)
+    if not isinstance(problem, WeightGradient) and PREVIOUS in problem.epilogue.operands:
+        tensors[PREVIOUS] = tensors["dst"]
+    return Binding(problem, tensors, results)
+
+
+def _check_outs(outs: list[Tensor], specs: list[Spec]) -> None:
+    if len(outs) != len(specs):
+        wanted = "one array" if len(specs) == 1 else "a pair of arrays"
+        raise ValueError(f"out must be {wanted}, one for each result; it holds {len(outs)}")
+    for out, spec in zip(outs, specs, strict=True):
+        if out.shape != spec.shape:
+            raise ValueError(f"out has shape {out.shape}, but the result has {spec.shape}")
+        if out.dtype != spec.dtype:
+            raise TypeError(f"out has type {out.dtype}, but the result has {spec.dtype}")
+        if out.overlaps_itself():
+            raise ValueError(f"out overlaps itself: shape {out.shape}, strides {out.strides}")

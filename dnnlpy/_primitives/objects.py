@@ -1,0 +1,152 @@
+"""The primitive objects. Each takes the keywords of its function, which documents them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._problems.quant import Quant
+from .._problems.tensor import Tensor
+from .._runtime.array import AnyArray, geometry
+from ..post import PostOp
+from . import dispatch, options
+from .options import Named
+from .primitive import Primitive, Weighted
+
+
+class Convolution(Weighted):
+    """`conv`, with its weights copied and packed. `src` is an example array or a `Spec`."""
+
+    __module__ = "dnnlpy"  # pickles name the public place
+
+    def __init__(
+        self, src: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0,
+        dilation: Any = 1, groups: int = 1, quant: Quant | None = None, algorithm: str = "auto",
+        post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None,
+        out: Any = None, device: Any = None,
+    ) -> None:  # fmt: skip
+        keywords: Named = {
+            "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
+            "algorithm": algorithm, "post_ops": post_ops, "dtype": dtype, "layout": layout,
+        }  # fmt: skip
+        operation, operands = options.conv_forward(transposed=False, **keywords)
+        weights = options.weights(w, bias, quant)
+        self._create(src, operation, operands, weights, keywords | {"quant": quant}, out, device)
+
+
+class ConvolutionTranspose(Weighted):
+    """`conv_transpose`, with its weights copied and packed."""
+
+    __module__ = "dnnlpy"
+
+    def __init__(
+        self, src: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0,
+        output_padding: Any = 0, dilation: Any = 1, groups: int = 1, quant: Quant | None = None,
+        post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None,
+        out: Any = None, device: Any = None,
+    ) -> None:  # fmt: skip
+        keywords: Named = {
+            "stride": stride, "padding": padding, "output_padding": output_padding,
+            "dilation": dilation, "groups": groups, "post_ops": post_ops, "dtype": dtype,
+            "layout": layout,
+        }  # fmt: skip
+        operation, operands = options.conv_forward(transposed=True, **keywords)
+        weights = options.weights(w, bias, quant)
+        self._create(src, operation, operands, weights, keywords | {"quant": quant}, out, device)
+
+
+class Pooling(Primitive):
+    """`max_pool` or `avg_pool`, as `kind` is "max" or "avg"."""
+
+    __module__ = "dnnlpy"
+
+    def __init__(
+        self, src: Any, kind: str, kernel: Any, *, stride: Any = None, padding: Any = 0,
+        dilation: Any = 1, ceil_mode: bool = False, count_include_pad: bool = True,
+        return_indices: bool = False, post_ops: Sequence[PostOp] = (), dtype: Any = None,
+        layout: str | None = None, out: Any = None, device: Any = None,
+    ) -> None:  # fmt: skip
+        keywords: Named = {
+            "kind": kind, "kernel": kernel, "stride": stride, "padding": padding,
+            "dilation": dilation, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad,
+            "return_indices": return_indices, "post_ops": post_ops, "dtype": dtype,
+            "layout": layout,
+        }  # fmt: skip
+        operation, operands = options.pool_forward(**keywords)
+        self._create(src, operation, operands, {}, keywords, out, device)
+
+    def _require_like_example(self, src: AnyArray | Tensor) -> None:
+        super()._require_like_example(src)
+        shape = self._example.shape
+        if len(src.shape) != len(shape) or src.shape[1] != shape[1]:
+            raise ValueError(
+                f"src has shape {src.shape}; this primitive is for {len(shape)} axes and "
+                f"{shape[1]} channels"
+            )
+
+
+class _Product(Weighted):
+    def _multiply(
+        self, named: Named, b: Any, operands: tuple[Any, ...], out: Any, example: Any
+    ) -> Any:
+        """A call that brings its own `b` has nothing packed for it, and runs as a function does."""
+        runner = self._runner
+        if b is not None:
+            named |= {**runner.constants, "weights": b}
+            runner = dispatch.runner_for(self._operation, self._device)
+        return self._call(runner, named, operands, out, example)
+
+
+class Matmul(_Product):
+    """`matmul`, with `b` copied and packed."""
+
+    __module__ = "dnnlpy"
+
+    def __init__(
+        self, a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
+        post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
+    ) -> None:  # fmt: skip
+        keywords: Named = {"post_ops": post_ops, "dtype": dtype}
+        operation, operands = options.matmul(**keywords)
+        weights = options.weights(b, bias, quant)
+        self._create(a, operation, operands, weights, keywords | {"quant": quant}, out, device)
+
+    def __call__(self, src: Any, *operands: Any, out: Any = None, b: Any = None) -> Any:
+        """With `b`, this one call multiplies by that."""
+        return self._multiply({"src": src}, b, operands, out, src)
+
+
+class Brgemm(_Product):
+    """`brgemm`, with `b` copied and packed."""
+
+    __module__ = "dnnlpy"
+
+    def __init__(
+        self, a: Any, b: Any, bias: Any = None, *, alpha: float = 1.0, beta: float = 0.0,
+        a_offsets: Any = None, b_offsets: Any = None, quant: Quant | None = None,
+        post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
+    ) -> None:  # fmt: skip
+        keywords: Named = {"post_ops": post_ops, "dtype": dtype, "alpha": alpha, "beta": beta}
+        operation, operands = options.brgemm(**keywords)
+        a, b = options.matrices("a", a)[0], options.matrices("b", b)[0]
+        self._offsets = options.batch_offsets(a, b, a_offsets, b_offsets)
+        keywords["a_offsets"] = self._offsets.get("src_offsets")
+        keywords["b_offsets"] = self._offsets.get("weights_offsets")
+        weights = options.weights(b, bias, quant)
+        self._create(a, operation, operands, weights, keywords | {"quant": quant}, out, device)
+
+    def _geometries(self, src: Tensor) -> dict[str, Tensor]:
+        offsets = {name: geometry(picks) for name, picks in self._offsets.items()}
+        return super()._geometries(src) | offsets
+
+    def __call__(
+        self, src: Any, *operands: Any, out: Any = None, b: Any = None, a_offsets: Any = None,
+        b_offsets: Any = None,
+    ) -> Any:  # fmt: skip
+        """`b` and the offsets, when given, stand in for the primitive's own in this one call."""
+        (a, example), b = options.matrices("a", src), options.matrices("b", b)[0]
+        offsets = options.batch_offsets(
+            a,
+            self._runner.constants["weights"] if b is None else b,
+            self._keywords["a_offsets"] if a_offsets is None else a_offsets,
+            self._keywords["b_offsets"] if b_offsets is None else b_offsets,
+        )
+        return self._multiply({"src": a} | offsets, b, operands, out, example)

@@ -1,0 +1,259 @@
+"""Arrays in unified shared memory, and their traffic with the host."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._problems.tensor import Spec, Tensor, dense_strides, tensor_of
+from .._problems.types import DType
+from . import discovery, dlpack, loader
+from .discovery import Device
+from .stream import Memory, stream_of
+
+USM_TYPES = ("device", "shared", "host")
+
+
+class Array:
+    """An array on a SYCL device, from `asarray`, `empty` or a primitive. Strides count bytes."""
+
+    __slots__ = ("__weakref__", "_geometry", "_memory", "_pointer", "_writable")
+    _geometry: tuple[tuple[int, ...], tuple[int, ...], DType]
+    _memory: Memory
+    _pointer: int
+    _writable: bool
+
+    def __init__(self) -> None:
+        raise TypeError("make an Array with dnnlpy.asarray or dnnlpy.empty")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._geometry[0]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._geometry[1]
+
+    @property
+    def dtype(self) -> DType:
+        return self._geometry[2]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def usm_type(self) -> str:
+        return self._memory.usm_type
+
+    @property
+    def device(self) -> Device:
+        memory = self._memory
+        own = memory.queue == memory.stream.public_queue
+        return discovery.own_device(memory.stream) if own else discovery.of_queue(memory.queue)
+
+    @property
+    def __sycl_usm_array_interface__(self) -> dict[str, Any]:
+        self._lend()
+        return usm_interface(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """A copy on the host. With `copy=False` it is a view, where the host can read it."""
+        if copy is False:
+            if not self._on_host():
+                raise ValueError(f"the host cannot read device memory on {self.device} in place")
+            self._lend()
+            return np.asarray(_host_view(self, self._pointer, self), dtype, copy=False)
+        self._memory.stream.wait(self._memory)
+        if self._on_host():
+            return np.array(_host_view(self, self._pointer, self), dtype)
+        low, high = geometry(self).span
+        raw = np.empty(high - low, np.uint8)
+        self._memory.stream.copy(raw.ctypes.data, self._pointer + low, raw.size)
+        return np.array(_host_view(self, raw.ctypes.data - low, raw), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if self._memory.stream.facts.is_cpu else self._oneapi_device()
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Waits for queued work, so the consumer's `stream` need not."""
+        device = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+        if device == (dlpack.CPU, 0):
+            if copy is False and not self._on_host():
+                raise BufferError(f"the host cannot read device memory on {self.device} in place")
+            view = self.__array__(copy=copy or not self._on_host())
+            return dlpack.export(view, (dlpack.CPU, 0), max_version)
+        if device != self._oneapi_device():
+            raise BufferError(f"an array on {self.device} cannot go to DLPack device {dl_device}")
+        array = duplicate(self) if copy else self
+        array._lend()
+        view = _host_view(array, array._pointer, array)
+        return dlpack.export(view, self._oneapi_device(), max_version)
+
+    def __repr__(self) -> str:
+        return f"<dnnlpy.Array {self.shape} {self.dtype} on {self.device.filter}>"
+
+    def _on_host(self) -> bool:
+        return self._memory.usm_type != "device" or self._memory.stream.facts.is_cpu
+
+    def _lend(self) -> None:
+        self._memory.stream.wait()
+        self._memory.lent = True
+
+    def _oneapi_device(self) -> tuple[int, int]:
+        queue = self._memory.queue
+        if queue.sycl_context != queue.sycl_device.sycl_platform.default_context:
+            raise BufferError("DLPack can only describe USM of its platform's default context")
+        return dlpack.ONEAPI, queue.sycl_device.get_device_id()
+
+
+AnyArray = NDArray[Any] | Array
+
+
+def geometry(array: AnyArray) -> Tensor:
+    return tensor_of(*_element_view(array))
+
+
+def pointer_of(array: AnyArray) -> int:
+    return array._pointer if isinstance(array, Array) else array.ctypes.data
+
+
+def allocate(spec: Spec, device: Device, usm_type: str = "device") -> Array:
+    return _allocate_view(Tensor(spec.shape, dense_strides(spec), spec.dtype), device, usm_type)
+
+
+def allocate_beside(spec: Spec, other: Array) -> Array:
+    """On the same queue and in the same type of USM, and lent if the other is."""
+    memory = other._memory
+    device = discovery.of_queue(memory.queue) if memory.lent else other.device
+    return allocate(spec, device, memory.usm_type)
+
+
+def upload(host: NDArray[Any], device: Device, usm_type: str = "device") -> Array:
+    """A dense copy on the device, with its axes in the same order in memory."""
+    order = sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis]))
+    if not host.transpose(order).flags.c_contiguous:
+        host = host.copy(order="K")
+    array = _allocate_view(_element_view(host), device, usm_type)
+    array._memory.stream.copy(array._pointer, host.ctypes.data, host.nbytes)
+    return array
+
+
+def duplicate(array: Array) -> Array:
+    """A copy on the same device, with the same strides."""
+    copy = _allocate_view(_element_view(array), discovery.own_device(array._memory.stream))
+    _copy_span(copy._pointer, array)
+    return copy
+
+
+def stack(first: Array, arrays: list[AnyArray]) -> Array:
+    """Arrays of one shape and type, copied into one on `first`'s device along a new first axis."""
+    alike = [a for a in arrays if isinstance(a, Array) and a._memory.stream is first._memory.stream]
+    if len(alike) < len(arrays) or any(array.strides != first.strides for array in alike):
+        return upload(np.stack([np.asarray(array) for array in arrays]), first.device)
+    shape, strides, dtype = one = geometry(first)
+    step = one.span[1] - one.span[0]
+    whole = Tensor((len(arrays), *shape), (step // dtype.itemsize, *strides), dtype)
+    stacked = _allocate_view(whole, first.device)
+    for i, array in enumerate(alike):
+        _copy_span(stacked._pointer + i * step, array)
+    return stacked
+
+
+def overwrite(array: Array, values: NDArray[Any]) -> None:
+    """Writes host values into an array of any strides, and keeps what lies in its gaps."""
+    stream, (low, high) = array._memory.stream, geometry(array).span
+    raw = np.empty(high - low, np.uint8)
+    stream.wait(array._memory)
+    stream.copy(raw.ctypes.data, array._pointer + low, raw.size)
+    _host_view(array, raw.ctypes.data - low, raw)[...] = values
+    stream.copy(array._pointer + low, raw.ctypes.data, raw.size)
+
+
+def borrow(obj: Any) -> Array:
+    """An array on the memory of anything that has `__sycl_usm_array_interface__`."""
+    dpctl = loader.dpctl()
+    loader.require_unforked()
+    interface = obj.__sycl_usm_array_interface__
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    strides = interface.get("strides") or dense_strides(Spec(shape, np.uint8))
+    start, writable = interface[
+        "data"
+    ]  # unlike NumPy's, this flag is true where writing is allowed
+    known = obj if hasattr(obj, "usm_type") else dpctl.memory.as_usm_memory(obj)
+    usm_type = getattr(known, "usm_type", None) or known.get_usm_type()
+    queue = interface["syclobj"]
+    if not isinstance(queue, dpctl.SyclQueue):
+        queue = known.sycl_queue
+    memory = Memory(stream_of(queue), obj, usm_type, queue, lent=True)
+    pointer = start + interface.get("offset", 0) * dtype.itemsize
+    return _array(memory, pointer, Tensor(shape, tuple(strides), dtype), bool(writable))
+
+
+def usm_interface(array: Array) -> dict[str, Any]:
+    """`__sycl_usm_array_interface__`, which counts strides and the offset in elements."""
+    view = _element_view(array)
+    low = view.span[0]
+    return {
+        "version": 1,
+        "data": (array._pointer + low, array._writable),
+        "offset": -low // array.dtype.itemsize,
+        "shape": array.shape,
+        "strides": view.strides,
+        "typestr": array.dtype.str,
+        "syclobj": array._memory.queue,
+    }
+
+
+def _element_view(array: AnyArray) -> Tensor:
+    size = array.dtype.itemsize
+    return Tensor(array.shape, tuple(stride // size for stride in array.strides), array.dtype)
+
+
+def _array(memory: Memory, pointer: int, view: Tensor, writable: bool = True) -> Array:
+    array = Array.__new__(Array)
+    strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
+    array._geometry = (view.shape, strides, view.dtype)
+    array._memory, array._pointer, array._writable = memory, pointer, writable
+    return array
+
+
+def _allocate_view(view: Tensor, device: Device, usm_type: str = "device") -> Array:
+    low, high = view.span
+    pointer, memory = device._stream.allocate(high - low, usm_type, device._users_queue)
+    return _array(memory, pointer - low, view)
+
+
+def _copy_span(to: int, array: Array) -> None:
+    stream, (low, high) = array._memory.stream, geometry(array).span
+    stream.wait(array._memory)
+    stream.copy(to + low, array._pointer + low, high - low)
+
+
+def _host_view(like: Array, pointer: int, owner: Any) -> NDArray[Any]:
+    """A NumPy array with that geometry at that address. Making it reads nothing."""
+    interface = {
+        "version": 3,
+        "data": (pointer, not like._writable),
+        "shape": like.shape,
+        "strides": like.strides,
+        "typestr": f"V{like.dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(like.dtype)

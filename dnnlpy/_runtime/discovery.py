@@ -1,0 +1,161 @@
+"""Finds SYCL devices, and turns a `device` argument into one."""
+
+import functools
+import os
+import warnings
+from typing import Any
+
+from .._problems.errors import DeviceError, FallbackWarning
+from ..codegen._arch import Arch
+from ..codegen._target import Target, arch_of, target_of
+from . import loader, ocloc
+from .facts import opencl_twin
+from .stream import Stream, stream_of
+
+INSTALL_HINT = (
+    "On Linux x86-64, `pip install dpctl intel-opencl-rt` gives the CPU device; an Intel GPU also "
+    "needs its driver (intel-opencl-icd on Debian and Ubuntu)."
+)
+_IMPORT_ORDER_HINT = (
+    "dpctl listed its devices before dnnlpy could register the CPU runtime: import dnnlpy first, "
+    "before dpctl and dpnp."
+)
+
+
+class Device:
+    """A SYCL device. `queue` is the dpctl queue that its work runs on."""
+
+    def __init__(self, stream: Stream, queue: Any = None) -> None:
+        self._stream = stream
+        self._users_queue = queue
+        self.queue: Any = stream.queue if queue is None else queue
+        device = stream.queue.sycl_device
+        self.name: str = device.name.strip()
+        self.backend: str = device.backend.name
+        self.filter: str = device.get_unpartitioned_parent_device().filter_string
+        self.arch: Arch = arch_of(stream.facts)
+        self._system_memory: bool = device.is_cpu and device.has_aspect_usm_system_allocations
+
+    @property
+    def target(self) -> Target:
+        """What kernels are generated for: this device, or the architecture in DNNLPY_ARCH."""
+        return _target(self._stream, os.environ.get("DNNLPY_ARCH", ""))
+
+    @property
+    def path(self) -> str:
+        """The name of its code path."""
+        return self.target.path
+
+    @property
+    def _takes_spirv(self) -> bool:
+        return self.backend != "opencl" or os.environ.get("DNNLPY_FORCE_SPIRV") == "1"
+
+    @property
+    def _reads_host(self) -> bool:
+        return self._system_memory and not self._takes_spirv
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self.queue == other.queue
+
+    def __hash__(self) -> int:
+        return hash(self._stream)
+
+    def __repr__(self) -> str:
+        return f"<dnnlpy.Device {self.filter}, {self.name!r}, {self.arch.value}>"
+
+
+@functools.lru_cache(maxsize=64)
+def _target(stream: Stream, forced: str) -> Target:
+    if forced and forced.lower() not in Arch.__members__:
+        raise ValueError(
+            f"DNNLPY_ARCH is {forced!r}; it must be one of {', '.join(Arch.__members__)}"
+        )
+    return target_of(stream.facts, Arch[forced.lower()] if forced else None)
+
+
+def devices() -> list[Device]:
+    """Every CPU and GPU that SYCL finds through OpenCL or Level Zero."""
+    return [_of_sycl_device(device) for device in _sycl_devices()]
+
+
+def resolve(device: Any) -> Device | None:
+    """The device for host data, or None for the reference."""
+    if device is None:
+        device = os.environ.get("DNNLPY_DEVICE") or None
+    if isinstance(device, str) and device == "reference":
+        return None
+    loader.require_unforked()
+    if device is None:
+        return _default()
+    if isinstance(device, str):
+        return _of_filter(device)
+    if isinstance(device, Device):
+        return device
+    if (dpctl := loader.dpctl()) is not None:
+        if isinstance(queue := getattr(device, "sycl_queue", device), dpctl.SyclQueue):
+            return of_queue(queue)
+        if isinstance(device, dpctl.SyclDevice):
+            return _of_sycl_device(device)
+    raise TypeError(
+        f"device must be a filter string, 'reference', or a device or queue, not {device!r}"
+    )
+
+
+def for_host_data(device: Device) -> Device:
+    """Level Zero needs libocloc. Without it, the same GPU can still compile through OpenCL."""
+    if device.backend == "opencl" or ocloc.available():
+        return device
+    twin = opencl_twin(device.queue.sycl_device)
+    return device if twin is None else _of_sycl_device(twin)
+
+
+@functools.lru_cache(maxsize=64)
+def of_queue(queue: Any) -> Device:
+    stream = stream_of(queue)
+    return own_device(stream) if queue == stream.queue else Device(stream, queue)
+
+
+@functools.cache
+def own_device(stream: Stream) -> Device:
+    return Device(stream)
+
+
+def _sycl_devices() -> list[Any]:
+    loader.require_unforked()
+    found = loader.dpctl().get_devices() if loader.dpctl() else []
+    usable = ("opencl", "level_zero")
+    return [d for d in found if (d.is_cpu or d.is_gpu) and d.backend.name in usable]
+
+
+def _of_sycl_device(device: Any) -> Device:
+    return own_device(stream_of(loader.dpctl().get_device_cached_queue(device)))
+
+
+@functools.lru_cache(maxsize=64)
+def _of_filter(text: str) -> Device:
+    known = _sycl_devices()
+    if known:
+        dpctl = loader.dpctl()
+        try:
+            device = dpctl.SyclDevice(text) if text.strip() and text.isprintable() else None
+        except dpctl.SyclDeviceCreationError:
+            device = None
+        if device in known:
+            return _of_sycl_device(device)
+    listed = ", ".join(device.filter_string for device in known) or "none"
+    raise DeviceError(f"no SYCL device matches {text!r} (found: {listed}). {_hint(known)}")
+
+
+@functools.cache
+def _default() -> Device | None:
+    known = _sycl_devices()
+    if not known:
+        message = f"no SYCL device was found, so the NumPy reference runs. {_hint(known)}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return None
+    return _of_sycl_device(min(known, key=lambda device: not device.is_cpu))
+
+
+def _hint(known: list[Any]) -> str:
+    missed = loader.CPU_RUNTIME and loader.dpctl_came_first and not any(d.is_cpu for d in known)
+    return _IMPORT_ORDER_HINT if missed else INSTALL_HINT

@@ -1,0 +1,46 @@
+"""Asks a SYCL device for the facts that decide its architecture and code path."""
+
+import contextlib
+import sys
+from typing import Any
+
+from ..codegen._target import DeviceFacts
+from . import loader
+
+_CL_DEVICE_EXTENSIONS = 0x1030
+_CL_DEVICE_IP_VERSION_INTEL = 0x4250
+
+
+def pci_id(device: Any) -> int:
+    return int(loader.dpctl().utils.intel_device_info(device).get("device_id", 0))
+
+
+def opencl_twin(device: Any) -> Any:
+    """The same hardware under the OpenCL backend, or None."""
+    if device.backend.name == "opencl":
+        return device
+    candidates = loader.dpctl().get_devices(backend="opencl", device_type="gpu")
+    return next((twin for twin in candidates if pci_id(twin) == pci_id(device)), None)
+
+
+def facts_of(device: Any) -> DeviceFacts:
+    extensions, ip_version = b"", b""
+    if (twin := opencl_twin(device)) is not None:
+        extensions = loader.native().device_info(twin, _CL_DEVICE_EXTENSIONS)
+        with contextlib.suppress(RuntimeError):  # only Intel's drivers know this query
+            ip_version = loader.native().device_info(twin, _CL_DEVICE_IP_VERSION_INTEL)
+    return DeviceFacts(
+        is_cpu=device.is_cpu,
+        vendor=device.vendor,
+        pci_id=pci_id(device),
+        ip_version=int.from_bytes(ip_version, sys.byteorder),
+        extensions=frozenset(extensions.rstrip(b"\0").decode().split()),
+        sub_group_sizes=tuple(device.sub_group_sizes),
+        compute_units=device.max_compute_units,
+        max_work_group=device.max_work_group_size,
+        local_memory=device.local_mem_size,
+        max_allocation=device.max_mem_alloc_size,
+        cache_bytes=device.global_mem_cache_size,
+        vector_bytes=4 * device.native_vector_width_float,
+        fp64=device.has_aspect_fp64,
+    )

@@ -1,0 +1,81 @@
+"""Gets Intel's CPU runtime, dpctl and the extension into the process, in the right order."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from .._problems.errors import DeviceError
+
+dpctl_came_first = "dpctl" in sys.modules
+forked = False  # from a process whose drivers had started their threads
+
+
+def _library(distribution: str, name: str) -> Path | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        # Listing the files would test that each of hundreds exists, which import should not.
+        installed = metadata.distribution(distribution)
+        for line in (installed.read_text("RECORD") or "").splitlines():
+            if (path := line.partition(",")[0]).endswith("/" + name):
+                return Path(str(installed.locate_file(path))).resolve()
+    return None
+
+
+CPU_RUNTIME = _library("intel-opencl-rt", "libintelocl.so")
+
+
+def register_cpu_runtime() -> None:
+    """Names the runtime to OpenCL's loader, since the wheel's own .icd file has a wrong path.
+
+    The loader reads this once, when something first lists the devices.
+    """
+    known = list(filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)))
+    if CPU_RUNTIME:
+        # One inherited from another environment would put two copies into the process.
+        others = [path for path in known if Path(path).name != CPU_RUNTIME.name]
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*others, str(CPU_RUNTIME)])
+
+
+@functools.cache
+def dpctl() -> Any:
+    """The dpctl package with its submodules, or None where it is not installed."""
+    try:
+        package = importlib.import_module("dpctl")
+    except ImportError:
+        return None
+    for module in ("memory", "program", "utils"):
+        importlib.import_module(f"dpctl.{module}")
+    return package
+
+
+@functools.cache
+def native() -> Any:
+    """The extension, which links to libraries that lie where the dynamic linker does not look."""
+    dpctl()
+    if icd_loader := _library("intel-opencl-rt", "libOpenCL.so.1"):
+        ctypes.CDLL(str(icd_loader))
+    return importlib.import_module("dnnlpy._runtime._native")
+
+
+def require_unforked() -> None:
+    if forked:
+        raise DeviceError(
+            "this process was forked from one that had used a SYCL device, and drivers do not "
+            "survive a fork; start workers with multiprocessing's 'spawn' method"
+        )
+
+
+def _after_fork() -> None:
+    global forked
+    if "dpctl" in sys.modules:
+        maps = Path("/proc/self/maps").read_bytes()
+        forked = any(driver in maps for driver in (b"libintelocl", b"libigdrcl", b"libze_intel"))
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,34 @@
+"""Generators for the CPU device. A work-item is a whole core, and works on explicit vectors."""
+
+from typing import assert_never
+
+from ..._problems.problem import Conv, Gemm, Pool, Problem, WeightGradient
+from .._plan import Plan, Tensors
+from .._schedule import Schedule, Space
+from .._target import Target
+from . import depthwise, direct, gemm, pool, weight_gradient, winograd
+
+_TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
+SPACE: Space = {
+    "direct": {**_TILE, "block": range(1, direct.MAX_BLOCK + 1)},
+    "depthwise": {"pixels": range(1, 13)},
+    "winograd": {
+        **_TILE,
+        "block": range(1, winograd.MAX_BLOCK + 1),
+        **dict.fromkeys(winograd.TILE_NAMES, range(1, 7)),
+    },
+}
+_CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd": winograd.plan}
+
+
+def plan(problem: Problem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    match problem:
+        case Conv():
+            return _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
+        case Gemm():
+            return gemm.plan(problem, tensors, target, schedule)
+        case Pool():
+            return pool.plan(problem, tensors, target)
+        case WeightGradient():
+            return weight_gradient.plan(problem, tensors, target)
+    assert_never(problem)

@@ -1,0 +1,194 @@
+"""Minimal filtering along one axis: y = output @ ((weights @ w) * (inputs @ x)).
+
+The matrices come from evaluating polynomials at a few points (Toom-Cook, as Winograd applied it to
+filters). A strided filter is a sum of dense ones, one on each phase of the source.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from ...ir import _dsl as ir
+
+Matrix = tuple[tuple[Fraction, ...], ...]
+MAX_POINTS = 8  # in one phase; with more, float32 loses too many digits
+
+# Pairs ±p share half their arithmetic. Points near 1 and near each other's inverse keep errors low.
+_PAIRS = {
+    0: (),
+    1: (Fraction(1),),
+    2: (Fraction(5, 8), Fraction(3, 2)),
+    3: (Fraction(1, 2), Fraction(1), Fraction(2)),
+}
+
+
+@dataclass(frozen=True)
+class Bilinear:
+    inputs: Matrix  # products by source elements
+    weights: Matrix  # by taps. Products past its last row all use that row.
+    output: Matrix  # results by products
+
+    @property
+    def products(self) -> int:
+        return len(self.inputs)
+
+    @functools.cached_property
+    def error_growth(self) -> float:
+        """The rounding error of the worst result on random data, over that of a direct sum."""
+        weights = [self.weights[min(i, len(self.weights) - 1)] for i in range(self.products)]
+        sizes = [math.hypot(*x) * math.hypot(*w) for x, w in zip(self.inputs, weights, strict=True)]
+        worst = max(math.hypot(*map(operator.mul, row, sizes)) for row in self.output)
+        return worst / math.sqrt(len(weights[0]))
+
+
+def is_stable(results: int, taps: int, stride: int) -> bool:
+    return stride <= taps and results + math.ceil(taps / stride) - 1 <= MAX_POINTS
+
+
+@functools.cache
+def minimal_filter(results: int, taps: int, stride: int) -> Bilinear:
+    span, zero = (results - 1) * stride + taps, Fraction(0)
+
+    def spread(row: Sequence[Fraction], phase: int, length: int) -> tuple[Fraction, ...]:
+        return tuple(row[i // stride] if i % stride == phase else zero for i in range(length))
+
+    inputs, weights, columns = [], [], []
+    for phase in range(stride):
+        for x, w, y in _dense(results, len(range(phase, taps, stride))):
+            inputs.append(spread(x, phase, span))
+            weights.append(spread(w, phase, taps))
+            columns.append(y)
+    while len(weights) > 1 and weights[-1] == weights[-2]:  # a phase with one tap
+        weights.pop()
+    return Bilinear(tuple(inputs), tuple(weights), tuple(zip(*columns, strict=True)))
+
+
+def _dense(results: int, taps: int) -> Iterator[tuple[list[Fraction], ...]]:
+    """For each product, its factors on the source, on the taps and on the results."""
+    count = results + taps - 1
+    if min(results, taps) == 1:
+        for i in range(count):
+            yield (
+                _unit(i, count),
+                _unit(min(i, taps - 1), taps),
+                _unit(min(i, results - 1), results),
+            )
+        return
+    points = [sign * p for p in _PAIRS[(count - 1) // 2] for sign in (1, -1)]
+    points += [Fraction(0)] * (count - 1 - len(points))
+    for p in points:
+        others = [q for q in points if q != p]
+        scale = math.prod(p - q for q in others)
+        yield (
+            [*_with_roots(others), Fraction(0)],
+            [p**i / scale for i in range(taps)],
+            [p**i for i in range(results)],
+        )
+    yield _with_roots(points), _unit(taps - 1, taps), _unit(results - 1, results)  # at infinity
+
+
+def _unit(i: int, length: int) -> list[Fraction]:
+    return [Fraction(j == i) for j in range(length)]
+
+
+def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
+    """The coefficients of the monic polynomial, lowest first."""
+    terms = [Fraction(1)]
+    for root in roots:
+        terms = [low - root * high for low, high in zip([0, *terms], [*terms, 0], strict=True)]
+    return terms
+
+
+def transform(k: ir.Builder, matrix: Matrix, values: Sequence[ir.Expr]) -> list[ir.Expr]:
+    """`matrix @ values`. Rows or columns that differ only in signs share their sums."""
+    values, columns = list(values), [list(column) for column in zip(*matrix, strict=True)]
+    for i, even, odd in _mirrored(columns):
+        a, b = values[i : i + 2]
+        values[i : i + 2], columns[i : i + 2] = (
+            (k.let("even", a + b), k.let("odd", a - b)),
+            (even, odd),
+        )
+    rows = [list(row) for row in zip(*columns, strict=True)]
+    results = [_combination(row, values) for row in rows]
+    for i, even, odd in _mirrored(rows):
+        lead = next(c for c in reversed(odd) if c)
+        shared = [k.let("even", _combination(even, values))]
+        shared.append(k.let("odd", _combination([c / lead for c in odd], values)))
+        results[i : i + 2] = (_combination([Fraction(1), sign * lead], shared) for sign in (1, -1))
+    return results
+
+
+def _mirrored(lines: list[list[Fraction]]) -> list[tuple[int, list[Fraction], list[Fraction]]]:
+    """Where lines i and i + 1 are even + odd and even - odd, with no place in both parts."""
+    found: list[tuple[int, list[Fraction], list[Fraction]]] = []
+    for i in range(len(lines) - 1):
+        pairs = list(zip(lines[i], lines[i + 1], strict=True))
+        even, odd = [(a + b) / 2 for a, b in pairs], [(a - b) / 2 for a, b in pairs]
+        free = not found or found[-1][0] < i - 1
+        if free and any(even) and any(odd) and all(abs(a) == abs(b) for a, b in pairs):
+            found.append((i, even, odd))
+    return found
+
+
+def _combination(factors: Sequence[Fraction], values: Sequence[ir.Expr]) -> ir.Expr:
+    terms = sorted(
+        (pair for pair in zip(factors, values, strict=True) if pair[0]), key=lambda t: t[0] != 1
+    )
+    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * float(terms[0][0])
+    for factor, value in terms[1:]:
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = ir.fma(value, float(factor), total)
+    return total
+
+
+Reader = Callable[[list[ir.Expr], ir.Expr], ir.Expr]
+Writer = Callable[[list[ir.Expr], ir.Expr, ir.Expr], None]
+
+
+class Stages:
+    """Applies a matrix along each axis of a tile in turn, through small private buffers.
+
+    Each place of the tile holds up to `width` channels.
+    """
+
+    def __init__(
+        self, k: ir.Builder, matrices: Sequence[Matrix], vector: ir.Type, width: int
+    ) -> None:
+        self.k, self.matrices, self.vector, self.width = k, matrices, vector, width
+
+    def run(self, read: Reader, write: Writer, channels: ir.Value) -> None:
+        """`read` and `write` take a place's coordinates and a first channel."""
+        k, shape = self.k, [len(matrix[0]) for matrix in self.matrices]
+        for axis, matrix in reversed(list(enumerate(self.matrices))):
+            taken, shape[axis] = shape[axis], len(matrix)
+            following, store = self._buffer(tuple(shape)) if axis else (read, write)
+            with k.loops("place", shape[:axis] + shape[axis + 1 :]) as rest, k.group(ir.MASK_GROUP):
+                with k.loop("c", channels, step=self.vector.lanes) as c:
+                    places = [
+                        [*rest[:axis], ir.index(i), *rest[axis:]]
+                        for i in range(max(taken, len(matrix)))
+                    ]
+                    values = [k.let("x", read(place, c)) for place in places[:taken]]
+                    for place, value in zip(places, transform(k, matrix, values), strict=False):
+                        store(place, c, value)
+            read = following
+
+    def _buffer(self, shape: tuple[int, ...]) -> tuple[Reader, Writer]:
+        buffer = self.k.allocate("stage", self.vector.scalar, math.prod(shape) * self.width)
+        return (
+            lambda place, c: ir.load(
+                buffer, flat(place, shape) * self.width + c, self.vector.lanes
+            ),
+            lambda place, c, value: self.k.store(
+                buffer, flat(place, shape) * self.width + c, value
+            ),
+        )
+
+
+def flat(place: Sequence[ir.Expr], shape: Sequence[int]) -> ir.Expr:
+    return ir.dot(place, [math.prod(shape[i + 1 :]) for i in range(len(shape))])

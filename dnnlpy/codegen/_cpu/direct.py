@@ -1,0 +1,221 @@
+"""Direct convolution, forward and transposed.
+
+A job is a box of results and some panels of output channels. The box's pixels are the rows of the
+microkernel, and its batch of products is the kernel's taps. Sums run over the taps in row-major
+order, and within a tap over the channels.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from ..._problems.problem import Conv
+from ...ir import _dsl as ir
+from .._epilogue import Fusion, parameter_values
+from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._schedule import Schedule
+from .._target import Target
+from . import jobs
+from . import microkernel as micro
+from .microkernel import UNROLL, Prefetch, Tile
+from .pack import PACKED, pack
+from .patch import Patch, stage
+from .source import Source, lanes_below
+from .walk import Lattice, Walk, walks
+
+MAX_BLOCK = 512
+
+
+class _Variant(NamedTuple):
+    rank: int
+    transposed: bool
+    tile: Tile
+    src: Source
+    fusion: Fusion
+    staged: bool
+    merged: bool  # a row of taps is one run: with few channels, that is what fills the loop
+    ragged_run: bool
+    ragged_channels: bool
+    ragged_panels: bool
+
+
+def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
+    lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
+    src, channels = Source.of("src", tensors, 1), problem.groups * problem.in_channels
+    merged = problem.groups == 1 and not problem.transposed
+    pointwise = all(a.kernel == 1 and a.before <= 0 and a.after <= 0 for a in problem.axes)
+    ready = src.is_dense and src.access.scalar is tile.staged and not problem.transposed
+    staged = not (pointwise and ready)
+    words = ceil_div(problem.in_channels * (problem.axes[-1].kernel if merged else 1), tile.depth)
+    packing = pack(tensors, tile, merged, problem.out_channels, target)
+
+    box = lattice.box(schedule.get("block"))
+    patch = Patch.of(lattice.steps, box, channels, adjacent_taps=merged)
+    pixels, panels = math.prod(box), problem.groups * tile.panels(problem.out_channels)
+    chunk = jobs.even_part(panels, ceil_div(jobs.JOB_CYCLES, pixels * (packing.panel_words + 8)))
+    count = math.prod(lattice.counts(box)) * ceil_div(panels, chunk)
+    patch_size = round_up(patch.size, 64)
+
+    values = stride_values(tensors) | lattice.values(box) | patch.values
+    if not staged:
+        strides = (tensors["src"].strides[0], *tensors["src"].strides[2:])
+        steps = (axis.stride if axis.dst > 1 else 0 for axis in lattice.axes)
+        values |= numbered("result_pitch", (a * b for a, b in zip(steps, strides, strict=True)))
+    values |= {
+        "channels": channels,
+        "in_channels": problem.in_channels,
+        "out_channels": problem.out_channels,
+        "words": words,
+        "panel_size": packing.panel_words * tile.width,
+        "panels": panels,
+        "group_panels": panels // problem.groups,
+        "chunk": chunk,
+        "chunks": ceil_div(panels, chunk),
+        "patch_size": patch_size,
+        "rate": tile.prefetch_rate(ceil_div(pixels, tile.rows)),
+    }
+    variant = _Variant(
+        len(problem.axes),
+        problem.transposed,
+        tile,
+        src,
+        Fusion.of(problem.epilogue, tensors, 1),
+        staged,
+        merged,
+        ragged_run=words % UNROLL != 0,
+        ragged_channels=staged and channels % tile.lanes != 0,
+        ragged_panels=problem.out_channels % tile.width != 0,
+    )
+    run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
+    scratch = {"patch": run.groups[0] * patch_size * tile.staged.size} if staged else {}
+    few = merged and staged and problem.in_channels < tile.lanes
+    path = f"{target.path}:{'first_layer' if few else 'direct'}"
+    return Plan(path, (run,), scratch, (packing.launch,), {PACKED: packing.size})
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(variant: _Variant) -> ir.Kernel:
+    k = ir.Builder("convolution")
+    _Writer(k, variant).write()
+    return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
+
+
+class _Writer:
+    def __init__(self, k: ir.Builder, variant: _Variant) -> None:
+        self.k, self.variant, self.tile = k, variant, variant.tile
+        self.worker = jobs.worker(k)
+        self.a = k.buffer("patch" if variant.staged else "src", self.tile.staged)
+        self.b = k.buffer(PACKED, self.tile.scalar)
+        self.sums = k.allocate("sums", self.tile.scalar, self.tile.rows * self.tile.width)
+        # For each pixel of the box, where it lies in the source and in the epilogue's tensors.
+        self.rows = k.allocate("rows", ir.Scalar.S64, MAX_BLOCK + self.tile.rows)
+        self.places = {
+            name: k.allocate("places", ir.Scalar.S64, MAX_BLOCK) for name in variant.fusion.varying
+        }
+        self.pixels = k.mutable("pixels", 0)
+        # For each axis, the taps that the box takes. Only a transposed box has its own.
+        self.taps = k.allocate("taps", ir.Scalar.S64, 2 * variant.rank)
+
+    def write(self) -> None:
+        k = self.k
+        chunk, ready_box = k.argument("chunk"), k.mutable("ready_box", -1)
+        with jobs.each_job(k, self.worker) as job:
+            box, part = jobs.unflatten(k, job, (0, k.argument("chunks")))
+            with k.when(ir.unequal(box, ready_box)):
+                k.assign(ready_box, box)
+                self.prepare(walks(k, box, self.variant.rank, self.variant.transposed))
+            end = ir.minimum((part + 1) * chunk, k.argument("panels"))
+            with k.loop("panel", end, start=part * chunk) as panel:
+                self.panel(panel)
+
+    def prepare(self, box: list[Walk]) -> None:
+        k, variant = self.k, self.variant
+        if variant.staged:
+            start = k.let("start", self.worker * k.argument("patch_size"))
+            channels, lanes = k.argument("channels"), self.tile.lanes
+            stage(
+                k,
+                variant.src,
+                box,
+                ir.index(0),
+                channels,
+                self.a,
+                start,
+                lanes,
+                variant.ragged_channels,
+            )
+        else:
+            start = ir.dot([box[0].src, 0, *(walk.src for walk in box[1:])], variant.src.strides(k))
+        k.assign(self.pixels, 0)
+        with k.loops("j", [walk.count for walk in box]) as j:
+            k.store(
+                self.rows, self.pixels, start + ir.dot(j, k.arguments("result_pitch", len(box)))
+            )
+            n, *spatial = (walk.dst + i * walk.dst_step for walk, i in zip(box, j, strict=True))
+            offsets = variant.fusion.offsets(k, [n, 0, *spatial])
+            for name, table in self.places.items():
+                k.store(table, self.pixels, offsets[name])
+            k.assign(self.pixels, self.pixels + 1)
+        with k.loop("spare", self.tile.rows) as spare:  # a tile may reach past the last pixel
+            k.store(self.rows, self.pixels + spare, start)
+        for i, walk in enumerate(box[1:] if variant.transposed else ()):
+            k.store(self.taps, 2 * i, walk.taps)
+            k.store(self.taps, 2 * i + 1, walk.weight)
+
+    def panel(self, panel: ir.Expr) -> None:
+        k, tile, size = self.k, self.tile, self.k.argument("panel_size")
+        group, own = ir.index(0), panel
+        if not self.variant.merged:
+            group, own = jobs.unflatten(k, panel, (0, k.argument("group_panels")))
+        first_channel = k.let("first_channel", group * k.argument("in_channels"))
+        following = ir.select(panel + 1 < k.argument("panels"), panel + 1, 0)
+        prefetch = Prefetch(k.mutable("ahead", following * size), k.argument("rate"))
+        pixels = k.let("pixels", self.pixels)
+        with micro.row_tiles(k, tile, pixels) as (first, height):
+
+            def product(rows: int) -> None:
+                starts = [
+                    k.let("row", ir.load(self.rows, first + r) + first_channel) for r in range(rows)
+                ]
+                self.product(starts, panel * size, prefetch)
+
+            micro.for_height(k, tile, height, product)
+            self.finish(first, ir.minimum(height, pixels - first), group, own * tile.width)
+
+    def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> None:
+        k, tile, variant, words = self.k, self.tile, self.variant, self.k.argument("words")
+        axes = range(1, variant.rank + 1 - variant.merged) if variant.staged else range(0)
+        kernels: list[ir.Expr] = [k.argument(f"axis_kernel{i}") for i in axes]
+        taps = [ir.load(self.taps, 2 * i - 2) for i in axes] if variant.transposed else kernels
+        sums = micro.new_sums(k, tile, len(rows))
+        with k.loops("tap", taps) as tap:
+            shift = k.let("shift", ir.dot(tap, [k.argument(f"tap_pitch{i}") for i in axes]))
+            segment = ir.index(0)
+            for i, t, kernel in zip(axes, tap, kernels, strict=True):
+                if variant.transposed:
+                    t = ir.load(self.taps, 2 * i - 1) - t * k.argument(f"period{i}")
+                segment = segment * kernel + t
+            at = k.let("segment", panel + segment * words * tile.width)
+            shifted = [k.let("row", row + shift) for row in rows]
+            micro.multiply_add(
+                k, tile, sums, self.a, shifted, self.b, at, words,
+                ragged=variant.ragged_run, prefetch=prefetch,
+            )  # fmt: skip
+        micro.store_sums(k, tile, sums, self.sums, 0)
+
+    def finish(self, first: ir.Expr, count: ir.Expr, group: ir.Expr, column: ir.Expr) -> None:
+        k, tile, fusion = self.k, self.tile, self.variant.fusion
+        out_channels = k.argument("out_channels")
+        with k.group(ir.MASK_GROUP), k.loop("r", count) as r:
+            places = {
+                name: k.let("place", ir.load(t, first + r)) for name, t in self.places.items()
+            }
+            for lane in range(0, tile.width, tile.lanes):
+                offsets = fusion.along_lanes(k, places, group * out_channels + column + lane)
+                mask = lanes_below(
+                    column + lane, tile.lanes, out_channels, self.variant.ragged_panels
+                )
+                fusion.store(
+                    k, ir.load(self.sums, r * tile.width + lane, tile.lanes), offsets, mask
+                )

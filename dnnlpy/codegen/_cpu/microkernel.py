@@ -1,0 +1,175 @@
+"""The one register tile that every product on the CPU runs in.
+
+It multiplies rows of A, found anywhere by their offsets, by a packed panel of B. Each sum takes its
+products one by one in the order of the panel, so its bits do not depend on the tile or the blocks.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ..._problems.types import DType
+from ...ir import _dsl as ir
+from .._plan import ceil_div
+from .._target import Target
+from .._types import SCALARS
+
+UNROLL = 4
+LINE_BYTES = 64
+Sums = list[list[ir.Var]]
+
+
+class Tile(NamedTuple):
+    """`rows` by `vectors` registers of sums.
+
+    Integers are staged as 16 bits, and multiplied two at a time: a word of the panel holds a pair.
+    """
+
+    rows: int
+    vectors: int
+    lanes: int
+    scalar: ir.Scalar
+
+    @classmethod
+    def of(cls, rows: int, vectors: int, summed: DType, target: Target) -> "Tile":
+        return cls(rows, vectors, target.vector_bytes // summed.itemsize, SCALARS[summed])
+
+    @classmethod
+    def fitting(cls, columns: int, summed: DType, target: Target) -> "Tile":
+        """The tile that wastes least on so many columns; of equals, the one that loads least."""
+        wide = target.vector_bytes >= 64  # and then there are 32 registers, not 16
+        shapes = ((6, 4), (8, 3), (8, 2), (8, 1)) if wide else ((6, 2), (4, 3), (8, 1))
+        tiles = [cls.of(rows, vectors, summed, target) for rows, vectors in shapes]
+        return min(
+            tiles, key=lambda t: t.panels(columns) * t.width * (1.3 if t.vectors == 1 else 1)
+        )
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def depth(self) -> int:
+        """How many products one word stands for."""
+        return 1 if self.scalar.is_float else 2
+
+    @property
+    def staged(self) -> ir.Scalar:
+        return self.scalar if self.scalar.is_float else ir.Scalar.S16
+
+    @property
+    def type(self) -> ir.Type:
+        return ir.Type(self.scalar, self.lanes)
+
+    def panels(self, columns: int) -> int:
+        return ceil_div(columns, self.width)
+
+    def prefetch_rate(self, tiles: int) -> int:
+        """Words to prefetch in each unrolled turn, so that `tiles` tiles cover the next panel."""
+        return ceil_div(UNROLL * self.width, tiles)
+
+
+class Prefetch(NamedTuple):
+    """A cursor that runs through the panels ahead of their use, `rate` words a turn."""
+
+    cursor: ir.Var
+    rate: ir.Expr
+    lines: int = 1
+
+
+@contextmanager
+def row_tiles(k: ir.Builder, tile: Tile, count: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+    """Covers `count` rows with tiles of full height and of one less, so that few rows are wasted.
+
+    Yields a tile's first row and its height. Only a count too small to be split so leaves the last
+    tile reaching past it.
+    """
+    tiles = k.let("tiles", ir.ceil_div(count, tile.rows))
+    full = k.let("full_tiles", ir.maximum(count - tiles * (tile.rows - 1), 0))
+    with k.loop("tile", tiles) as i:
+        first = k.let("first_row", i * (tile.rows - 1) + ir.minimum(i, full))
+        yield first, k.let("height", ir.select(i < full, tile.rows, tile.rows - 1))
+
+
+def for_height(k: ir.Builder, tile: Tile, height: ir.Expr, body: Callable[[int], None]) -> None:
+    with k.when(ir.equal(height, tile.rows)):
+        body(tile.rows)
+    with k.otherwise():
+        body(tile.rows - 1)
+
+
+def new_sums(k: ir.Builder, tile: Tile, rows: int) -> Sums:
+    zero = ir.Const(0, tile.type)
+    return [[k.mutable("sum", zero) for _ in range(tile.vectors)] for _ in range(rows)]
+
+
+def _places(tile: Tile, sums: Sums) -> Iterator[tuple[int, ir.Var]]:
+    for r, row in enumerate(sums):
+        for v, total in enumerate(row):
+            yield r * tile.width + v * tile.lanes, total
+
+
+def load_sums(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
+    for place, total in _places(tile, sums):
+        k.assign(total, ir.load(buffer, at + place, tile.lanes))
+
+
+def store_sums(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
+    for place, total in _places(tile, sums):
+        k.store(buffer, at + place, total)
+
+
+def add_sums(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
+    for place, total in _places(tile, sums):
+        k.store(buffer, at + place, ir.load(buffer, at + place, tile.lanes) + total)
+
+
+def multiply_add(
+    k: ir.Builder,
+    tile: Tile,
+    sums: Sums,
+    a: ir.Buffer,
+    rows: Sequence[ir.Expr],
+    b: ir.Buffer,
+    panel: ir.Expr,
+    words: ir.Expr,
+    *,
+    ragged: bool,
+    prefetch: Prefetch | None = None,
+    column: Callable[[ir.Expr], ir.Expr] | None = None,
+) -> None:
+    """Adds `words` steps of the panel. Unless `ragged`, they must be a multiple of UNROLL.
+
+    A row's elements follow one another, or lie where `column` says for each step.
+    """
+
+    def step(i: ir.Expr) -> None:
+        at = k.let("column", column(i)) if column else i * tile.depth
+        columns = [
+            k.let("b", ir.load(b, panel + i * tile.width + v * tile.lanes, tile.lanes))
+            for v in range(tile.vectors)
+        ]
+        for row, totals in zip(rows, sums, strict=True):
+            word = ir.bitcast(ir.load(a, row + at, tile.depth), ir.Type(tile.scalar))
+            spread = k.let("a", ir.broadcast(word, tile.lanes))
+            for total, vector in zip(totals, columns, strict=True):
+                k.assign(total, add_product(total, spread, vector))
+
+    whole = k.let("whole", words // UNROLL * UNROLL if ragged else words)
+    with k.loop("k", whole, step=UNROLL) as first:
+        if prefetch:
+            for line in range(prefetch.lines):
+                ahead = prefetch.cursor + line * (LINE_BYTES // tile.scalar.size)
+                k.run("dn_prefetch_far", ir.address(b, ahead))
+            k.assign(prefetch.cursor, prefetch.cursor + prefetch.rate)
+        with k.loop("u", UNROLL, unroll=UNROLL) as u:
+            step(first + u)
+    if ragged:
+        with k.loop("k", words, start=whole) as i:
+            step(i)
+
+
+def add_product(total: ir.Expr, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    if total.type.scalar.is_float:
+        return ir.fma(a, b, total)
+    return total + ir.call(f"dn_pair_dot{total.type.lanes}", a, b)

@@ -1,0 +1,140 @@
+"""The CPU's cost model: a schedule from the shape, the caches and the vector width alone.
+
+Costs are in the time of one vector multiply-add. They leave out the number of cores, so that the
+choice of algorithm, and with it every bit of a result, is the same at every thread count.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from .._problems.problem import Conv
+from .._problems.types import F32
+from ..codegen._cpu import direct, winograd
+from ..codegen._cpu.bilinear import is_stable, minimal_filter
+from ..codegen._cpu.jobs import even_part
+from ..codegen._cpu.microkernel import Tile
+from ..codegen._plan import ceil_div
+from ..codegen._schedule import Schedule
+from ..codegen._target import Target
+
+_MIN_AUTO_CHANNELS = 32
+_TRANSFORM = 3.0  # for each vector that a stage of a transform loads or stores
+_STREAM = 0.2  # for each byte of weights from beyond the core's caches
+_PACK = 0.6  # for each byte of weights that a single call packs
+_MAX_ERROR_GROWTH = 200  # of a transform, over a direct sum's; the error is then under 3e-5 of max
+
+
+def default(problem: Conv, target: Target, reused: bool) -> Schedule:
+    """A single call's tiles follow from its weights alone, so that new sizes build nothing."""
+    options = list(_winograd(problem, target, reused))
+    if problem.algorithm != "winograd":
+        options.append(_direct(problem, target, reused))
+    if not options:
+        raise ValueError(
+            "algorithm='winograd' needs float32 or halves, no dilation, a stride of 1 or 2, several "
+            "channels in a group, and a kernel of up to 7 taps an axis that is longer than its stride"
+        )
+    return min(options, key=lambda schedule: _cost(problem, target, schedule, reused))
+
+
+def candidates(problem: Conv, target: Target) -> list[Schedule]:
+    if problem.depthwise:
+        return [Schedule.of("depthwise", pixels=pixels) for pixels in (4, 7, 8, 6, 5, 3, 2)]
+    bases = [*_winograd(problem, target, True), _direct(problem, target, True)]
+    bases = sorted(bases, key=lambda schedule: _cost(problem, target, schedule, True))[:4]
+    wide = target.vector_bytes >= 64
+    tiles = ((6, 4), (7, 4), (8, 3), (12, 2)) if wide else ((6, 2), (4, 3), (5, 2))
+    found = list(bases)
+    for base in bases:
+        most = direct.MAX_BLOCK if base.algorithm == "direct" else winograd.MAX_BLOCK
+        blocks = (round(base.get("block") * factor) for factor in (2, 0.5, 4, 0.25))
+        found += [base.but(block=min(max(block, 1), most)) for block in blocks]
+        found += [base.but(rows=rows, vectors=vectors) for rows, vectors in tiles]
+    return [schedule for schedule in dict.fromkeys(found) if applies(problem, target, schedule)]
+
+
+def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
+    if schedule.algorithm != "winograd":
+        return problem.algorithm != "winograd" and problem.depthwise == (
+            schedule.algorithm == "depthwise"
+        )
+    return _allows_winograd(problem) and _is_accurate(winograd.forms_of(problem, schedule))
+
+
+def _allows_winograd(problem: Conv) -> bool:
+    fewest = {"auto": _MIN_AUTO_CHANNELS, "winograd": 1}.get(problem.algorithm, math.inf)
+    return (
+        min(problem.in_channels, problem.out_channels) >= fewest
+        and problem.sum_type == F32
+        and not (problem.transposed or problem.depthwise)
+        and all(axis.span == axis.kernel <= 7 and axis.stride <= 2 for axis in problem.axes)
+        and any(axis.kernel > axis.stride for axis in problem.axes)
+    )
+
+
+def _is_accurate(forms: tuple[winograd.Form, ...]) -> bool:
+    if not all(is_stable(*form) for form in forms):
+        return False
+    return math.prod(minimal_filter(*form).error_growth for form in forms) <= _MAX_ERROR_GROWTH
+
+
+def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
+    if problem.depthwise:
+        width = problem.axes[-1].dst if reused else 4
+        return Schedule.of("depthwise", pixels=even_part(width, 8))
+    tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
+    taps = math.prod(axis.kernel for axis in problem.axes)
+    pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
+    block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), 112)
+    return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
+
+
+def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]:
+    if not _allows_winograd(problem):
+        return
+    tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
+    sizes = [
+        (1,) if a.kernel <= a.stride else (4, 2, 3, 5, 6) if reused else (4, 2)
+        for a in problem.axes
+    ]
+    for results in itertools.product(*sizes):
+        forms = tuple((m, a.kernel, a.stride) for m, a in zip(results, problem.axes, strict=True))
+        if not _is_accurate(forms):
+            continue
+        tiles = problem.batch * math.prod(
+            ceil_div(a.dst, m) for a, m in zip(problem.axes, results, strict=True)
+        )
+        block = even_part(tiles, 5 * tile.rows) if reused else 4 * tile.rows
+        rows = max(even_part(block, tile.rows), 2)
+        names = dict(zip(winograd.TILE_NAMES, (1, 1, *results)[-3:], strict=True))
+        yield Schedule.of("winograd", rows=rows, vectors=tile.vectors, block=block, **names)
+        if not reused:
+            return
+
+
+def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> float:
+    if problem.depthwise:
+        return 0
+    tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
+    columns, channels = tile.panels(problem.out_channels) * tile.width, problem.in_channels
+    if schedule.algorithm == "direct":
+        units = problem.batch * math.prod(axis.dst for axis in problem.axes)
+        points = stored = math.prod(axis.kernel for axis in problem.axes)
+        moved = 0.0
+    else:
+        forms = winograd.forms_of(problem, schedule)
+        filters = [minimal_filter(*form) for form in forms]
+        units = problem.batch * math.prod(
+            ceil_div(a.dst, form[0]) for a, form in zip(problem.axes, forms, strict=True)
+        )
+        points = math.prod(f.products for f in filters)
+        stored = math.prod(len(f.weights) for f in filters)
+        moved = _TRANSFORM * points * len(forms) * (channels + columns) / tile.lanes
+    block = even_part(units, schedule.get("block"))
+    rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
+    size = stored * channels * columns * 4
+    multiply = rows * points * channels * columns / tile.lanes
+    stream = _STREAM * size * (size > target.cache_bytes)
+    per_block = math.hypot(multiply, stream) + block * moved
+    return ceil_div(units, block) * per_block + (0 if reused else _PACK * size)
