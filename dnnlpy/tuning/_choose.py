@@ -119,13 +119,13 @@ def key_of(problem: Conv, tensors: Tensors, target: Target) -> ConvKey:
     shape = descriptor.Descriptor(channels[0], channels[1], tuple(spatial), groups=problem.groups)
     return ConvKey(
         target.hardware,
-        "mad" if target.arch is Arch.cpu else target.instruction(src, weights),
+        target.instruction(src, weights),
         "bwd_d" if problem.backward else "fwd",
         tuple(_TYPE_NAMES[dtype] for dtype in dtypes),
         problem.batch,
         shape.format(batch=False) + DECONV * (problem.transposed != problem.backward),
-        # A GPU's tiles run on from one image into the next.
-        blocked=target.arch is not Arch.cpu and problem.batch > 1,
+        # The blocks of a product run on from one image into the next.
+        blocked=problem.batch > 1 and not problem.depthwise,
     )
 
 

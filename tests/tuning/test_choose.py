@@ -26,8 +26,8 @@ class Model:
         return problem.algorithm in ("auto", schedule.algorithm) and schedule != DEFAULT.but(rows=8)
 
 
-def line(choices, batch="mb1+", types="f32:f32:*", layout="plain"):
-    return f"cpu:avx2 mad fwd {types} {batch} ic2iw9oc2ow7kw3pw0 {layout} {choices}\n"
+def line(choices, batch="mb2+", types="f32:f32:*", layout="plain"):
+    return f"cpu:avx2 mad fwd {types} {batch}(blocked) ic2iw9oc2ow7kw3pw0 {layout} {choices}\n"
 
 
 def chosen(batch=4, algorithm="auto", reused=True):

@@ -126,10 +126,10 @@ def test_the_key_of_a_layer_in_each_direction():
         key_for("cpu", dn.conv_transpose_backward_data, x, w, y.shape, **options),
     ]
     assert list(map(str, keys)) == [
-        "cpu:avx2 mad fwd f16:f32:f32 mb2 g2ic4iw9oc6ow4kw3sw2pw0",
-        "cpu:avx2 mad bwd_d f16:f32:f32 mb2 g2ic4iw9oc6ow4kw3sw2pw0",
-        "cpu:avx2 mad fwd f32:f32:f32 mb2 g2ic6iw4oc4ow9kw3sw2pw0_ndeconv",
-        "cpu:avx2 mad bwd_d f16:f32:f16 mb2 g2ic6iw4oc4ow9kw3sw2pw0_ndeconv",
+        "cpu:avx2 mad fwd f16:f32:f32 mb2(blocked) g2ic4iw9oc6ow4kw3sw2pw0",
+        "cpu:avx2 mad bwd_d f16:f32:f32 mb2(blocked) g2ic4iw9oc6ow4kw3sw2pw0",
+        "cpu:avx2 mad fwd f32:f32:f32 mb2(blocked) g2ic6iw4oc4ow9kw3sw2pw0_ndeconv",
+        "cpu:avx2 mad bwd_d f16:f32:f16 mb2(blocked) g2ic6iw4oc4ow9kw3sw2pw0_ndeconv",
     ]
 
 

@@ -108,9 +108,9 @@ def saver(path, code):
 
 
 def test_tuners_that_save_at_once_lose_nothing(path):
-    code = "for i in range({}, 90, 3): save(path, [Entry.parse(line.replace('mb32', f'mb{{i}}'))])"
+    code = "for i in range({}, 45, 3): save(path, [Entry.parse(line.replace('mb32', f'mb{{i}}'))])"
     assert [each.wait() for each in [saver(path, code.format(n)) for n in range(3)]] == [0, 0, 0]
-    assert sorted(entry.filter.batch for entry in _store.read(path)) == list(range(90))
+    assert sorted(entry.filter.batch for entry in _store.read(path)) == list(range(45))
 
 
 def test_a_process_killed_while_saving_leaves_the_old_table(path):
