@@ -82,6 +82,11 @@ PRODUCTS: dict[str, Case] = {
         dn.conv, data(2, 10, 9, dtype="u1"), data(6, 5, 3, dtype="i1"), data(6), padding=2,
         groups=2, quant=_QUANT, dtype="i1",
     ),
+    "conv_zero_point": _call(
+        dn.conv, data(2, 10, 9, dtype="u1", full=True), data(22, 5, 3, dtype="i1", full=True),
+        padding=2, groups=2, quant=dn.Quant(src_zero_point=np.arange(10) * 999 - 300),
+    ),
+    "conv_long_stride": _call(dn.conv, data(2, 5, 3, 6), data(4, 5, 2, 2), stride=(2**35, 2)),
     "conv_transpose": _call(
         dn.conv_transpose, data(2, 6, 5, 4), data(6, 5, 3, 4), data(10), stride=(4, 3),
         dilation=(2, 1), padding=((1, 0), (-2, 3)), output_padding=(3, 0), groups=2,
@@ -101,6 +106,10 @@ PRODUCTS: dict[str, Case] = {
     "matmul": _call(dn.matmul, data(2, 1, 13, 35).mT, data(3, 13, 18), data(18)),
     "matmul_f64": _call(dn.matmul, data(9, 17, dtype="f8"), data(17, 5, dtype="f8")),
     "brgemm": _brgemm_into_out,
+    "brgemm_zero_point": _call(
+        dn.brgemm, data(3, 5, 37, dtype="i1"), data(3, 37, 9, dtype="i1"), b_offsets=[2, 0, 2],
+        quant=dn.Quant(src_zero_point=np.arange(37) - 9),
+    ),
 }  # fmt: skip
 
 WINDOWS: dict[str, Case] = {
@@ -124,6 +133,7 @@ WINDOWS: dict[str, Case] = {
         dn.avg_pool, data(2, 3, 5, 6, 7, dtype="u1", full=True), (2, 3, 2), stride=2, padding=1,
         ceil_mode=True, count_include_pad=False,
     ),
+    "avg_pool_s32": _call(dn.avg_pool, data(2, 4, 9, 8, dtype="i4", full=True, last=True), 2),
     "max_pool_backward": _max_pool_backward,
     "avg_pool_backward": _call(
         dn.avg_pool_backward, data(2, 4, 8, 4, last=True), (2, 4, 7, 6), (2, 4), stride=(1, 2),

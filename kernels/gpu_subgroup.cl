@@ -7,7 +7,7 @@
 /* The four bytes of `a` times those of each word of `b`. The compiler makes a dp4a of each. */
 #define DN_DP4A_LANE(i) { \
     const int4 y = convert_int4(DN_BYTES(b.s##i)); \
-    sums.s##i += x.s0 * y.s0 + x.s1 * y.s1 + x.s2 * y.s2 + x.s3 * y.s3; \
+    sums.s##i = sums.s##i + x.s0 * y.s0 + x.s1 * y.s1 + x.s2 * y.s2 + x.s3 * y.s3; \
 }
 #define DN_DP4A(NAME, A) \
     static inline int8 dn_dp4a_##NAME(int a, int8 b, int8 sums) { \

@@ -41,6 +41,16 @@
 #define DN_ALIGNED_LOCAL(T, N) DN_WHOLE(local, T, N, 1)
 #define DN_ALIGNED_GLOBAL(T, N) DN_WHOLE(global, T, N, (size_t)p % sizeof(T##N) == 0)
 
+/* Like vloadn for bytes and halves, by way of the W aligned words or more that hold them. */
+#define DN_BY_WORDS(T, N, W) \
+    static inline T##N dn_load_words_##T##N(int i, const global T *p) { \
+        const uint skew = (size_t)p % 4; \
+        const global uint *words = (const global uint *)((const global char *)p - skew); \
+        uint##W v = vload##W(i, words); \
+        if (skew) v = v >> 8 * skew | vload##W(i, words + 1) << (32 - 8 * skew); \
+        return as_##T##N(v); \
+    }
+
 #define DN_MASK_WORDS(N) \
     static inline int dn_bits##N(int##N v) { \
         int word = 0; \

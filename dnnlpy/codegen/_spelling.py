@@ -95,15 +95,19 @@ class Speller:
     def _whole(self, action: str, buffer: Buffer, lanes: int) -> str:
         """`vloadn` or `vstoren`, or its like where it would be split into scalar accesses.
 
-        GPUs move a vector at once only if they know it to be aligned, Intel's to 4 bytes. In local
-        memory a GPU kernel must keep its vectors aligned; in global memory the address is tested.
+        GPUs move a vector at once only if they know it to be aligned, Intel's to 4 bytes. A GPU
+        kernel must keep its vectors in local memory aligned; a global address is tested.
         """
-        needs_none = self._target.sub_group and buffer.space == "global" and buffer.scalar.size >= 4
-        if self._target.arch is Arch.cpu or buffer.space == "private" or needs_none:
+        scalar, words = OPENCL[buffer.scalar], buffer.scalar.size * lanes // 4
+        if self._target.arch is Arch.cpu or buffer.space == "private":
             return f"v{action}{lanes}"
-        scalar = OPENCL[buffer.scalar]
-        self._helpers[f"DN_ALIGNED_{buffer.space.upper()}({scalar}, {lanes})"] = None
-        return f"dn_{action}_{buffer.space}_{scalar}{lanes}"
+        if buffer.space == "local" or not self._target.sub_group:
+            self._helpers[f"DN_ALIGNED_{buffer.space.upper()}({scalar}, {lanes})"] = None
+            return f"dn_{action}_{buffer.space}_{scalar}{lanes}"
+        if action == "load" and 1 < words < lanes:
+            self._helpers[f"DN_BY_WORDS({scalar}, {lanes}, {words})"] = None
+            return f"dn_load_words_{scalar}{lanes}"
+        return f"v{action}{lanes}"
 
     def _lanewise(self, action: str, buffer: Buffer, lanes: int, dense: bool) -> str:
         """A function of `memory.cl`, for an access that is strided or masked lane by lane."""

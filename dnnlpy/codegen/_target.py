@@ -90,8 +90,9 @@ class Target:
             return self.hardware
         if not self.sub_group:
             return f"{self.hardware}:portable"
-        best = "dpas" if self.dpas else "dp4a" if self.dp4a else "subgroup"
-        return f"{self.hardware}:{best}{self.sub_group}" + "-emulated" * self.emulates_dpas
+        if self.dpas:
+            return f"{self.hardware}:dpas{self.sub_group}" + "-emulated" * self.emulates_dpas
+        return f"{self.hardware}:dp4a" if self.dp4a else f"{self.hardware}:subgroup{self.sub_group}"
 
     @property
     def registers(self) -> int:

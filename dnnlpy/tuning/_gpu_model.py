@@ -6,7 +6,7 @@ import math
 from .._problems.problem import Conv
 from ..codegen._gpu import SPACE
 from ..codegen._gpu._conv import phases_and_pixels
-from ..codegen._gpu._tiling import VALUES, Tiling, ranked
+from ..codegen._gpu._tiling import FRAGMENT_BYTES, VALUES, Tiling, ranked
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 
@@ -39,4 +39,5 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
 def _usual(problem: Conv, target: Target) -> list[Tiling]:
     phases, pixels = phases_and_pixels(problem)
     matrices, m = problem.groups * math.prod(phases), problem.batch * math.prod(pixels)
-    return ranked(problem.sum_type, target, matrices, m, problem.out_channels)
+    scattered = problem.in_channels % FRAGMENT_BYTES != 0
+    return ranked(problem.sum_type, target, matrices, m, problem.out_channels, scattered)

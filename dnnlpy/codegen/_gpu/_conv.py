@@ -11,6 +11,7 @@ from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._target import Target
+from . import _zero_point
 from ._index import Divisor, index_type, unravel
 from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
 from ._pack import Matrices, pack
@@ -59,7 +60,10 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
         name, product, layout, index, target, arguments | parameter_values(problem.epilogue),
         matrices,
     )  # fmt: skip
-    return Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
+    made = Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
+    if product.source.keeps_zero_point:
+        return _zero_point.with_excess(made, arithmetic, target, taps, matrix_channels=inner)
+    return made
 
 
 @dataclass(frozen=True)
@@ -99,21 +103,33 @@ class _Convolution:
         def locate(row: ir.Expr) -> list[ir.Expr]:
             return unravel(k, row, [slide.divisor("pixels") for slide in slides])
 
-        def loader(row: ir.Expr) -> Loader:
+        def window(row: ir.Expr) -> list[ir.Expr]:
+            """A row's image, and where its first tap lies."""
             image, *pixel = locate(row)
-            origins = [
+            return [image] + [
                 k.let("origin", along.origin + (at if self.transposed else at * s.size("stride")))
                 for along, s, at in zip(taps, slides, pixel, strict=True)
             ]
+
+        def moves(term: ir.Expr) -> list[ir.Expr]:
+            return [turn * along.step for turn, along in zip(turns(term), taps, strict=True)]
+
+        def inside(origins: list[ir.Expr], moved: list[ir.Expr]) -> ir.Expr:
+            places = zip(slides, origins, moved, strict=True)
+            return ir.TRUE if self.pointwise else ir.all_of(s.holds(a + b) for s, a, b in places)
+
+        def is_real(row: ir.Expr, term: ir.Expr) -> ir.Expr:
+            return inside(window(row)[1:], moves(term))
+
+        def loader(row: ir.Expr) -> Loader:
+            image, *origins = window(row)
             base = image * batch_stride + first_channel * channel_stride
             base = k.let("base", base + ir.dot(origins, strides))
 
             def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
-                moves = [turn * along.step for turn, along in zip(turns(term), taps, strict=True)]
-                if not self.pointwise:
-                    places = zip(slides, origins, moves, strict=True)
-                    mask = ir.all_of(s.holds(origin + move) for s, origin, move in places) & mask
-                at = base + ir.dot(moves, strides) + inner * channel_stride
+                moved = moves(term)
+                at = base + ir.dot(moved, strides) + inner * channel_stride
+                mask = inside(origins, moved) & mask
                 return self.source.load(k, at, channel_stride, first_channel + inner, lanes, mask)
 
             return load
@@ -132,4 +148,5 @@ class _Convolution:
 
             return store
 
-        return Operands(terms, packed_row, loader, storer)
+        kept = self.source.keeps_zero_point
+        return Operands(terms, packed_row, loader, storer, is_real=is_real if kept else None)

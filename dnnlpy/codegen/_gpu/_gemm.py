@@ -9,6 +9,7 @@ from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion, parameter_values
 from .._plan import Plan, Tensors, numbered, stride_values
 from .._target import Target
+from . import _zero_point
 from ._index import Divisor, index_type, unravel
 from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
 from ._pack import Matrices, pack
@@ -43,7 +44,10 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling | None 
     name = "matmul" if problem.terms is None else "brgemm"
     arguments = values | parameter_values(problem.epilogue)
     run = multiply(name, product, layout, index, target, arguments, products)
-    return Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
+    made = Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
+    if product.source.keeps_zero_point:
+        return _zero_point.with_excess(made, arithmetic, target, terms=1, matrix_channels=0)
+    return made
 
 
 def _tiling(problem: Gemm, target: Target) -> Tiling:
@@ -106,4 +110,5 @@ class _Gemm:
             )
 
         terms = k.argument("terms") if self.reduces else ir.Const(1, k.index_type)
-        return Operands(terms, packed_row, loader, storer)
+        is_real = (lambda row, term: ir.TRUE) if self.source.keeps_zero_point else None
+        return Operands(terms, packed_row, loader, storer, is_real=is_real)

@@ -45,9 +45,9 @@ def _products(
     m = math.prod(axis.kernel for axis in axes) * problem.in_channels
     n, inner = problem.out_channels, axes[-1].dst
     arithmetic = Arithmetic.of(tensors["src"].dtype, grad.dtype, problem.sum_type, target)
-    tiling = ranked(problem.sum_type, target, groups * target.compute_units, m, n)[0]
-    # Always ragged, so that the image's width makes no other kernel.
-    layout = Layout.of(arithmetic, tiling, inner, n, folded=True)._replace(ragged_inner=True)
+    tiling = ranked(problem.sum_type, target, groups * target.compute_units, m, n, True)[0]
+    layout = Layout.of(arithmetic, tiling, inner, n, folded=True)
+    layout = layout._replace(ragged_inner=True, short_inner=0)  # one kernel for every width
 
     terms = problem.batch * math.prod(axis.dst for axis in axes[:-1])
     length = terms * layout.padded(inner)

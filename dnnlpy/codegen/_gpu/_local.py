@@ -66,7 +66,7 @@ class _Stage:
         runs = tiling.depth // RUN
         self.run = k.let("run", item % runs * RUN)
         self.rows = share(k.let("row", item // runs), tiling.items // runs, tiling.rows)
-        self.loaders = [walk.loader(row) for row, _, _ in self.rows]
+        self.loaders = [walk.operands.loader(walk.clamped(row)) for row, _, _ in self.rows]
         self.panel = share(item * RUN, tiling.items * RUN, tiling.depth * tiling.columns)
 
     def bases(self, half: ir.Expr) -> tuple[ir.Expr, ir.Expr]:

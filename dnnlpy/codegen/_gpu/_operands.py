@@ -28,6 +28,8 @@ class Operands(NamedTuple):
     loader: Callable[[ir.Expr], Loader]
     storer: Callable[[ir.Expr], Storer]
     span: tuple[ir.Expr, ir.Expr] | None = None  # the part of a folded sum to take, if not all
+    # Whether a row's term is no padding. Given where the loader leaves the zero point in.
+    is_real: Callable[[ir.Expr, ir.Expr], ir.Expr] | None = None
 
 
 class Layout(NamedTuple):
@@ -38,12 +40,15 @@ class Layout(NamedTuple):
     folded: bool  # terms are so short that one turn takes several
     ragged_inner: bool
     ragged_columns: bool
+    short_inner: int = 0  # `inner`, where it is folded and one run holds it
 
     @classmethod
     def of(
         cls, arithmetic: Arithmetic, tiling: Tiling, inner: int, n: int, folded: bool = False
     ) -> "Layout":
-        layout = cls(arithmetic, tiling, folded, False, False)
+        # A byte that is known to be 0 would hide dp4a's pattern from the compiler.
+        short = folded and inner <= RUN and arithmetic.instruction != "dp4a"
+        layout = cls(arithmetic, tiling, folded, False, False, inner * short)
         ragged = inner != layout.padded(inner)
         return layout._replace(ragged_inner=ragged, ragged_columns=n % layout.store_lanes != 0)
 
@@ -97,18 +102,19 @@ class Walk(NamedTuple):
         """The term and the inner index of a flat one."""
         if isinstance(self.operands.terms, ir.Const):  # there is only one
             return ir.Const(0, at.type), at
+        if self.layout.short_inner:
+            return self.k.let("term", at // RUN), ir.Const(0, at.type)
         term, inner = unravel(self.k, at, [Divisor.argument(self.k, "padded")])
         return term, inner
 
-    def loader(self, row: ir.Expr) -> Loader:
-        """Rows past the last repeat it, so that they need no mask."""
-        last = self.k.argument("m") - 1
-        return self.operands.loader(self.k.let("row", ir.minimum(self.first_row + row, last)))
+    def clamped(self, row: ir.Expr) -> ir.Expr:
+        """Rows past the last repeat it, so that their loads need no mask."""
+        return self.k.let("row", ir.minimum(self.first_row + row, self.k.argument("m") - 1))
 
     def load(self, loader: Loader, term: ir.Expr, inner: ir.Expr, lanes: int) -> ir.Expr:
         mask = term < self.operands.terms if self.layout.folded else ir.TRUE
         if self.layout.ragged_inner:
-            mask = mask & (ir.ramp(inner, lanes) < self.k.argument("inner"))
+            mask &= ir.ramp(inner, lanes) < (self.layout.short_inner or self.k.argument("inner"))
         return loader(term, inner, lanes, mask)
 
     def packed(self, term: ir.Expr, inner: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
@@ -136,13 +142,18 @@ class Source(NamedTuple):
     has_zero_point: bool
     scalar: ir.Scalar
 
+    @property
+    def keeps_zero_point(self) -> bool:
+        """An instruction that takes bytes gets them as they are; the sums are corrected after."""
+        return self.has_zero_point and self.scalar.size == 1
+
     def load(
         self, k: ir.Builder, at: ir.Expr, step: ir.Expr, channel: ir.Expr, lanes: int, mask: ir.Expr
     ) -> ir.Expr:
-        """Real values, and 0 where the mask is false."""
+        """The elements less their zero point, and 0 where the mask is false."""
         buffer, _ = self.access.bind(k)
         value = ir.cast(ir.load(buffer, at, lanes, step, mask), self.scalar)
-        if not self.has_zero_point:
+        if not self.has_zero_point or self.keeps_zero_point:
             return value
         zeros = k.buffer("src_zero_point", ir.Scalar.S32)
         stride = k.argument("src_zero_point_stride0")

@@ -6,6 +6,7 @@ word by word, with each weight broadcast from the work-item that holds it.
 """
 
 from ...ir import _dsl as ir
+from . import _zero_point
 from ._operands import Walk, multiply_add
 from ._tiling import FRAGMENT_BYTES, FRAGMENT_COLUMNS, RUN, Arithmetic
 
@@ -18,7 +19,7 @@ def sub_group_tile(walk: Walk, item: ir.Expr) -> None:
     k, layout, tiling = walk.k, walk.layout, walk.layout.tiling
     arithmetic, depth = layout.arithmetic, layout.depth
     rows = [item + i * tiling.items for i in range(tiling.item_rows)]
-    loaders = [walk.loader(row) for row in rows]
+    loaders = [walk.operands.loader(walk.clamped(row)) for row in rows]
     columns: list[ir.Value] = [*range(0, tiling.columns, FRAGMENT_COLUMNS)]
     zero = ir.Const(0, ir.Type(arithmetic.sums, FRAGMENT_COLUMNS))
     sums = [[k.mutable("sum", zero) for _ in columns] for _ in rows]
@@ -46,6 +47,7 @@ def sub_group_tile(walk: Walk, item: ir.Expr) -> None:
                 step([(term, inner + offset) for offset in offsets], *walk.packed(term, inner))
 
     for row, row_sums in zip(rows, sums, strict=True):
+        _zero_point.correct(walk, row, row_sums)
         walk.store(row, columns, row_sums)
 
 

@@ -38,7 +38,7 @@ class Arithmetic(NamedTuple):
 
     @classmethod
     def of_product(cls, tensors: Tensors, sums: DType, target: Target) -> "Arithmetic":
-        if "src_zero_point" in tensors or "weight_zero_point" in tensors:
+        if "weight_zero_point" in tensors:
             return cls.of(sums, sums, sums, target)  # a byte less its zero point is no byte
         return cls.of(tensors["src"].dtype, tensors["weights"].dtype, sums, target)
 
@@ -95,22 +95,29 @@ VALUES = (
 )
 SPACE: Space = {"direct": dict(zip(Tiling._fields, VALUES, strict=True))}
 
-# Each tiling's speed on a large product, relative to the best.
+# Each tiling's speed on a large product, relative to the best. The first table was measured on an
+# NVIDIA H200; the second is estimated from the share of loads.
 _LOCAL_SPEEDS = {
-    Tiling(128, 128, 8, 8, 8): 1.0,
-    Tiling(128, 64, 8, 8, 8): 0.95,
-    Tiling(64, 64, 8, 4, 8): 0.75,
-    Tiling(32, 16, 4, 4, 8): 0.35,
+    Tiling(128, 128, 8, 8, 16): 1.0,
+    Tiling(128, 64, 8, 8, 16): 0.9,
+    Tiling(64, 64, 8, 4, 16): 0.85,
+    Tiling(32, 16, 4, 4, 8): 0.4,
 }
 _SUB_GROUP_SPEEDS = {
     Tiling(128, 32, 2, 32, 0): 1.0,
+    Tiling(64, 32, 1, 32, 0): 0.75,
     Tiling(64, 16, 1, 16, 0): 0.6,
     Tiling(16, 8, 1, 8, 0): 0.35,
 }
 
 
-def ranked(sums: DType, target: Target, matrices: int, m: int, n: int) -> list[Tiling]:
-    """The usual tilings that fit the device, the quickest for such products first."""
+def ranked(
+    sums: DType, target: Target, matrices: int, m: int, n: int, scattered: bool = False
+) -> list[Tiling]:
+    """The usual tilings that fit the device, the quickest for such products first.
+
+    `scattered` rows are gathered in many pieces, which leaves a sub-group registers for one each.
+    """
     sub_group = _sub_group(sums, target)
     speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
 
@@ -121,7 +128,8 @@ def ranked(sums: DType, target: Target, matrices: int, m: int, n: int) -> list[T
         turns = ceil_div(groups * parts, target.compute_units)
         return turns * tiling.rows * tiling.columns / parts / speeds[tiling]
 
-    if fitting := [tiling for tiling in speeds if tiling.fits(sums, target)]:
+    usual = (tiling for tiling in speeds if not (sub_group and scattered and tiling.item_rows > 1))
+    if fitting := [tiling for tiling in usual if tiling.fits(sums, target)]:
         return sorted(fitting, key=time)
     raise DeviceError(
         f"no tile fits work-groups of {target.max_work_group} items with {target.local_memory} "

@@ -195,4 +195,11 @@ class _Window(NamedTuple):
             )
             count = count * ir.maximum(stop - first, 0)
         scalar = total.type.scalar if total.type.scalar.is_float else self.variant.fusion.math
-        return ir.cast(total, scalar) / ir.cast(ir.maximum(count, 1), scalar)
+        count = self.k.let("count", ir.cast(ir.maximum(count, 1), scalar))
+        if scalar.is_float:
+            return ir.cast(total, scalar) / count
+        size = self.k.let("size", ir.select(total < 0, -total, total))
+        whole = self.k.let("whole", size // count)
+        # Twice the remainder reaches `count` at a tie, and an odd quotient then tips it.
+        rounded = whole + ir.select(2 * (size % count) + whole % 2 > count, 1, 0)
+        return ir.select(total < 0, -rounded, rounded)
