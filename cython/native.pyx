@@ -14,6 +14,7 @@ cdef extern from "sycl_calls.hpp" namespace "dn" nogil:
         void *kernel
         vector[size_t] slots
         string scalars
+        bint takes_addresses
         size_t global_size "global"[3]
         size_t local_size "local"[3]
 
@@ -77,16 +78,17 @@ cdef class Sequence:
     cdef size_t slots
 
     def __cinit__(self, launches):
-        """Each launch is (kernel, slots of its pointers, scalars, global size, local size)."""
+        """Each launch is (kernel, slots of its pointers, scalars, takes addresses, ranges)."""
         cdef Launch launch
         cdef SyclKernel kernel
         self.kernels = []
-        for kernel, slots, scalars, global_size, local_size in launches:
+        for kernel, slots, scalars, takes_addresses, global_size, local_size in launches:
             self.kernels.append(kernel)
             self.slots = max(self.slots, max(slots) + 1)
             launch.kernel = kernel.get_kernel_ref()
             launch.slots = slots
             launch.scalars = scalars
+            launch.takes_addresses = takes_addresses
             launch.global_size = global_size
             launch.local_size = local_size
             self.launches.push_back(launch)

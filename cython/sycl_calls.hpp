@@ -5,6 +5,7 @@
 #include <sycl/backend/opencl.hpp>
 #include <sycl/sycl.hpp>
 
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -16,6 +17,7 @@ struct Launch {
     void *kernel;               // a sycl::kernel
     std::vector<size_t> slots;  // which of a call's pointers are its first arguments
     std::string scalars;        // its last argument
+    bool takes_addresses;       // the pointers are no arguments, but fill the start of `scalars`
     size_t global[3], local[3]; // in OpenCL's order
 };
 
@@ -119,10 +121,14 @@ inline void copy(void *queue, size_t to, size_t from, size_t size) {
 }
 
 inline void bind(sycl::handler &handler, const Launch &launch, const std::vector<size_t> &pointers) {
+    std::string scalars = launch.scalars;
     int index = 0;
-    for (size_t slot : launch.slots) handler.set_arg(index++, reinterpret_cast<void *>(pointers[slot]));
-    handler.set_arg(index, sycl::ext::oneapi::experimental::raw_kernel_arg(launch.scalars.data(),
-                                                                           launch.scalars.size()));
+    for (size_t i = 0; i < launch.slots.size(); ++i) {
+        void *pointer = reinterpret_cast<void *>(pointers[launch.slots[i]]);
+        if (launch.takes_addresses) std::memcpy(&scalars[i * sizeof pointer], &pointer, sizeof pointer);
+        else handler.set_arg(index++, pointer);
+    }
+    handler.set_arg(index, sycl::ext::oneapi::experimental::raw_kernel_arg(scalars.data(), scalars.size()));
     const size_t *global = launch.global, *local = launch.local; // SYCL reverses the dimensions
     handler.parallel_for(sycl::nd_range<3>({global[2], global[1], global[0]},
                                            {local[2], local[1], local[0]}),

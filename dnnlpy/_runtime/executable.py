@@ -42,6 +42,7 @@ class Executable:
                 kernel_for(device, _source(kernel, target), kernel.name),
                 [slots[buffer.name] for buffer in kernel.buffers],
                 packed_scalars(kernel, values),
+                kernel.takes_addresses,
                 tuple(n * size for n, size in zip(groups, kernel.work_group, strict=True)),
                 kernel.work_group,
             )

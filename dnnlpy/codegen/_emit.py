@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
-from ..ir._expr import Address, Buffer
+from ..ir._expr import Address
 from ..ir._pipeline import optimise
 from ..ir._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
 from ..ir._walk import walk
@@ -31,9 +31,10 @@ def program(kernels: Iterable[Kernel], target: Target) -> str:
 
 def packed_scalars(kernel: Kernel, values: Values) -> bytes:
     """The bytes of the kernel's last argument."""
-    codes = [STRUCT_CODES[var.type.scalar] for var in kernel.scalars]
+    addresses = [0] * len(kernel.buffers) * kernel.takes_addresses  # each launch fills them in
+    codes = ["Q" for _ in addresses] + [STRUCT_CODES[var.type.scalar] for var in kernel.scalars]
     layout = "".join(codes) + f"0{codes[0]}"  # C pads a structure to its widest field
-    return struct.pack(layout, *(values[var.name] for var in kernel.scalars))
+    return struct.pack(layout, *addresses, *(values[var.name] for var in kernel.scalars))
 
 
 @functools.cache
@@ -43,6 +44,8 @@ def _library(name: str) -> str:
 
 def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:
     yield "typedef struct {"
+    for buffer in kernel.buffers if kernel.takes_addresses else ():
+        yield f"{_INDENT}ulong {buffer.name}_address;"
     for var in kernel.scalars:
         yield f"{_INDENT}{type_name(var.type)} {var.name};"
         spell.name(var, f"p.{var.name}")
@@ -53,18 +56,19 @@ def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:
     if kernel.vector_lanes:
         yield f"__attribute__((vec_type_hint(float{kernel.vector_lanes})))"
     written = {node.buffer for node in walk(kernel.body) if isinstance(node, Store | Address)}
+    pointers = {
+        spell.name(b, b.name): f"global {'' if b in written else 'const '}{OPENCL[b.scalar]} *"
+        for b in kernel.buffers
+    }
     yield f"kernel void {kernel.name}("
-    for buffer in kernel.buffers:
-        yield f"{_INDENT}{_parameter(buffer, buffer in written, spell)},"
+    if not kernel.takes_addresses:
+        yield from (f"{_INDENT}{pointer}{name}," for name, pointer in pointers.items())
     yield f"{_INDENT}const {kernel.name}_scalars p)"
     yield "{"
+    for name, pointer in pointers.items() if kernel.takes_addresses else ():
+        yield f"{_INDENT}{pointer}{name} = ({pointer})p.{name}_address;"
     yield from _block(kernel.body, spell)
     yield "}"
-
-
-def _parameter(buffer: Buffer, written: bool, spell: Speller) -> str:
-    const = "" if written else "const "
-    return f"global {const}{OPENCL[buffer.scalar]} *{spell.name(buffer, buffer.name)}"
 
 
 def _block(block: Block, spell: Speller) -> Iterator[str]:

@@ -104,6 +104,9 @@ class Kernel:
     work_group: tuple[int, int, int] = (1, 1, 1)
     sub_group: int = 0  # the required sub-group size, if any
     vector_lanes: int = 0  # set where the kernel is vectorised already, and no compiler should
+    # Its buffers are then addresses at the start of the structure. The CPU runtime looks up every
+    # pointer argument at every launch, which doubles the cost of launching.
+    takes_addresses: bool = False
     reserved_regs: int = 0  # registers that its innermost loops need for themselves
     libraries: tuple[str, ...] = ()  # files of `kernels/` whose functions it calls
 

@@ -22,7 +22,9 @@ _MIN_AUTO_CHANNELS = 32
 _TRANSFORM = 3.0  # for each vector that a stage of a transform loads or stores
 _STREAM = 0.2  # for each byte of weights from beyond the core's caches
 _PACK = 0.6  # for each byte of weights that a single call packs
-_MAX_ERROR_GROWTH = 200  # of a transform, over a direct sum's; the error is then under 3e-5 of max
+# Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
+# times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
+_MAX_ERROR = 800
 
 
 def default(problem: Conv, target: Target, reused: bool) -> Schedule:
@@ -40,7 +42,7 @@ def default(problem: Conv, target: Target, reused: bool) -> Schedule:
 
 def candidates(problem: Conv, target: Target) -> list[Schedule]:
     if problem.depthwise:
-        return [Schedule.of("depthwise", pixels=pixels) for pixels in (4, 7, 8, 6, 5, 3, 2)]
+        return [Schedule.of("depthwise", vectors=vectors) for vectors in (2, 1, 4)]
     bases = [*_winograd(problem, target, True), _direct(problem, target, True)]
     bases = sorted(bases, key=lambda schedule: _cost(problem, target, schedule, True))[:4]
     wide = target.vector_bytes >= 64
@@ -59,7 +61,7 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
         return problem.algorithm != "winograd" and problem.depthwise == (
             schedule.algorithm == "depthwise"
         )
-    return _allows_winograd(problem) and _is_accurate(winograd.forms_of(problem, schedule))
+    return _allows_winograd(problem) and _is_accurate(problem, winograd.forms_of(problem, schedule))
 
 
 def _allows_winograd(problem: Conv) -> bool:
@@ -73,16 +75,18 @@ def _allows_winograd(problem: Conv) -> bool:
     )
 
 
-def _is_accurate(forms: tuple[winograd.Form, ...]) -> bool:
+def _is_accurate(problem: Conv, forms: tuple[winograd.Form, ...]) -> bool:
     if not all(is_stable(*form) for form in forms):
         return False
-    return math.prod(minimal_filter(*form).error_growth for form in forms) <= _MAX_ERROR_GROWTH
+    growth = math.prod(minimal_filter(*form).error_growth for form in forms)
+    return growth * math.sqrt(problem.in_channels) <= _MAX_ERROR
 
 
 def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     if problem.depthwise:
-        width = problem.axes[-1].dst if reused else 4
-        return Schedule.of("depthwise", pixels=even_part(width, 8))
+        lanes, last = target.vector_bytes // problem.sum_type.itemsize, problem.axes[-1]
+        few_sums = last.kernel <= 5 * last.stride or target.vector_bytes >= 64
+        return Schedule.of("depthwise", vectors=2 if problem.groups > lanes and few_sums else 1)
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     taps = math.prod(axis.kernel for axis in problem.axes)
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
@@ -100,7 +104,7 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
     ]
     for results in itertools.product(*sizes):
         forms = tuple((m, a.kernel, a.stride) for m, a in zip(results, problem.axes, strict=True))
-        if not _is_accurate(forms):
+        if not _is_accurate(problem, forms):
             continue
         tiles = problem.batch * math.prod(
             ceil_div(a.dst, m) for a, m in zip(problem.axes, results, strict=True)

@@ -109,7 +109,7 @@ def _depthwise_kernel(
                 for c in channels
             ]
 
-        sums = _sum_over(k, [walk.count for walk in box], [ir.Const(0, summed)] * vectors, terms)
+        sums = _sum_over(k, [walk.length for walk in box], [ir.Const(0, summed)] * vectors, terms)
         for c, total in zip(channels, sums, strict=True):
             at = ir.dot([c, 0, 0, *tap], strides)
             k.store(buffer, at, ir.cast(total, buffer.scalar), strides[0], mask)

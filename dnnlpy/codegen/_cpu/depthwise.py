@@ -1,10 +1,13 @@
-"""Depthwise convolution: lanes run along the channels, and a tile of sums along a row.
+"""Depthwise convolution. Lanes run along the channels, and a kernel goes along a row of results.
 
+Sums run over the last axis's taps, and within each over the other axes' in row-major order.
 A packed integer weight is a pair whose second half is 0, so a whole 32-bit element can meet it.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._problems.problem import Conv
@@ -14,51 +17,53 @@ from .._plan import Plan, Tensors, ceil_div, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from . import jobs
-from .microkernel import Tile, add_product
+from .microkernel import LINE_BYTES, Tile, add_product
 from .pack import PACKED, pack
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
 
-_MAX_UNROLLED_TAPS = 7
-_MAX_UNROLLED_STEP = 4
+_MAX_SLIDING_WIDTH = 7
+_MAX_SLIDING_TAPS = 49
+_TILE_PIXELS = 6
 
 
 class _Variant(NamedTuple):
     rank: int
     transposed: bool
-    tile: Tile  # its rows are pixels
-    row: tuple[int, int, int] | None  # taps, stride and dilation, where a row's taps are unrolled
+    tile: Tile
+    sliding: tuple[tuple[int, ...], int] | None  # a small kernel, and its stride along the row
     src: Source
     fusion: Fusion
     ragged: bool
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    tile = Tile.of(schedule.get("pixels"), 1, problem.sum_type, target)
+    tile = Tile.of(_TILE_PIXELS, schedule.get("vectors"), problem.sum_type, target)
     lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
     src, channels, last = Source.of("src", tensors, 1), problem.groups, problem.axes[-1]
-    # The channels are packed as one group's columns, so a vector of them lies together.
+    # The channels are packed as one group's columns, so that a vector of them lies together.
     weights = tensors["weights"].permute(1, 0, *range(2, len(tensors["weights"].shape)))
     packing = pack({**tensors, "weights": weights}, tile, False, 0, target)
-    chunk = round_up(channels, tile.lanes) if src.is_dense else tile.lanes
-    taps = math.prod(axis.kernel for axis in lattice.steps)
-    box = lattice.box(max(jobs.JOB_CYCLES // 2 * tile.lanes // (taps * chunk), 4 * tile.rows))
+    kernel = tuple(axis.kernel for axis in problem.axes)
+    chunk = round_up(channels, tile.width) if src.is_dense else tile.width
+    box = lattice.box(max(jobs.JOB_CYCLES * tile.lanes // (2 * math.prod(kernel) * chunk), 16))
+    if math.prod(lattice.counts(box)) < 8 * target.compute_units:
+        chunk = jobs.even_part(channels, 8 * tile.width, tile.width)
     values = stride_values(tensors) | lattice.values(box)
-    values |= {"channels": channels, "chunk": chunk, "chunks": ceil_div(channels, chunk)}
-    values |= {"panel_words": packing.panel_words, "all_boxes": math.prod(lattice.counts(box))}
-    small = (
-        last.kernel <= _MAX_UNROLLED_TAPS and max(last.stride, last.dilation) <= _MAX_UNROLLED_STEP
-    )
+    values |= {"channels": channels, "chunk": chunk, "all_boxes": math.prod(lattice.counts(box))}
+    values["panel_words"] = packing.panel_words
+    slides = not problem.transposed and math.prod(kernel) <= _MAX_SLIDING_TAPS
+    slides &= last.stride <= last.span == last.kernel <= _MAX_SLIDING_WIDTH
     variant = _Variant(
-        len(problem.axes),
+        len(kernel),
         problem.transposed,
         tile,
-        (last.kernel, last.stride, last.dilation) if small and not problem.transposed else None,
+        (kernel, last.stride) if slides else None,
         src,
         Fusion.of(problem.epilogue, tensors, 1),
-        ragged=channels % tile.lanes != 0,
+        ragged=channels % tile.width != 0,
     )
-    count = values["all_boxes"] * values["chunks"]
+    count = values["all_boxes"] * ceil_div(channels, chunk)
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
     return Plan(f"{target.path}:depthwise", (run,), {}, (packing.launch,), {PACKED: packing.size})
 
@@ -66,61 +71,115 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
 @functools.lru_cache(maxsize=256)
 def _kernel(variant: _Variant) -> ir.Kernel:
     k, tile = ir.Builder("depthwise"), variant.tile
-    channels, chunk = k.argument("channels"), k.argument("chunk")
+    chunk = k.argument("chunk")
     with jobs.each_job(k, jobs.worker(k)) as job:
-        part, box_index = jobs.unflatten(k, job, (0, k.argument("all_boxes")))
-        *outer, row = walks(k, box_index, variant.rank, variant.transposed)
-        end = k.let("end", ir.minimum((part + 1) * chunk, channels))
-        with k.loops("j", [walk.count for walk in outer]) as j:
-            with k.loop("pixel", row.count, step=tile.rows) as pixel, k.group(ir.MASK_GROUP):
-                with k.loop("c", end, start=part * chunk, step=tile.lanes) as c:
-                    _tile(k, variant, [*outer, row], [*j, pixel], c)
+        part, box_index = jobs.unflatten(k, job, (0, k.argument("all_boxes", low=1)))
+        box = walks(k, box_index, variant.rank, variant.transposed)
+        end = k.let("end", ir.minimum((part + 1) * chunk, k.argument("channels")))
+        with k.loops("j", [walk.length for walk in box[:-1]]) as j:
+            with k.loop("c", end, start=part * chunk, step=tile.width) as c, k.group(ir.MASK_GROUP):
+                row = _Row(k, variant, box, j, c)
+                row.slide(*variant.sliding) if variant.sliding else row.tiles()
     return jobs.finish(k, tile.lanes, reserved_regs=6)
 
 
-def _tile(k: ir.Builder, variant: _Variant, box: list[Walk], j: list[ir.Expr], c: ir.Expr) -> None:
-    tile, row = variant.tile, box[-1]
-    packed, strides = k.buffer(PACKED, tile.scalar), variant.src.strides(k)
-    mask = lanes_below(c, tile.lanes, k.argument("channels"), variant.ragged)
-    n, *origin = (walk.src + i * walk.src_step for walk, i in zip(box, j, strict=True))
-    sums = [k.mutable("sum", ir.Const(0, tile.type)) for _ in range(tile.rows)]
-    with k.loops("tap", [walk.taps for walk in box[1:-1]]) as tap:
-        line = [x + t * walk.tap_step for x, t, walk in zip(origin, tap, box[1:], strict=False)]
-        with k.when(ir.all_of(walk.holds(x) for walk, x in zip(box[1:], line, strict=False))):
-            start, segment = k.let("start", ir.dot([n, c, *line, origin[-1]], strides)), ir.index(0)
-            for i, (walk, t) in enumerate(zip(box[1:], [*tap, 0], strict=True), start=1):
-                segment = (
-                    segment * k.argument(f"axis_kernel{i}") + walk.weight + t * walk.weight_step
-                )
-            weights = k.let("weights", c * k.argument("panel_words") + segment * tile.lanes)
+class _Row:
+    """One row of results, in the channels of one panel."""
 
-            def weight(t: ir.Value) -> ir.Expr:
-                return k.let(
-                    "w", ir.load(packed, weights + t * row.weight_step * tile.lanes, tile.lanes)
-                )
+    def __init__(
+        self, k: ir.Builder, variant: _Variant, box: list[Walk], j: list[ir.Expr], c: ir.Expr
+    ) -> None:
+        self.k, self.variant, self.tile, self.box, self.c = k, variant, variant.tile, box, c
+        self.lanes = range(0, self.tile.width, self.tile.lanes)
+        self.zero = ir.Const(0, self.tile.type)
+        self.src = [walk.src + i * walk.src_step for walk, i in zip(box, j, strict=False)]
+        self.dst = [walk.dst + i * walk.dst_step for walk, i in zip(box, j, strict=False)]
+        self.strides = variant.src.strides(k)
 
-            def element(shift: ir.Value) -> ir.Expr:
-                at, inside = start + shift * strides[-1], row.holds(origin[-1] + shift)
-                return k.let("x", variant.src.read(k, at, tile.type, c, mask, inside))
+    def mask(self, lane: int) -> ir.Expr:
+        channels = self.k.argument("channels")
+        return lanes_below(self.c + lane, self.tile.lanes, channels, self.variant.ragged)
 
-            if variant.row:  # each element is loaded once, for all the taps that it meets
-                taps, stride, dilation = variant.row
-                w = [weight(t) for t in range(taps)]
-                uses = {
-                    (p, t): p * stride + t * dilation for p in range(tile.rows) for t in range(taps)
-                }
-                for shift in sorted(set(uses.values())):
-                    x = element(shift)
-                    for p, t in (use for use, at in uses.items() if at == shift):
-                        k.assign(sums[p], add_product(sums[p], x, w[t]))
-            else:
-                with k.loop("tap", row.taps) as t:
-                    w = [weight(t)]
-                    for p, total in enumerate(sums):
-                        x = element(p * row.src_step + t * row.tap_step)
-                        k.assign(total, add_product(total, x, w[0]))
-    n, *spatial = (walk.dst + i * walk.dst_step for walk, i in zip(box, j, strict=True))
-    for p, total in enumerate(sums):
-        with k.when(j[-1] + p < row.count):
-            place = [n, c, *spatial[:-1], spatial[-1] + p * row.dst_step]
-            variant.fusion.store(k, total, variant.fusion.offsets(k, place), mask)
+    def line(self, tap: Sequence[ir.Value]) -> tuple[ir.Expr, ir.Expr]:
+        """The offset of the source row under a tap of the other axes, and whether it is real."""
+        outer = self.box[1:-1]
+        place = [x + t * walk.tap_step for walk, x, t in zip(outer, self.src[1:], tap, strict=True)]
+        start = self.k.let("line", ir.dot([self.src[0], self.c, *place, 0], self.strides))
+        return start, ir.all_of(walk.holds(x) for walk, x in zip(outer, place, strict=True))
+
+    def read(self, line: tuple[ir.Expr, ir.Expr], x: ir.Expr) -> list[ir.Expr]:
+        k, (start, real) = self.k, line
+        values = [k.mutable("x", self.zero) for _ in self.lanes]
+        with k.when(real & self.box[-1].holds(x)):
+            for lane, value in zip(self.lanes, values, strict=True):
+                at = start + x * self.strides[-1] + lane * self.strides[1]
+                channel, mask = self.c + lane, self.mask(lane)
+                k.assign(value, self.variant.src.read(k, at, self.tile.type, channel, mask))
+        return list(values)
+
+    def weights(self, segment: ir.Value) -> list[ir.Expr]:
+        k, tile = self.k, self.tile
+        at = self.c * k.argument("panel_words") + segment * tile.width
+        packed = k.buffer(PACKED, tile.scalar)
+        return [k.let("w", ir.load(packed, at + lane, tile.lanes)) for lane in self.lanes]
+
+    def add(self, sums: Sequence[ir.Var], values: list[ir.Expr], weights: list[ir.Expr]) -> None:
+        for total, value, weight in zip(sums, values, weights, strict=True):
+            self.k.assign(total, add_product(total, value, weight))
+
+    def store(self, j: ir.Expr, sums: Sequence[ir.Expr]) -> None:
+        row, fusion = self.box[-1], self.variant.fusion
+        for lane, total in zip(self.lanes, sums, strict=True):
+            place = [self.dst[0], self.c + lane, *self.dst[1:], row.dst + j * row.dst_step]
+            fusion.store(self.k, total, fusion.offsets(self.k, place), self.mask(lane))
+
+    def slide(self, kernel: tuple[int, ...], stride: int) -> None:
+        """Loads each column of the source once, for all the unfinished results that it meets."""
+        k, row, width = self.k, self.box[-1], kernel[-1]
+        lines = [self.line(tap) for tap in itertools.product(*map(range, kernel[:-1]))]
+        weights = [self.weights(segment) for segment in range(math.prod(kernel))]
+        pending = [[k.mutable("sum", self.zero) for _ in self.lanes] for _ in range(ceil_div(width, stride))]
+
+        def take(first: ir.Expr, columns: range) -> None:
+            for column, (i, line) in itertools.product(columns, enumerate(lines)):
+                values = self.read(line, first + column)
+                for sums, tap in zip(pending, range(column, -1, -stride), strict=False):
+                    self.add(sums, values, weights[i * width + tap])
+
+        take(row.src, range(width - stride))
+        with k.loop("j", row.length) as j:
+            first = k.let("first", row.src + j * stride)
+            take(first, range(width - stride, width))
+            self.prefetch(lines[-stride:], first, stride)
+            self.store(j, pending[0])
+            for sums, later in zip(pending, [*pending[1:], [self.zero for _ in self.lanes]], strict=True):
+                for total, value in zip(sums, later, strict=True):
+                    k.assign(total, value)
+
+    def prefetch(self, lines: list[tuple[ir.Expr, ir.Expr]], first: ir.Expr, stride: int) -> None:
+        """What the next row of results will be the first to read: no prefetcher sees that coming."""
+        if self.variant.rank == 1 or not self.variant.src.is_dense:
+            return
+        src = self.variant.src.access.bind(self.k)[0]
+        lanes = range(0, self.tile.width, LINE_BYTES // src.scalar.size)
+        below = self.box[-2].src_step * self.strides[-2]
+        for (start, _), column, lane in itertools.product(lines, range(stride), lanes):
+            at = start + below + (first + column) * self.strides[-1] + lane
+            self.k.run("dn_prefetch_far", ir.address(src, at))
+
+    def tiles(self) -> None:
+        """Any kernel: a few results at a time, which share each load of a weight."""
+        k, row, outer = self.k, self.box[-1], self.box[1:-1]
+        with k.loop("j", row.length, step=self.tile.rows) as j:
+            pixels = [[k.mutable("sum", self.zero) for _ in self.lanes] for _ in range(self.tile.rows)]
+            with k.loops("tap", [walk.taps for walk in (row, *outer)]) as (last, *tap):
+                segment = ir.index(0)
+                for i, (walk, t) in enumerate(zip(self.box[1:], [*tap, last], strict=True), start=1):
+                    segment = segment * k.argument(f"axis_kernel{i}") + walk.weight + t * walk.weight_step
+                line, weights = self.line(tap), self.weights(segment)
+                for p, sums in enumerate(pixels):
+                    x = row.src + (j + p) * row.src_step + last * row.tap_step
+                    self.add(sums, self.read(line, x), weights)
+            for p, sums in enumerate(pixels):
+                with k.when(j + p < row.length):
+                    self.store(j + p, sums)

@@ -148,7 +148,7 @@ class _Writer:
         else:
             start = ir.dot([box[0].src, 0, *(walk.src for walk in box[1:])], variant.src.strides(k))
         k.assign(self.pixels, 0)
-        with k.loops("j", [walk.count for walk in box]) as j:
+        with k.loops("j", [walk.length for walk in box]) as j:
             k.store(
                 self.rows, self.pixels, start + ir.dot(j, k.arguments("result_pitch", len(box)))
             )

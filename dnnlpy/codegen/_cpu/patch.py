@@ -96,8 +96,8 @@ def _pixels(
         for i, (walk, stride) in enumerate(zip(walks, strides, strict=True)):
             unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in _FIELDS[:3])
             unfolded = ir.unequal(unfold, 0) if i else ir.FALSE
-            window = (walk.count - 1) * walk.src_step + (walk.taps - 1) * walk.tap_step + 1
-            j = nest.enter_context(k.loop("j", ir.select(unfolded, walk.count, 1)))
+            window = (walk.length - 1) * walk.src_step + (walk.taps - 1) * walk.tap_step + 1
+            j = nest.enter_context(k.loop("j", ir.select(unfolded, walk.length, 1)))
             t = nest.enter_context(k.loop("t", ir.select(unfolded, walk.taps, window)))
             x = k.let("x", walk.src + j * walk.src_step + t * ir.select(unfolded, walk.tap_step, 1))
             at, to = k.let("at", at + x * stride), k.let("to", to + j * result_pitch + t * pitch)

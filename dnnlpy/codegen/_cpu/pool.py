@@ -1,6 +1,7 @@
 """Pooling and its gradients. Each result gathers what it needs, a few vectors of channels at once."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,8 @@ from . import jobs
 from .source import Source, lanes_below
 from .walk import Lattice, walks
 
+_MAX_UNROLLED_TAPS = 9
+
 
 class _Variant(NamedTuple):
     kind: str
@@ -23,6 +26,7 @@ class _Variant(NamedTuple):
     count_padding: bool
     rank: int
     dilated: bool
+    unrolled: tuple[int, ...] | None  # a small kernel, whose whole windows need no loop
     type: ir.Type
     vectors: int
     src: Source
@@ -71,12 +75,16 @@ def plan(problem: Pool, tensors: Tensors, target: Target) -> Plan:
     box = lattice.box(budget // chunk)
     values = stride_values(tensors) | lattice.values(box)
     values |= {"channels": channels, "chunk": chunk, "all_boxes": math.prod(lattice.counts(box))}
+    kernel = tuple(axis.kernel for axis in problem.axes)
+    dilated = any(axis.dilation > 1 for axis in problem.axes)
+    small = math.prod(kernel) <= _MAX_UNROLLED_TAPS and src.is_dense and channels % lanes == 0
     variant = _Variant(
         problem.kind,
         problem.backward,
         problem.count_padding,
         len(problem.axes),
-        any(axis.dilation > 1 for axis in problem.axes),
+        dilated,
+        kernel if small and not (dilated or problem.backward or indices) else None,
         ir.Type(SCALARS[problem.sum_type], lanes),
         vectors,
         src,
@@ -95,8 +103,8 @@ def _kernel(variant: _Variant) -> ir.Kernel:
         ir.Builder(f"{variant.kind}_pool" + "_backward" * variant.backward),
         variant.type.lanes,
     )
-    fields = ("dst", "src") if variant.backward else ("src", "dst")
-    fields += ("kernel", "stride", "dilation", "before", "after")
+    ends = ("dst", "src") if variant.backward else ("src", "dst")
+    fields = (*ends, "kernel", "stride", "dilation", "before", "after")
     axes = [_Axis(*(k.argument(f"axis_{f}{i + 1}") for f in fields)) for i in range(variant.rank)]
     if not variant.dilated:
         axes = [axis._replace(dilation=ir.index(1)) for axis in axes]
@@ -105,7 +113,7 @@ def _kernel(variant: _Variant) -> ir.Kernel:
         part, box_index = jobs.unflatten(k, job, (0, k.argument("all_boxes")))
         position, ranges = [], []
         for i, walk in enumerate(walks(k, box_index, variant.rank)):
-            position.append(nest.enter_context(k.loop("at", walk.dst + walk.count, start=walk.dst)))
+            position.append(nest.enter_context(k.loop("at", walk.dst + walk.length, start=walk.dst)))
             if i:
                 found = (_windows_over if variant.backward else _real_taps)(
                     axes[i - 1], position[-1]
@@ -178,6 +186,19 @@ class _Writer(NamedTuple):
             elements = [axis.origin(window) + tap * axis.dilation for axis, window, tap in triples]
             yield steps if self.variant.backward else elements
 
+    @property
+    def is_whole(self) -> ir.Expr:
+        """Whether the window is small, and has no padding in it."""
+        if self.variant.unrolled is None:
+            return ir.FALSE
+        pairs = zip(self.ranges, self.variant.unrolled, strict=True)
+        return ir.all_of(ir.equal(high - low, taps) for (low, high), taps in pairs)
+
+    def whole_window(self) -> Iterator[list[ir.Expr]]:
+        origin = [axis.origin(at) for axis, at in zip(self.axes, self.position[1:], strict=True)]
+        for tap in itertools.product(*map(range, self.variant.unrolled or (0,))):
+            yield [x + t for x, t in zip(origin, tap, strict=True)]
+
     def flat(self, spatial: list[ir.Expr]) -> ir.Expr:
         index = ir.index(0)
         for axis, x in zip(self.axes, spatial, strict=True):
@@ -197,7 +218,18 @@ class _Writer(NamedTuple):
             "best", -math.inf if scalar.is_float else self.variant.src.access.scalar.limits[0]
         )
         if self.variant.indices is None:
-            with self.each() as spatial:
+            done = k.mutable("done", self.is_whole)
+            with k.when(done):
+                # A sum is NaN if a term is, and costs less than testing each.
+                checks = self.running("check", -0.0 if scalar.is_float else 0)
+                for i, spatial in enumerate(self.whole_window()):
+                    for top, check, x in zip(best, checks, self.read(spatial), strict=True):
+                        k.assign(top, ir.select(x > top, x, top) if i else x)
+                        if scalar.is_float:
+                            k.assign(check, check + x)
+                total = k.let("total", functools.reduce(ir.Expr.__add__, checks))
+                k.assign(done, ~ir.call("any", ir.unequal(total, total), returns=ir.TRUE.type))
+            with k.when(~done), self.each() as spatial:
                 for top, x in zip(best, self.read(spatial), strict=True):
                     k.assign(top, _with_nan(ir.select(x > top, x, top), x))
             return list(best)
@@ -216,9 +248,16 @@ class _Writer(NamedTuple):
 
     def averages(self) -> list[ir.Expr]:
         sums, summed = self.running("sum", 0), self.variant.type.scalar
-        with self.each() as spatial:
+
+        def add(spatial: list[ir.Expr]) -> None:
             for total, x in zip(sums, self.read(spatial), strict=True):
                 self.k.assign(total, total + x)
+
+        with self.k.when(self.is_whole):
+            for spatial in self.whole_window():
+                add(spatial)
+        with self.k.otherwise(), self.each() as spatial:
+            add(spatial)
         exact = ir.Scalar.F64 if summed.size == 8 else ir.Scalar.F32
         divisor = self.divisor(self.position[1:], exact)
         return [ir.cast(total, exact) / divisor for total in sums]

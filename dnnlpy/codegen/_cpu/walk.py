@@ -15,10 +15,10 @@ from . import jobs
 
 
 class Walk(NamedTuple):
-    """Along one axis: result `dst + j * dst_step`, for j below `count`, takes its tap t below
+    """Along one axis: result `dst + j * dst_step`, for j below `length`, takes its tap t below
     `taps` from source `src + j * src_step + t * tap_step` and weight `weight + t * weight_step`."""
 
-    count: ir.Expr
+    length: ir.Expr
     dst: ir.Expr
     dst_step: ir.Expr
     src: ir.Expr
@@ -109,7 +109,7 @@ def _transposed(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
         with k.when(ir.equal((first + before - tap * dilation) % stride, 0)):
             k.assign(last, tap)
     return Walk(
-        count=k.let("count", ir.minimum(box, left)),
+        length=k.let("count", ir.minimum(box, left)),
         dst=first,
         dst_step=stride,
         src=k.let("src", (first + before - last * dilation) // stride),

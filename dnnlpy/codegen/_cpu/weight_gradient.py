@@ -159,7 +159,7 @@ class _Writer:
         """Packs the box's gradients into panels, lists its pixels, and returns their number."""
         k, tile, grad = self.k, self.tile, self.variant.grad
         pixel, out_channels = k.mutable("pixel", 0), k.argument("out_channels")
-        with k.loops("j", [walk.count for walk in box]) as j:
+        with k.loops("j", [walk.length for walk in box]) as j:
             k.store(self.pixels, pixel, ir.dot(j, k.arguments("result_pitch", len(box))))
             n, *spatial = (walk.dst + i for walk, i in zip(box, j, strict=True))
             with k.loop("panel", self.chunk) as panel:
