@@ -1,0 +1,93 @@
+"""Random matmuls and brgemms, on the device, against the reference and NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from placement import arrays, assert_same, normal, placed, results, whole_numbers
+
+import dnnlpy as dn
+
+SIZES = st.sampled_from([1, 5, 6, 7, 15, 16, 17, 48, 67])
+INNER = st.sampled_from([0, 1, 3, 8, 31, 64, 257, 1100])
+LAYOUTS = ("plain", "plain", "channels_last", "reversed")
+
+
+@settings(max_examples=30)
+@given(data=st.data())
+def test_matmul(device, data):
+    m, n, k = data.draw(SIZES), data.draw(SIZES), data.draw(INNER)
+    shapes = data.draw(
+        st.sampled_from(
+            [
+                ((m, k), (k, n)),
+                ((2, 1, m, k), (3, k, n)),
+                ((3, m, k), (k, n)),
+                ((k,), (2, k, n)),
+                ((m, k), (k,)),
+            ]
+        )
+    )
+    a, b = (data.draw(arrays(shape, layouts=LAYOUTS)) for shape in shapes)
+    expected = np.matmul(a, b)
+    assert_same(dn.matmul(a, b, device="reference"), expected)
+    assert_same(dn.matmul(a, b, device=device, out=data.draw(results(expected, LAYOUTS))), expected)
+    op = dn.Matmul(a, b, device=device)
+    assert op.path != "reference"
+    assert_same(op(a), expected)
+
+
+@settings(max_examples=20)
+@given(data=st.data())
+def test_brgemm(device, data):
+    m, n, k = data.draw(SIZES), data.draw(SIZES), data.draw(INNER)
+    a, b = (data.draw(arrays(shape, layouts=("plain",))) for shape in ((3, m, k), (3, k, n)))
+    picks = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=5)
+    kind = data.draw(st.sampled_from(["strided", "address", "offset"]))
+    pairs = data.draw(picks) if kind == "offset" else [(0, 0), (1, 1), (2, 2)]
+    alpha, beta = data.draw(st.sampled_from([(1, 0), (2, 1), (0.5, -2)]))
+    bias, before = whole_numbers(n), whole_numbers((m, n), seed=1)
+    expected = alpha * sum(a[i] @ b[j] for i, j in pairs) + beta * before + bias
+    options = {"alpha": alpha, "beta": beta, "device": device}
+    if kind == "offset":
+        options |= {"a_offsets": [i for i, _ in pairs], "b_offsets": [j for _, j in pairs]}
+    if kind == "address":
+        a, b = [placed(matrix) for matrix in a], [placed(matrix) for matrix in b]
+    stale = before if beta else np.full_like(before, np.nan)
+    assert_same(dn.brgemm(a, b, bias, out=placed(stale), **options), expected)
+    assert_same(dn.Brgemm(a, b, bias, **options)(a, out=placed(stale)), expected)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(13, 32, 64), (7, 19, 1031)])
+@pytest.mark.parametrize(
+    "types", ["uint8 int8", "int8 uint8", "bfloat16 bfloat16", "float64 float16"]
+)
+def test_types(device, types, m, n, k):
+    a, b = (
+        placed(whole_numbers(s, t, most=9))
+        for s, t in zip(((m, k), (k, n)), types.split(), strict=True)
+    )
+    points = {
+        "src_zero_point": whole_numbers(k, "int32"),
+        "weight_zero_point": whole_numbers(n, "int32"),
+    }
+    quant = dn.Quant(**points) if "int" in types else None
+    expected = dn.matmul(a, b, quant=quant, device="reference")
+    assert_same(dn.matmul(a, b, quant=quant, device=device), expected)
+    assert_same(dn.Matmul(a, b, quant=quant, device=device)(a), expected)
+
+
+def test_a_product_of_many_blocks_has_the_bits_of_its_parts(device):
+    a, b = normal((1100, 704)), normal((704, 608), seed=1)
+    whole = dn.matmul(a, b, device=device)
+    np.testing.assert_allclose(whole, a.astype("d") @ b, atol=1e-3)
+    assert_same(dn.matmul(a[1050:], b[:, 32:96], device=device), whole[1050:, 32:96])
+    assert_same(dn.Matmul(a, b, device=device)(a), whole)
+
+
+def test_int32_accumulates_without_a_float(device):
+    out = np.full((2, 2), 2**30 + 1, np.int32)
+    dn.brgemm(
+        np.ones((1, 2, 2), np.int8), np.ones((1, 2, 2), np.int8), beta=1, out=out, device=device
+    )
+    assert (out == 2**30 + 3).all()
