@@ -136,8 +136,8 @@ WINDOWS: dict[str, Case] = {
     "avg_pool_s32": _call(dn.avg_pool, data(2, 4, 9, 8, dtype="i4", full=True, last=True), 2),
     "max_pool_backward": _max_pool_backward,
     "avg_pool_backward": _call(
-        dn.avg_pool_backward, data(2, 4, 8, 4, last=True), (2, 4, 7, 6), (2, 4), stride=(1, 2),
-        padding=(1, 2),
+        dn.avg_pool_backward, data(2, 4, 8, 3, last=True), (2, 4, 7, 8), (2, 4), stride=(1, 4),
+        padding=(1, (3, -1)), ceil_mode=True,
     ),
 }  # fmt: skip
 

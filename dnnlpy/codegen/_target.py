@@ -81,7 +81,7 @@ class Target:
         """Its name in tuning keys."""
         if self.arch is Arch.cpu:
             return "cpu:avx512" if self.vector_bytes >= 64 else "cpu:avx2"
-        return self.arch.value
+        return self.arch.name
 
     @property
     def path(self) -> str:

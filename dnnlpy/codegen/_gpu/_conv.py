@@ -81,8 +81,8 @@ class _Convolution:
         if self.transposed:
             group, *phases = unravel(k, matrix, [slide.divisor("phases") for slide in slides])
             taps = [s.landing_taps(p, False) for s, p in zip(slides, phases, strict=True)]
-            counts = [ir.maximum(along.count, 1) for along in taps]
-            terms = k.let("terms", math.prod((t.count for t in taps), start=zero + 1))
+            counts = [ir.maximum(along.turns, 1) for along in taps]
+            terms = k.let("terms", math.prod((t.turns for t in taps), start=zero + 1))
         else:
             group, taps = matrix, [slide.all_taps(zero) for slide in slides]
             counts = [slide.divisor("kernel") for slide in slides]

@@ -64,7 +64,7 @@ def _products(
     source = Matrices("grad", by_group.permute(0, *range(2, 3 + len(axes)), 1), 1)
     product = _Gradient(Source(Access.of("src", tensors["src"], 1), False, arithmetic.src))
     partial = slices * groups * m * n
-    launches = []
+    launches: list[Launch] = []
     for first in range(0, max(length, 1), piece):
         packing, size = pack(source, arithmetic.weights, target, values, first)
         index = index_type(tensors, axes, size, partial, length)

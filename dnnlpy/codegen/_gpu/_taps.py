@@ -10,9 +10,9 @@ from ._index import Divisor
 
 
 class Taps(NamedTuple):
-    """Along one axis, turn i of `count` takes tap `first + i * period` at `origin + i * step`."""
+    """Along one axis, turn i of `turns` takes tap `first + i * period` at `origin + i * step`."""
 
-    count: ir.Expr
+    turns: ir.Expr
     first: ir.Expr
     period: ir.Expr
     origin: ir.Expr
@@ -60,7 +60,7 @@ class Slide(NamedTuple):
         taps = self.all_taps(window)
         first = self.k.let("first", self.taps_below(taps.origin, 0))
         count = self.k.let("count", self.taps_below(taps.origin, self.size("end")) - first)
-        return taps._replace(count=count, first=first, origin=taps.place(first))
+        return taps._replace(turns=count, first=first, origin=taps.place(first))
 
     def landing_taps(self, result: ir.Expr, real_only: bool) -> Taps:
         """Transposed: those that land on `result`, from inside the source or from anywhere."""
@@ -84,7 +84,7 @@ class Slide(NamedTuple):
 
 def axis_values(axes: Sequence[Axis]) -> dict[str, int]:
     """The arguments of each `Slide`."""
-    values = {}
+    values: dict[str, int] = {}
     for i, axis in enumerate(axes):
         common = math.gcd(axis.stride, axis.dilation)
         sizes = axis._asdict() | {

@@ -27,7 +27,7 @@ class _Variant(NamedTuple):
     indices: Access | None
     channels_last: bool  # the order in which work-items take the result
     lanes: int
-    index: ir.Scalar
+    index_type: ir.Scalar
     items: int
 
 
@@ -84,7 +84,7 @@ def _launch(
 
 @functools.lru_cache(256)
 def _kernel(variant: _Variant) -> ir.Kernel:
-    k = ir.Builder(variant.kind + "_window", variant.index)
+    k = ir.Builder(variant.kind + "_window", variant.index_type)
     slides = Slide.each(k, len(variant.source.access.strides) - 2)
     vectors, extents = Divisor.argument(k, "vectors"), [slide.divisor("dst") for slide in slides]
     with each_element(k) as at:
@@ -125,7 +125,7 @@ class _Window(NamedTuple):
     def maximum(self) -> ir.Expr:
         k, scalar, indices = self.k, self.variant.source.access.scalar, self.variant.indices
         best = self._running(-math.inf if scalar.is_float else scalar.limits[0])
-        found = k.mutable("found", ir.Const(-1, ir.Type(self.variant.index, best.type.lanes)))
+        found = k.mutable("found", ir.Const(-1, ir.Type(self.variant.index_type, best.type.lanes)))
         with self._each_tap() as (_, places):
             value = k.let("value", self._read(places))
             stays = (value <= best) | ir.unequal(best, best)  # nothing beats a NaN
@@ -156,13 +156,15 @@ class _Window(NamedTuple):
             else:
                 share = self._divided(share, windows)
             k.assign(total, total + share)
-        return total
+        places = zip(self.slides, self.pixel, strict=True)
+        uncropped = ir.all_of(place < slide.size("end") for slide, place in places)
+        return ir.select(uncropped, total, 0)
 
     @contextmanager
     def _each_tap(self) -> Iterator[tuple[list[ir.Expr], list[ir.Expr]]]:
         """Loops over the taps, giving each one's coordinates in the kernel and in the source."""
         taps = list(map(self._taps, self.slides, self.pixel))
-        with self.k.loops("turn", [along.count for along in taps]) as turns:
+        with self.k.loops("turn", [along.turns for along in taps]) as turns:
             yield list(map(Taps.tap, taps, turns)), list(map(Taps.place, taps, turns))
 
     def _taps(self, slide: Slide, at: ir.Expr) -> Taps:
