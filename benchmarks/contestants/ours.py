@@ -102,7 +102,7 @@ def _forward(net: Network, dtype: DTypeLike) -> Runner:
             if values[value] is not out:
                 spare[values[value].shape].append(values[value])
 
-    def run() -> dn.Array:
+    def run() -> Any:
         for step in steps:
             step()
         return values[-1]
