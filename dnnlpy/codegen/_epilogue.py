@@ -65,6 +65,13 @@ class Fusion(NamedTuple):
         return {access.name: ir.dot(position, access.bind(k)[1]) for access in self.tensors}
 
     @property
+    def is_light(self) -> bool:
+        """Whether it takes only a few instructions a vector, so that unrolling it is cheap."""
+        dense = all(access.strides[self.lane_axis] is not None for access in self.tensors)
+        cheap = all(op in ("add", "mul", "relu", "clip", "sum") for op, _ in self.steps)
+        return dense and cheap and len(self.steps) <= 4 and self.math.size == 4
+
+    @property
     def varying(self) -> list[str]:
         """The tensors whose offset depends on more than the lane axis."""
         return [

@@ -203,7 +203,7 @@ class Speller:
         if result.scalar.is_integer:
             low, high = result.scalar.limits
             if source.is_float:
-                mode = "_sat_rte"
+                mode, text = "_sat", f"rint({text})"  # `_rte` would be a library call on the CPU
             elif bounds(value)[0] < low or bounds(value)[1] > high:
                 mode = "_sat"
         return f"convert_{type_name(result)}{mode}({text})"

@@ -86,11 +86,14 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     if problem.depthwise:
         lanes, last = target.vector_bytes // problem.sum_type.itemsize, problem.axes[-1]
         few_sums = last.kernel <= 5 * last.stride or target.vector_bytes >= 64
-        return Schedule.of("depthwise", vectors=2 if problem.groups > lanes and few_sums else 1)
+        return Schedule.of(
+            "depthwise", vectors=2 if problem.groups > lanes and few_sums else 1, block=56
+        )
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     taps = math.prod(axis.kernel for axis in problem.axes)
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
-    block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), 112)
+    most = direct.MAX_BLOCK if pixel <= 64 else 112  # few channels make staging's halo count
+    block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
     return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
 
 

@@ -11,7 +11,7 @@ from . import depthwise, direct, gemm, pool, weight_gradient, winograd
 _TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
 SPACE: Space = {
     "direct": {**_TILE, "block": range(1, direct.MAX_BLOCK + 1)},
-    "depthwise": {"vectors": range(1, 5)},
+    "depthwise": {"vectors": range(1, 5), "block": range(1, 2**16)},
     "winograd": {
         **_TILE,
         "block": range(1, winograd.MAX_BLOCK + 1),

@@ -96,9 +96,11 @@ def _unit(i: int, length: int) -> list[Fraction]:
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The coefficients of the monic polynomial, lowest first."""
-    terms = [Fraction(1)]
+    terms, zero = [Fraction(1)], Fraction(0)
     for root in roots:
-        terms = [low - root * high for low, high in zip([0, *terms], [*terms, 0], strict=True)]
+        terms = [
+            low - root * high for low, high in zip([zero, *terms], [*terms, zero], strict=True)
+        ]
     return terms
 
 

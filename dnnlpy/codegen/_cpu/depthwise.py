@@ -13,11 +13,11 @@ from typing import NamedTuple
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
-from .._plan import Plan, Tensors, ceil_div, round_up, stride_values
+from .._plan import Plan, Tensors, ceil_div, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from . import jobs
-from .microkernel import LINE_BYTES, Tile, add_product
+from .microkernel import Tile, add_product
 from .pack import PACKED, pack
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
@@ -45,12 +45,11 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     weights = tensors["weights"].permute(1, 0, *range(2, len(tensors["weights"].shape)))
     packing = pack({**tensors, "weights": weights}, tile, False, 0, target)
     kernel = tuple(axis.kernel for axis in problem.axes)
-    chunk = round_up(channels, tile.width) if src.is_dense else tile.width
-    box = lattice.box(max(jobs.JOB_CYCLES * tile.lanes // (2 * math.prod(kernel) * chunk), 16))
-    if math.prod(lattice.counts(box)) < 8 * target.compute_units:
-        chunk = jobs.even_part(channels, 8 * tile.width, tile.width)
+    box = lattice.box(schedule.get("block"))
+    panel_cycles = math.prod(box) * (math.prod(kernel) + 4) * tile.vectors
+    chunk = jobs.even_part(channels, jobs.JOB_CYCLES // 2 // panel_cycles * tile.width, tile.width)
     values = stride_values(tensors) | lattice.values(box)
-    values |= {"channels": channels, "chunk": chunk, "all_boxes": math.prod(lattice.counts(box))}
+    values |= {"channels": channels, "chunk": chunk, "chunks": ceil_div(channels, chunk)}
     values["panel_words"] = packing.panel_words
     slides = not problem.transposed and math.prod(kernel) <= _MAX_SLIDING_TAPS
     slides &= last.stride <= last.span == last.kernel <= _MAX_SLIDING_WIDTH
@@ -63,7 +62,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         Fusion.of(problem.epilogue, tensors, 1),
         ragged=channels % tile.width != 0,
     )
-    count = values["all_boxes"] * ceil_div(channels, chunk)
+    count = math.prod(lattice.counts(box)) * values["chunks"]
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
     return Plan(f"{target.path}:depthwise", (run,), {}, (packing.launch,), {PACKED: packing.size})
 
@@ -73,14 +72,22 @@ def _kernel(variant: _Variant) -> ir.Kernel:
     k, tile = ir.Builder("depthwise"), variant.tile
     chunk = k.argument("chunk")
     with jobs.each_job(k, jobs.worker(k)) as job:
-        part, box_index = jobs.unflatten(k, job, (0, k.argument("all_boxes", low=1)))
+        box_index, part = jobs.unflatten(k, job, (0, k.argument("chunks", low=1)))
         box = walks(k, box_index, variant.rank, variant.transposed)
         end = k.let("end", ir.minimum((part + 1) * chunk, k.argument("channels")))
-        with k.loops("j", [walk.length for walk in box[:-1]]) as j:
-            with k.loop("c", end, start=part * chunk, step=tile.width) as c, k.group(ir.MASK_GROUP):
+        with k.loop("c", end, start=part * chunk, step=tile.width) as c, k.group(ir.MASK_GROUP):
+            taps = range(math.prod(variant.sliding[0]) if variant.sliding else 0)
+            weights = [_weights(k, tile, c, tap) for tap in taps]
+            with k.loops("j", [walk.length for walk in box[:-1]]) as j:
                 row = _Row(k, variant, box, j, c)
-                row.slide(*variant.sliding) if variant.sliding else row.tiles()
+                row.slide(*variant.sliding, weights) if variant.sliding else row.tiles()
     return jobs.finish(k, tile.lanes, reserved_regs=6)
+
+
+def _weights(k: ir.Builder, tile: Tile, c: ir.Expr, tap: ir.Value) -> list[ir.Expr]:
+    packed, at = k.buffer(PACKED, tile.scalar), c * k.argument("panel_words") + tap * tile.width
+    lanes = range(0, tile.width, tile.lanes)
+    return [k.let("w", ir.load(packed, at + lane, tile.lanes)) for lane in lanes]
 
 
 class _Row:
@@ -117,12 +124,6 @@ class _Row:
                 k.assign(value, self.variant.src.read(k, at, self.tile.type, channel, mask))
         return list(values)
 
-    def weights(self, segment: ir.Value) -> list[ir.Expr]:
-        k, tile = self.k, self.tile
-        at = self.c * k.argument("panel_words") + segment * tile.width
-        packed = k.buffer(PACKED, tile.scalar)
-        return [k.let("w", ir.load(packed, at + lane, tile.lanes)) for lane in self.lanes]
-
     def add(self, sums: Sequence[ir.Var], values: list[ir.Expr], weights: list[ir.Expr]) -> None:
         for total, value, weight in zip(sums, values, weights, strict=True):
             self.k.assign(total, add_product(total, value, weight))
@@ -133,12 +134,14 @@ class _Row:
             place = [self.dst[0], self.c + lane, *self.dst[1:], row.dst + j * row.dst_step]
             fusion.store(self.k, total, fusion.offsets(self.k, place), self.mask(lane))
 
-    def slide(self, kernel: tuple[int, ...], stride: int) -> None:
+    def slide(self, kernel: tuple[int, ...], stride: int, weights: list[list[ir.Expr]]) -> None:
         """Loads each column of the source once, for all the unfinished results that it meets."""
         k, row, width = self.k, self.box[-1], kernel[-1]
         lines = [self.line(tap) for tap in itertools.product(*map(range, kernel[:-1]))]
-        weights = [self.weights(segment) for segment in range(math.prod(kernel))]
-        pending = [[k.mutable("sum", self.zero) for _ in self.lanes] for _ in range(ceil_div(width, stride))]
+        pending = [
+            [k.mutable("sum", self.zero) for _ in self.lanes]
+            for _ in range(ceil_div(width, stride))
+        ]
 
         def take(first: ir.Expr, columns: range) -> None:
             for column, (i, line) in itertools.product(columns, enumerate(lines)):
@@ -150,33 +153,29 @@ class _Row:
         with k.loop("j", row.length) as j:
             first = k.let("first", row.src + j * stride)
             take(first, range(width - stride, width))
-            self.prefetch(lines[-stride:], first, stride)
             self.store(j, pending[0])
-            for sums, later in zip(pending, [*pending[1:], [self.zero for _ in self.lanes]], strict=True):
+            for sums, later in zip(
+                pending, [*pending[1:], [self.zero for _ in self.lanes]], strict=True
+            ):
                 for total, value in zip(sums, later, strict=True):
                     k.assign(total, value)
-
-    def prefetch(self, lines: list[tuple[ir.Expr, ir.Expr]], first: ir.Expr, stride: int) -> None:
-        """What the next row of results will be the first to read: no prefetcher sees that coming."""
-        if self.variant.rank == 1 or not self.variant.src.is_dense:
-            return
-        src = self.variant.src.access.bind(self.k)[0]
-        lanes = range(0, self.tile.width, LINE_BYTES // src.scalar.size)
-        below = self.box[-2].src_step * self.strides[-2]
-        for (start, _), column, lane in itertools.product(lines, range(stride), lanes):
-            at = start + below + (first + column) * self.strides[-1] + lane
-            self.k.run("dn_prefetch_far", ir.address(src, at))
 
     def tiles(self) -> None:
         """Any kernel: a few results at a time, which share each load of a weight."""
         k, row, outer = self.k, self.box[-1], self.box[1:-1]
         with k.loop("j", row.length, step=self.tile.rows) as j:
-            pixels = [[k.mutable("sum", self.zero) for _ in self.lanes] for _ in range(self.tile.rows)]
+            pixels = [
+                [k.mutable("sum", self.zero) for _ in self.lanes] for _ in range(self.tile.rows)
+            ]
             with k.loops("tap", [walk.taps for walk in (row, *outer)]) as (last, *tap):
                 segment = ir.index(0)
-                for i, (walk, t) in enumerate(zip(self.box[1:], [*tap, last], strict=True), start=1):
-                    segment = segment * k.argument(f"axis_kernel{i}") + walk.weight + t * walk.weight_step
-                line, weights = self.line(tap), self.weights(segment)
+                for i, (walk, t) in enumerate(
+                    zip(self.box[1:], [*tap, last], strict=True), start=1
+                ):
+                    segment = (
+                        segment * k.argument(f"axis_kernel{i}") + walk.weight + t * walk.weight_step
+                    )
+                line, weights = self.line(tap), _weights(k, self.tile, self.c, segment)
                 for p, sums in enumerate(pixels):
                     x = row.src + (j + p) * row.src_step + last * row.tap_step
                     self.add(sums, self.read(line, x), weights)

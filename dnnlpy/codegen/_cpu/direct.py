@@ -7,6 +7,7 @@ order, and within a tap over the channels.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._problems.problem import Conv
@@ -17,13 +18,14 @@ from .._schedule import Schedule
 from .._target import Target
 from . import jobs
 from . import microkernel as micro
-from .microkernel import UNROLL, Prefetch, Tile
+from .microkernel import Prefetch, Tile
 from .pack import PACKED, pack
 from .patch import Patch, stage
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
 
 MAX_BLOCK = 512
+_MAX_SHORT_RUN = 24
 
 
 class _Variant(NamedTuple):
@@ -34,6 +36,7 @@ class _Variant(NamedTuple):
     fusion: Fusion
     staged: bool
     merged: bool  # a row of taps is one run: with few channels, that is what fills the loop
+    short_run: int | None  # its words, where it is unrolled whole
     ragged_run: bool
     ragged_channels: bool
     ragged_panels: bool
@@ -45,9 +48,10 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     src, channels = Source.of("src", tensors, 1), problem.groups * problem.in_channels
     merged = problem.groups == 1 and not problem.transposed
     pointwise = all(a.kernel == 1 and a.before <= 0 and a.after <= 0 for a in problem.axes)
-    ready = src.is_dense and src.access.scalar is tile.staged and not problem.transposed
+    ready = src.is_ready(tile.staged) and not problem.transposed
     staged = not (pointwise and ready)
     words = ceil_div(problem.in_channels * (problem.axes[-1].kernel if merged else 1), tile.depth)
+    taps = math.prod(axis.kernel for axis in problem.axes)
     packing = pack(tensors, tile, merged, problem.out_channels, target)
 
     box = lattice.box(schedule.get("block"))
@@ -83,7 +87,8 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         Fusion.of(problem.epilogue, tensors, 1),
         staged,
         merged,
-        ragged_run=words % UNROLL != 0,
+        short_run=words if tile.depth == 1 and taps > 1 and words <= _MAX_SHORT_RUN else None,
+        ragged_run=words % tile.unroll != 0,
         ragged_channels=staged and channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
     )
@@ -172,21 +177,35 @@ class _Writer:
         following = ir.select(panel + 1 < k.argument("panels"), panel + 1, 0)
         prefetch = Prefetch(k.mutable("ahead", following * size), k.argument("rate"))
         pixels = k.let("pixels", self.pixels)
-        with micro.row_tiles(k, tile, pixels) as (first, height):
+        in_registers = self.variant.fusion.is_light and not self.variant.ragged_panels
+        with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
-            def product(rows: int) -> None:
-                starts = [
-                    k.let("row", ir.load(self.rows, first + r) + first_channel) for r in range(rows)
-                ]
-                self.product(starts, panel * size, prefetch)
+            def run(rows: int) -> None:
+                starts = (ir.load(self.rows, first + r) + first_channel for r in range(rows))
+                sums = self.product(
+                    [k.let("row", start) for start in starts], panel * size, prefetch
+                )
+                if not in_registers:
+                    micro.store_sums(k, tile, sums, self.sums, 0)
+                    return
+                for r, totals in enumerate(sums):
+                    with k.when(ir.TRUE if rows == tile.rows else first + r < pixels):
+                        self.finish(first + r, totals, group, own * tile.width)
 
-            micro.for_height(k, tile, height, product)
-            self.finish(first, ir.minimum(height, pixels - first), group, own * tile.width)
+            micro.for_height(k, tile, height, run)
+            if not in_registers:  # one copy of a long epilogue builds faster, and runs as fast
+                with k.loop("r", ir.minimum(height, pixels - first)) as r:
+                    lanes = range(0, tile.width, tile.lanes)
+                    totals = [
+                        ir.load(self.sums, r * tile.width + lane, tile.lanes) for lane in lanes
+                    ]
+                    self.finish(first + r, totals, group, own * tile.width)
 
-    def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> None:
-        k, tile, variant, words = self.k, self.tile, self.variant, self.k.argument("words")
+    def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> micro.Sums:
+        k, tile, variant = self.k, self.tile, self.variant
+        words = k.argument("words") if variant.short_run is None else ir.index(variant.short_run)
         axes = range(1, variant.rank + 1 - variant.merged) if variant.staged else range(0)
-        kernels: list[ir.Expr] = [k.argument(f"axis_kernel{i}") for i in axes]
+        kernels: list[ir.Expr] = [k.argument(f"axis_kernel{i}", low=1) for i in axes]
         taps = [ir.load(self.taps, 2 * i - 2) for i in axes] if variant.transposed else kernels
         sums = micro.new_sums(k, tile, len(rows))
         with k.loops("tap", taps) as tap:
@@ -202,20 +221,18 @@ class _Writer:
                 k, tile, sums, self.a, shifted, self.b, at, words,
                 ragged=variant.ragged_run, prefetch=prefetch,
             )  # fmt: skip
-        micro.store_sums(k, tile, sums, self.sums, 0)
+        return sums
 
-    def finish(self, first: ir.Expr, count: ir.Expr, group: ir.Expr, column: ir.Expr) -> None:
+    def finish(
+        self, pixel: ir.Expr, sums: Sequence[ir.Expr], group: ir.Expr, column: ir.Expr
+    ) -> None:
         k, tile, fusion = self.k, self.tile, self.variant.fusion
-        out_channels = k.argument("out_channels")
-        with k.group(ir.MASK_GROUP), k.loop("r", count) as r:
-            places = {
-                name: k.let("place", ir.load(t, first + r)) for name, t in self.places.items()
-            }
-            for lane in range(0, tile.width, tile.lanes):
-                offsets = fusion.along_lanes(k, places, group * out_channels + column + lane)
-                mask = lanes_below(
-                    column + lane, tile.lanes, out_channels, self.variant.ragged_panels
-                )
-                fusion.store(
-                    k, ir.load(self.sums, r * tile.width + lane, tile.lanes), offsets, mask
-                )
+        out_channels, ragged = k.argument("out_channels"), self.variant.ragged_panels
+        places = {
+            name: k.let("place", ir.load(table, pixel)) for name, table in self.places.items()
+        }
+        for lane, total in zip(range(0, tile.width, tile.lanes), sums, strict=True):
+            offsets = fusion.along_lanes(k, places, group * out_channels + column + lane)
+            fusion.store(
+                k, total, offsets, lanes_below(column + lane, tile.lanes, out_channels, ragged)
+            )

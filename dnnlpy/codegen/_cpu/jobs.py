@@ -59,7 +59,9 @@ def unflatten(k: ir.Builder, flat: ir.Expr, extents: Sequence[ir.Value]) -> list
 
 
 def finish(k: ir.Builder, lanes: int, reserved_regs: int = 0) -> ir.Kernel:
-    return k.finish(vector_lanes=lanes, takes_addresses=True, reserved_regs=reserved_regs, libraries=("cpu.cl",))
+    return k.finish(
+        vector_lanes=lanes, takes_addresses=True, reserved_regs=reserved_regs, libraries=("cpu.cl",)
+    )
 
 
 def workers_for(jobs: int, target: Target) -> int:

@@ -14,7 +14,6 @@ from .._plan import ceil_div
 from .._target import Target
 from .._types import SCALARS
 
-UNROLL = 4
 LINE_BYTES = 64
 Sums = list[list[ir.Var]]
 
@@ -54,6 +53,11 @@ class Tile(NamedTuple):
         return 1 if self.scalar.is_float else 2
 
     @property
+    def unroll(self) -> int:
+        """Given several steps of integers, the compiler regroups their sums and runs out of registers."""
+        return 4 if self.scalar.is_float else 1
+
+    @property
     def staged(self) -> ir.Scalar:
         return self.scalar if self.scalar.is_float else ir.Scalar.S16
 
@@ -66,7 +70,7 @@ class Tile(NamedTuple):
 
     def prefetch_rate(self, tiles: int) -> int:
         """Words to prefetch in each unrolled turn, so that `tiles` tiles cover the next panel."""
-        return ceil_div(UNROLL * self.width, tiles)
+        return ceil_div(self.unroll * self.width, tiles)
 
 
 class Prefetch(NamedTuple):
@@ -138,9 +142,9 @@ def multiply_add(
     prefetch: Prefetch | None = None,
     column: Callable[[ir.Expr], ir.Expr] | None = None,
 ) -> None:
-    """Adds `words` steps of the panel. Unless `ragged`, they must be a multiple of UNROLL.
+    """Adds `words` steps of the panel. Unless `ragged`, they must be a multiple of the tile's unroll.
 
-    A row's elements follow one another, or lie where `column` says for each step.
+    A constant number of steps is unrolled whole. A row's elements follow one another, or lie where `column` says for each step.
     """
 
     def step(i: ir.Expr) -> None:
@@ -155,16 +159,20 @@ def multiply_add(
             for total, vector in zip(totals, columns, strict=True):
                 k.assign(total, add_product(total, spread, vector))
 
-    whole = k.let("whole", words // UNROLL * UNROLL if ragged else words)
-    with k.loop("k", whole, step=UNROLL) as first:
+    if isinstance(words, ir.Const):
+        with k.loop("k", words, unroll=max(int(words.value), 1)) as i:
+            step(i)
+        return
+    whole = k.let("whole", words // tile.unroll * tile.unroll if ragged else words)
+    with k.loop("k", whole, step=tile.unroll) as first:
         if prefetch:
             for line in range(prefetch.lines):
                 ahead = prefetch.cursor + line * (LINE_BYTES // tile.scalar.size)
                 k.run("dn_prefetch_far", ir.address(b, ahead))
             k.assign(prefetch.cursor, prefetch.cursor + prefetch.rate)
-        with k.loop("u", UNROLL, unroll=UNROLL) as u:
+        with k.loop("u", tile.unroll, unroll=tile.unroll) as u:
             step(first + u)
-    if ragged:
+    if ragged and tile.unroll > 1:
         with k.loop("k", words, start=whole) as i:
             step(i)
 

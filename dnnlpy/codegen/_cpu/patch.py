@@ -27,7 +27,8 @@ class Patch(NamedTuple):
         cls, axes: Sequence[Axis], box: Sequence[int], pixel: int, adjacent_taps: bool = False
     ) -> "Patch":
         """A pixel takes so many elements. `adjacent_taps` asks that of the last axis."""
-        rows, pitch = [], pixel
+        rows: list[tuple[int, ...]] = []
+        pitch = pixel
         for i, (axis, count) in reversed(list(enumerate(zip(axes, box, strict=True)))):
             window, unfolded = (count - 1) * axis.stride + axis.span, count * axis.kernel
             gaps = adjacent_taps and i == len(axes) - 1 and axis.span > axis.kernel

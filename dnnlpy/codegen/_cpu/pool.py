@@ -74,7 +74,7 @@ def plan(problem: Pool, tensors: Tensors, target: Target) -> Plan:
     chunk = jobs.even_part(channels, budget if src.is_dense else lanes, vectors * lanes)
     box = lattice.box(budget // chunk)
     values = stride_values(tensors) | lattice.values(box)
-    values |= {"channels": channels, "chunk": chunk, "all_boxes": math.prod(lattice.counts(box))}
+    values |= {"channels": channels, "chunk": chunk, "chunks": ceil_div(channels, chunk)}
     kernel = tuple(axis.kernel for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)
     small = math.prod(kernel) <= _MAX_UNROLLED_TAPS and src.is_dense and channels % lanes == 0
@@ -92,7 +92,7 @@ def plan(problem: Pool, tensors: Tensors, target: Target) -> Plan:
         Fusion.of(problem.epilogue, tensors, 1),
         ragged=channels % lanes != 0,
     )
-    count = values["all_boxes"] * ceil_div(channels, chunk)
+    count = math.prod(lattice.counts(box)) * values["chunks"]
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
     return Plan(f"{target.path}:{problem.kind}_pool", (run,))
 
@@ -110,10 +110,12 @@ def _kernel(variant: _Variant) -> ir.Kernel:
         axes = [axis._replace(dilation=ir.index(1)) for axis in axes]
     channels, chunk = k.argument("channels"), k.argument("chunk")
     with jobs.each_job(k, jobs.worker(k)) as job, ExitStack() as nest:
-        part, box_index = jobs.unflatten(k, job, (0, k.argument("all_boxes")))
+        box_index, part = jobs.unflatten(k, job, (0, k.argument("chunks", low=1)))
         position, ranges = [], []
         for i, walk in enumerate(walks(k, box_index, variant.rank)):
-            position.append(nest.enter_context(k.loop("at", walk.dst + walk.length, start=walk.dst)))
+            position.append(
+                nest.enter_context(k.loop("at", walk.dst + walk.length, start=walk.dst))
+            )
             if i:
                 found = (_windows_over if variant.backward else _real_taps)(
                     axes[i - 1], position[-1]

@@ -26,6 +26,10 @@ class Source(NamedTuple):
     def is_dense(self) -> bool:
         return self.access.strides[self.lane_axis] == 1
 
+    def is_ready(self, wanted: ir.Scalar) -> bool:
+        """Whether a microkernel can read it where it lies."""
+        return self.is_dense and self.access.scalar is wanted
+
     def strides(self, k: ir.Builder) -> list[ir.Expr]:
         return self.access.bind(k)[1]
 

@@ -18,7 +18,7 @@ from .._target import Target
 from . import jobs
 from . import microkernel as micro
 from .bilinear import Bilinear, Stages, flat, minimal_filter
-from .microkernel import LINE_BYTES, UNROLL, Prefetch, Tile
+from .microkernel import LINE_BYTES, Prefetch, Tile
 from .pack import PACKED
 from .source import Source, lanes_below
 
@@ -68,7 +68,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         "transformed": (block + tile.rows) * pitch + _STAGGER,
         "products": (block + tile.rows) * tile.width + _STAGGER,
     }
-    rate = ceil_div(panel_size * UNROLL, points * channels * ceil_div(block, tile.rows))
+    rate = ceil_div(panel_size * tile.unroll, points * channels * ceil_div(block, tile.rows))
     values = stride_values(tensors) | numbered("tiles", tiles)
     values |= {f"{name}_plane": size for name, size in planes.items()}
     for field in ("src", "dst", "before"):
@@ -87,7 +87,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         weights,
         Fusion.of(problem.epilogue, tensors, 1),
         prefetch_lines=ceil_div(
-            UNROLL * tile.width * 4, LINE_BYTES * ceil_div(schedule.get("block"), tile.rows)
+            tile.unroll * tile.width * 4, LINE_BYTES * ceil_div(schedule.get("block"), tile.rows)
         ),
         ragged_channels=channels % tile.lanes != 0,
         ragged_panels=ragged_panels,
