@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import dask
 import dask.array
+import dask.base
 import dask.highlevelgraph
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +52,7 @@ class _Windows(NamedTuple):
 
 def call(operation: Any, named: Named, out: Any, device: Any, example: Any) -> Any:
     """As `dispatch.call`, for a forward convolution or pooling, but with lazy results."""
-    if not dask.is_dask_collection(example):  # such as xarray's wrapper around a NumPy array
+    if not dask.base.is_dask_collection(example):  # such as xarray's wrapper around a NumPy array
         return dispatch.call(operation, named, out, device, example)
     if out is not None or any(step.operands == (PREVIOUS,) for step in operation.post_ops):
         raise ValueError(
@@ -72,7 +73,7 @@ def call(operation: Any, named: Named, out: Any, device: Any, example: Any) -> A
 
 def _taken(name: str, obj: Any) -> Any:
     """A Dask array, or a NumPy array that later edits of the caller's do not reach."""
-    if not dask.is_dask_collection(obj):
+    if not dask.base.is_dask_collection(obj):
         return np.array(arrays.readable(name, obj))
     array = _da.asanyarray(obj)
     if any(map(math.isnan, array.shape)):

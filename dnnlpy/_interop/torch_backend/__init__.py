@@ -1,0 +1,67 @@
+"""The backend of `torch.compile(model, backend="dnnlpy")`.
+
+AOTAutograd first turns the model into ATen graphs that have no in-place operator, with autocast's
+conversions written out and the gradients derived. So layers can be fused and moved freely.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from ..._problems import arguments
+from ..._runtime import discovery, programs
+from .layers import Settings
+from .rewrite import rewrite
+
+_DEFAULTS = {"device": None, "algorithm": "auto", "report": None}
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` may hold `device`, `algorithm` and `report`. Every `mode` gives the same code."""
+    for name in options or ():
+        arguments.choice("an option of the dnnlpy backend", name, tuple(_DEFAULTS))
+    chosen: dict[str, Any] = {**_DEFAULTS, **(options or {})}
+    algorithm = arguments.choice("algorithm", chosen["algorithm"], ("auto", "direct"))
+    if not (chosen["report"] is None or callable(chosen["report"])):
+        raise TypeError(f"report must be a function such as print, not {chosen['report']!r}")
+    device = discovery.resolve(chosen["device"])
+    settings = Settings(discovery.for_host_data(device) if device else "reference", algorithm)
+    lower = partial(_lower, settings, chosen["report"])
+    backend = aot_autograd(
+        inference_compiler=partial(lower, "inference"),
+        fw_compiler=partial(lower, "forward"),
+        bw_compiler=partial(lower, "backward"),
+    )
+    return backend(module, example_inputs)
+
+
+def _lower(
+    settings: Settings, listener: Any, kind: str, module: GraphModule, _examples: Sequence[Any]
+) -> Callable[[list[Any]], Any]:
+    lasting = set()
+    if kind == "inference":  # in training, weights change too often to be worth keeping packed
+        inputs = module.graph.find_nodes(op="placeholder")
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        lasting = {inputs[i] for i in metadata.static_input_indices}  # parameters and buffers
+    graph, report = rewrite(module.graph, kind, lasting, settings)
+    if listener:
+        listener(report)
+    if programs.is_verbose():
+        programs.report(str(report))
+    forward = GraphModule(module, graph).forward
+
+    def run(inputs: list[Any]) -> Any:
+        return forward(*inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
