@@ -1,8 +1,9 @@
 # cython: language_level=3
 """Builds kernels, binds their arguments and launches them, all without the GIL."""
 
+cimport cython
 cimport dpctl
-from dpctl._backend cimport DPCTLSyclEventRef, DPCTLSyclKernelRef
+from dpctl._backend cimport DPCTLSyclKernelRef
 from dpctl.program._program cimport SyclKernel
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -10,6 +11,9 @@ from posix.mman cimport MADV_HUGEPAGE, madvise
 
 
 cdef extern from "sycl_calls.hpp" namespace "dn" nogil:
+    cdef cppclass Mutex "std::mutex":
+        pass
+
     cdef cppclass Launch:
         void *kernel
         vector[size_t] slots
@@ -23,10 +27,7 @@ cdef extern from "sycl_calls.hpp" namespace "dn" nogil:
     string _device_info "dn::device_info"(void *, unsigned) except +
     void _wait "dn::wait"(void *) except +
     void _copy "dn::copy"(void *, size_t, size_t, size_t) except +
-    void _submit "dn::submit"(void *, vector[Launch], vector[size_t]) except +
-    void *_submit_after "dn::submit_after"(
-        void *, vector[Launch], vector[size_t], vector[void *]
-    ) except +
+    void _submit "dn::submit"(void *, Mutex, vector[Launch], vector[size_t]) except +
 
 
 def compile(dpctl.SyclQueue queue not None, string source, string options):
@@ -52,67 +53,10 @@ def device_info(dpctl.SyclDevice device not None, unsigned parameter):
     return _device_info(device.get_device_ref(), parameter)
 
 
-def wait(dpctl.SyclQueue queue not None):
-    cdef void *handle = queue.get_queue_ref()
-    with nogil:
-        _wait(handle)
-
-
-def copy(dpctl.SyclQueue queue not None, size_t to, size_t source, size_t size):
-    """Copies between any two of host memory and USM, and waits."""
-    cdef void *handle = queue.get_queue_ref()
-    with nogil:
-        _copy(handle, to, source, size)
-
-
 def prefer_huge_pages(size_t pointer, size_t size):
     """A hint for page-aligned host memory; the system is free to refuse."""
     madvise(<void *>pointer, size, MADV_HUGEPAGE)
 
 
-cdef class Sequence:
-    """Kernels with their scalars and ranges bound. A run supplies only the pointers."""
-
-    cdef vector[Launch] launches
-    cdef list kernels  # keeps alive what `launches` points to
-    cdef size_t slots
-
-    def __cinit__(self, launches):
-        """Each launch is (kernel, slots of its pointers, scalars, takes addresses, ranges)."""
-        cdef Launch launch
-        cdef SyclKernel kernel
-        self.kernels = []
-        for kernel, slots, scalars, takes_addresses, global_size, local_size in launches:
-            self.kernels.append(kernel)
-            self.slots = max(self.slots, max(slots) + 1)
-            launch.kernel = kernel.get_kernel_ref()
-            launch.slots = slots
-            launch.scalars = scalars
-            launch.takes_addresses = takes_addresses
-            launch.global_size = global_size
-            launch.local_size = local_size
-            self.launches.push_back(launch)
-
-    cdef require_slots(self, size_t count):
-        if count < self.slots:
-            raise ValueError(f"{count} pointers were given for {self.slots} slots")
-
-    def submit(self, dpctl.SyclQueue queue not None, vector[size_t] pointers):
-        """Queues the launches on an in-order queue."""
-        self.require_slots(pointers.size())
-        cdef void *handle = queue.get_queue_ref()
-        with nogil:
-            _submit(handle, self.launches, pointers)
-
-    def submit_after(self, dpctl.SyclQueue queue not None, vector[size_t] pointers, list after):
-        """Queues the launches on any queue, after these events, and returns the last event."""
-        self.require_slots(pointers.size())
-        cdef void *handle = queue.get_queue_ref()
-        cdef void *last
-        cdef vector[void *] events
-        cdef dpctl.SyclEvent event
-        for event in after:
-            events.push_back(event.get_event_ref())
-        with nogil:
-            last = _submit_after(handle, self.launches, pointers, events)
-        return dpctl.SyclEvent._create(<DPCTLSyclEventRef>last)
+include "queue.pxi"
+include "launch.pxi"

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -135,26 +136,15 @@ inline void bind(sycl::handler &handler, const Launch &launch, const std::vector
                          *static_cast<sycl::kernel *>(launch.kernel));
 }
 
-// On an in-order queue, where no event is needed.
-inline void submit(void *queue, const std::vector<Launch> &launches,
+// On an in-order queue, where no event is needed. Calls share scratch memory, so the lock keeps
+// other threads' launches from coming between these.
+inline void submit(void *queue, std::mutex &lock, const std::vector<Launch> &launches,
                    const std::vector<size_t> &pointers) {
+    std::lock_guard<std::mutex> held(lock);
     for (const Launch &launch : launches)
         sycl::ext::oneapi::experimental::submit(
             *static_cast<sycl::queue *>(queue),
             [&](sycl::handler &handler) { dn::bind(handler, launch, pointers); });
-}
-
-// On any queue, one after another and after these events. Returns the last one's event.
-inline void *submit_after(void *queue, const std::vector<Launch> &launches,
-                          const std::vector<size_t> &pointers, const std::vector<void *> &events) {
-    std::vector<sycl::event> after;
-    for (void *event : events) after.push_back(*static_cast<sycl::event *>(event));
-    for (const Launch &launch : launches)
-        after = {static_cast<sycl::queue *>(queue)->submit([&](sycl::handler &handler) {
-            handler.depends_on(after);
-            dn::bind(handler, launch, pointers);
-        })};
-    return new sycl::event(after.at(0));
 }
 
 } // namespace dn

@@ -31,11 +31,13 @@ def conv(
     `padding` is an int, one for each axis, a (before, after) pair for each, "valid" or "same".
     `algorithm` is "direct" (exact and reproducible), "winograd", or "auto" for the faster.
     """
-    operation, operands = options.conv_forward(
-        post_ops, algorithm, transposed=False, stride=stride, padding=padding, dilation=dilation,
-        groups=groups, dtype=dtype, layout=layout,
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.conv_forward(
+        steps, algorithm=algorithm, transposed=False, stride=stride, padding=padding,
+        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
-    return _spatial(operation, {"src": x} | options.weights(w, bias, quant) | operands, out, device)
+    named = {"src": x, **options.weights(w, bias, quant), **operands}
+    return _spatial(operation, named, out, device)
 
 
 def conv_transpose(
@@ -43,9 +45,10 @@ def conv_transpose(
     dilation: Any = 1, groups: int = 1, quant: Quant | None = None, post_ops: Sequence[PostOp] = (),
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
 ) -> Any:
-    """The adjoint of `conv`, with `w` of shape (C, OC / groups, *kernel). Padding removes output."""
-    operation, operands = options.conv_forward(
-        post_ops, transposed=True, stride=stride, padding=padding, output_padding=output_padding,
+    """The adjoint of `conv`; `w` has shape (C, OC / groups, *kernel). Padding removes output."""
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.conv_forward(
+        steps, transposed=True, stride=stride, padding=padding, output_padding=output_padding,
         dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
     return call(operation, {"src": x} | options.weights(w, bias, quant) | operands, out, device, x)
@@ -56,10 +59,11 @@ def max_pool(
     ceil_mode: bool = False, return_indices: bool = False, post_ops: Sequence[PostOp] = (),
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
 ) -> Any:
-    """Each window's maximum; NaN wins. Indices are flat over the spatial axes, and the first wins."""
-    operation, operands = options.pool_forward(
-        post_ops, return_indices, kind="max", kernel=kernel, stride=stride, padding=padding,
-        dilation=dilation, ceil_mode=ceil_mode, dtype=dtype, layout=layout,
+    """Each window's maximum; NaN wins. Indices are flat over the spatial axes; the first wins."""
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.pool_forward(
+        steps, kind="max", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
+        ceil_mode=ceil_mode, return_indices=return_indices, dtype=dtype, layout=layout,
     )
     return _spatial(operation, {"src": x} | operands, out, device)
 
@@ -70,8 +74,9 @@ def avg_pool(
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
 ) -> Any:
     """Each window's mean. The overhang that `ceil_mode` adds is never counted."""
-    operation, operands = options.pool_forward(
-        post_ops, kind="avg", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.pool_forward(
+        steps, kind="avg", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
         ceil_mode=ceil_mode, count_include_pad=count_include_pad, dtype=dtype, layout=layout,
     )
     return _spatial(operation, {"src": x} | operands, out, device)
@@ -86,10 +91,11 @@ def brgemm(
 
     `a` and `b` are 3D arrays or lists of matrices. Offsets are index lists that pick from them.
     """
-    operation, operands = options.brgemm(post_ops, dtype, alpha, beta)
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.brgemm(steps, dtype=dtype, alpha=alpha, beta=beta)
     (a, example), b = options.matrices("a", a), options.matrices("b", b)[0]
-    named = {"src": a} | options.weights(b, bias, quant) | operands
-    named |= options.batch_offsets(a, b, a_offsets, b_offsets)
+    offsets = options.batch_offsets(a, b, a_offsets, b_offsets)
+    named = {"src": a, **options.weights(b, bias, quant), **operands, **offsets}
     return call(operation, named, out, device, example)
 
 
@@ -98,8 +104,9 @@ def matmul(
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
 ) -> Any:
     """`a @ b + bias`, broadcast as `numpy.matmul` does."""
-    operation, operands = options.matmul(post_ops, dtype)
-    return call(operation, {"src": a} | options.weights(b, bias, quant) | operands, out, device, a)
+    steps, operands = options.post_op_steps(post_ops)
+    named = {"src": a, **options.weights(b, bias, quant), **operands}
+    return call(options.matmul(steps, dtype=dtype), named, out, device, a)
 
 
 def conv_backward_data(

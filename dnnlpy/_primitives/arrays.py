@@ -1,9 +1,14 @@
 """Users' arrays of every kind, taken in as NumPy arrays or `Array`s and handed back in kind."""
 
+import contextlib
+import ctypes
+import functools
 import math
 import os
+import reprlib
 import sys
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +21,7 @@ from .._runtime import discovery
 from .._runtime.array import AnyArray, Array
 
 _CACHE_LINE = 64
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def view(name: str, obj: Any) -> AnyArray:
@@ -24,7 +30,7 @@ def view(name: str, obj: Any) -> AnyArray:
         return obj
     if _is_torch(obj):
         return _from_torch(name, obj)
-    if hasattr(obj, "__sycl_usm_array_interface__"):
+    if _is_usm(obj):
         return usm.borrow(obj)
     if isinstance(obj, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; fill it first")
@@ -32,7 +38,7 @@ def view(name: str, obj: Any) -> AnyArray:
         return np.from_dlpack(obj)
     try:
         return np.asarray(obj)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{name} is not an array: {error}") from None
 
 
@@ -44,10 +50,11 @@ def readable(name: str, obj: Any) -> AnyArray:
     dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
     if dtype not in types.READABLE:
         if not (np.can_cast(dtype, types.F64) or dtype.kind == "f"):
-            raise TypeError(f"{name} has type {dtype}; it must be an array of real numbers")
+            found = f"has type {dtype}" if array.ndim else f"is {reprlib.repr(obj)}"
+            raise TypeError(f"{name} {found}; it must be an array of real numbers")
         dtype = types.S32 if np.can_cast(dtype, types.S32) else types.F64
     converted = np.asarray(array).astype(dtype)
-    return usm.upload(converted, array.device) if isinstance(array, Array) else converted
+    return _beside(array, converted)
 
 
 def source(name: str, obj: Any) -> AnyArray:
@@ -57,8 +64,7 @@ def source(name: str, obj: Any) -> AnyArray:
         return array
     result = readable(name, array)
     if result.dtype == types.S64 or isinstance(obj, list | tuple):
-        wide = np.asarray(result, types.F64)
-        return usm.upload(wide, result.device) if isinstance(result, Array) else wide
+        return _beside(result, np.asarray(result, types.F64))
     if array.dtype.newbyteorder("=").name != result.dtype.name:
         types.require(name, array.dtype, types.RESULTS)
     return result
@@ -86,14 +92,11 @@ def writable(out: Any) -> tuple[AnyArray, ...]:
 def like(example: Any, result: AnyArray) -> Any:
     """`result`, as the same kind of array as `example`."""
     if isinstance(result, Array):
-        if not type(example).__module__.startswith("dpnp"):
+        if not is_dpnp(example):
             return result
-        dpnp = sys.modules["dpnp"]
-        result._memory.lent = True
-        interface = SimpleNamespace(
-            __sycl_usm_array_interface__=usm.usm_interface(result), of=result
-        )
-        shared = dpnp.tensor.asarray(interface)
+        if result.dtype == types.BF16:
+            raise TypeError("dtype is bfloat16, which dpnp lacks; pass dnnlpy.asarray(x) instead")
+        dpnp, shared = sys.modules["dpnp"], usm.usm_ndarray(result)
         return dpnp.asarray(shared) if isinstance(example, dpnp.ndarray) else shared
     if _is_torch(example):
         torch = sys.modules["torch"]
@@ -103,19 +106,46 @@ def like(example: Any, result: AnyArray) -> Any:
     return result
 
 
+def is_dpnp(obj: Any) -> bool:
+    return type(obj).__module__.startswith("dpnp")
+
+
 def require_room(spec: Spec) -> None:
+    """The system would promise the memory, and end the process once it is written."""
     size = math.prod(spec.shape) * spec.dtype.itemsize
-    pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
-    if size > (pages * os.sysconf("SC_PAGE_SIZE") if pages else sys.maxsize):
-        raise MemoryError(f"an array of shape {spec.shape} needs {size} bytes, more than there are")
+    if size > _memory_bytes():
+        raise MemoryError(
+            f"an array of shape {spec.shape} needs {size} bytes, and there are {_memory_bytes()}"
+        )
+
+
+@functools.cache
+def _memory_bytes() -> int:
+    limits = [sys.maxsize]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # it says "max" where there is none
+            limits.append(int(Path(path).read_bytes()))
+    return min(limits)
 
 
 def host_empty(spec: Spec) -> NDArray[Any]:
-    """Aligned to a cache line, so that vectors do not straddle two."""
-    size = spec.dtype.itemsize
-    raw = np.empty(math.prod(spec.shape) * size + _CACHE_LINE, np.uint8)
-    strides = tuple(stride * size for stride in dense_strides(spec))
-    return np.ndarray(spec.shape, spec.dtype, raw, -raw.ctypes.data % _CACHE_LINE, strides)
+    return host_allocator(spec)()
+
+
+def host_allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
+    """Makes arrays that are aligned to a cache line, so that vectors do not straddle two."""
+    shape, dtype = spec.shape, spec.dtype
+    size = math.prod(shape) * dtype.itemsize + _CACHE_LINE
+    strides = tuple(stride * dtype.itemsize for stride in dense_strides(spec))
+
+    def allocate() -> NDArray[Any]:
+        raw = np.empty(size, types.U8)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # raw.ctypes is far slower
+        return np.ndarray(shape, dtype, raw, -address % _CACHE_LINE, strides)
+
+    return allocate
 
 
 def asarray(obj: Any, *, device: Any = None, usm_type: str | None = None) -> Any:
@@ -126,17 +156,12 @@ def asarray(obj: Any, *, device: Any = None, usm_type: str | None = None) -> Any
     wanted = _usm_type(usm_type)
     array = view("obj", obj)
     if isinstance(array, Array):
-        place = array.device if device is None else discovery.resolve(device)
-        own = array._memory.stream.queue.sycl_device
-        named = isinstance(device, str) and place and place.queue.sycl_device == own
-        if named or (place and place._stream is array._memory.stream):
-            if usm_type in (None, array.usm_type):
-                return array
         wanted = usm_type or array.usm_type
-    else:
-        place = discovery.resolve(device)
+    place = locate(device, [array])
+    if isinstance(array, Array) and (place, wanted) == (array.device, array.usm_type):
+        return array
     host = np.asarray(readable("obj", array))
-    return usm.upload(host, discovery.for_host_data(place), wanted) if place else host
+    return usm.upload(host, place, wanted) if place else host
 
 
 def empty(
@@ -150,8 +175,27 @@ def empty(
     """An `Array` whose values are not set. On the reference it is a NumPy array."""
     spec, wanted = Spec(shape, dtype, layout), _usm_type(usm_type)
     require_room(spec)
-    place = discovery.resolve(device)
-    return usm.allocate(spec, discovery.for_host_data(place), wanted) if place else host_empty(spec)
+    place = locate(device, [])
+    return usm.allocate(spec, place, wanted) if place else host_empty(spec)
+
+
+def locate(device: Any, data: Iterable[Any]) -> discovery.Device | None:
+    """The device that was asked for, else the one where the data lives. None is the reference."""
+    resident = next((array for array in data if isinstance(array, Array)), None)
+    if resident is None:
+        found = discovery.resolve(device)
+        return found and discovery.for_host_data(found)
+    home = resident.device
+    if device is None:
+        return home
+    found = discovery.resolve(device)
+    # Only a queue names a context, so for a filter or a device the data's own will do.
+    same = found and found.queue.sycl_device == home.queue.sycl_device
+    return home if same and found and found._users_queue is None else found
+
+
+def _beside(array: AnyArray, host: NDArray[Any]) -> AnyArray:
+    return usm.upload(host, array.device, array.usm_type) if isinstance(array, Array) else host
 
 
 def _usm_type(usm_type: str | None) -> str:
@@ -165,7 +209,8 @@ def _is_aligned(array: AnyArray) -> bool:
 
 
 def _is_usm(obj: Any) -> bool:
-    return hasattr(obj, "__sycl_usm_array_interface__")
+    """The class is asked first, since building the interface takes time."""
+    return any(hasattr(holder, "__sycl_usm_array_interface__") for holder in (type(obj), obj))
 
 
 def _is_torch(obj: Any) -> bool:
@@ -183,7 +228,10 @@ def _from_torch(name: str, tensor: Any) -> NDArray[Any]:
     if tensor.dtype == torch.bfloat16:
         array = tensor.view(torch.int16).numpy().view(types.BF16)
     else:
-        array = tensor.numpy()
+        try:
+            array = tensor.resolve_conj().numpy()
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
     return array
 
 
@@ -191,4 +239,6 @@ def _announce_write(tensor: Any) -> None:
     """Autograd must learn that a tensor it may have saved has changed."""
     if tensor.is_neg():
         raise ValueError("out is a lazily negated tensor, which cannot be written in place")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError("out requires a gradient, which writing it would not record")
     sys.modules["torch"].autograd.graph.increment_version(tensor)

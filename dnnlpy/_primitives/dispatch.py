@@ -1,47 +1,72 @@
 """A call's way from users' arrays to a runner on the right device, and back."""
 
 import functools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from .._problems import conv
 from .._problems.problem import Operation
-from .._runtime import discovery
+from .._runtime import programs
 from .._runtime.array import AnyArray, Array, geometry
 from .._runtime.discovery import Device
+from .._runtime.executable import Shortcuts
 from ..codegen._arch import Arch
 from ..codegen._emit import program
 from ..codegen._generate import plan
 from ..codegen._target import Target
 from ..tuning._choose import revision
 from . import arrays
+from .arrays import locate
 from .binding import bind
 from .options import Named
 from .runner import Arrays, DeviceRunner, ReferenceRunner, Runner
 
-_LABELS = {"src": "the first array", "weights": "the weights"}
+MAX_RUNNERS = 256
+_TUNED = (conv.Forward, conv.BackwardData)
+_PLAIN_OUTS = (type(None), Array, np.ndarray)
 _capture: ContextVar[tuple[Target, list[str]] | None] = ContextVar("capture", default=None)
+_shortcuts = Shortcuts(capacity=1024)
 
 
 def call(operation: Operation, named: Named, out: Any, device: Any, example: Any) -> Any:
     """One function call. Its results are of the same kind as `example`."""
-    inputs, outs = take(named), arrays.writable(out)
-    if capture := _capture.get():
+    capture = _capture.get()
+    context = (
+        operation,
+        device.queue if type(device) is Device else device,
+        revision() if isinstance(operation, _TUNED) else None,
+        capture is None,
+        type(example),
+        *named,
+    )
+    if (result := _shortcuts.run(context, named.values(), out)) is not None:
+        programs.counts["hits"] += 1
+        return result
+    inputs, outs = take(named, operation.names), arrays.writable(out)
+    if capture:
         capture[1].append(_source(operation, inputs, outs, capture[0]))
         return out
     runner = runner_for(operation, locate(device, (*inputs.values(), *outs)))
-    return finish(runner, inputs, outs, out, example)
+    result = finish(runner, inputs, outs, out, example)
+    remember(_shortcuts, context, runner, named, inputs, out, example)
+    return result
 
 
-def take(named: Named) -> Arrays:
+def take(named: Named, names: Mapping[str, str] | None = None) -> Arrays:
     """The first array is the source, whose type decides the arithmetic."""
-    inputs = {}
+    inputs: Arrays = {}
     for name, obj in named.items():
         convert = arrays.readable if inputs else arrays.source
-        inputs[name] = convert(_LABELS.get(name, name), obj)
+        inputs[name] = convert(label(name, names or {}), obj)
     return inputs
+
+
+def label(name: str, names: Mapping[str, str]) -> str:
+    return names.get(name, "an array in post_ops" if name.startswith("operand") else name)
 
 
 def finish(
@@ -49,35 +74,38 @@ def finish(
 ) -> Any:
     first = next(iter(inputs.values()))
     results = runner(inputs, outs, first if isinstance(first, Array) else None)
-    if outs:
-        return out
-    converted = tuple(arrays.like(example, result) for result in results)
+    converted = (out,) if outs else tuple(arrays.like(example, result) for result in results)
+    # Whoever reads a dpnp array waits elsewhere, which on the CPU device leaves a core idle.
+    made = results[0]
+    if isinstance(made, Array) and arrays.is_dpnp(converted[0]) and made.device._reads_host:
+        made._memory.stream.wait()
     return converted if len(converted) > 1 else converted[0]
 
 
-def locate(device: Any, data: Iterable[Any]) -> Device | None:
-    """The device that was asked for, else the one where the data lives. None is the reference."""
-    resident = next((array for array in data if isinstance(array, Array)), None)
-    if resident is None:
-        found = discovery.resolve(device)
-        return found and discovery.for_host_data(found)
-    home = discovery.own_device(resident._memory.stream)
-    if device is None:
-        return home
-    found = discovery.resolve(device)
-    # A filter names a device, not a context, so the data's own context will do.
-    same = found and isinstance(device, str) and found.queue.sycl_device == home.queue.sycl_device
-    return home if same else found
+def remember(
+    shortcuts: Shortcuts,
+    context: Hashable,
+    runner: Runner,
+    named: Named,
+    inputs: Arrays,
+    out: Any,
+    example: Any,
+) -> None:
+    """Adds a call that has just run, if its arrays went in and came out as they were."""
+    same_kind = type(example) is type(inputs["src"]) and type(out) in _PLAIN_OUTS
+    unconverted = same_kind and all(named[name] is inputs[name] for name in named)
+    if unconverted and (shortcut := runner.shortcut(inputs, out)):
+        shortcuts.add(context, inputs.values(), out, shortcut)
 
 
 def runner_for(operation: Operation, device: Device | None) -> Runner:
     if device is None:
         return ReferenceRunner(operation, None)
-    tables = revision() if isinstance(operation, conv.Forward | conv.BackwardData) else None
-    return _runner(operation, device, device.target, device._takes_spirv, tables)
+    tables = revision() if isinstance(operation, _TUNED) else None
+    return _runner(operation, device, device.target, device.queue, device._takes_spirv, tables)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=MAX_RUNNERS)
 def _runner(operation: Operation, device: Device, target: Target, *_settings: Hashable) -> Runner:
     return DeviceRunner(operation, None, device, target)
 

@@ -1,13 +1,14 @@
 """The primitive objects. Each takes the keywords of its function, which documents them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from .._problems.quant import Quant
-from .._problems.tensor import Tensor
+from .._problems.tensor import Spec, Tensor
 from .._runtime.array import AnyArray, geometry
 from ..post import PostOp
-from . import dispatch, options
+from . import arrays, dispatch, options
 from .options import Named
 from .primitive import Primitive, Weighted
 
@@ -25,11 +26,10 @@ class Convolution(Weighted):
     ) -> None:  # fmt: skip
         keywords: Named = {
             "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
-            "algorithm": algorithm, "post_ops": post_ops, "dtype": dtype, "layout": layout,
+            "algorithm": algorithm, "dtype": dtype, "layout": layout,
         }  # fmt: skip
-        operation, operands = options.conv_forward(transposed=False, **keywords)
-        weights = options.weights(w, bias, quant)
-        self._create(src, operation, operands, weights, keywords | {"quant": quant}, out, device)
+        parse = partial(options.conv_forward, transposed=False, src_name="src")
+        self._create(src, parse, keywords, post_ops, out, device, (w, bias, quant))
 
 
 class ConvolutionTranspose(Weighted):
@@ -45,12 +45,10 @@ class ConvolutionTranspose(Weighted):
     ) -> None:  # fmt: skip
         keywords: Named = {
             "stride": stride, "padding": padding, "output_padding": output_padding,
-            "dilation": dilation, "groups": groups, "post_ops": post_ops, "dtype": dtype,
-            "layout": layout,
+            "dilation": dilation, "groups": groups, "dtype": dtype, "layout": layout,
         }  # fmt: skip
-        operation, operands = options.conv_forward(transposed=True, **keywords)
-        weights = options.weights(w, bias, quant)
-        self._create(src, operation, operands, weights, keywords | {"quant": quant}, out, device)
+        parse = partial(options.conv_forward, transposed=True, src_name="src")
+        self._create(src, parse, keywords, post_ops, out, device, (w, bias, quant))
 
 
 class Pooling(Primitive):
@@ -67,11 +65,10 @@ class Pooling(Primitive):
         keywords: Named = {
             "kind": kind, "kernel": kernel, "stride": stride, "padding": padding,
             "dilation": dilation, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad,
-            "return_indices": return_indices, "post_ops": post_ops, "dtype": dtype,
-            "layout": layout,
+            "return_indices": return_indices, "dtype": dtype, "layout": layout,
         }  # fmt: skip
-        operation, operands = options.pool_forward(**keywords)
-        self._create(src, operation, operands, {}, keywords, out, device)
+        parse = partial(options.pool_forward, src_name="src")
+        self._create(src, parse, keywords, post_ops, out, device)
 
     def _require_like_example(self, src: AnyArray | Tensor) -> None:
         super()._require_like_example(src)
@@ -87,12 +84,15 @@ class _Product(Weighted):
     def _multiply(
         self, named: Named, b: Any, operands: tuple[Any, ...], out: Any, example: Any
     ) -> Any:
-        """A call that brings its own `b` has nothing packed for it, and runs as a function does."""
+        """A call that brings its own `b` has nothing packed for it, and runs as a function."""
         runner = self._runner
-        if b is not None:
-            named |= {**runner.constants, "weights": b}
-            runner = dispatch.runner_for(self._operation, self._device)
-        return self._call(runner, named, operands, out, example)
+        if b is None:
+            return self._call(runner, named, operands, out, example)
+        src = named["src"] = arrays.source("a", named["src"])
+        self._require_like_example(src)
+        named |= {**runner.constants, "weights": b, **self._named_operands(operands)}
+        out = self._out if out is None else out
+        return dispatch.call(self._operation, named, out, self._device or "reference", example)
 
 
 class Matmul(_Product):
@@ -104,13 +104,12 @@ class Matmul(_Product):
         self, a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
         post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
     ) -> None:  # fmt: skip
-        keywords: Named = {"post_ops": post_ops, "dtype": dtype}
-        operation, operands = options.matmul(**keywords)
-        weights = options.weights(b, bias, quant)
-        self._create(a, operation, operands, weights, keywords | {"quant": quant}, out, device)
+        self._create(a, options.matmul, {"dtype": dtype}, post_ops, out, device, (b, bias, quant))
 
     def __call__(self, src: Any, *operands: Any, out: Any = None, b: Any = None) -> Any:
         """With `b`, this one call multiplies by that."""
+        if b is None:
+            return super().__call__(src, *operands, out=out)
         return self._multiply({"src": src}, b, operands, out, src)
 
 
@@ -124,14 +123,12 @@ class Brgemm(_Product):
         a_offsets: Any = None, b_offsets: Any = None, quant: Quant | None = None,
         post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
     ) -> None:  # fmt: skip
-        keywords: Named = {"post_ops": post_ops, "dtype": dtype, "alpha": alpha, "beta": beta}
-        operation, operands = options.brgemm(**keywords)
         a, b = options.matrices("a", a)[0], options.matrices("b", b)[0]
         self._offsets = options.batch_offsets(a, b, a_offsets, b_offsets)
-        keywords["a_offsets"] = self._offsets.get("src_offsets")
-        keywords["b_offsets"] = self._offsets.get("weights_offsets")
-        weights = options.weights(b, bias, quant)
-        self._create(a, operation, operands, weights, keywords | {"quant": quant}, out, device)
+        keywords = {"dtype": dtype, "alpha": alpha, "beta": beta}
+        self._create(a, options.brgemm, keywords, post_ops, out, device, (b, bias, quant))
+        self._keywords["a_offsets"] = self._offsets.get("src_offsets")
+        self._keywords["b_offsets"] = self._offsets.get("weights_offsets")
 
     def _geometries(self, src: Tensor) -> dict[str, Tensor]:
         offsets = {name: geometry(picks) for name, picks in self._offsets.items()}
@@ -142,11 +139,20 @@ class Brgemm(_Product):
         b_offsets: Any = None,
     ) -> Any:  # fmt: skip
         """`b` and the offsets, when given, stand in for the primitive's own in this one call."""
-        (a, example), b = options.matrices("a", src), options.matrices("b", b)[0]
+        a, example = options.matrices("a", src)
+        b = None if b is None else options.matrices("b", b)[0]
         offsets = options.batch_offsets(
             a,
             self._runner.constants["weights"] if b is None else b,
             self._keywords["a_offsets"] if a_offsets is None else a_offsets,
             self._keywords["b_offsets"] if b_offsets is None else b_offsets,
         )
+        if a is src and b is None and not offsets:
+            return super().__call__(src, *operands, out=out)
         return self._multiply({"src": a} | offsets, b, operands, out, example)
+
+    def result_spec(self, src: Any = None) -> Spec:
+        return super().result_spec(None if src is None else options.matrices("a", src)[0])
+
+    def set_weights(self, w: Any, bias: Any = None) -> None:
+        super().set_weights(options.matrices("b", w)[0], bias)

@@ -1,10 +1,13 @@
 """From a call's keywords to an operation, and to the arrays that those keywords bring along."""
 
-from typing import Any
+import functools
+import reprlib
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._problems import arguments, conv, gemm, pool
+from .._problems import arguments, conv, gemm, pool, types
 from .._problems.epilogue import PREVIOUS, Step
 from .._problems.quant import Quant
 from .._problems.result import Result
@@ -16,12 +19,33 @@ from ..post import PostOp
 from . import arrays
 
 Named = dict[str, Any]
+_Parser = TypeVar("_Parser", bound=Callable[..., Any])
+_PLAIN = {int, bool, float, str, type, type(None), *(type(dtype) for dtype in types.READABLE)}
+
+
+def _remembered(parse: _Parser) -> _Parser:
+    """Checks the same keywords only once, where equal ones cannot differ in their validity."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(parse)
+
+    def parser(steps: tuple[Step, ...], **keywords: Any) -> Any:
+        for value in keywords.values():
+            if type(value) not in _PLAIN and not _holds_ints(value):
+                return parse(steps, **keywords)
+        return cached(steps, **keywords)
+
+    return cast(_Parser, parser)
+
+
+def _holds_ints(value: Any) -> bool:
+    return type(value) is tuple and {int}.issuperset(map(type, value))
 
 
 def post_op_steps(post_ops: Any) -> tuple[tuple[Step, ...], Named]:
     """The steps, and their arrays in order as "operand0", "operand1" and so on."""
-    if not isinstance(post_ops, list | tuple):
+    if not isinstance(post_ops, (list, tuple)):
         raise TypeError(f"post_ops must be a list of post-ops from dnnlpy.post, not {post_ops!r}")
+    if not post_ops:
+        return (), {}
     if len(post_ops) > arguments.MAX_POST_OPS:
         raise ValueError(f"{len(post_ops)} post_ops are over the limit of {arguments.MAX_POST_OPS}")
     steps = []
@@ -38,10 +62,12 @@ def post_op_steps(post_ops: Any) -> tuple[tuple[Step, ...], Named]:
 
 def weights(w: Any, bias: Any, quant: Any) -> Named:
     """The arrays that belong to a layer, not to a call of it."""
-    if not isinstance(quant, Quant | None):
-        raise TypeError(f"quant must be a dnnlpy.Quant or None, not {quant!r}")
     named = {"weights": w} if bias is None else {"weights": w, "bias": bias}
-    return named | quant._arrays if quant else named
+    if quant is None:
+        return named
+    if not isinstance(quant, Quant):
+        raise TypeError(f"quant must be a dnnlpy.Quant or None, not {quant!r}")
+    return named | quant._arrays
 
 
 def convolution(
@@ -60,12 +86,12 @@ def convolution(
     return window, arguments.integer("groups", groups, 1), transposed, Result.parse(dtype, layout)
 
 
+@_remembered
 def conv_forward(
-    post_ops: Any, algorithm: Any = "direct", **layer: Any
-) -> tuple[conv.Forward, Named]:
-    steps, operands = post_op_steps(post_ops)
+    steps: tuple[Step, ...], algorithm: Any = "direct", src_name: str = "x", **layer: Any
+) -> conv.Forward:
     algorithm = arguments.choice("algorithm", algorithm, conv.ALGORITHMS)
-    return conv.Forward(*convolution(**layer), steps, algorithm), operands
+    return conv.Forward(*convolution(**layer), steps, algorithm, src_name)
 
 
 def pooling(
@@ -91,32 +117,35 @@ def pooling(
     )
 
 
+@_remembered
 def pool_forward(
-    post_ops: Any, return_indices: Any = False, **layer: Any
-) -> tuple[pool.Forward, Named]:
-    steps, operands = post_op_steps(post_ops)
+    steps: tuple[Step, ...], return_indices: Any = False, src_name: str = "x", **layer: Any
+) -> pool.Forward:
     indices = arguments.flag("return_indices", return_indices)
-    operation = pool.Forward(*pooling(**layer), steps, indices)
+    operation = pool.Forward(*pooling(**layer), steps, indices, src_name)
     if indices and operation.kind != "max":
         raise ValueError("return_indices is for max pooling; an average has no index")
-    return operation, operands
+    return operation
 
 
-def matmul(post_ops: Any, dtype: Any) -> tuple[gemm.Matmul, Named]:
-    steps, operands = post_op_steps(post_ops)
-    return gemm.Matmul(Result.parse(dtype), steps), operands
+@_remembered
+def matmul(steps: tuple[Step, ...], dtype: Any) -> gemm.Matmul:
+    return gemm.Matmul(Result.parse(dtype), steps)
 
 
-def brgemm(post_ops: Any, dtype: Any, alpha: Any, beta: Any) -> tuple[gemm.Brgemm, Named]:
-    steps, operands = post_op_steps(post_ops)
+@_remembered
+def brgemm(steps: tuple[Step, ...], dtype: Any, alpha: Any, beta: Any) -> gemm.Brgemm:
     factors = arguments.real("alpha", alpha), arguments.real("beta", beta)
-    return gemm.Brgemm(Result.parse(dtype), steps, *factors), operands
+    return gemm.Brgemm(Result.parse(dtype), steps, *factors)
 
 
 def matrices(name: str, batch: Any) -> tuple[Any, Any]:
     """A batch as one 3D array, and the object whose kind a result is to take."""
-    if not isinstance(batch, list | tuple) or not batch or isinstance(batch[0], list | tuple):
+    if type(batch) in (np.ndarray, Array, Spec):
         return batch, batch
+    if not isinstance(batch, list | tuple) or not batch or isinstance(batch[0], list | tuple):
+        # Offsets are checked against this array, so it must be the one that the kernel gets.
+        return (arrays.source if name == "a" else arrays.readable)(name, batch), batch
     views = [arrays.view(f"{name}[{i}]", matrix) for i, matrix in enumerate(batch)]
     first = views[0]
     for i, matrix in enumerate(views):
@@ -134,16 +163,18 @@ def offsets(name: str, picks: Any, count: int) -> Any:
     """A private copy of an index list, checked, since a kernel follows it blindly."""
     indices = np.array(arrays.view(name, picks))
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-        raise TypeError(f"{name} must be a list of integers, not {picks!r}")
+        raise TypeError(f"{name} must be a list of integers, not {reprlib.repr(picks)}")
     if indices.size and not 0 <= indices.min() <= indices.max() < count:
-        raise ValueError(f"{name} is {picks!r}; each must be at least 0 and below {count}")
+        wrong = indices[(indices < 0) | (indices >= count)][0]
+        raise ValueError(f"{name} holds {wrong}; each must be at least 0 and below {count}")
     return indices.astype(np.int64)
 
 
 def batch_offsets(a: Any, b: Any, a_offsets: Any, b_offsets: Any) -> Named:
+    """`a` and `b` come from `matrices`."""
     named = {}
-    for role, name, batch, picks in (("src", "a", a, a_offsets), ("weights", "b", b, b_offsets)):
-        if picks is not None:
-            shape = (batch if isinstance(batch, Spec) else arrays.view(name, batch)).shape
-            named[f"{role}_offsets"] = offsets(f"{name}_offsets", picks, shape[0] if shape else 0)
+    if a_offsets is not None:
+        named["src_offsets"] = offsets("a_offsets", a_offsets, a.shape[0] if a.shape else 0)
+    if b_offsets is not None:
+        named["weights_offsets"] = offsets("b_offsets", b_offsets, b.shape[0] if b.shape else 0)
     return named

@@ -1,6 +1,8 @@
 """What all primitive objects share: their own weights, their calls, and their pickles."""
 
+import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,13 @@ from .._problems import types
 from .._problems.problem import Conv, Operation
 from .._problems.tensor import Spec, Tensor, dense
 from .._runtime import array as usm
+from .._runtime import discovery
 from .._runtime.array import AnyArray, geometry
 from ..codegen._emit import program
 from ..post import PostOp
 from ..tuning import ConvKey
 from ..tuning._choose import key_of
-from . import arrays, dispatch
+from . import arrays, dispatch, options
 from .options import Named
 from .runner import DeviceRunner, ReferenceRunner, Runner
 
@@ -27,35 +30,51 @@ class Primitive:
     def _create(
         self,
         src: Any,
-        operation: Operation,
-        operands: Named,
-        weights: Named,
+        parse: Callable[..., Operation],
         keywords: Named,
+        post_ops: Any,
         out: Any,
         device: Any,
+        layer: tuple[Any, Any, Any] | None = None,
     ) -> None:
-        """`keywords` are those that would make the same primitive again."""
-        taken = None if isinstance(src, Spec) else arrays.source("src", src)
+        """`parse` takes the `keywords`. `layer` holds the weights, the bias and the `Quant`."""
+        if (outs := arrays.writable(out)) and keywords["dtype"] is None:
+            types.require("out", outs[0].dtype, types.RESULTS)
+            keywords["dtype"] = outs[0].dtype
+        steps, self._operands = options.post_op_steps(post_ops)
+        self._operation = parse(steps, **keywords)
+        self._own_operands, self._out = tuple(self._operands.values()), out
+        self._keywords = copy.deepcopy(keywords) | {"post_ops": tuple(post_ops)}  # for pickles
+        weights = options.weights(*layer) if layer else {}
+        if layer:
+            self._keywords["quant"] = layer[2]
+        taken = None if isinstance(src, Spec) else arrays.source(self._label("src"), src)
         self._example = dense(src) if taken is None else geometry(taken)
-        self._operands, self._out = operands, out
-        self._keywords = keywords | {"post_ops": tuple(keywords["post_ops"])}
-        given = {name: arrays.readable(name, obj) for name, obj in (weights | operands).items()}
-        self._device = dispatch.locate(device, (taken, *given.values()))
-        on_gpu = self._device and not self._device.queue.sycl_device.is_cpu
-        if not isinstance(device, str) and self._device and (on_gpu or device is not None):
-            device = self._device.filter
+        given = self._readable(weights | self._operands)
+        found = arrays.locate(device, (taken, *given.values(), *outs))
+        # Where the example's queue chose the device, later calls need not be ordered with it.
+        self._device = found and (discovery.own_device(found._stream) if device is None else found)
+        on_gpu = found and not found.queue.sycl_device.is_cpu
+        if not isinstance(device, str) and found and (on_gpu or device is not None):
+            device = found.filter
         self._device_name = device
-        self._operation = operation
         self._install({name: given[name] for name in weights}, None)
+
+    def _label(self, name: str) -> str:
+        return dispatch.label(name, self._operation.names)
+
+    def _readable(self, named: Named) -> dict[str, AnyArray]:
+        return {name: arrays.readable(self._label(name), obj) for name, obj in named.items()}
 
     def _install(self, weights: dict[str, AnyArray], previous: Runner | None) -> None:
         """Calls on other threads see either the old weights or the new, whole."""
-        copies = {name: np.array(array, order="C") for name, array in weights.items()}
         runner: Runner
         if self._device is None:
+            copies = {name: np.array(array, order="C") for name, array in weights.items()}
             runner = ReferenceRunner(self._operation, copies)
         else:
-            resident = {name: usm.upload(copy, self._device) for name, copy in copies.items()}
+            own = discovery.own_device(self._device._stream)
+            resident = {n: usm.upload(np.asarray(a, order="C"), own) for n, a in weights.items()}
             target = previous.target if previous else self._device.target
             schedule = getattr(previous, "schedule", None)
             runner = DeviceRunner(self._operation, resident, self._device, target, schedule)
@@ -64,25 +83,34 @@ class Primitive:
         self._runner = runner
 
     def _geometries(self, src: Tensor) -> dict[str, Tensor]:
-        operands = {n: geometry(arrays.readable(n, obj)) for n, obj in self._operands.items()}
+        operands = {name: geometry(array) for name, array in self._readable(self._operands).items()}
         return {"src": src, **operands}
 
     def __call__(self, src: Any, *operands: Any, out: Any = None) -> Any:
         """`operands`, when given, replace the arrays of the post-ops, in order."""
-        return self._call(self._runner, {"src": src}, operands, out, src)
+        runner, out = self._runner, self._out if out is None else out
+        result = runner.shortcuts.run(None, (src, *(operands or self._own_operands)), out)
+        return self._call(runner, {"src": src}, operands, out, src) if result is None else result
 
     def _call(
         self, runner: Runner, named: Named, operands: tuple[Any, ...], out: Any, example: Any
     ) -> Any:
+        is_plain = len(named) == 1
+        named = named | self._named_operands(operands)
+        inputs = dispatch.take(named, self._operation.names)
+        self._require_like_example(inputs["src"])
+        out = self._out if out is None else out
+        result = dispatch.finish(runner, inputs, arrays.writable(out), out, example)
+        if is_plain:
+            dispatch.remember(runner.shortcuts, None, runner, named, inputs, out, example)
+        return result
+
+    def _named_operands(self, operands: tuple[Any, ...]) -> Named:
         if operands and len(operands) != len(self._operands):
             raise TypeError(
                 f"{len(operands)} operands were given, but the post-ops take {len(self._operands)}"
             )
-        named.update(zip(self._operands, operands, strict=True) if operands else self._operands)
-        inputs = dispatch.take(named)
-        self._require_like_example(inputs["src"])
-        out = self._out if out is None else out
-        return dispatch.finish(runner, inputs, arrays.writable(out), out, example)
+        return dict(zip(self._operands, operands, strict=True)) if operands else self._operands
 
     def _require_like_example(self, src: AnyArray | Tensor) -> None:
         if src.dtype != self._example.dtype:
@@ -127,9 +155,9 @@ class Primitive:
         return key_of(binding.problem, binding.tensors, self._runner.target)
 
     def __repr__(self) -> str:
-        result = self.result_spec()
-        shapes = f"{self._example.dtype}{list(self._example.shape)} -> {result.dtype}{list(result.shape)}"
-        facts = [shapes, f"path={self.path}"] + [f"key='{self.key}'"] * (self.key is not None)
+        ends = (f"{end.dtype}{list(end.shape)}" for end in (self._example, self.result_spec()))
+        facts = [" -> ".join(ends), f"path={self.path}"]
+        facts += [] if self.key is None else [f"key='{self.key}'"]
         return f"<dnnlpy.{type(self).__name__} {' '.join(facts)}>"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,15 +182,27 @@ class Primitive:
 
 class Weighted(Primitive):
     def set_weights(self, w: Any, bias: Any = None) -> None:
-        """Copies and packs new weights of the same shape. Without `bias`, the present one stays."""
+        """Copies and packs new weights of the same shape. Without `bias`, the present one stays.
+
+        Nothing is built, unless a first bias or a type that the old one cannot hold calls for it.
+        """
         old = self._runner.constants
-        given = {"weights": w} if bias is None else {"weights": w, "bias": bias}
-        new = {name: arrays.readable(name, obj) for name, obj in given.items()}
+        new = self._readable(options.weights(w, bias, None))
         for name in new.keys() & old.keys():
-            if new[name].shape != old[name].shape:
-                raise ValueError(f"{name} must keep shape {old[name].shape}, not {new[name].shape}")
+            have, label = old[name], self._label(name)
+            if new[name].shape != have.shape:
+                raise ValueError(f"{label} has shape {new[name].shape}; it must keep {have.shape}")
+            if self._stands_in(have.dtype, new[name].dtype):
+                new[name] = np.asarray(new[name], have.dtype)
+        if self._example.dtype in types.BYTES and old["weights"].dtype in types.BYTES:
+            types.require(self._label("weights"), new["weights"].dtype, types.BYTES)
         same_type = new["weights"].dtype == old["weights"].dtype
         self._install(old | new, self._runner if same_type else None)
+
+    def _stands_in(self, old: types.DType, new: types.DType) -> bool:
+        """Whether values of the new type give the same results when they are kept in the old."""
+        summed = self._example_call.binding.problem.sum_type
+        return np.can_cast(new, old) or (old == summed and old in types.FLOATS)
 
 
 def _on_host(post_op: PostOp) -> PostOp:

@@ -3,7 +3,7 @@
 import abc
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,13 @@ from .._runtime import array as usm
 from .._runtime import programs
 from .._runtime.array import AnyArray, Array, geometry, pointer_of
 from .._runtime.discovery import Device
-from .._runtime.executable import Executable
+from .._runtime.executable import Executable, Shortcuts
 from ..codegen._arch import Arch
 from ..codegen._generate import plan
 from ..codegen._plan import Plan
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
-from .arrays import host_empty
+from .arrays import host_allocator, host_empty
 from .binding import Binding, bind
 
 Arrays = dict[str, AnyArray]
@@ -52,15 +52,16 @@ class Runner(abc.ABC):
         self.reused = constants is not None
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.RLock()
+        self.shortcuts = Shortcuts(_MAX_GEOMETRIES)  # of a primitive object's calls
 
     def __call__(self, inputs: Arrays, outs: tuple[AnyArray, ...], place: Any) -> list[AnyArray]:
         """Results go to `outs`, else to new arrays beside the `Array` `place`, else to the host."""
-        key = (*inputs, *[(a.shape, a.strides, a.dtype) for a in (*inputs.values(), *outs)])
+        key = _key(inputs, outs)
         if (call := self._calls.get(key)) is None:
             tensors = {name: geometry(array) for name, array in inputs.items()}
             call = self.prepare(tensors, [geometry(out) for out in outs])
             if PREVIOUS in call.binding.tensors and not outs:
-                raise ValueError("a `sum` post-op or a beta other than 0 reads `out`, so needs one")
+                raise ValueError("out is None, but a `sum` post-op or a beta other than 0 reads it")
             with self._lock:
                 if len(self._calls) >= _MAX_GEOMETRIES:
                     del self._calls[next(iter(self._calls))]
@@ -74,6 +75,10 @@ class Runner(abc.ABC):
             if distance in distances and not (same_view and distance == 0):
                 return self(inputs | {name: _snapshot(inputs[name])}, outs, place)
         return self._run(call, inputs, outs, place)
+
+    def shortcut(self, inputs: Arrays, out: AnyArray | None) -> Any:
+        """For repeating a call that has just run, where only its addresses will need a look."""
+        return None
 
     def bind(self, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
         constants = {name: geometry(array) for name, array in self.constants.items()}
@@ -157,8 +162,7 @@ class DeviceRunner(Runner):
             self._packed = self._pack(made) if self._packed is None else self._packed
         else:
             launches, scratch = made.prepare + launches, {**made.packed, **scratch}
-        fixed = _pointers(self.constants | (self._packed or {}))
-        arguments = [*names, *binding.results, PREVIOUS]
+        fixed, arguments = self.constants | (self._packed or {}), [*names, *binding.results]
         return made, Executable(self.device, self.target, launches, arguments, fixed, scratch)
 
     def _pack(self, made: Plan) -> dict[str, Array]:
@@ -166,42 +170,58 @@ class DeviceRunner(Runner):
             n: usm.allocate(Spec(size, np.uint8), self.device) for n, size in made.packed.items()
         }
         if made.prepare:
-            fixed = _pointers(self.constants | packed)
+            fixed = self.constants | packed
             Executable(self.device, self.target, made.prepare, (), fixed, made.scratch).run([])
         return packed
 
     def _run(
         self, call: Call, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
     ) -> list[AnyArray]:
-        touches_host = not outs and place is None
-        lent_to = [] if self.device._users_queue is None else [self.device._users_queue]
-        for array in (*inputs.values(), *outs):
-            if not isinstance(array, Array):
-                touches_host = True
-            elif array._memory.stream is not self.device._stream:
-                raise ValueError(
-                    f"an array on {array.device} belongs to another SYCL device or context than "
-                    f"the call, on {self.device}; move it with dnnlpy.asarray(array, device=queue)"
-                )
-            elif array._memory.lent and array._memory.queue not in lent_to:
-                lent_to.append(array._memory.queue)
+        given = (*inputs.values(), *outs)
+        queues, touches_host = self._lent_to(given), _touches_host(given)
         if touches_host and not self._reads_host:
             return self._staged(inputs, outs, place)
-        results = list(outs or (self._allocate(s, place) for s in call.binding.results.values()))
+        results = list(outs or (_allocator(s, place)() for s in call.binding.results.values()))
         if call.executable and call.plan:
-            pointers = [pointer_of(array) for array in (*inputs.values(), *results)]
-            pointers.append(pointers[len(inputs)])
             verbose, start = programs.is_verbose(), time.perf_counter()
-            call.executable.run(pointers, lent_to, wait=touches_host or verbose)
+            with self.device._stream.fenced(queues, finishes=touches_host or verbose):
+                call.executable.run([*inputs.values(), *results], wait=touches_host or verbose)
             if verbose:
                 elapsed = (time.perf_counter() - start) * 1e3
                 programs.report(f"ran {call.plan.path} to {results[0].shape} in {elapsed:.3f} ms")
         return results
 
-    def _allocate(self, spec: Spec, place: Array | None) -> AnyArray:
-        if place is None:
-            return host_empty(spec)
-        return usm.allocate_beside(spec, place)
+    def shortcut(self, inputs: Arrays, out: AnyArray | None) -> Any:
+        outs = () if out is None else (out,)
+        call, given = self._calls.get(_key(inputs, outs)), (*inputs.values(), *outs)
+        if not (call and call.executable) or len(call.binding.results) > 1:
+            return None
+        touches_host = _touches_host(given)
+        if self._lent_to(given) or (touches_host and not self._reads_host) or programs.is_verbose():
+            return None
+        hazards = [
+            (list(inputs).index(name), distances.start, distances.stop, same_view)
+            for _, name, distances, same_view in call.hazards
+        ]
+        place = given[0] if isinstance(given[0], Array) else None
+        allocate = None if outs else _allocator(call.binding.results["dst"], place)
+        return call.executable.shortcut(hazards, allocate, touches_host)
+
+    def _lent_to(self, arrays: tuple[AnyArray, ...]) -> list[Any]:
+        """The queues on which others may have work for these arrays, or may look for ours."""
+        stream = self.device._stream
+        queues = [] if self.device._users_queue is None else [self.device._users_queue]
+        for array in arrays:
+            if not isinstance(array, Array):
+                continue
+            if array._memory.stream is not stream:
+                raise ValueError(
+                    f"an array on {array.device} belongs to another SYCL device or context than "
+                    f"the call, on {self.device}; move it with dnnlpy.asarray(array, device=queue)"
+                )
+            if array._memory.lent and (queue := stream.queue_of(array._memory)) not in queues:
+                queues.append(queue)
+        return queues
 
     def _staged(
         self, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
@@ -220,8 +240,16 @@ class DeviceRunner(Runner):
         return list(outs or (results if place else _on_host(results)))
 
 
-def _pointers(arrays: Mapping[str, AnyArray]) -> dict[str, int]:
-    return {name: pointer_of(array) for name, array in arrays.items()}
+def _key(inputs: Arrays, outs: tuple[AnyArray, ...]) -> tuple[Any, ...]:
+    return (*inputs, *[(a.shape, a.strides, a.dtype) for a in (*inputs.values(), *outs)])
+
+
+def _touches_host(arrays: tuple[AnyArray, ...]) -> bool:
+    return any(type(array) is not Array for array in arrays)
+
+
+def _allocator(spec: Spec, place: Array | None) -> Callable[[], AnyArray]:
+    return host_allocator(spec) if place is None else usm.allocator_beside(spec, place)
 
 
 def _on_host(arrays: Any) -> tuple[AnyArray, ...]:

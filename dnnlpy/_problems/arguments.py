@@ -3,13 +3,14 @@
 import math
 import numbers
 import operator
+import reprlib
 from typing import Any
 
 import numpy as np
 
 MAX_TAPS = 2**28
 MAX_DILATION = 2**31
-MAX_PADDING = 2**40
+MAX_PADDING = 2**40  # and the most that a dilated kernel may span
 MAX_POST_OPS = 32
 MAX_ZERO_POINT = 2**14  # so that a byte less its zero point fits 16 bits
 
@@ -26,7 +27,7 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
     except TypeError:
         number = None
     if number is None or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
+        raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}")
     if number < low:
         raise ValueError(f"{name} must be at least {low}, not {number}")
     if number > high:
@@ -48,20 +49,25 @@ def shape(name: str, value: Any) -> tuple[int, ...]:
 def real(name: str, value: Any) -> float:
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a real number, not {value!r}")
-    if math.isnan(value):
+    if not isinstance(value, float | int | numbers.Real):  # the last is slow to test
+        raise TypeError(f"{name} must be a real number, not {reprlib.repr(value)}")
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is {reprlib.repr(value)}, which no float holds") from None
+    if math.isnan(number):
         raise ValueError(f"{name} must be a number, not nan")
-    return float(value)
+    return number
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
+        raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
 
 
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, not {reprlib.repr(value)}")
     return value

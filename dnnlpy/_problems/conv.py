@@ -56,13 +56,19 @@ class _Layer:
 class Forward(_Layer):
     post_ops: tuple[Step, ...]
     algorithm: str
+    src_name: str = "x"
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": self.src_name, "weights": "w"}
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         src, weights = inputs["src"], inputs["weights"]
-        axes, shape = self.geometry(src.shape, weights.shape, ("x", "w"))
+        names = self.src_name, "w"
+        axes, shape = self.geometry(src.shape, weights.shape, names)
         if "bias" in inputs:
             require_shape("bias", inputs["bias"].shape, shape[1:2])
-        summed = types.sum_type(src.dtype, weights.dtype, ("x", "w"))
+        summed = types.sum_type(src.dtype, weights.dtype, names)
         dtype = self.result.type(inputs, types.default_result(src.dtype, summed, "scale" in inputs))
         epilogue = fuse(inputs, self.post_ops, summed, dtype)
         algorithm = self.algorithm
@@ -88,6 +94,10 @@ class Forward(_Layer):
 class BackwardData(_Layer):
     src_shape: tuple[int, ...]
 
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": "grad_y", "weights": "w"}
+
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         grad, weights = inputs["src"], inputs["weights"]
         axes, shape = self.geometry(self.src_shape, weights.shape, ("src_shape", "w"))
@@ -108,6 +118,10 @@ class BackwardData(_Layer):
 @dataclass(frozen=True)
 class BackwardWeights(_Layer):
     weight_shape: tuple[int, ...]
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"grad": "x", "src": "grad_y"} if self.transposed else {"src": "x", "grad": "grad_y"}
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         # The adjoint of a transposed layer has the same weights, with x and grad_y in each

@@ -18,6 +18,10 @@ class _Product:
     result: Result
     post_ops: tuple[Step, ...]
 
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": "a", "weights": "b"}
+
     def arithmetic(
         self, inputs: Mapping[str, Tensor], first: tuple[Step, ...] = ()
     ) -> tuple[DType, Epilogue]:

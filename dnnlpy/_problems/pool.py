@@ -37,11 +37,16 @@ class _Layer:
 class Forward(_Layer):
     post_ops: tuple[Step, ...]
     return_indices: bool
+    src_name: str = "x"
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": self.src_name}
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         src = inputs["src"]
-        axes, shape = self.geometry(src.shape, "x")
-        types.require("x", src.dtype, types.RESULTS)
+        axes, shape = self.geometry(src.shape, self.src_name)
+        types.require(self.src_name, src.dtype, types.RESULTS)
         summed, dtype = self.sum_type(src.dtype), self.result.type(inputs, src.dtype)
         pooled = {S32: F32, S64: F64}.get(summed, summed) if self.kind == "avg" else summed
         epilogue = fuse(inputs, self.post_ops, pooled, dtype)
@@ -58,6 +63,10 @@ class Forward(_Layer):
 @dataclass(frozen=True)
 class Backward(_Layer):
     src_shape: tuple[int, ...]
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": "grad_y"}
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         grad = inputs["src"]

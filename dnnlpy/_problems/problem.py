@@ -123,5 +123,9 @@ class Description:
 class Operation(Protocol):
     """A call's options, checked and hashable."""
 
+    @property
+    def names(self) -> Mapping[str, str]:
+        """What the caller calls those of the inputs that it knows by other names."""
+
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         """Checks the arrays against the options and each other."""

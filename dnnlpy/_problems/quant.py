@@ -1,5 +1,6 @@
 """Scales and zero points."""
 
+import reprlib
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -55,20 +56,26 @@ def _is(value: Any, scalar: int) -> bool:
 
 
 def _checked(name: str, value: Any) -> NDArray[Any]:
-    values = np.asarray(value)
+    try:
+        values = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
     if not np.can_cast(values.dtype, np.float64):
-        raise TypeError(f"{name} must hold real numbers, not {value!r}")
+        raise TypeError(f"{name} must hold real numbers, not {reprlib.repr(value)}")
     values = values.astype(np.float64)
     if values.ndim > 1 or (name == "src_scale" and values.size != 1):
         allowed = "a scalar" if name == "src_scale" else "a scalar or one value for each channel"
         raise ValueError(f"{name} has shape {values.shape}; it must be {allowed}")
     if name.endswith("scale"):
-        if not np.isfinite(values).all() or (name == "dst_scale" and not values.all()):
-            raise ValueError(f"{name} is {value!r}; scales must be finite, and dst_scale not 0")
+        finite = (np.abs(values) <= np.finfo(np.float32).max).all()
+        if not finite or (name == "dst_scale" and not values.astype(np.float32).all()):
+            raise ValueError(
+                f"{name} is {values}; in float32 scales must be finite, and dst_scale not 0"
+            )
     else:
         limit = 2**31 - 1 if name == "dst_zero_point" else MAX_ZERO_POINT
         if not ((values == np.rint(values)) & (np.abs(values) <= limit)).all():
-            raise ValueError(f"{name} is {value!r}; it must hold integers within ±{limit}")
+            raise ValueError(f"{name} is {values}; it must hold integers within ±{limit}")
         values = values.astype(np.int32)
     values.flags.writeable = False
     return values

@@ -26,7 +26,8 @@ READABLE = (*RESULTS, S64)  # what a kernel can load
 
 def require(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
     if dtype not in allowed:
-        raise TypeError(f"{name} has type {dtype}; it must be {', '.join(map(str, allowed))}")
+        listed = ", ".join(map(str, allowed))
+        raise TypeError(f"{name} has type {dtype}; it must be one of {listed}")
 
 
 def parse(dtype: Any, allowed: tuple[DType, ...] = RESULTS) -> DType:
@@ -35,7 +36,7 @@ def parse(dtype: Any, allowed: tuple[DType, ...] = RESULTS) -> DType:
         dtype = str(dtype).removeprefix("torch.")
     try:
         parsed: DType = np.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise TypeError(f"dtype={dtype!r} does not name an element type") from None
     require("dtype", parsed, allowed)
     return parsed

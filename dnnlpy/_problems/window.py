@@ -77,6 +77,11 @@ class Window(NamedTuple):
         axes = []
         for i, extent in enumerate(extents):
             axis = Axis(extent, 0, kernels[i], strides[i], dilations[i], 0, 0)
+            if axis.span > MAX_PADDING:
+                raise ValueError(
+                    f"kernel {axis.kernel} with dilation {axis.dilation} spans {axis.span} "
+                    f"elements, over the limit of {MAX_PADDING}"
+                )
             if transposed:
                 axis = _spread(axis, paddings[i], extras[i])
             else:

@@ -1,17 +1,25 @@
 """Arrays in unified shared memory, and their traffic with the host."""
 
 import math
+import sys
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._problems import arguments
 from .._problems.tensor import Spec, Tensor, dense_strides, tensor_of
 from .._problems.types import DType
 from . import discovery, dlpack, loader
 from .discovery import Device
-from .stream import Memory, stream_of
+from .stream import stream_of
+
+if TYPE_CHECKING:
+    from ._native import Memory
+
+_Geometry = tuple[tuple[int, ...], tuple[int, ...], DType]  # shape, strides in bytes, type
 
 USM_TYPES = ("device", "shared", "host")
 
@@ -19,9 +27,10 @@ USM_TYPES = ("device", "shared", "host")
 class Array:
     """An array on a SYCL device, from `asarray`, `empty` or a primitive. Strides count bytes."""
 
+    __module__ = "dnnlpy"
     __slots__ = ("__weakref__", "_geometry", "_memory", "_pointer", "_writable")
-    _geometry: tuple[tuple[int, ...], tuple[int, ...], DType]
-    _memory: Memory
+    _geometry: _Geometry
+    _memory: "Memory"
     _pointer: int
     _writable: bool
 
@@ -58,23 +67,39 @@ class Array:
 
     @property
     def device(self) -> Device:
-        memory = self._memory
-        own = memory.queue == memory.stream.public_queue
-        return discovery.own_device(memory.stream) if own else discovery.of_queue(memory.queue)
+        queue = self._memory.users_queue
+        if queue is None:
+            return discovery.own_device(self._memory.stream)
+        return discovery.of_queue(queue)
 
     @property
     def __sycl_usm_array_interface__(self) -> dict[str, Any]:
+        """Waits for queued work. Strides and the offset count elements."""
         self._lend()
-        return usm_interface(self)
+        view = _element_view(self)
+        low = view.span[0]
+        return _interface(self._pointer + low, _queue_of(self), not self._writable) | {
+            "offset": -low // self.dtype.itemsize,
+            "shape": self.shape,
+            "strides": view.strides,
+            "typestr": self.dtype.str,
+        }
+
+    @property
+    def __usm_ndarray__(self) -> Any:
+        """dpnp asks for this first. Through the interface it drops offsets and fails if empty."""
+        if "dpnp" not in sys.modules:
+            raise AttributeError("__usm_ndarray__ is for dpnp, which is not imported")
+        self._lend()
+        return usm_ndarray(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         """A copy on the host. With `copy=False` it is a view, where the host can read it."""
+        self._memory.stream.wait(self._memory)
         if copy is False:
             if not self._on_host():
                 raise ValueError(f"the host cannot read device memory on {self.device} in place")
-            self._lend()
             return np.asarray(_host_view(self, self._pointer, self), dtype, copy=False)
-        self._memory.stream.wait(self._memory)
         if self._on_host():
             return np.array(_host_view(self, self._pointer, self), dtype)
         low, high = geometry(self).span
@@ -83,7 +108,7 @@ class Array:
         return np.array(_host_view(self, raw.ctypes.data - low, raw), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (dlpack.CPU, 0) if self._memory.stream.facts.is_cpu else self._oneapi_device()
+        return (dlpack.CPU, 0) if self.device._reads_host else self._oneapi_device()
 
     def __dlpack__(
         self,
@@ -104,21 +129,25 @@ class Array:
             raise BufferError(f"an array on {self.device} cannot go to DLPack device {dl_device}")
         array = duplicate(self) if copy else self
         array._lend()
+        array._memory.stream.wait(array._memory)
         view = _host_view(array, array._pointer, array)
         return dlpack.export(view, self._oneapi_device(), max_version)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an Array's memory cannot be pickled; use numpy.asarray(array) for a copy")
 
     def __repr__(self) -> str:
         return f"<dnnlpy.Array {self.shape} {self.dtype} on {self.device.filter}>"
 
     def _on_host(self) -> bool:
-        return self._memory.usm_type != "device" or self._memory.stream.facts.is_cpu
+        return self._memory.usm_type != "device" or self.device._reads_host
 
     def _lend(self) -> None:
         self._memory.stream.wait()
         self._memory.lent = True
 
     def _oneapi_device(self) -> tuple[int, int]:
-        queue = self._memory.queue
+        queue = _queue_of(self)
         if queue.sycl_context != queue.sycl_device.sycl_platform.default_context:
             raise BufferError("DLPack can only describe USM of its platform's default context")
         return dlpack.ONEAPI, queue.sycl_device.get_device_id()
@@ -139,11 +168,12 @@ def allocate(spec: Spec, device: Device, usm_type: str = "device") -> Array:
     return _allocate_view(Tensor(spec.shape, dense_strides(spec), spec.dtype), device, usm_type)
 
 
-def allocate_beside(spec: Spec, other: Array) -> Array:
-    """On the same queue and in the same type of USM, and lent if the other is."""
-    memory = other._memory
-    device = discovery.of_queue(memory.queue) if memory.lent else other.device
-    return allocate(spec, device, memory.usm_type)
+def allocator_beside(spec: Spec, other: Array) -> Callable[[], Array]:
+    """Makes arrays on the other's queue and in its type of USM. It does not keep that alive."""
+    memory, size = other._memory, math.prod(spec.shape) * spec.dtype.itemsize
+    stream, usm_type, queue = memory.stream, memory.usm_type, memory.users_queue
+    laid_out = _in_bytes(Tensor(spec.shape, dense_strides(spec), spec.dtype))
+    return lambda: _array(*stream.allocate(size, usm_type, queue), laid_out)
 
 
 def upload(host: NDArray[Any], device: Device, usm_type: str = "device") -> Array:
@@ -192,34 +222,50 @@ def borrow(obj: Any) -> Array:
     dpctl = loader.dpctl()
     loader.require_unforked()
     interface = obj.__sycl_usm_array_interface__
-    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    shape, dtype = arguments.shape("shape", interface["shape"]), np.dtype(interface["typestr"])
     strides = interface.get("strides") or dense_strides(Spec(shape, np.uint8))
-    start, writable = interface[
-        "data"
-    ]  # unlike NumPy's, this flag is true where writing is allowed
-    known = obj if hasattr(obj, "usm_type") else dpctl.memory.as_usm_memory(obj)
-    usm_type = getattr(known, "usm_type", None) or known.get_usm_type()
-    queue = interface["syclobj"]
-    if not isinstance(queue, dpctl.SyclQueue):
-        queue = known.sycl_queue
-    memory = Memory(stream_of(queue), obj, usm_type, queue, lent=True)
+    view = Tensor(shape, tuple(arguments.integer("strides", s) for s in strides), dtype)
+    if len(view.strides) != len(shape) or dtype.hasobject or not dtype.itemsize:
+        raise ValueError(f"__sycl_usm_array_interface__ describes no array of numbers: {interface}")
+    (start, read_only), queue = interface["data"], interface["syclobj"]
+    if type(obj).__module__.startswith("dpnp"):
+        usm_type = obj.usm_type
+    else:  # dpctl checks that this is USM of that context
+        found = _dpctl_memory(start, queue, obj)
+        usm_type = found.get_usm_type()
+        queue = queue if isinstance(queue, dpctl.SyclQueue) else found.sycl_queue
+        read_only = read_only and not isinstance(obj, type(found))  # dpctl's flag means writable
+    low, high = view.span
+    memory = loader.native().Memory(stream_of(queue), obj, usm_type, high - low, queue)
     pointer = start + interface.get("offset", 0) * dtype.itemsize
-    return _array(memory, pointer, Tensor(shape, tuple(strides), dtype), bool(writable))
+    return _array(pointer, memory, _in_bytes(view), not read_only)
 
 
-def usm_interface(array: Array) -> dict[str, Any]:
-    """`__sycl_usm_array_interface__`, which counts strides and the offset in elements."""
+def usm_ndarray(array: Array) -> Any:
+    """dpnp's array on the same memory, which must be lent."""
     view = _element_view(array)
-    low = view.span[0]
-    return {
-        "version": 1,
-        "data": (array._pointer + low, array._writable),
-        "offset": -low // array.dtype.itemsize,
-        "shape": array.shape,
-        "strides": view.strides,
-        "typestr": array.dtype.str,
-        "syclobj": array._memory.queue,
-    }
+    low, high = view.span
+    buffer = _dpctl_memory(array._pointer + low, _queue_of(array), array, max(high - low, 1))
+    shared = sys.modules["dpnp"].tensor.usm_ndarray(
+        view.shape, view.dtype, view.strides, buffer, offset=-low // view.dtype.itemsize
+    )
+    if not array._writable:
+        shared.flags.writable = False
+    return shared
+
+
+def _queue_of(array: Array) -> Any:
+    return array._memory.stream.queue_of(array._memory)
+
+
+def _interface(pointer: int, queue: Any, read_only: bool = False) -> dict[str, Any]:
+    return {"version": 1, "data": (pointer, read_only), "syclobj": queue}
+
+
+def _dpctl_memory(pointer: int, queue: Any, owner: Any, size: int = 1) -> Any:
+    interface = _interface(pointer, queue) | {"shape": (size,), "typestr": "|u1"}
+    described = SimpleNamespace(__sycl_usm_array_interface__=interface, owner=owner)
+    return loader.dpctl().memory.as_usm_memory(described)
 
 
 def _element_view(array: AnyArray) -> Tensor:
@@ -227,18 +273,21 @@ def _element_view(array: AnyArray) -> Tensor:
     return Tensor(array.shape, tuple(stride // size for stride in array.strides), array.dtype)
 
 
-def _array(memory: Memory, pointer: int, view: Tensor, writable: bool = True) -> Array:
+def _in_bytes(view: Tensor) -> _Geometry:
+    return view.shape, tuple(stride * view.dtype.itemsize for stride in view.strides), view.dtype
+
+
+def _array(pointer: int, memory: "Memory", laid_out: _Geometry, writable: bool = True) -> Array:
     array = Array.__new__(Array)
-    strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
-    array._geometry = (view.shape, strides, view.dtype)
-    array._memory, array._pointer, array._writable = memory, pointer, writable
+    array._pointer, array._memory, array._geometry = pointer, memory, laid_out
+    array._writable = writable
     return array
 
 
 def _allocate_view(view: Tensor, device: Device, usm_type: str = "device") -> Array:
     low, high = view.span
     pointer, memory = device._stream.allocate(high - low, usm_type, device._users_queue)
-    return _array(memory, pointer - low, view)
+    return _array(pointer - low, memory, _in_bytes(view))
 
 
 def _copy_span(to: int, array: Array) -> None:

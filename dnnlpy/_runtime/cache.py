@@ -14,7 +14,7 @@ def folder() -> Path:
     import platformdirs  # not needed at import
 
     root = os.environ.get("DNNLPY_CACHE_DIR") or platformdirs.user_cache_dir("dnnlpy")
-    return Path(root).expanduser() / "kernels"
+    return Path(os.path.expanduser(root), "kernels")
 
 
 def read(key: str) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -23,7 +24,9 @@ _IMPORT_ORDER_HINT = (
 
 
 class Device:
-    """A SYCL device. `queue` is the dpctl queue that its work runs on."""
+    """A SYCL device in one context. `queue` is the dpctl queue that its work is ordered on."""
+
+    __module__ = "dnnlpy"
 
     def __init__(self, stream: Stream, queue: Any = None) -> None:
         self._stream = stream
@@ -55,7 +58,7 @@ class Device:
         return self._system_memory and not self._takes_spirv
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Device) and self.queue == other.queue
+        return isinstance(other, Device) and self._stream is other._stream
 
     def __hash__(self) -> int:
         return hash(self._stream)
@@ -151,9 +154,17 @@ def _default() -> Device | None:
     known = _sycl_devices()
     if not known:
         message = f"no SYCL device was found, so the NumPy reference runs. {_hint(known)}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+        warnings.warn(message, FallbackWarning, stacklevel=_users_level())
         return None
     return _of_sycl_device(min(known, key=lambda device: not device.is_cpu))
+
+
+def _users_level() -> int:
+    """The `stacklevel`, for our caller, of the nearest frame outside this package."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "dnnlpy":
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def _hint(known: list[Any]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._problems.errors import DeviceError
 
-dpctl_came_first = "dpctl" in sys.modules
+dpctl_came_first = sys.modules.get("dpctl") is not None
 forked = False  # from a process whose drivers had started their threads
 
 
@@ -59,7 +59,13 @@ def native() -> Any:
     dpctl()
     if icd_loader := _library("intel-opencl-rt", "libOpenCL.so.1"):
         ctypes.CDLL(str(icd_loader))
-    return importlib.import_module("dnnlpy._runtime._native")
+    try:
+        return importlib.import_module("dnnlpy._runtime._native")
+    except ImportError as error:
+        raise DeviceError(
+            f"dnnlpy's extension did not load ({error}); reinstall dnnlpy to build it for this "
+            "dpctl, or use device='reference'"
+        ) from error
 
 
 def require_unforked() -> None:

@@ -18,7 +18,8 @@ MAX_KERNELS = 256  # in memory; one that is in use lives on after it is evicted
 
 counts: Counter[str] = Counter()
 _kernels: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
-_lock = threading.Lock()  # builds do not run faster side by side
+# Builds do not run faster side by side. A finalizer may call in while its thread holds this.
+_lock = threading.RLock()
 
 
 class CacheInfo(NamedTuple):
