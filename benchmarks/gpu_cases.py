@@ -105,6 +105,11 @@ PRODUCTS: dict[str, Case] = {
     ),
     "matmul": _call(dn.matmul, data(2, 1, 13, 35).mT, data(3, 13, 18), data(18)),
     "matmul_f64": _call(dn.matmul, data(9, 17, dtype="f8"), data(17, 5, dtype="f8")),
+    "matmul_s32_float_bias": _call(
+        dn.matmul, data(9, 3000, dtype="u1", full=True), np.full((3000, 12), 127, "i1"),
+        np.array([0.5, -0.5, 1.5, -2.5, 0.49, 7.51, 3e9, -1e30, np.inf, np.nan, 0, 2**24], "f4"),
+        quant=dn.Quant(dst_zero_point=np.arange(12) // 2),
+    ),
     "brgemm": _brgemm_into_out,
     "brgemm_zero_point": _call(
         dn.brgemm, data(3, 5, 37, dtype="i1"), data(3, 37, 9, dtype="i1"), b_offsets=[2, 0, 2],

@@ -90,9 +90,13 @@ def test_float64_without_the_hardware_is_a_clear_error(monkeypatch):
         source_for(ARC, monkeypatch, dn.matmul, np.ones((2, 2)), np.ones((2, 2), "f4"))
 
 
-def test_an_int32_average_needs_no_float64(monkeypatch):
-    source = source_for(ARC, monkeypatch, dn.avg_pool, np.ones((1, 1, 4), "i4"), 2)
-    assert "double" not in source[source.index("typedef struct") :]
+def test_int32_results_need_float64_only_to_be_scaled(monkeypatch):
+    a = np.ones((1, 4, 4), "i1")
+    for call in (dn.avg_pool, a.astype("i4"), 2), (dn.brgemm, a, a, np.ones(4, "f4")):
+        source = source_for(ARC, monkeypatch, *call)
+        assert "double" not in source[source.index("typedef struct") :]
+    with pytest.raises(dn.DeviceError, match="takes float64 to be exact"):
+        source_for(ARC, monkeypatch, dn.brgemm, a, a, alpha=0.3)
 
 
 def test_packed_weights_must_fit_the_largest_allocation(monkeypatch):

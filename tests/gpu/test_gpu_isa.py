@@ -1,13 +1,25 @@
 """What Intel's GPU compiler makes of the kernels. `benchmarks.gpu_isa` compiles many more."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 
+import dnnlpy as dn
 from benchmarks.gpu_isa import DEVICES, brgemm_call, compile_for, layer_call, source_of
 from benchmarks.networks import conv, pool
 
 LAYER = conv((32, 128, 28, 28), 128, 3)
 FIRST_LAYER = conv((32, 3, 224, 224), 64, 7, 2)
 POOL = pool("max_pool", (32, 64, 112, 112), 3, 2, 1)
+BACKWARD = partial(
+    dn.conv_backward_data,
+    np.empty((32, 28, 28, 128), "f2").transpose(0, 3, 1, 2),
+    np.empty((128, 128, 3, 3), "f2"),
+    (32, 128, 56, 56),
+    stride=2,
+    padding=1,
+)
 
 
 @pytest.mark.parametrize(
@@ -19,6 +31,7 @@ POOL = pool("max_pool", (32, 64, 112, 112), 3, 2, 1)
         ("tgllp", layer_call(FIRST_LAYER, "u8"), "dp4a", 0.1),
         ("xe_hp_sdv", layer_call(LAYER, "bf16"), "dpas", 0.03),
         ("dg2", layer_call(LAYER, "f16"), "dpas", 0.03),
+        ("dg2", BACKWARD, "dpas", 0.02),
         ("dg2", brgemm_call("u8"), "dpas", 0.03),
         ("pvc", layer_call(LAYER, "u8"), "dpas", 0.03),
         ("pvc", brgemm_call("bf16"), "dpas", 0.03),

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
-from .._epilogue import Access, Fusion, parameter_values
+from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._target import Target
 from . import _zero_point
+from ._doubles import Ending, fusion_of
 from ._index import Divisor, index_type, unravel
 from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
 from ._pack import Matrices, pack
@@ -49,7 +50,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
     inside = all(a.before <= 0 and (a.dst - 1) * a.stride - a.before < a.src for a in axes)
     product = _Convolution(
         Source(Access.of("src", tensors["src"], 1), "src_zero_point" in tensors, arithmetic.src),
-        Fusion.of(problem.epilogue, tensors, 1),
+        fusion_of(problem.epilogue, tensors, 1, target),
         problem.transposed,
         pointwise=taps == 1 and inside and not problem.transposed,
     )
@@ -69,7 +70,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
 @dataclass(frozen=True)
 class _Convolution:
     source: Source
-    fusion: Fusion
+    fusion: Ending
     transposed: bool
     pointwise: bool  # there is one tap, and it never meets padding
 

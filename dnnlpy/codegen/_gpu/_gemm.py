@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from ..._problems.problem import Gemm
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
-from .._epilogue import Access, Fusion, parameter_values
+from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, numbered, stride_values
 from .._target import Target
 from . import _zero_point
+from ._doubles import Ending, fusion_of
 from ._index import Divisor, index_type, unravel
 from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
 from ._pack import Matrices, pack
@@ -36,7 +37,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling | None 
     src = Access.of("src", tensors["src"], len(tensors["src"].shape) - 1)
     product = _Gemm(
         Source(src, "src_zero_point" in tensors, arithmetic.src),
-        Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1),
+        fusion_of(problem.epilogue, tensors, len(problem.batch) + 1, target),
         problem.terms is not None,
         frozenset(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
     )
@@ -76,7 +77,7 @@ def _distinct_matrices(weights: Tensor) -> tuple[Tensor, list[int]]:
 @dataclass(frozen=True)
 class _Gemm:
     source: Source
-    fusion: Fusion
+    fusion: Ending
     reduces: bool
     picked: frozenset[str]  # the arrays whose matrices are named by offsets
 

@@ -45,7 +45,9 @@ def _products(
     m = math.prod(axis.kernel for axis in axes) * problem.in_channels
     n, inner = problem.out_channels, axes[-1].dst
     arithmetic = Arithmetic.of(tensors["src"].dtype, grad.dtype, problem.sum_type, target)
-    tiling = ranked(problem.sum_type, target, groups * target.compute_units, m, n, True)[0]
+    tiling = ranked(problem.sum_type, target, groups * target.compute_units, m, n, scattered=True)[
+        0
+    ]
     layout = Layout.of(arithmetic, tiling, inner, n, folded=True)
     layout = layout._replace(ragged_inner=True, short_inner=0)  # one kernel for every width
 

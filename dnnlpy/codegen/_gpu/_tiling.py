@@ -13,6 +13,7 @@ from .._types import SCALARS
 RUN = 4  # the fewest neighbours in a sum that are loaded together
 FRAGMENT_COLUMNS = 8  # a sub-group's instruction takes 8 columns of 32 bytes each
 FRAGMENT_BYTES = 32
+_MANY_STEPS = 12  # with more, only the smallest tile builds quickly
 
 
 def _sub_group(sums: DType, target: Target) -> int:
@@ -112,11 +113,18 @@ _SUB_GROUP_SPEEDS = {
 
 
 def ranked(
-    sums: DType, target: Target, matrices: int, m: int, n: int, scattered: bool = False
+    sums: DType,
+    target: Target,
+    matrices: int,
+    m: int,
+    n: int,
+    steps: int = 0,
+    scattered: bool = False,
 ) -> list[Tiling]:
     """The usual tilings that fit the device, the quickest for such products first.
 
-    `scattered` rows are gathered in many pieces, which leaves a sub-group registers for one each.
+    `steps` are the epilogue's, whose code is repeated for each of a work-item's results.
+    `scattered` rows take so much index arithmetic that a sub-group's items can hold one each.
     """
     sub_group = _sub_group(sums, target)
     speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
@@ -128,7 +136,9 @@ def ranked(
         turns = ceil_div(groups * parts, target.compute_units)
         return turns * tiling.rows * tiling.columns / parts / speeds[tiling]
 
-    usual = (tiling for tiling in speeds if not (sub_group and scattered and tiling.item_rows > 1))
+    usual = [tiling for tiling in speeds if not (sub_group and scattered and tiling.item_rows > 1)]
+    if steps > _MANY_STEPS:
+        usual = usual[-1:]
     if fitting := [tiling for tiling in usual if tiling.fits(sums, target)]:
         return sorted(fitting, key=time)
     raise DeviceError(

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from ..._problems.problem import Conv, Pool
 from ...ir import _dsl as ir
-from .._epilogue import Access, Fusion, parameter_values
+from .._epilogue import Access, parameter_values
 from .._plan import Launch, Plan, Tensors, numbered, stride_values
 from .._target import Target
 from .._types import SCALARS
+from ._doubles import Ending, fusion_of
 from ._index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
 from ._operands import PACKED, Source, multiply_add
 from ._pack import Matrices, pack
@@ -23,7 +24,7 @@ class _Variant(NamedTuple):
     kind: str  # "depthwise", "max" or "avg"
     transposed: bool
     source: Source
-    fusion: Fusion
+    fusion: Ending
     indices: Access | None
     channels_last: bool  # the order in which work-items take the result
     lanes: int
@@ -70,7 +71,7 @@ def _launch(
         kind,
         transposed,
         Source(src, "src_zero_point" in tensors, SCALARS[problem.sum_type]),
-        Fusion.of(problem.epilogue, tensors, 1),
+        fusion_of(problem.epilogue, tensors, 1, target),
         Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None,
         channels_last,
         lanes,
