@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+# The release that the tests and the published figures use.
+TORCH ?= torch==2.13.0
+# A file name is text: make must not expand it, nor the shell split it.
+override IMAGE := $(value IMAGE)
+export IMAGE
+SOURCES := pyproject.toml setup.py $(wildcard cython/*)
+
+.PHONY: run test lint bench dist check-dist clean
+
+run: $(VENV)/examples.done
+	@$(BIN)/python examples/resnet50.py $(if $(IMAGE),"$$IMAGE")
+
+test: $(VENV)/test.done
+	$(BIN)/python -m pytest --numprocesses=2 $(PYTEST_ARGS)
+
+lint: $(VENV)/test.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/bench.done
+	$(BIN)/python -m benchmarks --chart $(SUITES)
+
+dist: $(VENV)/test.done
+	rm -rf dist
+	$(BIN)/python -m build
+
+check-dist: dist
+	tests/check_dist.sh $(PYTHON)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info dnnlpy/_runtime/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/examples.done: $(SOURCES) | $(BIN)/python
+	@echo "Installing dnnlpy and the CPU device's runtime into $(VENV); this takes a few minutes."
+	$(PIP) --editable ".[examples]"
+	@touch $@
+
+$(VENV)/test.done: $(SOURCES) | $(BIN)/python
+	@echo "Installing dnnlpy, the CPU device's runtime and the tests' libraries into $(VENV)."
+	$(PIP) $(TORCH) --editable ".[test]"
+	@touch $@ $(VENV)/examples.done
+
+# OpenVINO needs only NumPy; its other dependency is telemetry.
+$(VENV)/bench.done: $(SOURCES) | $(BIN)/python
+	@echo "Installing dnnlpy and its peers into $(VENV)."
+	$(PIP) $(TORCH) --editable ".[bench]"
+	$(PIP) --no-deps openvino
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	@touch $@
