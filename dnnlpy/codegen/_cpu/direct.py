@@ -116,7 +116,8 @@ class _Writer:
         # For each pixel of the box, where it lies in the source and in the epilogue's tensors.
         self.rows = k.allocate("rows", ir.Scalar.S64, MAX_BLOCK + self.tile.rows)
         self.places = {
-            name: k.allocate("places", ir.Scalar.S64, MAX_BLOCK) for name in variant.fusion.varying
+            name: k.allocate("places", ir.Scalar.S64, MAX_BLOCK + self.tile.rows)
+            for name in variant.fusion.varying
         }
         self.pixels = k.mutable("pixels", 0)
         # For each axis, the taps that the box takes. Only a transposed box has its own.
@@ -163,7 +164,8 @@ class _Writer:
                 k.store(table, self.pixels, offsets[name])
             k.assign(self.pixels, self.pixels + 1)
         with k.loop("spare", self.tile.rows) as spare:  # a tile may reach past the last pixel
-            k.store(self.rows, self.pixels + spare, start)
+            for table in (self.rows, *self.places.values()):
+                k.store(table, self.pixels + spare, start)
         for i, walk in enumerate(box[1:] if variant.transposed else ()):
             k.store(self.taps, 2 * i, walk.taps)
             k.store(self.taps, 2 * i + 1, walk.weight)
@@ -181,6 +183,8 @@ class _Writer:
         with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
             def run(rows: int) -> None:
+                for r in range(rows):
+                    self.prefetch(first + r, group * k.argument("out_channels") + own * tile.width)
                 starts = (ir.load(self.rows, first + r) + first_channel for r in range(rows))
                 sums = self.product(
                     [k.let("row", start) for start in starts], panel * size, prefetch
@@ -200,6 +204,14 @@ class _Writer:
                         ir.load(self.sums, r * tile.width + lane, tile.lanes) for lane in lanes
                     ]
                     self.finish(first + r, totals, group, own * tile.width)
+
+    def prefetch(self, pixel: ir.Expr, channel: ir.Expr) -> None:
+        """The epilogue's operands. Their lines lie too far apart for a hardware prefetcher."""
+        for access in self.variant.fusion.tensors[1:]:
+            if access.name in self.places and access.strides[1] == 1:
+                buffer, at = access.bind(self.k)[0], ir.load(self.places[access.name], pixel)
+                for lane in range(0, self.tile.width, micro.LINE_BYTES // buffer.scalar.size):
+                    self.k.run("dn_prefetch", ir.address(buffer, at + channel + lane))
 
     def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> micro.Sums:
         k, tile, variant = self.k, self.tile, self.variant
