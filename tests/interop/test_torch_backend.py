@@ -69,7 +69,22 @@ def test_resnet50_is_lowered_whole(device):
 def test_unet(device):
     report = checked(randomised(UNet()), torch.randn(1, 3, 24, 32), device=device)
     assert report.lowered.count("convolution + batch_norm + relu") == 10
-    assert "convolution" not in report.kept
+    assert report.kept == ("cat", "interpolate", "cat")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_interpolation_stays_one_operator(dynamic):
+    conv = nn.Conv2d(2, 2, 1)
+
+    def model(x):
+        y = conv(x)
+        return (
+            conv(F.interpolate(conv(x)[:, :, 1:], x.shape[2:], mode="bicubic", align_corners=True)),
+            F.interpolate(y, scale_factor=(1.5, 2)).view(-1),
+            F.interpolate(y.flatten(2), 7, mode="linear"),
+        )
+
+    assert checked(model, torch.randn(3, 2, 5, 6), dynamic=dynamic).kept.count("interpolate") == 3
 
 
 def test_activations_and_arithmetic_are_fused():
@@ -269,7 +284,8 @@ def test_calls_from_several_threads(device):
 def test_gradients_and_statistics(training, layout):
     model = nn.Sequential(
         Bottleneck(3, 2), nn.MaxPool2d(2), nn.ConvTranspose2d(8, 4, 3, 2, groups=2), nn.ReLU(),
-        nn.AvgPool2d(2, padding=1), nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.Linear(36, 3),
+        nn.Upsample(8), nn.AvgPool2d(2, padding=1), nn.AdaptiveAvgPool2d(3), nn.Flatten(),
+        nn.Linear(36, 3),
     )  # fmt: skip
     model = randomised(model).train(training).to(memory_format=layout)
     twin = copy.deepcopy(model)

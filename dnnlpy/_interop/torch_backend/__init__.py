@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from ..._problems import arguments
 from ..._runtime import discovery, programs
+from .interpolate import keep_interpolation_whole
 from .layers import Settings
 from .rewrite import rewrite
 
@@ -42,6 +43,7 @@ def compile_graph(
         fw_compiler=partial(lower, "forward"),
         bw_compiler=partial(lower, "backward"),
     )
+    keep_interpolation_whole(module)
     return backend(module, example_inputs)
 
 

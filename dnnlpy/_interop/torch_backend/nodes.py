@@ -21,7 +21,7 @@ def arguments_of(node: Node) -> dict[str, Any]:
 
 
 def name_of(node: Node) -> str:
-    return str(getattr(node.target, "overloadpacket", node.target)).removeprefix("aten.")
+    return str(getattr(node.target, "overloadpacket", node.target)).rpartition(".")[2]
 
 
 def is_literal(value: Any) -> bool:

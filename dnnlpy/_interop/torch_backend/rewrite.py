@@ -18,7 +18,7 @@ from .segment import Buffers, Segment, Step
 
 # Besides pointwise operators, these take any strides. Others, such as `view`, may not.
 _ANY_STRIDES = {
-    "_native_batch_norm_legit_no_training", "_to_copy", "_unsafe_index", "cat", "constant_pad_nd",
+    "_native_batch_norm_legit_no_training", "_to_copy", "cat", "constant_pad_nd", "interpolate",
     "reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d",
     "replication_pad2d", "replication_pad3d", "slice", "squeeze", "unsqueeze",
 }  # fmt: skip
