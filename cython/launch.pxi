@@ -110,12 +110,14 @@ cdef class Shortcuts:
     """Calls that were checked once, by all that the checks saw of them but their addresses."""
 
     cdef dict table
+    cdef tuple recent  # a key and its shortcut: comparing is much quicker than hashing
     cdef vector[string] variables
     cdef Py_ssize_t capacity
 
     def __cinit__(self, variables, Py_ssize_t capacity):
         """`variables` names those of the environment that bear on a call."""
         self.table, self.variables, self.capacity = {}, variables, capacity
+        self.recent = (None, None)
 
     def add(self, context, inputs, out, Shortcut shortcut not None):
         cdef vector[size_t] pointers
@@ -123,21 +125,31 @@ cdef class Shortcuts:
         if key is not None:
             if len(self.table) >= self.capacity:
                 self.table = {}
-            self.table[key] = shortcut
+            self.table[tuple(key)] = shortcut
 
     def run(self, context, inputs, out):
         """The result, or None where the call has to go the long way."""
         cdef vector[size_t] pointers
+        cdef list key, recent_key
+        cdef Shortcut shortcut
         if forked:
             return None
         pointers.reserve(16)
-        try:
-            shortcut = self.table.get(self.key(context, inputs, out, pointers))
-        except TypeError:  # an unhashable context, of which the long way has more to say
+        key = self.key(context, inputs, out, pointers)
+        if key is None:
             return None
-        return None if shortcut is None else (<Shortcut>shortcut).run(pointers, out)
+        recent_key, shortcut = self.recent
+        try:
+            if key != recent_key:
+                shortcut = self.table.get(tuple(key))
+                if shortcut is None:
+                    return None
+                self.recent = (key, shortcut)
+        except (TypeError, ValueError):  # an odd context, of which the long way has more to say
+            return None
+        return shortcut.run(pointers, out)
 
-    cdef key(self, context, inputs, out, vector[size_t] &pointers):
+    cdef list key(self, context, inputs, out, vector[size_t] &pointers):
         cdef list key = [context, out is None]
         cdef const char *value
         cdef size_t i
@@ -147,7 +159,7 @@ cdef class Shortcuts:
         for array in inputs:
             if not describe(array, key, pointers):
                 return None
-        return tuple(key) if out is None or describe(out, key, pointers) else None
+        return key if out is None or describe(out, key, pointers) else None
 
 
 cdef bint describe(array, list key, vector[size_t] &pointers) except -1:

@@ -142,7 +142,7 @@ def host_allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
 
     def allocate() -> NDArray[Any]:
         raw = np.empty(size, types.U8)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # raw.ctypes is far slower
+        address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # quicker than .ctypes
         return np.ndarray(shape, dtype, raw, -address % _CACHE_LINE, strides)
 
     return allocate
@@ -224,15 +224,12 @@ def _from_torch(name: str, tensor: Any) -> NDArray[Any]:
             f"{name} is a {tensor.layout} tensor on {tensor.device}; use a dense CPU one"
         )
     tensor = tensor.detach().resolve_neg()
-    array: NDArray[Any]
-    if tensor.dtype == torch.bfloat16:
-        array = tensor.view(torch.int16).numpy().view(types.BF16)
-    else:
-        try:
-            array = tensor.resolve_conj().numpy()
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
-    return array
+    is_bfloat = tensor.dtype == torch.bfloat16
+    try:
+        array: NDArray[Any] = (tensor.view(torch.int16) if is_bfloat else tensor).numpy()
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
+    return array.view(types.BF16) if is_bfloat else array
 
 
 def _announce_write(tensor: Any) -> None:

@@ -29,7 +29,9 @@ MAX_RUNNERS = 256
 _TUNED = (conv.Forward, conv.BackwardData)
 _PLAIN_OUTS = (type(None), Array, np.ndarray)
 _capture: ContextVar[tuple[Target, list[str]] | None] = ContextVar("capture", default=None)
-_shortcuts = Shortcuts(capacity=1024)
+_shortcuts = Shortcuts(
+    1024, b"DNNLPY_VERBOSE", b"DNNLPY_DEVICE", b"DNNLPY_ARCH", b"DNNLPY_FORCE_SPIRV"
+)
 
 
 def call(operation: Operation, named: Named, out: Any, device: Any, example: Any) -> Any:
@@ -84,7 +86,7 @@ def finish(
 
 def remember(
     shortcuts: Shortcuts,
-    context: Hashable,
+    context: Any,
     runner: Runner,
     named: Named,
     inputs: Arrays,

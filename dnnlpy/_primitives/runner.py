@@ -52,7 +52,7 @@ class Runner(abc.ABC):
         self.reused = constants is not None
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._lock = threading.RLock()
-        self.shortcuts = Shortcuts(_MAX_GEOMETRIES)  # of a primitive object's calls
+        self.shortcuts = Shortcuts(_MAX_GEOMETRIES, b"DNNLPY_VERBOSE")  # of a primitive object
 
     def __call__(self, inputs: Arrays, outs: tuple[AnyArray, ...], place: Any) -> list[AnyArray]:
         """Results go to `outs`, else to new arrays beside the `Array` `place`, else to the host."""

@@ -123,6 +123,8 @@ class Description:
 class Operation(Protocol):
     """A call's options, checked and hashable."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def names(self) -> Mapping[str, str]:
         """What the caller calls those of the inputs that it knows by other names."""

@@ -1,7 +1,7 @@
 """A plan's launches, built and bound, so that a run only has to supply its arrays."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from . import _native
 
 MAX_SHARED_SCRATCH = 256 * 2**20  # more is allocated for each run, and not kept
-_VARIABLES = [b"DNNLPY_DEVICE", b"DNNLPY_ARCH", b"DNNLPY_FORCE_SPIRV", b"DNNLPY_VERBOSE"]
 _scratch: dict[Stream, Array] = {}
 
 
@@ -93,18 +92,19 @@ class Executable:
 class Shortcuts:
     """Calls that can be repeated on arrays of the same kind and geometry, wholly in the extension.
 
-    `run(context, inputs, out)` gives the result, or None where no such call was added.
+    `run(context, inputs, out)` gives the result, or None where no such call was added while
+    the environment's `variables` were as they are now.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, *variables: bytes) -> None:
+        self._capacity, self._variables = capacity, list(variables)
         self._table: _native.Shortcuts | None = None  # there may be no extension to load
         self.run: Callable[[Any, Iterable[Any], Any], Any] = lambda *_: None
 
     def add(
-        self, context: Hashable, inputs: Iterable[AnyArray], out: Any, shortcut: "_native.Shortcut"
+        self, context: Any, inputs: Iterable[AnyArray], out: Any, shortcut: "_native.Shortcut"
     ) -> None:
-        table = self._table or loader.native().Shortcuts(_VARIABLES, self._capacity)
+        table = self._table or loader.native().Shortcuts(self._variables, self._capacity)
         table.add(context, inputs, out, shortcut)
         self._table, self.run = table, table.run
 
