@@ -92,6 +92,25 @@ def test_forward(device, transposed, data):
     assert "kernel void" in op.source
 
 
+@settings(max_examples=25)
+@given(data=st.data())
+def test_filters_on_plain_arrays(device, data):
+    rank, groups = data.draw(st.integers(1, 3)), data.draw(st.sampled_from([1, 3]))
+    inputs, outputs = data.draw(st.sampled_from([(1, 1), (1, 8), (5, 3)]))
+    sizes = st.integers(8, 5000 if rank == 1 else 200 // rank**2)
+    x = data.draw(
+        arrays((2, groups * inputs, *(data.draw(sizes) for _ in range(rank))), layouts=("plain",))
+    )
+    w = whole_numbers(
+        (groups * outputs, inputs, *(data.draw(st.integers(1, 5)) for _ in range(rank)))
+    )
+    padding = [[data.draw(st.integers(-1, 11)) for _ in range(2)] for _ in range(rank)]
+    options = {"bias": whole_numbers(len(w)), "groups": groups, "padding": padding}
+    expected = dn.conv(x, w, device="reference", **options)
+    out = data.draw(results(expected, ("plain",)))
+    assert_same(dn.conv(x, w, device=device, out=out, **options), expected)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @settings(max_examples=16)
 @given(data=st.data())

@@ -35,7 +35,7 @@ def test_across_thread_counts_and_processes():
     assert digest(1, 1) == digest(2, 2) == digest(2, 48)
 
 
-@pytest.mark.parametrize(("kernel", "groups"), [(3, 1), (1, 1), (3, 2), (3, 48)])
+@pytest.mark.parametrize(("kernel", "groups"), [(3, 1), (1, 1), (3, 2), (3, 12), (3, 48)])
 def test_direct_bits_depend_only_on_the_window(device, kernel, groups):
     x, w = normal((4, 48, 21, 23)), normal((48, 48 // groups, kernel, kernel), seed=1)
     options = {"groups": groups, "algorithm": "direct", "device": device}

@@ -6,7 +6,7 @@ from ..._problems.problem import Conv, Gemm, Pool, Problem, WeightGradient
 from .._plan import Plan, Tensors
 from .._schedule import Schedule, Space
 from .._target import Target
-from . import depthwise, direct, gemm, pool, weight_gradient, winograd
+from . import depthwise, direct, gemm, planar, pool, weight_gradient, winograd
 
 _TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
 SPACE: Space = {
@@ -24,7 +24,10 @@ _CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd":
 def plan(problem: Problem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     match problem:
         case Conv():
-            return _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
+            made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
+            if schedule.algorithm != "winograd" and planar.applies(problem, tensors):
+                return planar.plan(problem, tensors, target, schedule.get("vectors"), made)
+            return made
         case Gemm():
             return gemm.plan(problem, tensors, target, schedule)
         case Pool():
