@@ -20,7 +20,8 @@ from ..codegen._target import Target
 
 _MIN_AUTO_CHANNELS = 32
 _TRANSFORM = 3.0  # for each vector that a stage of a transform loads or stores
-_STREAM = 0.2  # for each byte of weights from beyond the core's caches
+_STREAM = 0.25  # for each byte of weights from beyond the core's caches
+_SHORT_SUMS = 1.15  # a transformed product has short sums and few rows, so runs further from peak
 _PACK = 0.6  # for each byte of weights that a single call packs
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
@@ -128,7 +129,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
     if schedule.algorithm == "direct":
         units = problem.batch * math.prod(axis.dst for axis in problem.axes)
         points = stored = math.prod(axis.kernel for axis in problem.axes)
-        moved = 0.0
+        moved, slowdown = 0.0, 1.0
     else:
         forms = winograd.forms_of(problem, schedule)
         filters = [minimal_filter(*form) for form in forms]
@@ -137,11 +138,12 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         )
         points = math.prod(f.products for f in filters)
         stored = math.prod(len(f.weights) for f in filters)
+        slowdown = _SHORT_SUMS
         moved = _TRANSFORM * points * len(forms) * (channels + columns) / tile.lanes
     block = even_part(units, schedule.get("block"))
     rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
     size = stored * channels * columns * 4
-    multiply = rows * points * channels * columns / tile.lanes
+    multiply = slowdown * rows * points * channels * columns / tile.lanes
     stream = _STREAM * size * (size > target.cache_bytes)
     per_block = math.hypot(multiply, stream) + block * moved
     return ceil_div(units, block) * per_block + (0 if reused else _PACK * size)

@@ -78,7 +78,6 @@ class Prefetch(NamedTuple):
 
     cursor: ir.Var
     rate: ir.Expr
-    lines: int = 1
 
 
 @contextmanager
@@ -166,9 +165,7 @@ def multiply_add(
     whole = k.let("whole", words // tile.unroll * tile.unroll if ragged else words)
     with k.loop("k", whole, step=tile.unroll) as first:
         if prefetch:
-            for line in range(prefetch.lines):
-                ahead = prefetch.cursor + line * (LINE_BYTES // tile.scalar.size)
-                k.run("dn_prefetch_far", ir.address(b, ahead))
+            k.run("dn_prefetch_far", ir.address(b, prefetch.cursor))
             k.assign(prefetch.cursor, prefetch.cursor + prefetch.rate)
         with k.loop("u", tile.unroll, unroll=tile.unroll) as u:
             step(first + u)

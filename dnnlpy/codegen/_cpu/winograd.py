@@ -18,14 +18,13 @@ from .._target import Target
 from . import jobs
 from . import microkernel as micro
 from .bilinear import Bilinear, Stages, flat, minimal_filter
-from .microkernel import LINE_BYTES, Prefetch, Tile
+from .microkernel import Prefetch, Tile
 from .pack import PACKED
 from .source import Source, lanes_below
 
 MAX_BLOCK = 96
 TILE_NAMES = ("tile_d", "tile_h", "tile_w")
 _STAGE_CHANNELS = 64
-_PREFETCH_LEAD = 2048  # words, beyond the next point's weights
 _STAGGER = 16  # words between the points' planes, which would else share their cache sets
 
 Form = tuple[int, int, int]  # along one axis: results in a tile, taps, stride
@@ -37,7 +36,6 @@ class _Variant(NamedTuple):
     src: Source
     weights: Source
     fusion: Fusion
-    prefetch_lines: int
     ragged_channels: bool
     ragged_panels: bool
 
@@ -68,7 +66,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         "transformed": (block + tile.rows) * pitch + _STAGGER,
         "products": (block + tile.rows) * tile.width + _STAGGER,
     }
-    rate = ceil_div(panel_size * tile.unroll, points * channels * ceil_div(block, tile.rows))
+    rate = tile.prefetch_rate(ceil_div(block, tile.rows))
     values = stride_values(tensors) | numbered("tiles", tiles)
     values |= {f"{name}_plane": size for name, size in planes.items()}
     for field in ("src", "dst", "before"):
@@ -86,9 +84,6 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         Source.of("src", tensors, 1),
         weights,
         Fusion.of(problem.epilogue, tensors, 1),
-        prefetch_lines=ceil_div(
-            tile.unroll * tile.width * 4, LINE_BYTES * ceil_div(schedule.get("block"), tile.rows)
-        ),
         ragged_channels=channels % tile.lanes != 0,
         ragged_panels=ragged_panels,
     )
@@ -213,12 +208,12 @@ class _Writer:
         start = k.let(
             "start", (self.group * k.argument("panels") + self.panel) * k.argument("panel_size")
         )
-        ahead = k.mutable("ahead", start + channels * tile.width + _PREFETCH_LEAD)
-        prefetch = Prefetch(ahead, k.argument("rate"), self.variant.prefetch_lines)
         stored = [len(f.weights) for f in self.filters]
         with k.loops("point", self.points) as point:
             row = flat([ir.minimum(p, n - 1) for p, n in zip(point, stored, strict=True)], stored)
             weights = k.let("weights", start + row * channels * tile.width)
+            ahead = k.mutable("ahead", weights + channels * tile.width)
+            prefetch = Prefetch(ahead, k.argument("rate"))
             a, c = (k.let("plane", self.plane(b, point)) for b in (self.transformed, self.products))
             with micro.row_tiles(k, tile, count) as (first, height):
 
