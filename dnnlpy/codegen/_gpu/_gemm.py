@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from ..._problems.problem import Gemm
 from ..._problems.tensor import Tensor
@@ -53,12 +54,11 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling | None 
 
 def _tiling(problem: Gemm, target: Target) -> Tiling:
     """The best of those that share one packed form, which must not depend on the source."""
-    packed_for = ranked(problem.sum_type, target, 1, _MANY_ROWS, problem.n)[0]
+    best_first = partial(ranked, problem.sum_type, target, steps=len(problem.epilogue.steps))
+    packed_for = best_first(1, _MANY_ROWS, problem.n)[0]
     return next(
         tiling
-        for tiling in ranked(
-            problem.sum_type, target, math.prod(problem.batch), problem.m, problem.n
-        )
+        for tiling in best_first(math.prod(problem.batch), problem.m, problem.n)
         if (tiling.columns, tiling.depth) == (packed_for.columns, packed_for.depth)
     )
 
