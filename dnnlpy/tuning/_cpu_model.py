@@ -35,15 +35,16 @@ def default(problem: Conv, target: Target, reused: bool) -> Schedule:
         options.append(_direct(problem, target, reused))
     if not options:
         raise ValueError(
-            "algorithm='winograd' needs float32 or halves, no dilation, a stride of 1 or 2, several "
-            "channels in a group, and a kernel of up to 7 taps an axis that is longer than its stride"
+            "algorithm='winograd' needs float32 or halves, a layer that is not depthwise, no "
+            "dilation, strides of 1 or 2, and a kernel longer than its stride, of up to 7 an axis"
         )
     return min(options, key=lambda schedule: _cost(problem, target, schedule, reused))
 
 
 def candidates(problem: Conv, target: Target) -> list[Schedule]:
     if problem.depthwise:
-        return [Schedule.of("depthwise", vectors=vectors) for vectors in (2, 1, 4)]
+        shapes = itertools.product((56, 14, 224), (2, 4, 1))
+        return [Schedule.of("depthwise", block=block, vectors=vectors) for block, vectors in shapes]
     bases = [*_winograd(problem, target, True), _direct(problem, target, True)]
     bases = sorted(bases, key=lambda schedule: _cost(problem, target, schedule, True))[:4]
     wide = target.vector_bytes >= 64

@@ -64,7 +64,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     )
     count = math.prod(lattice.counts(box)) * values["chunks"]
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
-    return Plan(f"{target.path}:depthwise", (run,), {}, (packing.launch,), {PACKED: packing.size})
+    return packing.before(Plan(f"{target.path}:depthwise", (run,)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -154,11 +154,11 @@ class _Row:
             first = k.let("first", row.src + j * stride)
             take(first, range(width - stride, width))
             self.store(j, pending[0])
-            for sums, later in zip(
-                pending, [*pending[1:], [self.zero for _ in self.lanes]], strict=True
-            ):
+            for sums, later in itertools.pairwise(pending):
                 for total, value in zip(sums, later, strict=True):
                     k.assign(total, value)
+            for total in pending[-1]:
+                k.assign(total, self.zero)
 
     def tiles(self) -> None:
         """Any kernel: a few results at a time, which share each load of a weight."""

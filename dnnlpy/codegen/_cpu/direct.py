@@ -26,6 +26,7 @@ from .walk import Lattice, Walk, walks
 
 MAX_BLOCK = 512
 _MAX_SHORT_RUN = 24
+_MAX_PATCH = 2**22  # elements
 
 
 class _Variant(NamedTuple):
@@ -54,8 +55,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     taps = math.prod(axis.kernel for axis in problem.axes)
     packing = pack(tensors, tile, merged, problem.out_channels, target)
 
-    box = lattice.box(schedule.get("block"))
-    patch = Patch.of(lattice.steps, box, channels, adjacent_taps=merged)
+    box, patch = _box(lattice, schedule.get("block"), channels, merged)
     pixels, panels = math.prod(box), problem.groups * tile.panels(problem.out_channels)
     chunk = jobs.even_part(panels, ceil_div(jobs.JOB_CYCLES, pixels * (packing.panel_words + 8)))
     count = math.prod(lattice.counts(box)) * ceil_div(panels, chunk)
@@ -96,7 +96,18 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     scratch = {"patch": run.groups[0] * patch_size * tile.staged.size} if staged else {}
     few = merged and staged and problem.in_channels < tile.lanes
     path = f"{target.path}:{'first_layer' if few else 'direct'}"
-    return Plan(path, (run,), scratch, (packing.launch,), {PACKED: packing.size})
+    return packing.before(Plan(path, (run,), scratch))
+
+
+def _box(
+    lattice: Lattice, block: int, channels: int, merged: bool
+) -> tuple[tuple[int, ...], Patch]:
+    """A long, dilated kernel unfolds into a large patch, and then takes a smaller box."""
+    box = lattice.box(block)
+    patch = Patch.of(lattice.steps, box, channels, adjacent_taps=merged)
+    if patch.size > _MAX_PATCH and block > 8:
+        return _box(lattice, block // 2, channels, merged)
+    return box, patch
 
 
 @functools.lru_cache(maxsize=256)

@@ -52,10 +52,10 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words, "depth": depth}
     values |= {"blocks": max(blocks, 1), "steps": terms * blocks, "rows": rows, "panels": panels}
     sizes = {"carried": (rows + tile.rows) * panels * tile.width if terms * blocks > 1 else 0}
-    packings = []
+    packing = None
     if schedule == REUSED:
         matrices, strides = _distinct(tensors["weights"])
-        packings.append(pack({**tensors, "weights": matrices}, tile, False, 0, target))
+        packing = pack({**tensors, "weights": matrices}, tile, False, 0, target)
         matrix_size = tile.panels(problem.n) * words * tile.width
         values |= numbered("packed_stride", (stride * matrix_size for stride in strides))
     else:
@@ -72,7 +72,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
         tuple(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
         tile,
         a,
-        None if packings else Source.of("weights", tensors, rank - 1),
+        None if packing else Source.of("weights", tensors, rank - 1),
         Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1),
         staged=crowded or not a.is_ready(tile.staged),
         ragged_k=problem.k % tile.lanes != 0,
@@ -81,8 +81,8 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     count = math.prod(counts)
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
     scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
-    prepare, packed = tuple(p.launch for p in packings), {PACKED: p.size for p in packings}
-    return Plan(f"{target.path}:brgemm", (run,), scratch, prepare, packed)
+    made = Plan(f"{target.path}:brgemm", (run,), scratch)
+    return packing.before(made) if packing else made
 
 
 def _block(problem: Gemm, tile: Tile, depth: int, target: Target) -> tuple[int, int]:

@@ -74,7 +74,7 @@ def launch(kernel: ir.Kernel, values: Values, jobs: int, target: Target) -> Laun
 
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:
-    """The size of a part when `total` is cut into the fewest, and equal, parts of at most `most`."""
+    """The size of the fewest equal parts, of at most `most`, that cover `total`."""
     units = max(ceil_div(total, multiple), 1)
     return ceil_div(units, ceil_div(units, max(most // multiple, 1))) * multiple
 

@@ -54,7 +54,7 @@ class Tile(NamedTuple):
 
     @property
     def unroll(self) -> int:
-        """Given several steps of integers, the compiler regroups their sums and runs out of registers."""
+        """The compiler would regroup several steps of integer sums, and run out of registers."""
         return 4 if self.scalar.is_float else 1
 
     @property
@@ -141,9 +141,10 @@ def multiply_add(
     prefetch: Prefetch | None = None,
     column: Callable[[ir.Expr], ir.Expr] | None = None,
 ) -> None:
-    """Adds `words` steps of the panel. Unless `ragged`, they must be a multiple of the tile's unroll.
+    """Adds `words` steps of the panel. Unless `ragged`, they are a multiple of the tile's unroll.
 
-    A constant number of steps is unrolled whole. A row's elements follow one another, or lie where `column` says for each step.
+    A constant number of steps is unrolled whole. A row's elements follow one another, or lie where
+    `column` says for each step.
     """
 
     def step(i: ir.Expr) -> None:

@@ -4,6 +4,7 @@ The layout is [group][panel][segment][word][column], with zeros past the last co
 one tap's channels, or for integers in `merged` form a whole row of taps, padded to whole words.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
-from .._plan import Launch, Tensors, ceil_div, numbered, stride_values
+from .._plan import Launch, Plan, Tensors, ceil_div, numbered, stride_values
 from .._target import Target
 from . import jobs
 from .microkernel import Tile
@@ -25,6 +26,9 @@ class Packing(NamedTuple):
     launch: Launch
     panel_words: int  # for each column
     size: int
+
+    def before(self, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, prepare=(self.launch,), packed={PACKED: self.size})
 
 
 def word(tile: Tile, element: Callable[[int], ir.Expr]) -> ir.Expr:

@@ -91,7 +91,7 @@ def stage(
 def _pixels(
     k: ir.Builder, walks: Sequence[Walk], strides: Sequence[ir.Expr], to: ir.Expr
 ) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr, ir.Expr]]:
-    """Yields each pixel's offsets in source and patch, whether it is real, and its last coordinate."""
+    """Each pixel's offsets in source and patch, whether it is real, and its last coordinate."""
     at, inside = ir.index(0), ir.TRUE
     with ExitStack() as nest:
         for i, (walk, stride) in enumerate(zip(walks, strides, strict=True)):

@@ -1,8 +1,9 @@
-"""Pooling and its gradients. Each result gathers what it needs, a few vectors of channels at once."""
+"""Pooling and its gradients. Each result gathers what it needs, with lanes along the channels."""
 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -229,7 +230,7 @@ class _Writer(NamedTuple):
                         k.assign(top, ir.select(x > top, x, top) if i else x)
                         if scalar.is_float:
                             k.assign(check, check + x)
-                total = k.let("total", functools.reduce(ir.Expr.__add__, checks))
+                total = k.let("total", functools.reduce(operator.add, checks))
                 k.assign(done, ~ir.call("any", ir.unequal(total, total), returns=ir.TRUE.type))
             with k.when(~done), self.each() as spatial:
                 for top, x in zip(best, self.read(spatial), strict=True):
