@@ -9,7 +9,7 @@ override IMAGE := $(value IMAGE)
 export IMAGE
 SOURCES := pyproject.toml setup.py $(wildcard cython/*)
 
-.PHONY: run test lint bench dist check-dist clean
+.PHONY: run test lint bench gpu dist check-dist clean
 
 run: $(VENV)/examples.done
 	@$(BIN)/python examples/resnet50.py $(if $(IMAGE),"$$IMAGE")
@@ -24,6 +24,9 @@ lint: $(VENV)/test.done
 
 bench: $(VENV)/bench.done
 	$(BIN)/python -m benchmarks --chart $(SUITES)
+
+gpu: $(VENV)/examples.done
+	$(BIN)/python -m benchmarks.gpu_card
 
 dist: $(VENV)/test.done
 	rm -rf dist

@@ -11,7 +11,6 @@ from .._runtime.executable import Executable
 from ..codegen import _peak
 from ..codegen._target import target_of
 
-_TURNS = 2**19
 _REPEATS = 40
 
 
@@ -22,7 +21,7 @@ def measure_peak(device: Any = None) -> float:
         raise DeviceError("the reference has no peak to measure")
     found = discovery.for_host_data(found)
     target, dst = target_of(found._stream.facts), usm.allocate(Spec(1, "float32"), found)
-    launch, operations = _peak.launch(target, _TURNS)
+    launch, operations = _peak.launch(target)
     executable = Executable(found, target, [launch], ["dst"], {}, {})
     times = []
     for _ in range(_REPEATS):

@@ -19,8 +19,15 @@ def opencl_twin(device: Any) -> Any:
     """The same hardware under the OpenCL backend, or None."""
     if device.backend.name == "opencl":
         return device
-    candidates = loader.dpctl().get_devices(backend="opencl", device_type="gpu")
-    return next((twin for twin in candidates if pci_id(twin) == pci_id(device)), None)
+
+    def alike(backend: str) -> list[Any]:
+        found = loader.dpctl().get_devices(backend=backend, device_type="gpu")
+        return [other for other in found if pci_id(other) == pci_id(device)]
+
+    # Identical cards pair up in the order in which each backend lists them.
+    twins, siblings = alike("opencl"), alike(device.backend.name)
+    place = siblings.index(device) if device in siblings else 0
+    return twins[min(place, len(twins) - 1)] if twins else None
 
 
 def facts_of(device: Any) -> DeviceFacts:
