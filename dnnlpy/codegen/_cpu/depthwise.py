@@ -114,10 +114,12 @@ class _Row:
         start = self.k.let("line", ir.dot([self.src[0], self.c, *place, 0], self.strides))
         return start, ir.all_of(walk.holds(x) for walk, x in zip(outer, place, strict=True))
 
-    def read(self, line: tuple[ir.Expr, ir.Expr], x: ir.Expr) -> list[ir.Expr]:
+    def read(
+        self, line: tuple[ir.Expr, ir.Expr], x: ir.Expr, inside: bool = False
+    ) -> list[ir.Expr]:
         k, (start, real) = self.k, line
         values = [k.mutable("x", self.zero) for _ in self.lanes]
-        with k.when(real & self.box[-1].holds(x)):
+        with k.when(ir.TRUE if inside else real & self.box[-1].holds(x)):
             for lane, value in zip(self.lanes, values, strict=True):
                 at = start + x * self.strides[-1] + lane * self.strides[1]
                 channel, mask = self.c + lane, self.mask(lane)
@@ -143,16 +145,23 @@ class _Row:
             for _ in range(ceil_div(width, stride))
         ]
 
-        def take(first: ir.Expr, columns: range) -> None:
+        def take(first: ir.Expr, columns: range, inside: bool = False) -> None:
             for column, (i, line) in itertools.product(columns, enumerate(lines)):
-                values = self.read(line, first + column)
+                values = self.read(line, first + column, inside)
                 for sums, tap in zip(pending, range(column, -1, -stride), strict=False):
                     self.add(sums, values, weights[i * width + tap])
 
         take(row.src, range(width - stride))
+        columns, real = (
+            range(width - stride, width),
+            k.let("real", ir.all_of(line[1] for line in lines)),
+        )
         with k.loop("j", row.length) as j:
             first = k.let("first", row.src + j * stride)
-            take(first, range(width - stride, width))
+            with k.when(real & row.holds(first + columns[0]) & (first + width <= row.src_extent)):
+                take(first, columns, inside=True)
+            with k.otherwise():
+                take(first, columns)
             self.store(j, pending[0])
             for sums, later in itertools.pairwise(pending):
                 for total, value in zip(sums, later, strict=True):
