@@ -24,7 +24,7 @@ from .source import Source, lanes_below
 
 _DEPTH = 256  # words in a step
 _PITCH = 2 * _DEPTH + 16  # elements between staged rows; no power of two, which would share sets
-_MAX_ROWS = 1024
+_MAX_ROWS = 2048
 _CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
 
 
