@@ -112,6 +112,7 @@ def _suites() -> dict[str, Suite]:
             by_layer,
             against("int8 / ONNX Runtime's int8", 1.0, layers, "dnnlpy-int8", "onnxruntime-int8"),
             against("int8 / our float32", 1.0, layers, "dnnlpy-int8", "dnnlpy"),
+            against("int8 / our direct float32", 1.0, layers, "dnnlpy-int8", "dnnlpy-direct"),
         ),
         "halves": suite(
             by_layer,

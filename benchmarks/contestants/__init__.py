@@ -41,6 +41,7 @@ _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 CONTESTANTS = {
     "dnnlpy": Contestant(_module("ours:float32")),
+    "dnnlpy-direct": Contestant(_module("ours:float32_direct")),
     "dnnlpy-f16": Contestant(_module("ours:float16"), 2e-3),
     "dnnlpy-bf16": Contestant(_module("ours:bfloat16"), 1e-2),
     "dnnlpy-int8": Contestant(_module("ours:int8"), 1e-2),

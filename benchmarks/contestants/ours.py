@@ -29,6 +29,10 @@ def float32(net: Network) -> Runner:
     return _forward(net, np.float32) if net.direction == "forward" else _backward(net)
 
 
+def float32_direct(net: Network) -> Runner:
+    return _forward(net, np.float32, "direct")
+
+
 def float16(net: Network) -> Runner:
     return _forward(net, np.float16)
 
@@ -72,17 +76,19 @@ def _channels_last(array: NDArray[Any]) -> Any:
 
 
 def _primitive(
-    layer: Layer, src: dn.Array, residual: list[dn.Array]
+    layer: Layer, src: dn.Array, residual: list[dn.Array], algorithm: str
 ) -> dn.Convolution | dn.Pooling:
     if not layer.has_weights:
         kind: Any = layer.op.removesuffix("_pool")
         return dn.Pooling(src, kind, layer.kernel, stride=layer.stride, padding=layer.padding)
     post_ops = [dn.post.add(array) for array in residual] + [dn.post.relu()] * layer.relu
     weights = layer.weights().astype(src.dtype)
-    return dn.Convolution(src, weights, layer.bias(), post_ops=post_ops, **_geometry(layer))
+    return dn.Convolution(
+        src, weights, layer.bias(), post_ops=post_ops, algorithm=algorithm, **_geometry(layer)
+    )
 
 
-def _forward(net: Network, dtype: DTypeLike) -> Runner:
+def _forward(net: Network, dtype: DTypeLike, algorithm: str = "auto") -> Runner:
     """Primitive objects that write into reused buffers, with residuals in place."""
     values = [_channels_last(random_floats(net.src_shape).astype(dtype))]
     spare: dict[Shape, list[dn.Array]] = defaultdict(list)
@@ -95,7 +101,7 @@ def _forward(net: Network, dtype: DTypeLike) -> Runner:
             out = spare[layer.dst_shape].pop()
         else:
             out = dn.empty(layer.dst_shape, dtype, layout="channels_last")
-        op = _primitive(layer, values[layer.src], residual)
+        op = _primitive(layer, values[layer.src], residual, algorithm)
         steps.append(partial(op, values[layer.src], *residual, out=out))
         values.append(out)
         for value in dead:
