@@ -4,6 +4,7 @@
 cimport cython
 cimport dpctl
 from dpctl._backend cimport DPCTLSyclKernelRef
+from dpctl.memory._memory cimport _Memory
 from dpctl.program._program cimport SyclKernel
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -51,6 +52,11 @@ def load(dpctl.SyclQueue queue not None, string binary, string options, string n
 def device_info(dpctl.SyclDevice device not None, unsigned parameter):
     """The bytes that clGetDeviceInfo gives, for a device of the OpenCL backend."""
     return _device_info(device.get_device_ref(), parameter)
+
+
+def set_queue(_Memory memory not None, dpctl.SyclQueue queue not None):
+    """Replaces the memory's queue by an equal one. dpnp copies unless it finds the same object."""
+    memory.queue = queue
 
 
 def prefer_huge_pages(size_t pointer, size_t size):

@@ -1,8 +1,15 @@
 # An in-order queue, and the memory that its order makes safe to reuse. No Python code runs when an
 # array is dropped, so neither an interrupt nor another thread can come between these steps.
 
+from cpython.ref cimport Py_INCREF
+from libc.stdio cimport fflush
+from posix.unistd cimport _exit
+
 cdef extern from "pthread.h" nogil:
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
+
+cdef extern from "stdlib.h" nogil:
+    int on_exit(void (*)(int, void *) noexcept nogil, void *)
 
 cdef enum:
     MAX_QUEUED = 256  # calls; past this the caller waits, so that the backlog stays bounded
@@ -12,9 +19,16 @@ cdef enum:
 cdef bint forked = False
 
 
+cdef void leave(int status, void *unused) noexcept nogil:
+    """Ends a forked child before the drivers' destructors wait for threads that it lacks."""
+    fflush(NULL)
+    _exit(status)
+
+
 cdef void note_fork() noexcept nogil:
     global forked
     forked = True
+    on_exit(leave, NULL)
 
 
 pthread_atfork(NULL, NULL, note_fork)
@@ -42,6 +56,7 @@ cdef class Queue:
 
     def __cinit__(self, dpctl.SyclQueue queue not None):
         self.queue, self.spare, self.pending = queue, [], []
+        Py_INCREF(self)  # at exit it may be in use by a daemon thread, or be a forked child's
 
     cpdef wait(self):
         cdef void *handle = self.queue.get_queue_ref()

@@ -4,6 +4,7 @@ All take `dtype` (the result's type), `out` (where to put it) and `device`. The 
 `layout`, and the forward ones `post_ops`. A result is the same kind of array as the first argument.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -199,6 +200,6 @@ def avg_pool_backward(
 def _spatial(operation: Operation, named: Named, out: Any, device: Any) -> Any:
     """A call whose source may be a Dask array."""
     run: Callable[..., Any] = call
-    if hasattr(named["src"], "__dask_graph__"):
+    if "dask" in sys.modules and hasattr(named["src"], "__dask_graph__"):
         from ._interop.dask_arrays import call as run
     return run(operation, named, out, device, named["src"])

@@ -50,7 +50,11 @@ def readable(name: str, obj: Any) -> AnyArray:
     dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
     if dtype not in types.READABLE:
         if not (np.can_cast(dtype, types.F64) or dtype.kind == "f"):
-            found = f"has type {dtype}" if array.ndim else f"is {reprlib.repr(obj)}"
+            found = (
+                f"has type {dtype}"
+                if array.ndim
+                else f"is {reprlib.repr(np.asarray(array).item())}"
+            )
             raise TypeError(f"{name} {found}; it must be an array of real numbers")
         dtype = types.S32 if np.can_cast(dtype, types.S32) else types.F64
     converted = np.asarray(array).astype(dtype)
@@ -151,7 +155,7 @@ def host_allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
 def asarray(obj: Any, *, device: Any = None, usm_type: str | None = None) -> Any:
     """`obj` as an `Array` in the same layout. USM is shared unless it has to move.
 
-    On the reference there is no USM, and the result is a NumPy array.
+    On the reference there is no USM, and the result is a copy in a NumPy array.
     """
     wanted = _usm_type(usm_type)
     array = view("obj", obj)
@@ -161,7 +165,7 @@ def asarray(obj: Any, *, device: Any = None, usm_type: str | None = None) -> Any
     if isinstance(array, Array) and (place, wanted) == (array.device, array.usm_type):
         return array
     host = np.asarray(readable("obj", array))
-    return usm.upload(host, place, wanted) if place else host
+    return usm.upload(host, place, wanted) if place else host.copy(order="K")
 
 
 def empty(

@@ -79,7 +79,8 @@ class Primitive:
             schedule = getattr(previous, "schedule", None)
             runner = DeviceRunner(self._operation, resident, self._device, target, schedule)
         outs = [geometry(out) for out in arrays.writable(self._out)]
-        self._example_call = runner.prepare(self._geometries(self._example), outs)
+        inputs = self._geometries(self._example)
+        self._example_call = runner.prepare(runner.bind(inputs, outs), inputs, outs)
         self._runner = runner
 
     def _geometries(self, src: Tensor) -> dict[str, Tensor]:

@@ -59,9 +59,11 @@ class Runner(abc.ABC):
         key = _key(inputs, outs)
         if (call := self._calls.get(key)) is None:
             tensors = {name: geometry(array) for name, array in inputs.items()}
-            call = self.prepare(tensors, [geometry(out) for out in outs])
-            if PREVIOUS in call.binding.tensors and not outs:
+            views = [geometry(out) for out in outs]
+            binding = self.bind(tensors, views)
+            if PREVIOUS in binding.tensors and not outs:
                 raise ValueError("out is None, but a `sum` post-op or a beta other than 0 reads it")
+            call = self.prepare(binding, tensors, views)
             with self._lock:
                 if len(self._calls) >= _MAX_GEOMETRIES:
                     del self._calls[next(iter(self._calls))]
@@ -84,8 +86,7 @@ class Runner(abc.ABC):
         constants = {name: geometry(array) for name, array in self.constants.items()}
         return bind(self.operation, {**constants, **inputs}, outs)
 
-    def prepare(self, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Call:
-        binding = self.bind(inputs, outs)
+    def prepare(self, binding: Binding, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Call:
         hazards = []
         for i, (result, out) in enumerate(zip(binding.results, outs, strict=False)):
             for name, tensor in inputs.items():

@@ -73,12 +73,17 @@ class Array:
         return discovery.of_queue(queue)
 
     @property
+    def sycl_queue(self) -> Any:
+        """The queue that dpctl and dpnp know it by."""
+        return self._memory.stream.queue_of(self._memory)
+
+    @property
     def __sycl_usm_array_interface__(self) -> dict[str, Any]:
         """Waits for queued work. Strides and the offset count elements."""
         self._lend()
         view = _element_view(self)
         low = view.span[0]
-        return _interface(self._pointer + low, _queue_of(self), not self._writable) | {
+        return _interface(self._pointer + low, self.sycl_queue, not self._writable) | {
             "offset": -low // self.dtype.itemsize,
             "shape": self.shape,
             "strides": view.strides,
@@ -147,7 +152,7 @@ class Array:
         self._memory.lent = True
 
     def _oneapi_device(self) -> tuple[int, int]:
-        queue = _queue_of(self)
+        queue = self.sycl_queue
         if queue.sycl_context != queue.sycl_device.sycl_platform.default_context:
             raise BufferError("DLPack can only describe USM of its platform's default context")
         return dlpack.ONEAPI, queue.sycl_device.get_device_id()
@@ -245,17 +250,14 @@ def usm_ndarray(array: Array) -> Any:
     """dpnp's array on the same memory, which must be lent."""
     view = _element_view(array)
     low, high = view.span
-    buffer = _dpctl_memory(array._pointer + low, _queue_of(array), array, max(high - low, 1))
+    buffer = _dpctl_memory(array._pointer + low, array.sycl_queue, array, max(high - low, 1))
+    loader.native().set_queue(buffer, array.sycl_queue)
     shared = sys.modules["dpnp"].tensor.usm_ndarray(
         view.shape, view.dtype, view.strides, buffer, offset=-low // view.dtype.itemsize
     )
     if not array._writable:
         shared.flags.writable = False
     return shared
-
-
-def _queue_of(array: Array) -> Any:
-    return array._memory.stream.queue_of(array._memory)
 
 
 def _interface(pointer: int, queue: Any, read_only: bool = False) -> dict[str, Any]:

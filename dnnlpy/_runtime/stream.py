@@ -1,6 +1,7 @@
 """The order of work on one device, among our own calls and with other libraries' work."""
 
 import atexit
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -121,3 +122,5 @@ def synchronize() -> None:
 
 
 atexit.register(synchronize)
+if hasattr(os, "register_at_fork"):  # at its exit a child would wait for the parent's work
+    os.register_at_fork(before=synchronize)
