@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -22,7 +25,8 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session", autouse=True)
 def _own_files(request, tmp_path_factory):
     """Tests leave the user's kernel cache and tuning table alone."""
-    os.environ.setdefault("DNNLPY_CACHE_DIR", str(request.config.cache.mkdir("dnnlpy")))
+    if "DNNLPY_CACHE_DIR" not in os.environ:
+        os.environ["DNNLPY_CACHE_DIR"] = str(request.config.cache.mkdir("dnnlpy"))
     os.environ["DNNLPY_TUNING_TABLE"] = str(tmp_path_factory.mktemp("tuning") / "user.table")
 
 
@@ -32,3 +36,27 @@ def device(request):
     name = request.config.getoption("--device")
     assert isinstance(dn.empty(1, "float32", device=name), dn.Array)
     return name
+
+
+@pytest.fixture
+def on_device(device, monkeypatch):
+    """Makes the device under test the default, in this process and in its children."""
+    monkeypatch.setenv("DNNLPY_DEVICE", device)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script in a new interpreter, which must succeed, and gives what it wrote."""
+
+    def run(script, **variables):
+        """A variable that is None is removed."""
+        path = tmp_path / "script.py"
+        path.write_text(textwrap.dedent(script))
+        environment = {k: v for k, v in (os.environ | variables).items() if v is not None}
+        done = subprocess.run(
+            [sys.executable, path], env=environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return run

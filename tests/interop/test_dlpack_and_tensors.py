@@ -1,0 +1,104 @@
+import gc
+
+import dpnp
+import numpy as np
+import pytest
+import torch
+from small_layer import BIAS, W, X, assert_equal, channels_last, convolved
+
+import dnnlpy as dn
+from dnnlpy._primitives import arrays
+
+pytestmark = pytest.mark.usefixtures("on_device")
+
+
+def address(array):
+    return array.__sycl_usm_array_interface__["data"][0]
+
+
+def test_numpy_and_torch_share_a_result_and_keep_it_alive():
+    y = dn.Convolution(X, W, BIAS, padding=1)(dn.asarray(channels_last(X), usm_type="shared"))
+    array, tensor = np.from_dlpack(y, device="cpu"), torch.from_dlpack(y, device="cpu")
+    assert array.ctypes.data == tensor.data_ptr() == address(y)
+    assert array.strides == y.strides
+    del y
+    gc.collect()
+    dn.asarray(np.zeros_like(X), usm_type="shared")
+    for shared in (array, tensor):
+        assert_equal(shared, convolved(X))
+
+
+def test_a_copy_is_made_on_request():
+    x = dn.asarray(X)
+    np.from_dlpack(x, device="cpu", copy=True)[...] = 0
+    assert_equal(x, X)
+
+
+def test_bfloat16_reaches_torch_in_both_kinds_of_capsule():
+    x = dn.asarray(X.astype("bfloat16"))
+    for version in (None, (1, 0)):
+        tensor = torch.from_dlpack(x.__dlpack__(max_version=version, dl_device=(1, 0)))
+        assert tensor.dtype == torch.bfloat16
+        assert_equal(tensor.float(), X)
+
+
+def test_dpnp_shares_it(device):
+    x = dn.asarray(X)
+    shared = dpnp.from_dlpack(x, device=device)
+    assert address(shared) == address(x)
+    shared += 1
+    assert_equal(x, X + 1)
+
+
+def test_memory_that_the_host_cannot_read_is_offered_as_usm(monkeypatch):
+    monkeypatch.setattr(dn.Device, "_reads_host", False)
+    x = dn.asarray(X)
+    assert address(dpnp.from_dlpack(x)) == address(x)
+    assert_equal(np.from_dlpack(x, device="cpu"), X)
+    with pytest.raises(BufferError, match="cannot read device memory"):
+        np.from_dlpack(x, device="cpu", copy=False)
+    with pytest.raises(BufferError, match=r"cannot go to DLPack device \(2, 0\)"):
+        x.__dlpack__(dl_device=(2, 0))
+
+
+def test_anything_with_dlpack_goes_in():
+    class Foreign:
+        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+
+    assert_equal(dn.conv(Foreign(), W, BIAS, padding=1), convolved(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_go_in_and_come_out_without_a_copy(dtype):
+    x = torch.tensor(channels_last(X), dtype=dtype)
+    assert arrays.source("x", x[1:]).ctypes.data == x[1:].data_ptr()
+    for _ in range(2):
+        y = dn.max_pool(x, 3)
+        assert (type(y), y.dtype, y.stride(1)) == (torch.Tensor, dtype, 1)
+        assert torch.equal(y, torch.nn.functional.max_pool1d(x, 3))
+    out = torch.zeros_like(y)
+    assert dn.max_pool(x, 3, out=out) is out and torch.equal(out, y)
+
+
+def test_autograd_is_never_deceived():
+    leaf = torch.ones(X.shape, requires_grad=True)
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        dn.conv(X, W, BIAS, padding=1, out=leaf)
+    saved = torch.ones(X.shape)
+    loss = (leaf * saved).sum()
+    dn.conv(leaf, W, BIAS, padding=1, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.ones(X.shape, device="meta"),
+        torch.ones(X.shape).to_sparse(),
+        torch.ones(X.shape).to(torch.float8_e4m3fn),
+    ],
+)
+def test_a_tensor_without_plain_numbers_in_memory_is_refused(tensor):
+    with pytest.raises(TypeError, match=r"x is a .*tensor"):
+        dn.conv(tensor, W)
