@@ -8,7 +8,7 @@ import numpy as np
 from .._problems.problem import Conv, WeightGradient
 from .epilogue import store
 from .rounding import Array, round_to, widen, wrap
-from .windows import Block, blocks, shape_of, taps
+from .windows import Block, blocks, shape_of, taps, windows
 
 
 def convolve(problem: Conv, arrays: Mapping[str, Array]) -> None:
@@ -20,13 +20,24 @@ def convolve(problem: Conv, arrays: Mapping[str, Array]) -> None:
     # Padding is a real 0, and 0 times an infinite weight is NaN.
     poisons = not problem.transposed and not np.isfinite(weights).all()
 
+    def real(elements: Block) -> Array:
+        patch = widen(src[elements], problem.sum_type)
+        if "src_zero_point" in arrays:
+            patch -= arrays["src_zero_point"]
+        return patch
+
     for block in blocks(dst.shape[:-1], max(src.shape[-1], dst.shape[-1])):
         sums = np.zeros((*shape_of(block), dst.shape[-1]))
-        for tap in taps(problem.axes, block, problem.transposed):
-            patch = widen(src[tap.src], problem.sum_type)
-            if "src_zero_point" in arrays:
-                patch -= arrays["src_zero_point"]
-            sums[tap.dst] += _mix_channels(patch, weights[tap.place])
+        if not problem.transposed and 16 * math.prod(sums.shape[:-1]) < math.prod(
+            weights.shape[:-3]
+        ):
+            for result, elements, place in windows(problem.axes, block):  # far fewer than the taps
+                patch = _by_group(real(elements), problem.groups)
+                kernel = weights[place].reshape(patch.shape[1], *weights.shape[-3:])
+                sums[result] += np.einsum("gti,tgio->go", patch, kernel).ravel()
+        else:
+            for tap in taps(problem.axes, block, problem.transposed):
+                sums[tap.dst] += _mix_channels(real(tap.src), weights[tap.place])
         if poisons:
             sums[_nonfinite_on_padding(problem, weights, block)] = np.nan
         sums = np.moveaxis(wrap(sums, problem.sum_type), -1, 1)

@@ -46,6 +46,29 @@ def taps(axes: Sequence[Axis], block: Block, transposed: bool) -> Iterator[Tap]:
         yield Tap(place, (block[0], *src), (slice(None), *dst))
 
 
+def windows(axes: Sequence[Axis], block: Block) -> Iterator[tuple[tuple[int, ...], Block, Block]]:
+    """Each result's place in a forward block, with parts of its window and of the kernel."""
+    for place in itertools.product(*map(range, shape_of(block))):
+        image, *spatial = (cut.start + i for cut, i in zip(block, place, strict=True))
+        real = [
+            _reaching(axis, range(j, j + 1), range(axis.src + min(axis.after, 0)))
+            for axis, j in zip(axes, spatial, strict=True)
+        ]
+        for part in blocks([len(run) for run in real], 16):
+            runs = [run[cut] for run, cut in zip(real, part, strict=True)]
+            elements = []
+            for axis, j, run in zip(axes, spatial, runs, strict=True):
+                first, last = (
+                    j * axis.stride + tap * axis.dilation - axis.before for tap in (run[0], run[-1])
+                )
+                elements.append(slice(first, last + 1, axis.dilation))
+            yield (
+                place,
+                (slice(image, image + 1), *elements),
+                tuple(slice(r.start, r.stop) for r in runs),
+            )
+
+
 def _axis_taps(axis: Axis, cut: slice, transposed: bool) -> Iterator[tuple[int, slice, slice]]:
     cropped = min(axis.after, 0)
     if transposed:

@@ -220,6 +220,15 @@ def test_requantisation_rounds_half_to_even_and_saturates(device):
     assert y[0].tolist() == [[2, 4, 4, 2, 0, 66, -62], [6, 14, 22, -2, -10, 127, -128]]
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_kernel_as_large_as_the_image(device, groups):
+    x, w = whole_numbers((2, 4, 200, 90)), whole_numbers((6, 4 // groups, 101, 92), seed=1)
+    options = {"stride": (3, 2), "dilation": (2, 1), "padding": ((5, -1), (3, 4)), "groups": groups}
+    oracle = by_torch(tensor(x), tensor(w), None, False, **options).detach()
+    for place in (device, "reference"):
+        np.testing.assert_array_equal(dn.conv(x, w, device=place, **options), oracle)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_huge_steps_need_no_huge_memory(device, transposed):
     x, w = whole_numbers((1, 3, 1 if transposed else 9, 9)), whole_numbers((3, 3, 2, 2), seed=1)
