@@ -19,6 +19,7 @@ from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 
 _MIN_AUTO_CHANNELS = 32
+_DEPTHWISE_ELEMENTS = 7168
 _TRANSFORM = 3.0  # for each vector that a stage of a transform loads or stores
 _STREAM = 0.25  # for each byte of weights from beyond the core's caches
 _SHORT_SUMS = 1.15  # a transformed product has short sums and few rows, so runs further from peak
@@ -44,7 +45,8 @@ def default(problem: Conv, target: Target, reused: bool) -> Schedule:
 def candidates(problem: Conv, target: Target) -> list[Schedule]:
     if problem.depthwise:
         shapes = itertools.product((56, 14, 224), (2, 4, 1))
-        return [Schedule.of("depthwise", block=block, vectors=vectors) for block, vectors in shapes]
+        others = (Schedule.of("depthwise", block=block, vectors=count) for block, count in shapes)
+        return list(dict.fromkeys([_depthwise(problem, target), *others]))
     bases = [*_winograd(problem, target, True), _direct(problem, target, True)]
     bases = sorted(bases, key=lambda schedule: _cost(problem, target, schedule, True))[:4]
     wide = target.vector_bytes >= 64
@@ -86,17 +88,24 @@ def _is_accurate(problem: Conv, forms: tuple[winograd.Form, ...]) -> bool:
 
 def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     if problem.depthwise:
-        lanes, last = target.vector_bytes // problem.sum_type.itemsize, problem.axes[-1]
-        few_sums = last.kernel <= 5 * last.stride or target.vector_bytes >= 64
-        return Schedule.of(
-            "depthwise", vectors=2 if problem.groups > lanes and few_sums else 1, block=56
-        )
+        return _depthwise(problem, target)
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     taps = math.prod(axis.kernel for axis in problem.axes)
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
     most = direct.MAX_BLOCK if pixel <= 64 else 112  # few channels make staging's halo count
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
     return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
+
+
+def _depthwise(problem: Conv, target: Target) -> Schedule:
+    """As many vectors as the registers hold sums for. A box's rows fit the first-level cache."""
+    lanes, last = target.vector_bytes // problem.sum_type.itemsize, problem.axes[-1]
+    room = (10 if target.vector_bytes < 64 else 14) // min(ceil_div(last.kernel, last.stride), 7)
+    vectors = 2 if room >= 2 and problem.groups > lanes else 1
+    if last.kernel == 3 and last.stride == 2 and problem.groups % (4 * lanes) == 0:
+        vectors = 4  # it waits for memory, which longer runs of channels serve better
+    block = min(max(_DEPTHWISE_ELEMENTS // problem.groups, 14), 224)
+    return Schedule.of("depthwise", vectors=vectors, block=block)
 
 
 def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]:
