@@ -83,7 +83,8 @@ def convolution(
 ) -> tuple[Window, int, bool, Result]:
     """The fields that all passes of a convolution begin with."""
     window = Window.parse(stride, padding, dilation, output_padding=output_padding)
-    return window, arguments.integer("groups", groups, 1), transposed, Result.parse(dtype, layout)
+    groups = arguments.integer("groups", groups, 1, arguments.MAX_GROUPS)
+    return window, groups, transposed, Result.parse(dtype, layout)
 
 
 @_remembered

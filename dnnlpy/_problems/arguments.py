@@ -10,7 +10,9 @@ import numpy as np
 
 MAX_TAPS = 2**28
 MAX_DILATION = 2**31
-MAX_PADDING = 2**40  # and the most that a dilated kernel may span
+MAX_PADDING = 2**40  # and the most for an axis, or for the span of a dilated kernel
+MAX_GROUPS = 2**31
+MAX_BATCH_AXES = 32
 MAX_POST_OPS = 32
 MAX_ZERO_POINT = 2**14  # so that a byte less its zero point fits 16 bits
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import types
+from .arguments import MAX_BATCH_AXES
 from .epilogue import PREVIOUS, Epilogue, Step, fuse, operand_views, zero_point_views
 from .problem import Description, Gemm
 from .result import Result
@@ -48,6 +49,8 @@ class Matmul(_Product):
         is_row, is_column = len(a.shape) == 1, len(b.shape) == 1
         a, b = a.insert_axes(0) if is_row else a, b.insert_axes(1) if is_column else b
         _require_inner(a, b, inputs)
+        if (axes := max(len(a.shape), len(b.shape)) - 2) > MAX_BATCH_AXES:
+            raise ValueError(f"a and b have {axes} batch axes, over the limit of {MAX_BATCH_AXES}")
         try:
             batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         except ValueError:
@@ -90,7 +93,7 @@ class Brgemm(_Product):
         summed, epilogue = self.arithmetic(inputs, self._blend())
         views |= zero_point_views(inputs, k, n)
         views |= operand_views(epilogue, inputs, (m, n), channel_axis=1)
-        problem = Gemm((), m, n, k, counts[0], summed, epilogue)
+        problem = Gemm((), m, n, k, counts[0] if k else 0, summed, epilogue)
         return Description(problem, views, {"dst": Spec((m, n), epilogue.dst_type)})
 
     def _blend(self) -> tuple[Step, ...]:

@@ -67,6 +67,8 @@ class Window(NamedTuple):
         self, extents: tuple[int, ...], kernel: Ints, transposed: bool = False
     ) -> tuple[Axis, ...]:
         rank = len(extents)
+        if max(extents) > MAX_PADDING:
+            raise ValueError(f"spatial axes {extents} are over the limit of {MAX_PADDING}")
         kernels = _per_axis("kernel", kernel, rank)
         if not 1 <= math.prod(kernels) <= MAX_TAPS:
             raise ValueError(f"kernel {kernels} must have from 1 to {MAX_TAPS} taps in all")

@@ -90,6 +90,7 @@ def test_empty_sums():
     assert_equal(conv(X[:, :0], W[:, :0]), only_bias)
     assert_equal(dn.conv(X[..., :0], W, BIAS, padding=[(5, 6)]), only_bias)
     assert_equal(dn.matmul(ints(2, 0), ints(0, 3)), np.zeros((2, 3)))
+    assert_equal(dn.brgemm(np.empty((2**40, 2, 0), "f4"), np.empty((2**40, 0, 1))), [[0], [0]])
     assert_equal(dn.brgemm(ints(0, 2, 4), ints(0, 4, 3)), np.zeros((2, 3)))
 
 

@@ -68,6 +68,16 @@ def test_huge_steps_with_a_small_result_cost_little():
     assert_equal(dn.max_pool(X, 2**28, padding=2**27), X.max(2, keepdims=True))
 
 
+def test_memory_grows_no_faster_than_the_work():
+    def workspace(*shape):
+        op = dn.Convolution(dn.Spec(shape, "float32"), W, BIAS, padding=1)
+        made = op._example_call.plan
+        return sum(made.scratch.values()) + sum(made.packed.values())
+
+    usual = workspace(2, 4, 5000)
+    assert workspace(20, 4, 5000) <= 10 * usual >= workspace(2, 4, 50_000)
+
+
 def test_scratch_too_large_to_keep_is_made_for_each_run(monkeypatch):
     monkeypatch.setattr(executable, "MAX_SHARED_SCRATCH", 0)
     x = ints(3, 4, 123)

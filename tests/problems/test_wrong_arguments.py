@@ -90,6 +90,9 @@ WRONG = [
     (lambda: dn.empty(3, "float32", layout="channels_last"), "needs a channel axis"),
     (lambda: dn.asarray(X, usm_type="pinned"), "usm_type must be one of .* not 'pinned'"),
     # The limits
+    (lambda: dn.conv(X[:, :0], W[:0, :0], groups=2**31 + 1), "groups is 2147483649, over the"),
+    (lambda: dn.Pooling(dn.Spec((1, 1, 2**70), "int8"), "max", 1, stride=2**69), "spatial axes"),
+    (lambda: dn.matmul(A[(None,) * 33], A), "33 batch axes, over the limit of 32"),
     (lambda: dn.max_pool(X, 2**28 + 1, padding=2**28), "from 1 to 268435456 taps"),
     (lambda: dn.max_pool(X, 2**20, dilation=2**21, padding="same"), "limit of 1099511627776"),
     (lambda: dn.conv(X, W, dilation=2**31 + 1), "dilation is 2147483649, over the limit"),
