@@ -26,7 +26,10 @@ def extensions() -> list[Extension]:
         depends=["cython/sycl_calls.hpp"],
         language="c++",
         include_dirs=["cython", str(dpctl / "include")],
-        library_dirs=[str(installed("intel-sycl-rt", "libsycl.so"))],
+        library_dirs=[
+            str(installed("intel-sycl-rt", "libsycl.so")),
+            str(installed("intel-opencl-rt", "libOpenCL.so")),
+        ],
         libraries=["sycl", "OpenCL"],  # both are loaded already when the extension is imported
         define_macros=[("SYCL_DISABLE_FSYCL_SYCLHPP_WARNING", None)],
         extra_compile_args=[
