@@ -1,6 +1,7 @@
 """Convolution, pooling and batch-reduce GEMM for Intel devices."""
 
 import importlib as _importlib
+import pkgutil as _pkgutil
 import typing as _typing
 
 from . import codegen, ir, post, tuning
@@ -40,6 +41,8 @@ __all__ = [
     "max_pool_backward", "post", "synchronize", "tuning",
 ]  # fmt: skip
 
+# Run from a checkout, this folder shadows the installed one, which alone has `kernels`.
+__path__ = _pkgutil.extend_path(__path__, __name__)
 _loader.register_cpu_runtime()
 
 

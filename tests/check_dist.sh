@@ -6,6 +6,8 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp "$root/examples/filter_bank.py" "$work"
+mkdir "$work/checkout"
+tar --extract --file "$root"/dist/*.tar.gz --directory "$work/checkout" --strip-components=1
 
 for python in "$@"; do
     rm -rf "$work/venv"
@@ -16,5 +18,7 @@ for python in "$@"; do
     "$work/venv/bin/pip" install --quiet "$package"
     export DNNLPY_DEVICE=cpu DNNLPY_CACHE_DIR="$work/cache-$tag"
     (cd "$work" && venv/bin/dnnlpy devices && venv/bin/python filter_bank.py)
+    # A checkout that was never built shadows the installed package, and must still work.
+    (cd "$work/checkout" && ../venv/bin/python -m dnnlpy check --conv mb1ic8ih5oc8kh3ph1)
     test -f "$work"/venv/lib/python3*/site-packages/dnnlpy/py.typed
 done
