@@ -13,6 +13,10 @@ class BuildError(DeviceError):
     __module__ = "dnnlpy"
 
 
+class NoFloat64Error(DeviceError):
+    """The problem takes float64, which the device lacks."""
+
+
 class FallbackWarning(RuntimeWarning):
     """There is no SYCL device, so the NumPy reference runs in its place."""
 

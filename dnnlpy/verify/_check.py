@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .._problems.errors import NoFloat64Error
 from ._bounds import explained
 from ._call import Call, build_call
 from ._case import Case
@@ -37,6 +38,8 @@ def check(case: Case, device: Any = None) -> Outcome:
     outs = _prefilled(call, expected, case.leading_dimensions[2])
     try:
         call.run(device, outs)
+    except NoFloat64Error:
+        return Outcome("skipped", ("the device lacks float64",))
     except Exception as error:
         if case.algorithm == "winograd" and isinstance(error, ValueError):
             return Outcome("skipped", ("Winograd does not apply",))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dnnlpy as dn
+from dnnlpy._problems.errors import NoFloat64Error
 from dnnlpy.verify._batch import Suite
 from dnnlpy.verify._check import check
 
@@ -168,3 +169,14 @@ def test_a_saturated_result_is_filled_again(outcome):
 def test_a_result_that_stays_constant_is_weak(outcome):
     problem = f"--conv --attr-post-ops=clip:2:2 {CONV}"
     assert outcome(problem, "conv", faithful) == ("passed", (), True)
+
+
+def test_a_device_without_float64_skips_and_any_other_device_error_fails(outcome):
+    def raising(error):
+        def stand_in(*arguments, **keywords):
+            raise error
+
+        return outcome(f"--conv --dt=f64 {CONV}", "conv", stand_in).status
+
+    assert raising(NoFloat64Error()) == "skipped"
+    assert raising(dn.DeviceError()) == "failed"

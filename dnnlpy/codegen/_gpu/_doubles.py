@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..._problems.epilogue import Epilogue
-from ..._problems.errors import DeviceError
+from ..._problems.errors import NoFloat64Error
 from ..._problems.types import BYTES, F64, FLOATS, S32, S64
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
@@ -18,7 +18,7 @@ _SATURATING = 2.0**40
 def require_no_float64(tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype == F64:
-            raise DeviceError(
+            raise NoFloat64Error(
                 f"{name} is float64, which this device lacks; use float32, or device='cpu'"
             )
 
@@ -33,7 +33,7 @@ def fusion_of(epilogue: Epilogue, tensors: Tensors, lane_axis: int, target: Targ
         if src in BYTES and only_adds and len(floats) == 1 and F64 not in floats:
             return RoundedBias(Fusion.of(whole, tensors, lane_axis))
     if epilogue.math_type == F64 and not target.fp64:
-        raise DeviceError(
+        raise NoFloat64Error(
             "int32 data is scaled here, which takes float64 to be exact, and this device lacks "
             "it; use float32, or device='cpu'"
         )
