@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -20,6 +21,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the SYCL filter of the device to test")
+
+
+def pytest_runtest_setup(item):
+    """pip cannot install the GPU tools. CI does, and there their tests never skip."""
+    for mark in item.iter_markers("needs"):
+        if not shutil.which(mark.args[0]) and not os.environ.get("CI"):
+            pytest.skip(f"{mark.args[0]} is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,8 @@ import dnnlpy as dn
 from benchmarks.gpu_isa import DEVICES, brgemm_call, compile_for, layer_call, source_of
 from benchmarks.networks import conv, pool
 
+pytestmark = pytest.mark.needs("ocloc")
+
 LAYER = conv((32, 128, 28, 28), 128, 3)
 FIRST_LAYER = conv((32, 3, 224, 224), 64, 7, 2)
 POOL = pool("max_pool", (32, 64, 112, 112), 3, 2, 1)

@@ -26,6 +26,7 @@ def no_ocloc(monkeypatch):
     monkeypatch.setattr(ocloc, "_library", lambda: None)
 
 
+@pytest.mark.needs("ocloc")
 @pytest.mark.parametrize(
     ("arch", "name"),
     [
@@ -41,6 +42,7 @@ def test_spirv_gives_the_reference_result(arch, name, spirv, device, monkeypatch
     require_reference_result(CASES[name], device)
 
 
+@pytest.mark.needs("ocloc")
 def test_staging_keeps_the_gaps_of_a_strided_out(spirv, device):
     x, whole = data(2, 3, 8), np.full((2, 3, 9), 7, "f4")
     dn.max_pool(x[..., ::-1], 2, out=whole[..., 1::2], device=device)
@@ -48,6 +50,7 @@ def test_staging_keeps_the_gaps_of_a_strided_out(spirv, device):
     assert (whole[..., ::2] == 7).all()
 
 
+@pytest.mark.needs("ocloc")
 def test_spirv_is_cached_on_disk(spirv, device, monkeypatch, tmp_path):
     monkeypatch.setenv("DNNLPY_CACHE_DIR", str(tmp_path))
     found = discovery.resolve(device)
@@ -61,11 +64,13 @@ def test_spirv_is_cached_on_disk(spirv, device, monkeypatch, tmp_path):
     assert dn.cache_info().disk_hits == before + 1
 
 
+@pytest.mark.needs("ocloc")
 @pytest.mark.parametrize("name", ["Arc A770", "Arc B390"])
 def test_libocloc_compiles_for_a_card_that_it_knows_or_not(name):
     assert ocloc.to_spirv(KERNEL, "-cl-std=CL1.2", CARDS[name][0]).startswith(SPIRV_MAGIC)
 
 
+@pytest.mark.needs("ocloc")
 def test_a_build_error_carries_the_log():
     with pytest.raises(dn.BuildError, match="undeclared identifier 'nothing'"):
         ocloc.to_spirv(KERNEL.replace("1", "nothing"), "-cl-std=CL1.2", ARC)
@@ -109,6 +114,7 @@ def test_a_level_zero_device_learns_its_extensions_from_its_twin(opencl_gpus):
     assert facts.facts_of(card) == ARC
 
 
+@pytest.mark.needs("ocloc")
 def test_without_libocloc_host_data_takes_the_same_gpus_opencl(opencl_gpus, monkeypatch):
     queue = SimpleNamespace(sycl_device=gpu("level_zero", ARC.pci_id))
     card = SimpleNamespace(backend="level_zero", queue=queue)

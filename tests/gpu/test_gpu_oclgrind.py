@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.needs("oclgrind")
+
 ROOT = Path(__file__).parents[2]
 TAILS_AND_PADDING = [
     "conv_tails", "conv_first_layer", "conv_no_channels", "conv_quantised", "conv_transpose",
