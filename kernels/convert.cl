@@ -31,3 +31,13 @@
         const float##N cut = convert_float##N##_rtz(x); \
         return as_float##N(as_int##N(cut) | (convert_int##N(convert_##T##N(cut) != x) & 1)); \
     }
+
+/* As convert_T_sat_rte, in half the CPU's instructions. Adding 1.5 * 2^23 leaves the rounded value
+   in the low bits. */
+#define DN_TO_BYTE(T, N, LOW, HIGH) \
+    static inline T##N dn_to_##T##N(float##N x) { \
+        if (LOW) x = x == x ? x : 0; \
+        x = x > LOW ? x : LOW; \
+        x = x < HIGH ? x : HIGH; \
+        return as_##T##N(convert_uchar##N(as_uint##N(x + 0x1.8p23f))); \
+    }

@@ -20,4 +20,20 @@ static inline int16 dn_pair_dot16(int16 a, int16 b) {
     return (int16)(dn_pair_dot8(a.lo, b.lo), dn_pair_dot8(a.hi, b.hi));
 }
 
+/* Adds to each lane the four products of its unsigned bytes in `a` and signed ones in `b`. No form
+   of OpenCL C compiles to that instruction, so this names the compiler's own function, in the one
+   release whose signature for it is known. Only a target with `dp4a` may call it. */
+#if defined(DN_X86) && __clang_major__ == 23
+#define DN_NAMES_VNNI
+#define DN_QUAD_DOT(N, BYTES, BITS) \
+    typedef char dn_char##BYTES __attribute__((ext_vector_type(BYTES))); \
+    int##N dn_vnni##N(int##N, dn_char##BYTES, dn_char##BYTES) \
+        __asm("llvm.x86.avx512.vpdpbusd." #BITS);
+DN_QUAD_DOT(8, 32, 256)
+DN_QUAD_DOT(16, 64, 512)
+#define dn_bytes(v, BYTES) __builtin_astype(v, dn_char##BYTES)
+#define dn_quad_dot8(sum, a, b) dn_vnni8(sum, dn_bytes(a, 32), dn_bytes(b, 32))
+#define dn_quad_dot16(sum, a, b) dn_vnni16(sum, dn_bytes(a, 64), dn_bytes(b, 64))
+#endif
+
 #define dn_all_finite(v) all(isfinite(v))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Operation, Problem, WeightGradient
 from .._problems.tensor import Spec, Tensor, dense
+from .._problems.types import S32
 from ..codegen._schedule import ONCE, REUSED, Schedule
 from ..codegen._target import Target
 from ..tuning._choose import choose
@@ -21,6 +22,10 @@ class Binding:
     @property
     def is_empty(self) -> bool:
         return not any(self.tensors[name].size for name in self.results)
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        return "weights" in self.tensors and self.problem.sum_type == S32
 
     def schedule(self, target: Target, reused: bool) -> Schedule:
         if isinstance(self.problem, Conv):

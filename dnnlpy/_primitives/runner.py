@@ -14,7 +14,7 @@ from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Operation
 from .._problems.tensor import Spec, Tensor
 from .._runtime import array as usm
-from .._runtime import programs
+from .._runtime import programs, vnni
 from .._runtime.array import AnyArray, Array, geometry, pointer_of
 from .._runtime.discovery import Device
 from .._runtime.executable import Executable, Shortcuts
@@ -153,6 +153,8 @@ class DeviceRunner(Runner):
         self._reads_host = device._reads_host
 
     def _compile(self, binding: Binding, names: list[str]) -> tuple[Any, ...]:
+        if binding.multiplies_bytes:  # asking may take a build, which floats are spared
+            self.target = vnni.completed(self.target, self.device)
         schedule = self.schedule or binding.schedule(self.target, self.reused)
         if binding.is_empty:
             return ()

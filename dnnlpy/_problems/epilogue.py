@@ -103,4 +103,6 @@ def zero_point_views(
             if inputs[owner].dtype in FLOATS:
                 raise TypeError(f"{name} needs integer data, not {inputs[owner].dtype}")
             views[name] = per_channel(inputs[name], channels, name)
+    if (name := f"src_zero_{inputs['src'].dtype}") in inputs:
+        views[name] = inputs[name]
     return views

@@ -22,6 +22,7 @@ class Conv:
     "src" is (batch, groups * in_channels, *src), "weights" (groups, out_channels, in_channels,
     *kernel) in both directions, and "dst" (batch, groups * out_channels, *dst). The optional
     "src_zero_point" and "weight_zero_point" hold a value for each channel of "src" and of "dst".
+    Where the first is one value of the source's type, "src_zero_uint8" or "src_zero_int8" is it.
     Source and weights are converted to `sum_type`; an int32 sum wraps.
     """
 

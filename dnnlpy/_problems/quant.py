@@ -45,6 +45,10 @@ class Quant:
         for name in ("src_zero_point", "weight_zero_point", "dst_zero_point"):
             if not _is(getattr(self, name), 0):
                 arrays[name] = np.asarray(getattr(self, name), np.int32)
+        for byte in map(np.iinfo, (np.uint8, np.int8)):  # to pad with, where bytes stay bytes
+            zero = self.src_zero_point
+            if isinstance(zero, int) and zero and byte.min <= zero <= byte.max:
+                arrays[f"src_zero_{byte.dtype}"] = np.asarray(zero, byte.dtype)
         return arrays
 
 

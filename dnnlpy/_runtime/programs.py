@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,19 +50,28 @@ def kernel_for(device: Device, source: str, name: str) -> Any:
             counts["hits"] += 1
             _kernels.move_to_end(key)
         else:
-            _kernels[key] = _from_disk_or_compiler(device, source, name)
+            load = functools.partial(_load, device, name)
+            _kernels[key] = _from_disk_or_compiler(device, source, name, load)
             if len(_kernels) > MAX_KERNELS:
                 _kernels.popitem(last=False)
         return _kernels[key]
 
 
-def _from_disk_or_compiler(device: Device, source: str, name: str) -> Any:
+def binary_for(device: Device, source: str) -> bytes:
+    """What the compiler makes of a source that is only to be looked at."""
+    with _lock:
+        return bytes(_from_disk_or_compiler(device, source, "a probe", bytes))
+
+
+def _from_disk_or_compiler(
+    device: Device, source: str, name: str, load: Callable[[bytes], Any]
+) -> Any:
     options = _options(device)
     identity = (_fingerprint(device), device._takes_spirv, options, source)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     if (binary := cache.read(key)) is not None:
         try:
-            kernel = _load(device, binary, options, name)
+            kernel = load(binary)
         except BuildError:
             pass  # whole, yet the driver will not have it: build it again
         else:
@@ -69,7 +79,7 @@ def _from_disk_or_compiler(device: Device, source: str, name: str) -> Any:
             return kernel
     start = time.perf_counter()
     binary = _compile(device, source, options)
-    kernel = _load(device, binary, options, name)
+    kernel = load(binary)
     counts["builds"] += 1
     cache.write(key, binary)
     if is_verbose():
@@ -93,8 +103,8 @@ def _compile(device: Device, source: str, options: str) -> bytes:
     return binary
 
 
-def _load(device: Device, binary: bytes, options: str, name: str) -> Any:
-    program = loader.dpctl().program
+def _load(device: Device, name: str, binary: bytes) -> Any:
+    program, options = loader.dpctl().program, _options(device)
     try:
         if device._takes_spirv:
             return program.create_program_from_spirv(device.queue, binary).get_sycl_kernel(name)
@@ -103,11 +113,15 @@ def _load(device: Device, binary: bytes, options: str, name: str) -> Any:
         raise BuildError(f"{device.filter} did not load kernel {name}: {error}") from None
 
 
+def cpu_features() -> str:
+    with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        return next(line for line in lines if line.startswith("flags"))
+
+
 @functools.lru_cache(maxsize=64)
 def _fingerprint(device: Device) -> tuple[Any, ...]:
     """All that a binary depends on. Machines with different CPUs may share a home folder."""
-    with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-        features = next(line for line in lines if line.startswith("flags"))
+    features = cpu_features()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
     driver = device.queue.sycl_device.driver_version
     return device.name, device.backend, device._stream.facts.pci_id, driver, features, settings

@@ -26,7 +26,7 @@ def program(kernels: Iterable[Kernel], target: Target) -> str:
         libraries |= dict.fromkeys(kernel.libraries)
         optimised = optimise(kernel, target.registers, target.register_bytes)
         bodies.append("\n".join(_kernel(optimised, Speller(helpers, target))))
-    return "\n\n".join([*map(_library, libraries), "\n".join(helpers), *bodies]) + "\n"
+    return "\n\n".join([*map(library, libraries), "\n".join(helpers), *bodies]) + "\n"
 
 
 def packed_scalars(kernel: Kernel, values: Values) -> bytes:
@@ -38,7 +38,7 @@ def packed_scalars(kernel: Kernel, values: Values) -> bytes:
 
 
 @functools.cache
-def _library(name: str) -> str:
+def library(name: str) -> str:
     return files("dnnlpy.kernels").joinpath(name).read_text(encoding="utf-8").rstrip()
 
 

@@ -202,6 +202,11 @@ class Speller:
         mode = ""
         if result.scalar.is_integer:
             low, high = result.scalar.limits
+            if source is Scalar.F32 and result.scalar.size == 1 and self._target.arch is Arch.cpu:
+                self._helpers[f"DN_TO_BYTE({OPENCL[result.scalar]}, {suffix}, {low}, {high})"] = (
+                    None
+                )
+                return f"dn_to_{type_name(result)}({text})"
             if source.is_float:
                 mode, text = "_sat", f"rint({text})"  # `_rte` would be a library call on the CPU
             elif bounds(value)[0] < low or bounds(value)[1] > high:

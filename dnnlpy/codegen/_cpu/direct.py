@@ -7,7 +7,8 @@ order, and within a tap over the channels.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..._problems.problem import Conv
@@ -45,11 +46,13 @@ class _Variant(NamedTuple):
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
+    tile = tile.for_bytes(tensors, target)
     lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
-    src, channels = Source.of("src", tensors, 1), problem.groups * problem.in_channels
+    src, channels = Source.of_rows(tensors, 1, tile.quads), problem.groups * problem.in_channels
     merged = problem.groups == 1 and not problem.transposed
     pointwise = all(a.kernel == 1 and a.before <= 0 and a.after <= 0 for a in problem.axes)
-    ready = src.is_ready(tile.staged) and not problem.transposed
+    whole_words = problem.in_channels % tile.depth == 0
+    ready = src.is_ready(tile.staged) and whole_words and not problem.transposed
     staged = not (pointwise and ready)
     words = ceil_div(problem.in_channels * (problem.axes[-1].kernel if merged else 1), tile.depth)
     taps = math.prod(axis.kernel for axis in problem.axes)
@@ -87,7 +90,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         Fusion.of(problem.epilogue, tensors, 1),
         staged,
         merged,
-        short_run=words if tile.depth == 1 and taps > 1 and words <= _MAX_SHORT_RUN else None,
+        short_run=words if tile.unroll > 1 and taps > 1 and words <= _MAX_SHORT_RUN else None,
         ragged_run=words % tile.unroll != 0,
         ragged_channels=staged and channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
@@ -130,6 +133,9 @@ class _Writer:
             name: k.allocate("places", ir.Scalar.S64, MAX_BLOCK + self.tile.rows)
             for name in variant.fusion.varying
         }
+        self.zero = variant.src.staged_zero(k) if self.tile.quads else None
+        if self.zero is not None:
+            self.excess = k.allocate("excess", self.tile.scalar, self.tile.width)
         self.pixels = k.mutable("pixels", 0)
         # For each axis, the taps that the box takes. Only a transposed box has its own.
         self.taps = k.allocate("taps", ir.Scalar.S64, 2 * variant.rank)
@@ -190,6 +196,11 @@ class _Writer:
         following = ir.select(panel + 1 < k.argument("panels"), panel + 1, 0)
         prefetch = Prefetch(k.mutable("ahead", following * size), k.argument("rate"))
         pixels = k.let("pixels", self.pixels)
+        if self.zero is not None:
+            excess = micro.new_sums(k, tile, 1)
+            with self.segments(panel * size) as (_, at):
+                micro.add_excess(k, tile, excess, self.zero, self.b, at, self.words)
+            micro.store_sums(k, tile, excess, self.excess, 0)
         in_registers = self.variant.fusion.is_light and not self.variant.ragged_panels
         with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
@@ -224,13 +235,18 @@ class _Writer:
                 for lane in range(0, self.tile.width, micro.LINE_BYTES // buffer.scalar.size):
                     self.k.run("dn_prefetch", ir.address(buffer, at + channel + lane))
 
-    def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> micro.Sums:
-        k, tile, variant = self.k, self.tile, self.variant
-        words = k.argument("words") if variant.short_run is None else ir.index(variant.short_run)
+    @property
+    def words(self) -> ir.Expr:
+        short_run = self.variant.short_run
+        return self.k.argument("words") if short_run is None else ir.index(short_run)
+
+    @contextmanager
+    def segments(self, panel: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """For each tap or row of taps, its distance in the patch and its start in the weights."""
+        k, variant = self.k, self.variant
         axes = range(1, variant.rank + 1 - variant.merged) if variant.staged else range(0)
         kernels: list[ir.Expr] = [k.argument(f"axis_kernel{i}", low=1) for i in axes]
         taps = [ir.load(self.taps, 2 * i - 2) for i in axes] if variant.transposed else kernels
-        sums = micro.new_sums(k, tile, len(rows))
         with k.loops("tap", taps) as tap:
             shift = k.let("shift", ir.dot(tap, [k.argument(f"tap_pitch{i}") for i in axes]))
             segment = ir.index(0)
@@ -238,11 +254,18 @@ class _Writer:
                 if variant.transposed:
                     t = ir.load(self.taps, 2 * i - 1) - t * k.argument(f"period{i}")
                 segment = segment * kernel + t
-            at = k.let("segment", panel + segment * words * tile.width)
+            yield shift, k.let("segment", panel + segment * self.words * self.tile.width)
+
+    def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> micro.Sums:
+        k, tile = self.k, self.tile
+        sums = micro.new_sums(k, tile, len(rows))
+        if self.zero is not None:
+            micro.take_off(k, tile, sums, self.excess, 0)
+        with self.segments(panel) as (shift, at):
             shifted = [k.let("row", row + shift) for row in rows]
             micro.multiply_add(
-                k, tile, sums, self.a, shifted, self.b, at, words,
-                ragged=variant.ragged_run, prefetch=prefetch,
+                k, tile, sums, self.a, shifted, self.b, at, self.words,
+                ragged=self.variant.ragged_run, prefetch=prefetch,
             )  # fmt: skip
         return sums
 

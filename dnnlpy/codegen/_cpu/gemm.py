@@ -23,7 +23,7 @@ from .pack import PACKED, pack, word
 from .source import Source, lanes_below
 
 _DEPTH = 256  # words in a step
-_PITCH = 2 * _DEPTH + 16  # elements between staged rows; no power of two, which would share sets
+_PITCH = _DEPTH + 16  # words between staged rows; no power of two, which would share sets
 _MAX_ROWS = 2048
 _CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
 
@@ -42,7 +42,8 @@ class _Variant(NamedTuple):
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    tile, rank = Tile.fitting(problem.n, problem.sum_type, target), len(tensors["src"].shape)
+    tile = Tile.fitting(problem.n, problem.sum_type, target).for_bytes(tensors, target)
+    rank = len(tensors["src"].shape)
     words, terms = ceil_div(problem.k, tile.depth), 1 if problem.terms is None else problem.terms
     depth = jobs.even_part(words, _DEPTH, multiple=16)
     rows, panels = _block(problem, tile, depth, target)
@@ -52,6 +53,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words, "depth": depth}
     values |= {"blocks": max(blocks, 1), "steps": terms * blocks, "rows": rows, "panels": panels}
     sizes = {"carried": (rows + tile.rows) * panels * tile.width if terms * blocks > 1 else 0}
+    sizes["excess"] = panels * tile.width * tile.quads
     packing = None
     if schedule == REUSED:
         matrices, strides = _distinct(tensors["weights"])
@@ -61,10 +63,8 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     else:
         sizes["block"] = panels * (depth + 1) * tile.width
     values |= {f"{name}_size": size for name, size in sizes.items()}
-    a, row_bytes = (
-        Source.of("src", tensors, rank - 1),
-        tensors["src"].strides[-2] * tile.staged.size,
-    )
+    a = Source.of_rows(tensors, rank - 1, tile.quads)
+    row_bytes = tensors["src"].strides[-2] * tile.staged.size
     crowded = row_bytes != 0 and row_bytes % _CACHE_WAY == 0
     variant = _Variant(
         len(problem.batch),
@@ -74,7 +74,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
         a,
         None if packing else Source.of("weights", tensors, rank - 1),
         Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1),
-        staged=crowded or not a.is_ready(tile.staged),
+        staged=crowded or not a.is_ready(tile.staged) or problem.k % tile.depth != 0,
         ragged_k=problem.k % tile.lanes != 0,
         ragged_n=problem.n % tile.width != 0,
     )
@@ -137,11 +137,13 @@ class _Writer:
         self.k, self.variant, self.tile = k, variant, variant.tile
         self.worker = jobs.worker(k)
         self.src, self.src_strides = variant.a.access.bind(k)
-        staging = self.tile.staged, self.tile.rows * _PITCH
+        self.pitch = _PITCH * self.tile.depth
+        staging = self.tile.staged, self.tile.rows * self.pitch
         self.a = k.allocate("a", *staging) if variant.staged else self.src
         self.b = k.buffer("block" if variant.b else PACKED, self.tile.scalar)
         self.carried = k.buffer("carried", self.tile.scalar)
         self.sums = k.allocate("sums", self.tile.scalar, self.tile.rows * self.tile.width)
+        self.zero = variant.a.staged_zero(k) if self.tile.quads else None
 
     def write(self) -> None:
         k, tile, counts = self.k, self.tile, self.k.arguments("count", self.variant.batch_rank + 2)
@@ -182,6 +184,13 @@ class _Writer:
             pitch = k.argument("words") * tile.width
             matrix = ir.dot(step.b, k.arguments("packed_stride", len(step.b)))
             start = matrix + self.left * k.argument("words") + step.first * tile.width
+        if self.zero is not None:
+            with k.loop("panel", self.panels) as panel:
+                excess = micro.new_sums(k, tile, 1)
+                micro.add_excess(
+                    k, tile, excess, self.zero, self.b, start + panel * pitch, step.words
+                )
+                micro.store_sums(k, tile, excess, *self.excess(panel))
         share, fetched = (
             k.let("share", following.words * tile.rows // self.rows + 1),
             k.mutable("fetched", 0),
@@ -200,8 +209,12 @@ class _Writer:
                     sums = micro.new_sums(k, tile, rows)
                     with k.when(number > 0):
                         micro.load_sums(k, tile, sums, self.carried, at)
+                    if self.zero is not None:
+                        micro.take_off(k, tile, sums, *self.excess(panel))
                     starts = [
-                        ir.index(r * _PITCH) if self.variant.staged else self.row(step, first + r)
+                        ir.index(r * self.pitch)
+                        if self.variant.staged
+                        else self.row(step, first + r)
                         for r in range(rows)
                     ]
                     micro.multiply_add(
@@ -216,6 +229,10 @@ class _Writer:
                 micro.for_height(k, tile, height, product)
                 with k.when(last):
                     self.finish(first, height, self.left + panel * tile.width)
+
+    def excess(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        at = self.worker * self.k.argument("excess_size") + panel * self.tile.width
+        return self.k.buffer("excess", self.tile.scalar), at
 
     def row(self, step: _Step, row: ir.Expr) -> ir.Expr:
         """Where a row of the block starts in A. Past the last, it is the last again."""
@@ -267,7 +284,9 @@ class _Writer:
                 column = step.first * tile.depth + c
                 mask = lanes_below(column, tile.lanes, inner, self.variant.ragged_k)
                 at, wanted = start + c * self.src_strides[-1], ir.Type(tile.staged, tile.lanes)
-                k.store(self.a, r * _PITCH + c, self.variant.a.read(k, at, wanted, column, mask))
+                k.store(
+                    self.a, r * self.pitch + c, self.variant.a.read(k, at, wanted, column, mask)
+                )
 
     def finish(self, first: ir.Expr, height: ir.Expr, left: ir.Expr) -> None:
         k, tile, fusion = self.k, self.tile, self.variant.fusion

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..._problems.types import DType
+from ..._problems.types import S8, DType
 from ...ir import _dsl as ir
-from .._plan import ceil_div
+from .._plan import Tensors, ceil_div
 from .._target import Target
 from .._types import SCALARS
+from .source import zero_byte
 
 LINE_BYTES = 64
 Sums = list[list[ir.Var]]
@@ -22,12 +23,14 @@ class Tile(NamedTuple):
     """`rows` by `vectors` registers of sums.
 
     Integers are staged as 16 bits, and multiplied two at a time: a word of the panel holds a pair.
+    With `quads` they stay bytes, unsigned in A and signed in B, and a word holds four.
     """
 
     rows: int
     vectors: int
     lanes: int
     scalar: ir.Scalar
+    quads: bool = False
 
     @classmethod
     def of(cls, rows: int, vectors: int, summed: DType, target: Target) -> "Tile":
@@ -43,6 +46,12 @@ class Tile(NamedTuple):
             tiles, key=lambda t: t.panels(columns) * t.width * (1.3 if t.vectors == 1 else 1)
         )
 
+    def for_bytes(self, tensors: Tensors, target: Target) -> "Tile":
+        """With `quads`, if the target has them and these operands can stay bytes."""
+        fits = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
+        signed = tensors["weights"].dtype == S8 and "weight_zero_point" not in tensors
+        return self._replace(quads=target.dp4a and not self.scalar.is_float and signed and fits)
+
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
@@ -50,16 +59,16 @@ class Tile(NamedTuple):
     @property
     def depth(self) -> int:
         """How many products one word stands for."""
-        return 1 if self.scalar.is_float else 2
+        return 1 if self.scalar.is_float else 4 if self.quads else 2
 
     @property
     def unroll(self) -> int:
-        """The compiler would regroup several steps of integer sums, and run out of registers."""
-        return 4 if self.scalar.is_float else 1
+        """The compiler would regroup several steps of pairs, and run out of registers."""
+        return 1 if self.depth == 2 else 4
 
     @property
     def staged(self) -> ir.Scalar:
-        return self.scalar if self.scalar.is_float else ir.Scalar.S16
+        return {1: self.scalar, 2: ir.Scalar.S16, 4: ir.Scalar.U8}[self.depth]
 
     @property
     def type(self) -> ir.Type:
@@ -157,7 +166,7 @@ def multiply_add(
             word = ir.bitcast(ir.load(a, row + at, tile.depth), ir.Type(tile.scalar))
             spread = k.let("a", ir.broadcast(word, tile.lanes))
             for total, vector in zip(totals, columns, strict=True):
-                k.assign(total, add_product(total, spread, vector))
+                k.assign(total, add_product(total, spread, vector, tile.quads))
 
     if isinstance(words, ir.Const):
         with k.loop("k", words, unroll=max(int(words.value), 1)) as i:
@@ -175,7 +184,29 @@ def multiply_add(
             step(i)
 
 
-def add_product(total: ir.Expr, a: ir.Expr, b: ir.Expr) -> ir.Expr:
+def take_off(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
+    """Subtracts one stored row from every row."""
+    for place, total in _places(tile, sums):
+        k.assign(total, total - ir.load(buffer, at + place % tile.width, tile.lanes))
+
+
+def add_excess(
+    k: ir.Builder, tile: Tile, sums: Sums, zero: ir.Expr, b: ir.Buffer, at: ir.Expr, words: ir.Expr
+) -> None:
+    """Adds what `words` steps give for a row of A that is all `zero`, the byte for a real 0.
+
+    Every sum of quads over those steps is too large by that.
+    """
+    row = k.let("zeros", ir.bitcast(ir.broadcast(zero, 4), ir.Type(tile.scalar)))
+    with k.loop("k", words) as i:
+        for place, total in _places(tile, sums):
+            column = ir.load(b, at + i * tile.width + place, tile.lanes)
+            k.assign(total, add_product(total, ir.broadcast(row, tile.lanes), column, quads=True))
+
+
+def add_product(total: ir.Expr, a: ir.Expr, b: ir.Expr, quads: bool = False) -> ir.Expr:
     if total.type.scalar.is_float:
         return ir.fma(a, b, total)
+    if quads:
+        return ir.call(f"dn_quad_dot{total.type.lanes}", total, a, b)
     return total + ir.call(f"dn_pair_dot{total.type.lanes}", a, b)

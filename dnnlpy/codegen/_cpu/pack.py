@@ -7,6 +7,7 @@ one tap's channels, or for integers in `merged` form a whole row of taps, padded
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -33,9 +34,9 @@ class Packing(NamedTuple):
 
 def word(tile: Tile, element: Callable[[int], ir.Expr]) -> ir.Expr:
     """A vector of words, from the elements that go into each."""
-    if tile.depth == 1:
-        return element(0)
-    return (element(0) & 0xFFFF) | (element(1) * 0x10000)
+    size, last = 2 ** (32 // tile.depth), tile.depth - 1
+    low = [(element(i) & (size - 1)) * size**i for i in range(last)]
+    return functools.reduce(operator.or_, low, element(last) * size**last) if low else element(0)
 
 
 def as_3d(weights: Tensor) -> Tensor:
@@ -84,8 +85,10 @@ def _kernel(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
                     def element(i: int) -> ir.Expr:
                         tap_in_run, channel, inside = ir.index(0), w, ir.TRUE
                         if tile.depth > 1:
-                            tap_in_run, channel = jobs.unflatten(k, w * 2 + i, (0, channels))
-                            inside = w * 2 + i < k.argument("run")
+                            tap_in_run, channel = jobs.unflatten(
+                                k, w * tile.depth + i, (0, channels)
+                            )
+                            inside = w * tile.depth + i < k.argument("run")
                         place = (group, column, channel, tap[0], tap[1], tap[2] + tap_in_run)
                         at = ir.dot(place, strides)
                         return weights.read(k, at, tile.type, zero_point, mask, inside)

@@ -15,12 +15,21 @@ class Source(NamedTuple):
     access: Access
     lane_axis: int
     zero_point: str | None
+    zero_byte: str | None = None
 
     @classmethod
     def of(cls, name: str, tensors: Tensors, lane_axis: int) -> "Source":
         zero_point = _ZERO_POINTS.get(name)
         access = Access.of(name, tensors[name], lane_axis)
         return cls(access, lane_axis, zero_point if zero_point in tensors else None)
+
+    @classmethod
+    def of_rows(cls, tensors: Tensors, lane_axis: int, quads: bool) -> "Source":
+        """The source as A. For `quads` it keeps its zero point, and its padding is that byte."""
+        source = cls.of("src", tensors, lane_axis)
+        if not (quads and source.zero_point):
+            return source
+        return source._replace(zero_point=None, zero_byte=zero_byte(tensors))
 
     @property
     def is_dense(self) -> bool:
@@ -32,6 +41,17 @@ class Source(NamedTuple):
 
     def strides(self, k: ir.Builder) -> list[ir.Expr]:
         return self.access.bind(k)[1]
+
+    def staged_zero(self, k: ir.Builder) -> ir.Expr | None:
+        """The unsigned byte that stands for a real 0, unless that is 0 itself."""
+        if self.zero_byte is None and self.access.scalar is ir.Scalar.U8:
+            return None
+        return _unsigned(self._stored_zero(k))
+
+    def _stored_zero(self, k: ir.Builder) -> ir.Expr:
+        if self.zero_byte is None:
+            return ir.Const(0, ir.Type(self.access.scalar))
+        return ir.load(k.buffer(self.zero_byte, self.access.scalar), 0)
 
     def read(
         self,
@@ -45,6 +65,10 @@ class Source(NamedTuple):
         """Real values: less the zero points from `channel` on, and 0 in the padding."""
         buffer, strides = self.access.bind(k)
         stored = ir.load(buffer, at, wanted.lanes, strides[self.lane_axis], inside & lanes_mask)
+        if wanted.scalar is ir.Scalar.U8:  # for quads, whose sums lose `staged_zero` later
+            return _unsigned(
+                ir.select(inside, stored, self._stored_zero(k)) if self.zero_byte else stored
+            )
         value = ir.cast(stored, wanted.scalar)
         if self.zero_point is None:
             return value
@@ -58,6 +82,16 @@ class Source(NamedTuple):
         with k.otherwise():
             k.assign(zero, ir.load(points, channel, wanted.lanes, 1, inside & lanes_mask))
         return value - ir.cast(zero, wanted.scalar)
+
+
+def zero_byte(tensors: Tensors) -> str:
+    return f"src_zero_{tensors['src'].dtype}"
+
+
+def _unsigned(value: ir.Expr) -> ir.Expr:
+    if value.type.scalar is ir.Scalar.U8:
+        return value
+    return ir.cast(ir.cast(value, ir.Scalar.S16) + 128, ir.Scalar.U8)
 
 
 def lanes_below(first: ir.Value, lanes: int, end: ir.Expr, ragged: bool = True) -> ir.Expr:
