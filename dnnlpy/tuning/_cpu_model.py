@@ -23,7 +23,7 @@ _DEPTHWISE_ELEMENTS = 7168
 _TRANSFORM = 3.0  # for each vector that a stage of a transform loads or stores
 _STREAM = 0.25  # for each byte of weights from beyond the core's caches
 _SHORT_SUMS = 1.15  # a transformed product has short sums and few rows, so runs further from peak
-_PACK = 0.6  # for each byte of weights that a single call packs
+_PACK = 0.3  # for each byte of weights that a single call packs
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
 _MAX_ERROR = 800

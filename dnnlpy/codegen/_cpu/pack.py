@@ -18,6 +18,7 @@ from .._target import Target
 from . import jobs
 from .microkernel import Tile
 from .source import Source, lanes_below
+from .transpose import transposed
 
 PACKED = "packed"
 _WORDS_PER_JOB = 256
@@ -53,46 +54,90 @@ def pack(
     groups, columns, channels, *kernel = weights.shape
     run_taps = kernel[2] if merged and tile.depth > 1 else 1
     segments, words = math.prod(kernel) // run_taps, ceil_div(run_taps * channels, tile.depth)
-    part = max(_WORDS_PER_JOB // segments, 1)
-    counts = groups, tile.panels(columns), max(ceil_div(words, part), 1)
-    values = stride_values(tensors) | numbered("count", counts)
-    values |= numbered("segments", (*kernel[:2], kernel[2] // run_taps))
+    source, ragged = Source.of("weights", tensors, 1), columns % tile.width != 0
+    values = stride_values(tensors) | numbered("segments", (*kernel[:2], kernel[2] // run_taps))
     values |= {"columns": columns, "channels": channels, "run": run_taps * channels}
-    values |= {"words": words, "part": part, "zero_points_per_group": zero_points_per_group}
-    ragged = columns % tile.width != 0
-    variant = _kernel(tile._replace(rows=0), Source.of("weights", tensors, 1), ragged)
+    values |= {"words": words, "zero_points_per_group": zero_points_per_group}
+    fast_taps = _taps_within_channel(weights)
+    if fast_taps and tile.depth == 1 and segments * words >= tile.lanes and not source.zero_point:
+        writer, total, part = _by_squares, segments * words, _WORDS_PER_JOB
+        values |= {"taps": fast_taps, "length": total}
+    else:
+        writer, total, part = _by_words, words, max(_WORDS_PER_JOB // segments, 1)
+    counts = groups, tile.panels(columns), max(ceil_div(total, part), 1)
+    values |= numbered("count", counts) | {"part": part}
+    run = jobs.launch(writer(tile._replace(rows=0), source, ragged), values, math.prod(counts), target)
     size = groups * counts[1] * segments * words * tile.width * tile.scalar.size
-    return Packing(jobs.launch(variant, values, math.prod(counts), target), segments * words, size)
+    return Packing(run, segments * words, size)
+
+
+def _taps_within_channel(weights: Tensor) -> int:
+    """If a column is one run of memory, the taps that follow each other in it; otherwise 0."""
+    shape, strides = weights.shape[2:], weights.strides[2:]
+    for order, taps in (((0, 1, 2, 3), math.prod(shape[1:])), ((1, 2, 3, 0), 1)):
+        steps = (math.prod(shape[j] for j in order[i + 1 :]) for i in range(4))
+        if all(shape[axis] == 1 or strides[axis] == step for axis, step in zip(order, steps, strict=True)):
+            return taps
+    return 0
 
 
 @functools.lru_cache(maxsize=64)
-def _kernel(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
+def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
+    """Reads vectors along the columns' runs, and turns them over."""
+    k = ir.Builder("pack_weights")
+    packed, (buffer, strides) = k.buffer(PACKED, tile.scalar), weights.access.bind(k)
+    counts, part, length = k.arguments("count", 3), k.argument("part"), k.argument("length")
+    taps, channels = k.argument("taps", low=1), k.argument("channels")
+    with jobs.each_job(k, jobs.worker(k)) as job:
+        group, panel, block = jobs.unflatten(k, job, counts)
+        end = k.let("end", ir.minimum((block + 1) * part, length))
+        with k.loop("lane", tile.width, step=tile.lanes) as lane:
+            column = k.let("column", panel * tile.width + lane)
+            to = k.let("to", (group * counts[1] + panel) * length * tile.width + lane)
+            with k.loop("square", end, start=block * part, step=tile.lanes) as square:
+                first = k.let("first", ir.minimum(square, length - tile.lanes))
+                lines = []
+                for i in range(tile.lanes):
+                    at = group * strides[0] + (column + i) * strides[1] + first
+                    real = column + i < k.argument("columns") if ragged else ir.TRUE
+                    lines.append(ir.cast(ir.load(buffer, at, tile.lanes, mask=real), tile.scalar))
+                channel, tap = jobs.unflatten(k, first, (0, taps))
+                for value in transposed(k, lines):
+                    k.store(packed, to + (tap * channels + channel) * tile.width, value)
+                    wraps = k.let("wraps", tap + 1 >= taps)
+                    channel = k.let("channel", ir.select(wraps, channel + 1, channel))
+                    tap = k.let("tap", ir.select(wraps, 0, tap + 1))
+    return jobs.finish(k, tile.lanes)
+
+
+@functools.lru_cache(maxsize=64)
+def _by_words(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
     k = ir.Builder("pack_weights")
     packed, strides = k.buffer(PACKED, tile.scalar), weights.strides(k)
     counts, segments = k.arguments("count", 3), k.arguments("segments", 3)
     words, part, channels = (k.argument(name) for name in ("words", "part", "channels"))
-    with jobs.each_job(k, jobs.worker(k)) as job:
+    # Across strided columns, one vector at a time reads few enough streams for the cache's ways.
+    span = tile.width if weights.is_dense else tile.lanes
+    with jobs.each_job(k, jobs.worker(k)) as job, k.loop("left", tile.width, step=span) as left:
         group, panel, block = jobs.unflatten(k, job, counts)
         first_segment = (group * counts[1] + panel) * segments[0] * segments[1] * segments[2]
-        # One vector at a time reads few enough streams for the first-level cache's ways.
-        with k.loop("lane", tile.width, step=tile.lanes) as lane:
-            column = k.let("column", panel * tile.width + lane)
+        with (
+            k.loop("word", ir.minimum((block + 1) * part, words), start=block * part) as w,
+            k.loops("tap", segments) as tap,
+            k.loop("lane", span, step=tile.lanes) as lane,
+        ):
+            column = k.let("column", panel * tile.width + left + lane)
             mask = lanes_below(column, tile.lanes, k.argument("columns"), ragged)
             zero_point = group * k.argument("zero_points_per_group") + column
-            with k.loop("word", ir.minimum((block + 1) * part, words), start=block * part) as w:
-                with k.loops("tap", segments) as tap:
 
-                    def element(i: int) -> ir.Expr:
-                        tap_in_run, channel, inside = ir.index(0), w, ir.TRUE
-                        if tile.depth > 1:
-                            tap_in_run, channel = jobs.unflatten(
-                                k, w * tile.depth + i, (0, channels)
-                            )
-                            inside = w * tile.depth + i < k.argument("run")
-                        place = (group, column, channel, tap[0], tap[1], tap[2] + tap_in_run)
-                        at = ir.dot(place, strides)
-                        return weights.read(k, at, tile.type, zero_point, mask, inside)
+            def element(i: int) -> ir.Expr:
+                tap_in_run, channel, inside = ir.index(0), w, ir.TRUE
+                if tile.depth > 1:
+                    tap_in_run, channel = jobs.unflatten(k, w * tile.depth + i, (0, channels))
+                    inside = w * tile.depth + i < k.argument("run")
+                at = ir.dot((group, column, channel, tap[0], tap[1], tap[2] + tap_in_run), strides)
+                return weights.read(k, at, tile.type, zero_point, mask, inside)
 
-                    segment = first_segment + (tap[0] * segments[1] + tap[1]) * segments[2] + tap[2]
-                    k.store(packed, (segment * words + w) * tile.width + lane, word(tile, element))
+            segment = first_segment + (tap[0] * segments[1] + tap[1]) * segments[2] + tap[2]
+            k.store(packed, (segment * words + w) * tile.width + left + lane, word(tile, element))
     return jobs.finish(k, tile.lanes)

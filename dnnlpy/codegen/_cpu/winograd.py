@@ -52,7 +52,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     forms, axes, channels = forms_of(problem, schedule), problem.axes, problem.in_channels
     filters = [minimal_filter(*form) for form in forms]
     points = math.prod(f.products for f in filters)
-    panel_size = math.prod(len(f.weights) for f in filters) * channels * tile.width
+    panel_size = math.prod(len(f.weights) for f in filters) * (channels + 1) * tile.width
     tiles = [
         problem.batch,
         *(ceil_div(a.dst, form[0]) for a, form in zip(axes, forms, strict=True)),
@@ -103,7 +103,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
 def _weights_kernel(
     forms: tuple[Form, ...], tile: Tile, weights: Source, ragged: bool
 ) -> ir.Kernel:
-    """Packs to [group][panel][point][channel][column]."""
+    """Packs to [group][panel][point][channel][column]. A spare channel staggers the points."""
     k, matrices = ir.Builder("winograd_weights"), [minimal_filter(*form).weights for form in forms]
     packed, channels = k.buffer(PACKED, tile.scalar), k.argument("in_channels")
     with jobs.each_job(k, jobs.worker(k)) as job, k.loop("channel", channels) as channel:
@@ -116,8 +116,10 @@ def _weights_kernel(
             return weights.read(k, at, tile.type, lanes_mask=mask)
 
         def write(point: list[ir.Expr], lane: ir.Expr, value: ir.Expr) -> None:
-            row = flat(point, [len(matrix) for matrix in matrices]) * channels + channel
-            k.store(packed, job * k.argument("panel_size") + row * tile.width + lane, value)
+            row = flat(point, [len(matrix) for matrix in matrices]) * (channels + 1) + channel
+            at = k.let("at", job * k.argument("panel_size") + row * tile.width + lane)
+            k.store(packed, at, value)
+            k.run("dn_prefetch_far", ir.address(packed, at + tile.width))
 
         Stages(k, matrices, tile.type, tile.width).run(read, write, tile.width)
     return jobs.finish(k, tile.lanes)
@@ -211,8 +213,8 @@ class _Writer:
         stored = [len(f.weights) for f in self.filters]
         with k.loops("point", self.points) as point:
             row = flat([ir.minimum(p, n - 1) for p, n in zip(point, stored, strict=True)], stored)
-            weights = k.let("weights", start + row * channels * tile.width)
-            ahead = k.mutable("ahead", weights + channels * tile.width)
+            weights = k.let("weights", start + row * (channels + 1) * tile.width)
+            ahead = k.mutable("ahead", weights + (channels + 1) * tile.width)
             prefetch = Prefetch(ahead, k.argument("rate"))
             a, c = (k.let("plane", self.plane(b, point)) for b in (self.transformed, self.products))
             with micro.row_tiles(k, tile, count) as (first, height):
