@@ -26,7 +26,7 @@ def plan(problem: Problem, tensors: Tensors, target: Target, schedule: Schedule)
         case Conv():
             made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
             if schedule.algorithm != "winograd" and planar.applies(problem, tensors):
-                return planar.plan(problem, tensors, target, schedule.get("vectors"), made)
+                return planar.plan(problem, tensors, target, schedule, made)
             return made
         case Gemm():
             return gemm.plan(problem, tensors, target, schedule)

@@ -37,8 +37,12 @@ class _Variant(NamedTuple):
     ragged: bool
 
 
+def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
+    return Tile.of(_TILE_PIXELS, schedule.get("vectors"), problem.sum_type, target)
+
+
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    tile = Tile.of(_TILE_PIXELS, schedule.get("vectors"), problem.sum_type, target)
+    tile = tile_of(problem, target, schedule)
     lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
     src, channels, last = Source.of("src", tensors, 1), problem.groups, problem.axes[-1]
     # The channels are packed as one group's columns, so that a vector of them lies together.

@@ -26,7 +26,7 @@ from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
 
 MAX_BLOCK = 512
-_MAX_SHORT_RUN = 24
+_MAX_SHORT_RUN = 288  # multiply-adds; in a longer one the compiler loads too early, and spills
 _MAX_PATCH = 2**22  # elements
 
 
@@ -44,9 +44,15 @@ class _Variant(NamedTuple):
     ragged_panels: bool
 
 
-def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
+    """With vectors of half the width, where those hold a group's results."""
     tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
-    tile = tile.for_bytes(tensors, target)
+    is_narrow = tile.type.size > 32 and 2 * problem.out_channels <= tile.lanes
+    return tile._replace(lanes=tile.lanes // 2) if is_narrow else tile
+
+
+def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    tile = tile_of(problem, target, schedule).for_bytes(tensors, target)
     lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
     src, channels = Source.of_rows(tensors, 1, tile.quads), problem.groups * problem.in_channels
     merged = problem.groups == 1 and not problem.transposed
@@ -82,6 +88,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         "patch_size": patch_size,
         "rate": tile.prefetch_rate(ceil_div(pixels, tile.rows)),
     }
+    is_short = words * tile.rows * tile.vectors <= _MAX_SHORT_RUN
     variant = _Variant(
         len(problem.axes),
         problem.transposed,
@@ -90,7 +97,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         Fusion.of(problem.epilogue, tensors, 1),
         staged,
         merged,
-        short_run=words if tile.unroll > 1 and taps > 1 and words <= _MAX_SHORT_RUN else None,
+        short_run=words if tile.unroll > 1 and taps > 1 and is_short else None,
         ragged_run=words % tile.unroll != 0,
         ragged_channels=staged and channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,

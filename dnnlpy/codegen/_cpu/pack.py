@@ -66,7 +66,9 @@ def pack(
         writer, total, part = _by_words, words, max(_WORDS_PER_JOB // segments, 1)
     counts = groups, tile.panels(columns), max(ceil_div(total, part), 1)
     values |= numbered("count", counts) | {"part": part}
-    run = jobs.launch(writer(tile._replace(rows=0), source, ragged), values, math.prod(counts), target)
+    run = jobs.launch(
+        writer(tile._replace(rows=0), source, ragged), values, math.prod(counts), target
+    )
     size = groups * counts[1] * segments * words * tile.width * tile.scalar.size
     return Packing(run, segments * words, size)
 
@@ -76,7 +78,10 @@ def _taps_within_channel(weights: Tensor) -> int:
     shape, strides = weights.shape[2:], weights.strides[2:]
     for order, taps in (((0, 1, 2, 3), math.prod(shape[1:])), ((1, 2, 3, 0), 1)):
         steps = (math.prod(shape[j] for j in order[i + 1 :]) for i in range(4))
-        if all(shape[axis] == 1 or strides[axis] == step for axis, step in zip(order, steps, strict=True)):
+        if all(
+            shape[axis] == 1 or strides[axis] == step
+            for axis, step in zip(order, steps, strict=True)
+        ):
             return taps
     return 0
 

@@ -14,9 +14,10 @@ from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, round_up, stride_values
+from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
-from . import jobs
+from . import depthwise, direct, jobs
 from .pack import PACKED
 from .patch import Patch
 from .source import Source, lanes_below
@@ -48,11 +49,12 @@ def applies(problem: Conv, tensors: Tensors) -> bool:
     )
 
 
-def plan(problem: Conv, tensors: Tensors, target: Target, vectors: int, base: Plan) -> Plan:
-    """`base` is the plan that this one replaces. It packs panels of so many `vectors`."""
+def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, base: Plan) -> Plan:
+    """`base` is the plan that this one replaces, and packs the weights."""
     vector = ir.Type(SCALARS[problem.sum_type], target.vector_bytes // problem.sum_type.itemsize)
     lattice, rank = Lattice.of(problem.batch, problem.axes, False), len(problem.axes)
-    width, words = vectors * vector.lanes, math.prod(tensors["weights"].shape[2:])
+    tile_of = depthwise.tile_of if problem.depthwise else direct.tile_of
+    width, words = tile_of(problem, target, schedule).width, math.prod(tensors["weights"].shape[2:])
     halo = math.prod(axis.kernel for axis in problem.axes[:-1]) * problem.in_channels
     box = lattice.box(min(max(target.cache_bytes // (4 * halo), 256), _MAX_RESULTS))
     patch, step = Patch.of(lattice.axes, box, 1), _VECTORS * vector.lanes
