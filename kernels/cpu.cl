@@ -36,4 +36,8 @@ DN_QUAD_DOT(16, 64, 512)
 #define dn_quad_dot16(sum, a, b) dn_vnni16(sum, dn_bytes(a, 64), dn_bytes(b, 64))
 #endif
 
+/* Lanes of two vectors, by their numbers. Written with swizzles, a transpose takes four times the
+   instructions. */
+#define dn_pick __builtin_shufflevector
+
 #define dn_all_finite(v) all(isfinite(v))

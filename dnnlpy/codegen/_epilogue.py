@@ -72,6 +72,11 @@ class Fusion(NamedTuple):
         return dense and cheap and len(self.steps) <= 4 and self.math.size == 4
 
     @property
+    def along_rows(self) -> bool:
+        """Of a convolution: whether the lanes are pixels, and not channels."""
+        return self.lane_axis > 1
+
+    @property
     def varying(self) -> list[str]:
         """The tensors whose offset depends on more than the lane axis."""
         return [
@@ -90,9 +95,14 @@ class Fusion(NamedTuple):
         }
 
     def store(
-        self, k: ir.Builder, value: ir.Expr, offsets: Mapping[str, ir.Expr], mask: ir.Expr = ir.TRUE
+        self,
+        k: ir.Builder,
+        value: ir.Expr,
+        offsets: Mapping[str, ir.Expr],
+        mask: ir.Expr = ir.TRUE,
+        spacing: ir.Value = 1,
     ) -> None:
-        """Finishes sums whose lanes run along the lane axis, and stores them."""
+        """Finishes sums whose lanes lie `spacing` apart along the lane axis, and stores them."""
         lanes = value.type.lanes
         bound = {access.name: access.bind(k) for access in self.tensors}
 
@@ -103,7 +113,7 @@ class Fusion(NamedTuple):
                 live = mask if mask.type.lanes == 1 else ir.unequal(ir.to_bits(mask), 0)
                 loaded = ir.broadcast(ir.load(buffer, offsets[name], mask=live), lanes)
             else:
-                loaded = ir.load(buffer, offsets[name], lanes, stride, mask)
+                loaded = ir.load(buffer, offsets[name], lanes, stride * spacing, mask)
             return k.let(name, ir.cast(loaded, self.math))
 
         x = ir.cast(value, self.math)
@@ -117,7 +127,9 @@ class Fusion(NamedTuple):
             else:
                 x = _ELTWISE[op](k.let("x", x), alpha, beta)
         dst, strides = bound["dst"]
-        k.store(dst, offsets["dst"], ir.cast(x, dst.scalar), strides[self.lane_axis], mask)
+        k.store(
+            dst, offsets["dst"], ir.cast(x, dst.scalar), strides[self.lane_axis] * spacing, mask
+        )
 
 
 def parameter_values(epilogue: Epilogue) -> dict[str, float]:

@@ -112,6 +112,9 @@ class Speller:
     def _lanewise(self, action: str, buffer: Buffer, lanes: int, dense: bool) -> str:
         """A function of `memory.cl`, for an access that is strided or masked lane by lane."""
         scalar = OPENCL[buffer.scalar]
+        if dense and self._target.arch is Arch.cpu and self._target.vector_bytes >= 64:
+            self._helpers[f"DN_MASKED({buffer.space}, {scalar}, {lanes})"] = None
+            return f"dn_{action}_masked_{buffer.space}_{scalar}{lanes}"
         whole = ", ".join(self._whole(each, buffer, lanes) for each in ("load", "store"))
         self._helpers[f"DN_LANEWISE({buffer.space}, {scalar}, {lanes}, {whole})"] = None
         return f"dn_{action}_{'dense' if dense else 'lanes'}_{buffer.space}_{scalar}{lanes}"
@@ -126,6 +129,8 @@ class Speller:
                 return f"({self(word)} & {full})"
             case Op("broadcast", (condition,)):
                 return f"({self(condition)} ? {full} : 0)"
+            case Op("not", (a,)):
+                return f"({self._word(a, lanes)} ^ {full})"
             case Op("and" | "or" as op, (a, b)):
                 return f"({self._word(a, lanes)} {_INFIX[op]} {self._word(b, lanes)})"
             case Op("lt", (Op("ramp", (base, Const(1))), Op("broadcast", (end,)))):

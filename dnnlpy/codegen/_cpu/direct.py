@@ -17,16 +17,17 @@ from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
-from . import jobs
+from . import jobs, planes
 from . import microkernel as micro
 from .microkernel import Prefetch, Tile
 from .pack import PACKED, pack
-from .patch import Patch, stage
+from .patch import Patch, Stager, staggered
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
 
 MAX_BLOCK = 512
-_MAX_SHORT_RUN = 288  # multiply-adds; in a longer one the compiler loads too early, and spills
+_SHORT_RUN = 64  # words: the loop over a shorter one spends much of its time starting
+_MAX_LISTED = 1024  # words
 _MAX_PATCH = 2**22  # elements
 
 
@@ -38,7 +39,8 @@ class _Variant(NamedTuple):
     fusion: Fusion
     staged: bool
     merged: bool  # a row of taps is one run: with few channels, that is what fills the loop
-    short_run: int | None  # its words, where it is unrolled whole
+    listed: bool  # short runs are joined into one, by a list of where each word lies
+    spaced: bool  # a box takes every few results of a row
     ragged_run: bool
     ragged_channels: bool
     ragged_panels: bool
@@ -61,10 +63,10 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     ready = src.is_ready(tile.staged) and whole_words and not problem.transposed
     staged = not (pointwise and ready)
     words = ceil_div(problem.in_channels * (problem.axes[-1].kernel if merged else 1), tile.depth)
-    taps = math.prod(axis.kernel for axis in problem.axes)
     packing = pack(tensors, tile, merged, problem.out_channels, target)
 
-    box, patch = _box(lattice, schedule.get("block"), channels, merged)
+    pixel = channels if merged else staggered(channels)
+    box, patch = _box(lattice, schedule.get("block"), pixel, merged)
     pixels, panels = math.prod(box), problem.groups * tile.panels(problem.out_channels)
     chunk = jobs.even_part(panels, ceil_div(jobs.JOB_CYCLES, pixels * (packing.panel_words + 8)))
     count = math.prod(lattice.counts(box)) * ceil_div(panels, chunk)
@@ -80,43 +82,48 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         "in_channels": problem.in_channels,
         "out_channels": problem.out_channels,
         "words": words,
+        "panel_words": packing.panel_words,
         "panel_size": packing.panel_words * tile.width,
         "panels": panels,
         "group_panels": panels // problem.groups,
         "chunk": chunk,
         "chunks": ceil_div(panels, chunk),
         "patch_size": patch_size,
+        "sums_size": (pixels + tile.rows + tile.lanes) * tile.width,
         "rate": tile.prefetch_rate(ceil_div(pixels, tile.rows)),
     }
-    is_short = words * tile.rows * tile.vectors <= _MAX_SHORT_RUN
+    listed = words < min(packing.panel_words, _SHORT_RUN) and packing.panel_words <= _MAX_LISTED
+    listed &= not problem.transposed and tile.leaves_a_register(target)
+    fusion = planes.fusion_for(problem.epilogue, tensors)
     variant = _Variant(
         len(problem.axes),
         problem.transposed,
         tile,
         src,
-        Fusion.of(problem.epilogue, tensors, 1),
+        fusion,
         staged,
         merged,
-        short_run=words if tile.unroll > 1 and taps > 1 and is_short else None,
-        ragged_run=words % tile.unroll != 0,
+        listed,
+        spaced=fusion.along_rows and lattice.phases[-1] > 1,
+        ragged_run=not listed and words % tile.unroll != 0,
         ragged_channels=staged and channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
     )
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
     scratch = {"patch": run.groups[0] * patch_size * tile.staged.size} if staged else {}
+    if fusion.along_rows:
+        scratch["sums"] = run.groups[0] * values["sums_size"] * tile.scalar.size
     few = merged and staged and problem.in_channels < tile.lanes
     path = f"{target.path}:{'first_layer' if few else 'direct'}"
     return packing.before(Plan(path, (run,), scratch))
 
 
-def _box(
-    lattice: Lattice, block: int, channels: int, merged: bool
-) -> tuple[tuple[int, ...], Patch]:
+def _box(lattice: Lattice, block: int, pixel: int, merged: bool) -> tuple[tuple[int, ...], Patch]:
     """A long, dilated kernel unfolds into a large patch, and then takes a smaller box."""
     box = lattice.box(block)
-    patch = Patch.of(lattice.steps, box, channels, adjacent_taps=merged)
+    patch = Patch.of(lattice.steps, box, pixel, adjacent_taps=merged)
     if patch.size > _MAX_PATCH and block > 8:
-        return _box(lattice, block // 2, channels, merged)
+        return _box(lattice, block // 2, pixel, merged)
     return box, patch
 
 
@@ -133,23 +140,34 @@ class _Writer:
         self.worker = jobs.worker(k)
         self.a = k.buffer("patch" if variant.staged else "src", self.tile.staged)
         self.b = k.buffer(PACKED, self.tile.scalar)
-        self.sums = k.allocate("sums", self.tile.scalar, self.tile.rows * self.tile.width)
+        self.along_rows = variant.fusion.along_rows
+        if self.along_rows:  # then the sums of a whole box wait for the epilogue
+            self.sums = k.buffer("sums", self.tile.scalar)
+            self.sums_start = k.let("start", self.worker * k.argument("sums_size"))
+        else:
+            self.sums = k.allocate("sums", self.tile.scalar, self.tile.rows * self.tile.width)
         # For each pixel of the box, where it lies in the source and in the epilogue's tensors.
         self.rows = k.allocate("rows", ir.Scalar.S64, MAX_BLOCK + self.tile.rows)
         self.places = {
             name: k.allocate("places", ir.Scalar.S64, MAX_BLOCK + self.tile.rows)
             for name in variant.fusion.varying
+            if not self.along_rows
         }
         self.zero = variant.src.staged_zero(k) if self.tile.quads else None
         if self.zero is not None:
             self.excess = k.allocate("excess", self.tile.scalar, self.tile.width)
-        self.pixels = k.mutable("pixels", 0)
+        if variant.listed:
+            self.columns = k.allocate("columns", ir.Scalar.S64, _MAX_LISTED)
+        self.words, self.pixels = k.argument("words"), k.mutable("pixels", 0)
         # For each axis, the taps that the box takes. Only a transposed box has its own.
         self.taps = k.allocate("taps", ir.Scalar.S64, 2 * variant.rank)
 
     def write(self) -> None:
         k = self.k
         chunk, ready_box = k.argument("chunk"), k.mutable("ready_box", -1)
+        if self.variant.listed:
+            with self.segments() as (shift, first), k.loop("word", self.words) as word:
+                k.store(self.columns, first + word, shift + word * self.tile.depth)
         with jobs.each_job(k, self.worker) as job:
             box, part = jobs.unflatten(k, job, (0, k.argument("chunks")))
             with k.when(ir.unequal(box, ready_box)):
@@ -157,24 +175,15 @@ class _Writer:
                 self.prepare(walks(k, box, self.variant.rank, self.variant.transposed))
             end = ir.minimum((part + 1) * chunk, k.argument("panels"))
             with k.loop("panel", end, start=part * chunk) as panel:
-                self.panel(panel)
+                self.panel(panel, box)
 
     def prepare(self, box: list[Walk]) -> None:
         k, variant = self.k, self.variant
         if variant.staged:
             start = k.let("start", self.worker * k.argument("patch_size"))
             channels, lanes = k.argument("channels"), self.tile.lanes
-            stage(
-                k,
-                variant.src,
-                box,
-                ir.index(0),
-                channels,
-                self.a,
-                start,
-                lanes,
-                variant.ragged_channels,
-            )
+            ragged = variant.ragged_channels
+            Stager(k, variant.src, ir.index(0), channels, self.a, start, lanes, ragged).stage(box)
         else:
             start = ir.dot([box[0].src, 0, *(walk.src for walk in box[1:])], variant.src.strides(k))
         k.assign(self.pixels, 0)
@@ -194,7 +203,7 @@ class _Writer:
             k.store(self.taps, 2 * i, walk.taps)
             k.store(self.taps, 2 * i + 1, walk.weight)
 
-    def panel(self, panel: ir.Expr) -> None:
+    def panel(self, panel: ir.Expr, box: ir.Expr) -> None:
         k, tile, size = self.k, self.tile, self.k.argument("panel_size")
         group, own = ir.index(0), panel
         if not self.variant.merged:
@@ -205,34 +214,45 @@ class _Writer:
         pixels = k.let("pixels", self.pixels)
         if self.zero is not None:
             excess = micro.new_sums(k, tile, 1)
-            with self.segments(panel * size) as (_, at):
+            with self.segments() as (_, word):
+                at = panel * size + word * tile.width
                 micro.add_excess(k, tile, excess, self.zero, self.b, at, self.words)
             micro.store_sums(k, tile, excess, self.excess, 0)
-        in_registers = self.variant.fusion.is_light and not self.variant.ragged_panels
+        column = k.let("column", own * tile.width)
         with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
             def run(rows: int) -> None:
                 for r in range(rows):
-                    self.prefetch(first + r, group * k.argument("out_channels") + own * tile.width)
+                    self.prefetch(first + r, group * k.argument("out_channels") + column)
                 starts = (ir.load(self.rows, first + r) + first_channel for r in range(rows))
                 sums = self.product(
                     [k.let("row", start) for start in starts], panel * size, prefetch
                 )
-                if not in_registers:
-                    micro.store_sums(k, tile, sums, self.sums, 0)
+                if not self.in_registers:
+                    at = self.sums_start + first * tile.width if self.along_rows else 0
+                    micro.store_sums(k, tile, sums, self.sums, at)
                     return
                 for r, totals in enumerate(sums):
                     with k.when(ir.TRUE if rows == tile.rows else first + r < pixels):
-                        self.finish(first + r, totals, group, own * tile.width)
+                        self.finish(first + r, totals, group, column)
 
             micro.for_height(k, tile, height, run)
-            if not in_registers:  # one copy of a long epilogue builds faster, and runs as fast
+            if not (self.in_registers or self.along_rows):
                 with k.loop("r", ir.minimum(height, pixels - first)) as r:
                     lanes = range(0, tile.width, tile.lanes)
                     totals = [
                         ir.load(self.sums, r * tile.width + lane, tile.lanes) for lane in lanes
                     ]
-                    self.finish(first + r, totals, group, own * tile.width)
+                    self.finish(first + r, totals, group, column)
+        if self.along_rows:
+            self.finish_rows(
+                walks(k, box, self.variant.rank, self.variant.transposed), group, column
+            )
+
+    @property
+    def in_registers(self) -> bool:
+        """One copy of a long epilogue builds faster than one for each row, and runs as fast."""
+        return self.variant.fusion.is_light and not (self.variant.ragged_panels or self.along_rows)
 
     def prefetch(self, pixel: ir.Expr, channel: ir.Expr) -> None:
         """The epilogue's operands. Their lines lie too far apart for a hardware prefetcher."""
@@ -242,14 +262,9 @@ class _Writer:
                 for lane in range(0, self.tile.width, micro.LINE_BYTES // buffer.scalar.size):
                     self.k.run("dn_prefetch", ir.address(buffer, at + channel + lane))
 
-    @property
-    def words(self) -> ir.Expr:
-        short_run = self.variant.short_run
-        return self.k.argument("words") if short_run is None else ir.index(short_run)
-
     @contextmanager
-    def segments(self, panel: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Expr]]:
-        """For each tap or row of taps, its distance in the patch and its start in the weights."""
+    def segments(self) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """For each tap or row of taps, its distance in the patch and its first word in a panel."""
         k, variant = self.k, self.variant
         axes = range(1, variant.rank + 1 - variant.merged) if variant.staged else range(0)
         kernels: list[ir.Expr] = [k.argument(f"axis_kernel{i}", low=1) for i in axes]
@@ -261,19 +276,22 @@ class _Writer:
                 if variant.transposed:
                     t = ir.load(self.taps, 2 * i - 1) - t * k.argument(f"period{i}")
                 segment = segment * kernel + t
-            yield shift, k.let("segment", panel + segment * self.words * self.tile.width)
+            yield shift, k.let("segment", segment * self.words)
 
     def product(self, rows: list[ir.Expr], panel: ir.Expr, prefetch: Prefetch) -> micro.Sums:
         k, tile = self.k, self.tile
         sums = micro.new_sums(k, tile, len(rows))
         if self.zero is not None:
             micro.take_off(k, tile, sums, self.excess, 0)
-        with self.segments(panel) as (shift, at):
+        add = functools.partial(micro.multiply_add, k, tile, sums, self.a)
+        if self.variant.listed:  # were it unrolled, the compiler would load too early, and spill
+            column = functools.partial(ir.load, self.columns)
+            add(rows, self.b, panel, k.argument("panel_words"), unrolled=False, column=column)
+            return sums
+        with self.segments() as (shift, word):
             shifted = [k.let("row", row + shift) for row in rows]
-            micro.multiply_add(
-                k, tile, sums, self.a, shifted, self.b, at, self.words,
-                ragged=self.variant.ragged_run, prefetch=prefetch,
-            )  # fmt: skip
+            at, ragged = k.let("at", panel + word * tile.width), self.variant.ragged_run
+            add(shifted, self.b, at, self.words, ragged=ragged, prefetch=prefetch)
         return sums
 
     def finish(
@@ -289,3 +307,16 @@ class _Writer:
             fusion.store(
                 k, total, offsets, lanes_below(column + lane, tile.lanes, out_channels, ragged)
             )
+
+    def finish_rows(self, box: list[Walk], group: ir.Expr, column: ir.Expr) -> None:
+        k, tile, (*outer, row) = self.k, self.tile, box
+        out_channels, start = k.argument("out_channels"), k.mutable("row_start", self.sums_start)
+        columns = k.let("columns", ir.minimum(tile.width, out_channels - column))
+        with k.loops("j", [walk.length for walk in outer]) as j:
+            n, *spatial = (walk.dst + i * walk.dst_step for walk, i in zip(outer, j, strict=True))
+            corner = [n, group * out_channels + column, *spatial, row.dst]
+            first, step = k.let("start", start), row.dst_step if self.variant.spaced else 1
+            planes.store_row(
+                k, self.variant.fusion, tile, self.sums, first, corner, columns, row.length, step
+            )
+            k.assign(start, start + row.length * tile.width)

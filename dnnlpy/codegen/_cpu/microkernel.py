@@ -74,6 +74,10 @@ class Tile(NamedTuple):
     def type(self) -> ir.Type:
         return ir.Type(self.scalar, self.lanes)
 
+    def leaves_a_register(self, target: Target) -> bool:
+        """Beside the sums, a step of B and an element of A."""
+        return (self.rows + 1) * self.vectors + 1 < (32 if target.vector_bytes >= 64 else 16)
+
     def panels(self, columns: int) -> int:
         return ceil_div(columns, self.width)
 
@@ -146,14 +150,14 @@ def multiply_add(
     panel: ir.Expr,
     words: ir.Expr,
     *,
-    ragged: bool,
+    ragged: bool = True,
+    unrolled: bool = True,
     prefetch: Prefetch | None = None,
     column: Callable[[ir.Expr], ir.Expr] | None = None,
 ) -> None:
     """Adds `words` steps of the panel. Unless `ragged`, they are a multiple of the tile's unroll.
 
-    A constant number of steps is unrolled whole. A row's elements follow one another, or lie where
-    `column` says for each step.
+    A row's elements follow one another, or lie where `column` says for each step.
     """
 
     def step(i: ir.Expr) -> None:
@@ -168,8 +172,8 @@ def multiply_add(
             for total, vector in zip(totals, columns, strict=True):
                 k.assign(total, add_product(total, spread, vector, tile.quads))
 
-    if isinstance(words, ir.Const):
-        with k.loop("k", words, unroll=max(int(words.value), 1)) as i:
+    if not unrolled:
+        with k.loop("k", words) as i:
             step(i)
         return
     whole = k.let("whole", words // tile.unroll * tile.unroll if ragged else words)

@@ -5,6 +5,7 @@ an axis the patch is a plain window of the source, or where that would be larger
 with each result's taps side by side. So a patch never outgrows the products that read it.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._plan import numbered
 from .source import Source, lanes_below
+from .transpose import turn
 from .walk import Walk
 
 SLACK = 32  # elements: a pixel's last vector is stored whole
@@ -49,58 +51,155 @@ class Patch(NamedTuple):
 _FIELDS = ("unfold", "pitch", "result_pitch", "tap_pitch")
 
 
-def stage(
-    k: ir.Builder,
-    source: Source,
-    walks: Sequence[Walk],
-    first_channel: ir.Expr,
-    channels: ir.Expr,
-    patch: ir.Buffer,
-    start: ir.Expr,
-    lanes: int,
-    ragged: bool,
-) -> None:
-    """Vectors are stored whole, in an order in which what spills past a pixel is overwritten."""
-    batch_stride, channel_stride, *spatial = source.strides(k)
-    strides, wanted = [batch_stride, *spatial], ir.Type(patch.scalar, lanes)
-
-    def copy(at: ir.Expr, to: ir.Expr, inside: ir.Expr, c: ir.Expr, readable: ir.Expr) -> None:
-        mask, channel = lanes_below(c, lanes, readable, ragged), first_channel + c
-        value = source.read(k, at + channel * channel_stride, wanted, channel, mask, inside)
-        k.store(patch, to + c, value)
-
-    if not source.is_dense:  # a few planes at a time, along their rows
-        vectors = k.let("vectors", ir.ceil_div(channels, lanes))
-        with (
-            k.loop("vector", vectors) as v,
-            _pixels(k, walks, strides, start) as (at, to, inside, _),
-        ):
-            with k.group(ir.MASK_GROUP):
-                copy(at, to, inside, (vectors - 1 - v) * lanes, channels)
-        return
-    with _pixels(k, walks, strides, start) as (at, to, inside, x), k.group(ir.MASK_GROUP):
-        readable = channels
-        if ragged and source.zero_point is None:  # where pixels abut, a vector may read on
-            abut = ir.equal(strides[-1], channels)
-            readable = k.let("readable", ir.select(abut, walks[-1].src_extent - x, 1) * channels)
-        with k.loop("c", channels, step=lanes) as c:
-            copy(at, to, inside, c, readable)
+def staggered(channels: int) -> int:
+    """A pixel's size in a patch. A power of two would crowd a few of the cache's sets."""
+    return channels + 16 * (channels % 32 == 0)
 
 
-@contextmanager
-def _pixels(
-    k: ir.Builder, walks: Sequence[Walk], strides: Sequence[ir.Expr], to: ir.Expr
-) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr, ir.Expr]]:
-    """Each pixel's offsets in source and patch, whether it is real, and its last coordinate."""
-    at, inside = ir.index(0), ir.TRUE
-    with ExitStack() as nest:
-        for i, (walk, stride) in enumerate(zip(walks, strides, strict=True)):
-            unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in _FIELDS[:3])
-            unfolded = ir.unequal(unfold, 0) if i else ir.FALSE
-            window = (walk.length - 1) * walk.src_step + (walk.taps - 1) * walk.tap_step + 1
-            j = nest.enter_context(k.loop("j", ir.select(unfolded, walk.length, 1)))
-            t = nest.enter_context(k.loop("t", ir.select(unfolded, walk.taps, window)))
-            x = k.let("x", walk.src + j * walk.src_step + t * ir.select(unfolded, walk.tap_step, 1))
-            at, to = k.let("at", at + x * stride), k.let("to", to + j * result_pitch + t * pitch)
-            inside = inside & walk.holds(x) if i else inside
-        yield at, to, inside, x
+class _Line(NamedTuple):
+    """One axis of a box, in the source and in the patch."""
+
+    walk: Walk
+    stride: ir.Expr
+    unfolded: ir.Expr
+    pitch: ir.Expr
+    result_pitch: ir.Expr
+    window: ir.Expr
+
+    @classmethod
+    def of(cls, k: ir.Builder, i: int, walk: Walk, stride: ir.Expr) -> "_Line":
+        unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in _FIELDS[:3])
+        window = (walk.length - 1) * walk.src_step + (walk.taps - 1) * walk.tap_step + 1
+        unfolded = ir.unequal(unfold, 0) if i else ir.FALSE
+        return cls(walk, stride, unfolded, pitch, result_pitch, k.let("window", window))
+
+
+class Stager(NamedTuple):
+    """Copies `channels` channels from `first_channel` on, to `patch` from `start` on."""
+
+    k: ir.Builder
+    source: Source
+    first_channel: ir.Expr
+    channels: ir.Expr
+    patch: ir.Buffer
+    start: ir.Expr
+    lanes: int
+    ragged: bool
+
+    def stage(self, walks: Sequence[Walk]) -> None:
+        k, (batch_stride, _, *spatial) = self.k, self.source.strides(self.k)
+        parts = enumerate(zip(walks, [batch_stride, *spatial], strict=True))
+        *outer, row = (_Line.of(k, i, walk, stride) for i, (walk, stride) in parts)
+        if not self.source.is_dense:
+            self._from_planes(outer, row)
+            return
+        abut = ir.equal(row.stride, self.channels) & ir.equal(row.pitch, self.channels)
+        whole_rows = self.ragged and self.source.zero_point is None
+        with k.when(abut & ~row.unfolded if whole_rows else ir.FALSE):
+            self._by_rows(outer, row)
+        with k.otherwise():
+            self._by_pixels([*outer, row])
+
+    @property
+    def _type(self) -> ir.Type:
+        return ir.Type(self.patch.scalar, self.lanes)
+
+    def _by_pixels(self, lines: Sequence[_Line]) -> None:
+        """Vectors are stored whole and in order, so what spills past a pixel is overwritten."""
+        k = self.k
+        with self._places(lines) as (at, to, inside), k.group(ir.MASK_GROUP):
+            with k.loop("c", self.channels, step=self.lanes) as c:
+                mask = lanes_below(c, self.lanes, self.channels, self.ragged)
+                channel = self.first_channel + c
+                value = self.source.read(k, at + channel, self._type, channel, mask, inside)
+                k.store(self.patch, to + c, value)
+
+    def _by_rows(self, outer: Sequence[_Line], row: _Line) -> None:
+        """Where pixels abut, a row is its padding, one run of the source, and more padding."""
+        k, walk = self.k, row.walk
+        begin = k.let("begin", ir.minimum(ir.maximum(-walk.src, 0), row.window))
+        real_end = k.let(
+            "end", ir.minimum(ir.maximum(walk.src_extent - walk.src, begin), row.window)
+        )
+        with self._places(outer) as (at, to, inside):
+            at += self.first_channel + walk.src * self.channels
+            edges = (0, begin, ir.select(inside, real_end, begin), row.window)
+            parts = itertools.pairwise(k.let("edge", edge * self.channels) for edge in edges)
+            for (low, high), real in zip(parts, (ir.FALSE, ir.TRUE, ir.FALSE), strict=True):
+                with k.loop("x", high, start=low, step=self.lanes) as x:
+                    mask = lanes_below(x, self.lanes, high)
+                    k.store(
+                        self.patch, to + x, self.source.read(k, at + x, self._type, 0, mask, real)
+                    )
+
+    def _from_planes(self, outer: Sequence[_Line], row: _Line) -> None:
+        """Reads squares along the rows, and turns them over. `planes.py` says why."""
+        k, lanes, walk = self.k, self.lanes, row.walk
+        buffer, (_, channel_stride, *_) = self.source.access.bind(k)
+        square = k.allocate("square", buffer.scalar, lanes * lanes)
+        count, step, pitch = (
+            k.let("along", ir.select(row.unfolded, *pair))
+            for pair in (
+                (walk.length, row.window),
+                (walk.src_step, 1),
+                (row.result_pitch, row.pitch),
+            )
+        )
+        with k.loop("t", ir.select(row.unfolded, walk.taps, 1)) as t:
+            left, stride = k.let("left", walk.src + t * walk.tap_step), step * row.stride
+            begin = k.let("begin", ir.ceil_div(ir.maximum(-left, 0), step))
+            end = k.let(
+                "end", ir.minimum(ir.ceil_div(ir.maximum(walk.src_extent - left, 0), step), count)
+            )
+            with (
+                k.loop("c", self.channels, step=lanes) as c,
+                self._places(outer) as (at, to, inside),
+                k.loop("j", count, step=lanes) as j,
+                k.group(ir.MASK_GROUP),
+            ):
+                channel = k.let("channel", self.first_channel + c)
+                at = k.let("at", at + channel * channel_stride + left * row.stride + j * stride)
+                real = lanes_below(j, lanes, end) & ~lanes_below(j, lanes, begin)
+                planes = k.let("planes", ir.select(inside, ir.minimum(lanes, self.channels - c), 0))
+                with k.loop("i", planes) as i:
+                    with k.when(ir.equal(stride, 1)):
+                        k.store(
+                            square,
+                            i * lanes,
+                            ir.load(buffer, at + i * channel_stride, lanes, 1, real),
+                        )
+                    with k.otherwise():
+                        k.store(
+                            square,
+                            i * lanes,
+                            ir.load(buffer, at + i * channel_stride, lanes, stride, real),
+                        )
+                with k.loop("i", lanes, start=planes) as i:
+                    k.store(square, i * lanes, ir.Const(0, ir.Type(buffer.scalar, lanes)))
+                turn(k, lanes, (square, 0, lanes), (square, 0, lanes))
+                mask = lanes_below(c, lanes, self.channels, self.ragged)
+                with k.loop("i", ir.minimum(lanes, count - j)) as i:
+                    stored, held = (
+                        ir.load(square, i * lanes, lanes),
+                        (j + i >= begin) & (j + i < end),
+                    )
+                    value = self.source.real(k, stored, self._type, channel, mask, inside & held)
+                    k.store(self.patch, to + t * row.pitch + (j + i) * pitch + c, value, mask=mask)
+
+    @contextmanager
+    def _places(self, lines: Sequence[_Line]) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
+        """Each place along these axes: its offsets in source and patch, and whether it is real."""
+        k, at, to, inside = self.k, ir.index(0), self.start, ir.TRUE
+        with ExitStack() as nest:
+            for i, (walk, stride, unfolded, pitch, result_pitch, window) in enumerate(lines):
+                j = nest.enter_context(k.loop("j", ir.select(unfolded, walk.length, 1)))
+                t = nest.enter_context(k.loop("t", ir.select(unfolded, walk.taps, window)))
+                x = k.let(
+                    "x", walk.src + j * walk.src_step + t * ir.select(unfolded, walk.tap_step, 1)
+                )
+                at, to = (
+                    k.let("at", at + x * stride),
+                    k.let("to", to + j * result_pitch + t * pitch),
+                )
+                inside = inside & walk.holds(x) if i else inside
+            yield at, to, inside

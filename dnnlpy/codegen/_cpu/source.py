@@ -65,6 +65,18 @@ class Source(NamedTuple):
         """Real values: less the zero points from `channel` on, and 0 in the padding."""
         buffer, strides = self.access.bind(k)
         stored = ir.load(buffer, at, wanted.lanes, strides[self.lane_axis], inside & lanes_mask)
+        return self.real(k, stored, wanted, channel, lanes_mask, inside)
+
+    def real(
+        self,
+        k: ir.Builder,
+        stored: ir.Expr,
+        wanted: ir.Type,
+        channel: ir.Value,
+        lanes_mask: ir.Expr,
+        inside: ir.Expr,
+    ) -> ir.Expr:
+        """As `read`, of elements that are loaded already, and are 0 unless `inside`."""
         if wanted.scalar is ir.Scalar.U8:  # for quads, whose sums lose `staged_zero` later
             return _unsigned(
                 ir.select(inside, stored, self._stored_zero(k)) if self.zero_byte else stored

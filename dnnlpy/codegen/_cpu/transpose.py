@@ -4,6 +4,16 @@ from collections.abc import Sequence
 
 from ...ir import _dsl as ir
 
+Square = tuple[ir.Buffer, ir.Value, int]  # a buffer, the first row's start, and the rows' pitch
+
+
+def turn(k: ir.Builder, lanes: int, source: Square, result: Square) -> None:
+    """The two squares may be the same."""
+    (a, a_start, a_pitch), (b, b_start, b_pitch) = source, result
+    rows = [ir.load(a, a_start + i * a_pitch, lanes) for i in range(lanes)]
+    for i, row in enumerate(transposed(k, rows)):
+        k.store(b, b_start + i * b_pitch, row)
+
 
 def transposed(k: ir.Builder, rows: Sequence[ir.Expr]) -> list[ir.Expr]:
     """Each round swaps the off-diagonal blocks of one size."""
@@ -13,10 +23,11 @@ def transposed(k: ir.Builder, rows: Sequence[ir.Expr]) -> list[ir.Expr]:
         for upper in (i for i in range(lanes) if not i & size):
             pair = rows[upper], rows[upper + size]
             for shift in (0, size):
-                blocks = (
-                    ir.shuffle(row, *range(start + shift, start + shift + size))
+                picks = (
+                    ir.index(first + start + shift + i)
                     for start in starts
-                    for row in pair
+                    for first in (0, lanes)
+                    for i in range(size)
                 )
-                rows[upper + shift] = k.let("turned", ir.vector(*blocks))
+                rows[upper + shift] = k.let("turned", ir.call("dn_pick", *pair, *picks))
     return rows

@@ -29,6 +29,12 @@ class Walk(NamedTuple):
     weight_step: ir.Expr
     src_extent: ir.Expr
 
+    @classmethod
+    def over(cls, first: ir.Expr, length: ir.Value, extent: ir.Expr) -> "Walk":
+        """Of a kernel of one: each result takes the element at its own place."""
+        one = ir.index(1)
+        return cls(ir.index(length), first, one, first, one, one, one, ir.index(0), one, extent)
+
     def holds(self, coordinate: ir.Expr) -> ir.Expr:
         """Whether that source element is real, and not padding."""
         return (coordinate >= 0) & (coordinate < self.src_extent)
@@ -91,7 +97,7 @@ def _forward(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
     count = k.let("count", ir.minimum(box, k.argument(f"axis_dst{i}") - first))
     extent = k.argument(f"axis_src{i}")
     if i == 0:
-        return Walk(count, first, one, first, one, one, one, zero, one, extent)
+        return Walk.over(first, count, extent)
     stride, taps, dilation, before = _geometry(k, i)
     src = k.let("src", first * stride - before)
     return Walk(count, first, one, src, stride, taps, dilation, zero, one, extent)

@@ -16,7 +16,7 @@ from .._target import Target
 from . import channel_sums, jobs
 from . import microkernel as micro
 from .microkernel import Tile
-from .patch import Patch, stage
+from .patch import Patch, Stager, staggered
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
 
@@ -67,8 +67,7 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     chunk = jobs.even_part(panels, min(_MAX_COLUMNS // tile.width, ceil_div(panels, wanted)))
     counts.append(ceil_div(panels, chunk))
     box = lattice.box(_PIXELS)
-    pixel = channels + 16 * (channels % 32 == 0)  # a power of two would crowd a few cache sets
-    patch = Patch.of(lattice.steps, box, pixel)
+    patch = Patch.of(lattice.steps, box, staggered(channels))
     sizes = {
         "patch": round_up(patch.size, 64),
         "panels": chunk * _PIXELS * tile.width,
@@ -137,11 +136,11 @@ class _Writer:
                 k.store(self.carried, self.start["carried"] + i, ir.Const(0, tile.type))
             with k.loop("box", k.argument("all_boxes")) as box_index:
                 box = walks(k, box_index, self.variant.rank)
-                stage(
-                    k, self.variant.src, box, self.group * k.argument("in_channels") + channel,
+                Stager(
+                    k, self.variant.src, self.group * k.argument("in_channels") + channel,
                     own_channels, self.patch, self.start["patch"], tile.lanes,
                     self.variant.ragged_channels,
-                )  # fmt: skip
+                ).stage(box)  # fmt: skip
                 self.multiply(self.stage_gradient(box))
             self.finish()
 
@@ -190,7 +189,7 @@ class _Writer:
                 micro.multiply_add(
                     k, tile, sums, self.patch, rows, self.panels,
                     k.let("start", self.start["panels"] + panel * (_PIXELS * tile.width)), pixels,
-                    ragged=True, column=lambda step: ir.load(self.pixels, step),
+                    column=lambda step: ir.load(self.pixels, step),
                 )  # fmt: skip
                 micro.add_sums(
                     k, tile, sums, self.carried, k.let("at", self.carried_at(panel, first))

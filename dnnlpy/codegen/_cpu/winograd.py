@@ -3,24 +3,30 @@
 A job is a block of tiles and one panel of output channels. A worker transforms a block's source
 once. For each panel it then runs one small product for each point of the transform, and transforms
 each tile back into the epilogue. A tile that comes out not finite is computed again, directly.
+Arrays whose channels lie in planes go through a buffer, a row of tiles at a time.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
 from ..._problems.problem import Conv
+from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
-from . import jobs
+from . import jobs, planes
 from . import microkernel as micro
 from .bilinear import Bilinear, Stages, flat, minimal_filter
 from .microkernel import Prefetch, Tile
 from .pack import PACKED
+from .patch import Patch, Stager, staggered
 from .source import Source, lanes_below
+from .walk import Walk
 
 MAX_BLOCK = 96
 TILE_NAMES = ("tile_d", "tile_h", "tile_w")
@@ -28,6 +34,15 @@ _STAGE_CHANNELS = 64
 _STAGGER = 16  # words between the points' planes, which would else share their cache sets
 
 Form = tuple[int, int, int]  # along one axis: results in a tile, taps, stride
+_Count = TypeVar("_Count", int, ir.Expr)
+
+
+class _Run(NamedTuple):
+    """Tiles that follow each other along a row."""
+
+    first: ir.Expr  # its number in the block
+    length: ir.Expr
+    corner: list[ir.Expr]  # of its first result
 
 
 class _Variant(NamedTuple):
@@ -62,13 +77,13 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         tile.panels(problem.out_channels),
     )
     pitch = round_up(channels, tile.lanes)
-    planes = {
+    per_point = {
         "transformed": (block + tile.rows) * pitch + _STAGGER,
         "products": (block + tile.rows) * tile.width + _STAGGER,
     }
     rate = tile.prefetch_rate(ceil_div(block, tile.rows))
     values = stride_values(tensors) | numbered("tiles", tiles)
-    values |= {f"{name}_plane": size for name, size in planes.items()}
+    values |= {f"{name}_plane": size for name, size in per_point.items()}
     for field in ("src", "dst", "before"):
         values |= numbered(f"axis_{field}", (getattr(axis, field) for axis in axes))
     values |= {"in_channels": channels, "out_channels": problem.out_channels, "pitch": pitch}
@@ -83,20 +98,39 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         tile,
         Source.of("src", tensors, 1),
         weights,
-        Fusion.of(problem.epilogue, tensors, 1),
+        planes.fusion_for(problem.epilogue, tensors),
         ragged_channels=channels % tile.lanes != 0,
         ragged_panels=ragged_panels,
     )
+    sizes = {name: points * size for name, size in per_point.items()}
+    longest_run = min(block, tiles[-1])
+    if not variant.src.is_dense:
+        windows = (1, *_windows(forms, longest_run))
+        patch = Patch.of([Axis(n, n, 1, 1, 1, 0, 0) for n in windows], windows, staggered(pitch))
+        values |= patch.values
+        sizes["patch"] = values["patch_size"] = round_up(patch.size, 64)
+    if variant.fusion.along_rows:
+        values["sums_pitch"] = (
+            round_up(longest_run * forms[-1][0], tile.lanes) * tile.width + _STAGGER
+        )
+        sizes["sums"] = math.prod(form[0] for form in forms[:-1]) * values["sums_pitch"]
     count = ceil_div(math.prod(tiles), block) * problem.groups * panels
     run = jobs.launch(_kernel(variant), values | parameter_values(problem.epilogue), count, target)
     packer = _weights_kernel(forms, tile._replace(rows=0), weights, ragged_panels)
     return Plan(
         f"{target.path}:winograd_{'x'.join(str(form[0]) for form in forms)}",
         (run,),
-        {name: run.groups[0] * points * size * 4 for name, size in planes.items()},
+        {name: run.groups[0] * size * 4 for name, size in sizes.items()},
         (jobs.launch(packer, values, problem.groups * panels, target),),
         {PACKED: problem.groups * panels * panel_size * 4},
     )
+
+
+def _windows(forms: tuple[Form, ...], tiles: _Count) -> list[int | _Count]:
+    """The extents of the source that a run of so many tiles reads."""
+    *outer, last = (len(minimal_filter(*form).inputs[0]) for form in forms)
+    results, _, stride = forms[-1]
+    return [*outer, (tiles - 1) * (results * stride) + last]
 
 
 @functools.lru_cache(maxsize=64)
@@ -141,8 +175,12 @@ class _Writer:
         self.rank, self.worker = len(variant.forms), jobs.worker(k)
         self.transformed = k.buffer("transformed", self.tile.scalar)  # [point][tile][channel]
         self.products = k.buffer("products", self.tile.scalar)  # [point][tile][column]
-        self.corners = k.allocate("corners", ir.Scalar.S64, MAX_BLOCK * (self.rank + 1))
-        self.sums = k.allocate("sums", self.tile.scalar, math.prod(self.results) * self.tile.width)
+        self.along_rows = variant.fusion.along_rows
+        self.sums_pitch = (
+            k.argument("sums_pitch")
+            if self.along_rows
+            else ir.index(self.results[-1] * self.tile.width)
+        )
 
     def write(self) -> None:
         k, block, ready = self.k, self.k.argument("block"), self.k.mutable("ready", -1)
@@ -152,53 +190,102 @@ class _Writer:
             count = k.let("count", ir.minimum(block, k.argument("all_tiles") - index * block))
             with k.when(ir.unequal(unit, ready)):
                 k.assign(ready, unit)
-                with k.loop("t", count) as t:
-                    self.transform_source(t, index * block + t)
+                with self.runs(index * block, count) as run:
+                    if not self.variant.src.is_dense:
+                        self.stage(run)
+                    with k.loop("t", run.length) as t:
+                        self.transform_source(run, t)
             self.multiply(count)
-            with k.loop("t", count) as t:
-                corner = [
-                    k.let("corner", ir.load(self.corners, t * (self.rank + 1) + i))
-                    for i in range(self.rank + 1)
-                ]
-                with k.when(ir.equal(self.transform_back(t), 0)):
-                    self.recompute(corner)
-                self.finish(corner)
+            with self.runs(index * block, count) as run:
+                with k.loop("t", run.length) as t:
+                    self.place_sums(t)
+                    with k.when(ir.equal(self.transform_back(run.first + t), 0)):
+                        self.recompute(self.corner(run, t))
+                    if not self.along_rows:
+                        self.finish(self.corner(run, t))
+                if self.along_rows:
+                    self.finish_rows(run)
+
+    @contextmanager
+    def runs(self, first_tile: ir.Expr, count: ir.Expr) -> Iterator[_Run]:
+        k, tiles = self.k, self.k.arguments("tiles", self.rank + 1)
+        done = k.mutable("done", 0)
+        with k.repeat_while(done < count):
+            places = jobs.unflatten(k, first_tile + done, tiles)
+            corner = [
+                k.let("corner", at * size)
+                for at, size in zip(places, [1, *self.results], strict=True)
+            ]
+            length = k.let("length", ir.minimum(count - done, tiles[-1] - places[-1]))
+            yield _Run(k.let("first_tile", done), length, corner)
+            k.assign(done, done + length)
+
+    def corner(self, run: _Run, t: ir.Expr) -> list[ir.Expr]:
+        return [*run.corner[:-1], self.k.let("corner", run.corner[-1] + t * self.results[-1])]
 
     def plane(self, buffer: ir.Buffer, point: list[ir.Expr]) -> ir.Expr:
         number = self.worker * math.prod(self.points) + flat(point, self.points)
         return number * self.k.argument(f"{buffer.name}_plane")
 
+    def origin(self, corner: list[ir.Expr]) -> list[ir.Expr]:
+        """The spatial coordinates at which a tile's source starts."""
+        parts = zip(
+            corner[1:], self.variant.forms, self.k.arguments("axis_before", self.rank), strict=True
+        )
+        return [first * form[2] - before for first, form, before in parts]
+
     def source(
         self, corner: list[ir.Expr], shift: list[ir.Expr], channel: ir.Expr
     ) -> tuple[ir.Expr, ir.Expr]:
         """The offset of an element of a tile's source, and whether it is real."""
-        k, strides = self.k, [form[2] for form in self.variant.forms]
-        parts = zip(corner[1:], strides, k.arguments("axis_before", self.rank), shift, strict=True)
-        spatial = [first * stride - before + offset for first, stride, before, offset in parts]
+        k, spatial = self.k, [x + i for x, i in zip(self.origin(corner), shift, strict=True)]
         pairs = zip(spatial, k.arguments("axis_src", self.rank), strict=True)
         place = [corner[0], self.group * k.argument("in_channels") + channel, *spatial]
         return ir.dot(place, self.variant.src.strides(k)), ir.all_of(
             (x >= 0) & (x < n) for x, n in pairs
         )
 
-    def transform_source(self, t: ir.Expr, number: ir.Expr) -> None:
+    @property
+    def patch(self) -> tuple[ir.Buffer, ir.Expr]:
+        return self.k.buffer("patch", self.tile.scalar), self.worker * self.k.argument("patch_size")
+
+    def stage(self, run: _Run) -> None:
+        k, variant, channels = self.k, self.variant, self.k.argument("in_channels")
+        firsts, lengths = (
+            [run.corner[0], *self.origin(run.corner)],
+            [1, *_windows(variant.forms, run.length)],
+        )
+        extents = [k.argument("tiles0"), *k.arguments("axis_src", self.rank)]
+        Stager(
+            k, variant.src, self.group * channels, channels, *self.patch, self.tile.lanes,
+            variant.ragged_channels,
+        ).stage(list(map(Walk.over, firsts, lengths, extents)))  # fmt: skip
+
+    def transform_source(self, run: _Run, t: ir.Expr) -> None:
         k, tile, channels = self.k, self.tile, self.k.argument("in_channels")
-        places = jobs.unflatten(k, number, k.arguments("tiles", self.rank + 1))
-        corner = [
-            k.let("corner", at * size) for at, size in zip(places, [1, *self.results], strict=True)
-        ]
-        for i, at in enumerate(corner):
-            k.store(self.corners, t * (self.rank + 1) + i, at)
+        corner, (results, _, stride) = self.corner(run, t), self.variant.forms[-1]
         width = _STAGE_CHANNELS if self.rank < 3 else tile.width
         with k.loop("first", channels, step=width) as first:
 
             def read(shift: list[ir.Expr], c: ir.Expr) -> ir.Expr:
-                at, inside = self.source(corner, shift, first + c)
                 mask = lanes_below(first + c, tile.lanes, channels, self.variant.ragged_channels)
-                return self.variant.src.read(k, at, tile.type, 0, mask, inside)
+                if self.variant.src.is_dense:
+                    at, inside = self.source(corner, shift, first + c)
+                    return self.variant.src.read(k, at, tile.type, 0, mask, inside)
+                (patch, start), place = (
+                    self.patch,
+                    [ir.index(0), *shift[:-1], shift[-1] + t * (results * stride)],
+                )
+                at = start + ir.dot(place, k.arguments("pitch", self.rank + 1)) + first + c
+                return ir.load(patch, at, tile.lanes, mask=mask)
 
             def write(point: list[ir.Expr], c: ir.Expr, value: ir.Expr) -> None:
-                at = self.plane(self.transformed, point) + t * k.argument("pitch") + first + c
+                at = (
+                    self.plane(self.transformed, point)
+                    + (run.first + t) * k.argument("pitch")
+                    + first
+                    + c
+                )
                 k.store(self.transformed, at, value)
 
             stages = Stages(k, [f.inputs for f in self.filters], tile.type, width)
@@ -235,8 +322,19 @@ class _Writer:
 
                 micro.for_height(k, tile, height, product)
 
+    def place_sums(self, t: ir.Expr) -> None:
+        """Chooses where a tile's results wait for the epilogue: alone, or with those of its run."""
+        k, row, rows = self.k, self.results[-1] * self.tile.width, math.prod(self.results[:-1])
+        if self.along_rows:
+            self.sums = k.buffer("sums", self.tile.scalar)
+            self.sums_start = k.let("start", self.worker * rows * self.sums_pitch + t * row)
+        else:
+            self.sums = k.allocate("sums", self.tile.scalar, rows * row)
+            self.sums_start = ir.index(0)
+
     def sum_at(self, result: list[ir.Expr], lane: ir.Value) -> ir.Expr:
-        return flat(result, self.results) * self.tile.width + lane
+        row = flat(result[:-1], self.results[:-1])
+        return self.sums_start + row * self.sums_pitch + result[-1] * self.tile.width + lane
 
     def transform_back(self, t: ir.Expr) -> ir.Expr:
         """Fills `sums`, and returns whether all of them are finite."""
@@ -261,8 +359,11 @@ class _Writer:
     def recompute(self, corner: list[ir.Expr]) -> None:
         """The direct sums, in the direct order, from the weights as they were given."""
         k, tile, variant = self.k, self.tile, self.variant
-        with k.loop("i", self.sums.size, step=tile.lanes) as i:
-            k.store(self.sums, i, ir.Const(0, tile.type))
+        with (
+            k.loops("result", self.results) as result,
+            k.loop("lane", tile.width, step=tile.lanes) as lane,
+        ):
+            k.store(self.sums, self.sum_at(result, lane), ir.Const(0, tile.type))
         with k.loops("tap", [form[1] for form in variant.forms]) as tap:
             with (
                 k.loop("c", k.argument("in_channels")) as c,
@@ -285,10 +386,14 @@ class _Writer:
         column, end = self.panel * self.tile.width + lane, self.k.argument("out_channels")
         return lanes_below(column, self.tile.lanes, end, self.variant.ragged_panels)
 
+    def counts(self, corner: list[ir.Expr], tiles: ir.Value) -> list[ir.Expr]:
+        """How many results so many tiles have along each axis, within the array."""
+        sizes = [*self.results[:-1], tiles * self.results[-1]]
+        parts = zip(sizes, self.k.arguments("axis_dst", self.rank), corner[1:], strict=True)
+        return [ir.minimum(size, extent - first) for size, extent, first in parts]
+
     def finish(self, corner: list[ir.Expr]) -> None:
-        k, tile, fusion = self.k, self.tile, self.variant.fusion
-        parts = zip(self.results, k.arguments("axis_dst", self.rank), corner[1:], strict=True)
-        counts = [ir.minimum(size, extent - first) for size, extent, first in parts]
+        k, tile, fusion, counts = self.k, self.tile, self.variant.fusion, self.counts(corner, 1)
         channel = k.let(
             "channel", self.group * k.argument("out_channels") + self.panel * tile.width
         )
@@ -302,3 +407,26 @@ class _Writer:
                     fusion.offsets(k, [corner[0], channel + lane, *spatial]),
                     self.mask(lane),
                 )
+
+    def finish_rows(self, run: _Run) -> None:
+        k, tile, out_channels = self.k, self.tile, self.k.argument("out_channels")
+        *counts, length = self.counts(run.corner, run.length)
+        column = k.let("column", self.panel * tile.width)
+        columns = k.let("columns", ir.minimum(tile.width, out_channels - column))
+        self.place_sums(ir.index(0))
+        with k.loops("result", counts) as result:
+            spatial = [
+                first + r for first, r in zip(run.corner[1:], [*result, ir.index(0)], strict=True)
+            ]
+            corner = [run.corner[0], self.group * out_channels + column, *spatial]
+            start = k.let("start", self.sum_at([*result, ir.index(0)], 0))
+            planes.store_row(
+                k,
+                self.variant.fusion,
+                tile,
+                self.sums,
+                start,
+                corner,
+                columns,
+                k.let("length", length),
+            )

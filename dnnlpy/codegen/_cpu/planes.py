@@ -1,0 +1,54 @@
+"""Stores sums, whose lanes are channels, to a result that keeps each channel in a plane of its own.
+
+Planes are often a power of two apart, and then share their cache sets: a store to each in turn
+would miss every time. So sums are turned over, and the epilogue runs along each plane's rows.
+"""
+
+from collections.abc import Sequence
+
+from ..._problems.epilogue import Epilogue
+from ...ir import _dsl as ir
+from .._epilogue import Fusion
+from .._plan import Tensors
+from .microkernel import Tile
+from .source import Source, lanes_below
+from .transpose import turn
+
+_STRETCH = 128  # results of a row that are turned over at a time
+
+
+def fusion_for(epilogue: Epilogue, tensors: Tensors) -> Fusion:
+    """Its lanes run along the channels if those lie together, and otherwise along the rows."""
+    dense = Source.of("dst", tensors, 1).is_dense
+    return Fusion.of(epilogue, tensors, 1 if dense else len(tensors["dst"].shape) - 1)
+
+
+def store_row(
+    k: ir.Builder,
+    fusion: Fusion,
+    tile: Tile,
+    sums: ir.Buffer,
+    start: ir.Expr,
+    corner: Sequence[ir.Expr],
+    columns: ir.Expr,
+    length: ir.Expr,
+    step: ir.Value = 1,
+) -> None:
+    """Stores `columns` channels of `length` results, `step` apart, from `corner` on.
+
+    From `start` on, `sums` holds a tile's width for each result, and has room for a vector more.
+    """
+    (n, channel, *outer, left), lanes = corner, tile.lanes
+    turned = k.allocate("turned", tile.scalar, lanes * _STRETCH)
+    with k.loop("lane", columns, step=lanes) as lane, k.loop("j", length, step=_STRETCH) as j:
+        count = k.let("count", ir.minimum(_STRETCH, length - j))
+        with k.loop("x", count, step=lanes) as x:
+            at = k.let("at", start + (j + x) * tile.width + lane)
+            turn(k, lanes, (sums, at, tile.width), (turned, x, _STRETCH))
+        with (
+            k.loop("c", ir.minimum(lanes, columns - lane)) as c,
+            k.loop("x", count, step=lanes) as x,
+        ):
+            offsets = fusion.offsets(k, [n, channel + lane + c, *outer, left + (j + x) * step])
+            total = ir.load(turned, c * _STRETCH + x, lanes)
+            fusion.store(k, total, offsets, lanes_below(x, lanes, count), step)
