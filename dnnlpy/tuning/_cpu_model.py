@@ -14,6 +14,7 @@ from ..codegen._cpu import direct, winograd
 from ..codegen._cpu.bilinear import is_stable, minimal_filter
 from ..codegen._cpu.jobs import even_part
 from ..codegen._cpu.microkernel import Tile
+from ..codegen._cpu.winograd_kernel import Form
 from ..codegen._plan import ceil_div
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
@@ -79,7 +80,7 @@ def _allows_winograd(problem: Conv) -> bool:
     )
 
 
-def _is_accurate(problem: Conv, forms: tuple[winograd.Form, ...]) -> bool:
+def _is_accurate(problem: Conv, forms: tuple[Form, ...]) -> bool:
     if not all(is_stable(*form) for form in forms):
         return False
     growth = math.prod(minimal_filter(*form).error_growth for form in forms)

@@ -21,6 +21,7 @@ from . import microkernel as micro
 from .microkernel import LINE_BYTES, Tile
 from .pack import PACKED, pack, word
 from .source import Source, lanes_below
+from .transpose import transposed
 
 _DEPTH = 256  # words in a step
 _PITCH = _DEPTH + 16  # words between staged rows; no power of two, which would share sets
@@ -35,6 +36,7 @@ class _Variant(NamedTuple):
     tile: Tile
     a: Source
     b: Source | None  # None where it is packed already
+    b_by_columns: bool  # as the weights of a linear layer lie
     fusion: Fusion
     staged: bool
     ragged_k: bool
@@ -66,13 +68,15 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     a = Source.of_rows(tensors, rank - 1, tile.quads)
     row_bytes = tensors["src"].strides[-2] * tile.staged.size
     crowded = row_bytes != 0 and row_bytes % _CACHE_WAY == 0
+    b = None if packing else Source.of("weights", tensors, rank - 1)
     variant = _Variant(
         len(problem.batch),
         problem.terms is not None,
         tuple(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
         tile,
         a,
-        None if packing else Source.of("weights", tensors, rank - 1),
+        b,
+        bool(b and not b.is_dense and tile.depth == 1 and tensors["weights"].strides[-2] == 1),
         Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1),
         staged=crowded or not a.is_ready(tile.staged) or problem.k % tile.depth != 0,
         ragged_k=problem.k % tile.lanes != 0,
@@ -179,7 +183,7 @@ class _Writer:
         if b:
             pitch = (k.argument("depth") + 1) * tile.width  # staggered over the cache's sets
             start = k.let("start", self.worker * k.argument("block_size"))
-            self.pack(b, step, start, pitch)
+            (self.pack_columns if self.variant.b_by_columns else self.pack)(b, step, start, pitch)
         else:
             pitch = k.argument("words") * tile.width
             matrix = ir.dot(step.b, k.arguments("packed_stride", len(step.b)))
@@ -275,6 +279,24 @@ class _Writer:
                     return b.read(k, at, tile.type, column, mask, inside)
 
                 k.store(self.b, start + panel * pitch + w * tile.width + lane, word(tile, element))
+
+    def pack_columns(self, b: Source, step: _Step, start: ir.Expr, pitch: ir.Expr) -> None:
+        """Reads vectors down the columns, and turns them over. A step holds whole vectors."""
+        k, tile, (buffer, strides) = self.k, self.tile, b.access.bind(self.k)
+        with (
+            k.loop("panel", self.panels) as panel,
+            k.loop("lane", tile.width, step=tile.lanes) as lane,
+            k.loop("word", step.words, step=tile.lanes) as w,
+        ):
+            column = k.let("column", self.left + panel * tile.width + lane)
+            at = k.let("at", ir.dot([*step.b, 0, column], strides) + step.first + w)
+            mask, lines = lanes_below(w, tile.lanes, step.words, self.variant.ragged_k), []
+            for i in range(tile.lanes):
+                real = column + i < k.argument("n") if self.variant.ragged_n else ir.TRUE
+                line = ir.load(buffer, at + i * strides[-1], tile.lanes, mask=real & mask)
+                lines.append(ir.cast(line, tile.scalar))
+            for i, line in enumerate(transposed(k, lines)):
+                k.store(self.b, start + panel * pitch + (w + i) * tile.width + lane, line)
 
     def stage(self, step: _Step, first: ir.Expr, height: ir.Expr) -> None:
         k, tile, inner = self.k, self.tile, self.k.argument("inner")

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._plan import numbered
-from .source import Source, lanes_below
+from .source import Source, lanes_below, lanes_within
 from .transpose import turn
-from .walk import Walk
+from .walk import Walk, real_span
 
 SLACK = 32  # elements: a pixel's last vector is stored whole
 
@@ -87,9 +87,28 @@ class Stager(NamedTuple):
     ragged: bool
 
     def stage(self, walks: Sequence[Walk]) -> None:
-        k, (batch_stride, _, *spatial) = self.k, self.source.strides(self.k)
-        parts = enumerate(zip(walks, [batch_stride, *spatial], strict=True))
-        *outer, row = (_Line.of(k, i, walk, stride) for i, (walk, stride) in parts)
+        """In the form that the kernel's arguments from `Patch` give."""
+        parts = enumerate(zip(walks, self._strides, strict=True))
+        self._copy(*(_Line.of(self.k, i, walk, stride) for i, (walk, stride) in parts))
+
+    def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
+        """Of walks with one tap, whose pixels then follow one another. Returns their pitches."""
+        pitches = [ir.index(pixel)]
+        for walk in reversed(walks[1:]):
+            pitches.insert(0, self.k.let("pitch", pitches[0] * walk.length))
+        parts = zip(walks, self._strides, pitches, strict=True)
+        self._copy(
+            *(_Line(w, stride, ir.FALSE, pitch, pitch, w.length) for w, stride, pitch in parts)
+        )
+        return pitches
+
+    @property
+    def _strides(self) -> list[ir.Expr]:
+        batch, _, *spatial = self.source.strides(self.k)
+        return [batch, *spatial]
+
+    def _copy(self, *lines: _Line) -> None:
+        k, (*outer, row) = self.k, lines
         if not self.source.is_dense:
             self._from_planes(outer, row)
             return
@@ -98,7 +117,7 @@ class Stager(NamedTuple):
         with k.when(abut & ~row.unfolded if whole_rows else ir.FALSE):
             self._by_rows(outer, row)
         with k.otherwise():
-            self._by_pixels([*outer, row])
+            self._by_pixels(lines)
 
     @property
     def _type(self) -> ir.Type:
@@ -117,10 +136,7 @@ class Stager(NamedTuple):
     def _by_rows(self, outer: Sequence[_Line], row: _Line) -> None:
         """Where pixels abut, a row is its padding, one run of the source, and more padding."""
         k, walk = self.k, row.walk
-        begin = k.let("begin", ir.minimum(ir.maximum(-walk.src, 0), row.window))
-        real_end = k.let(
-            "end", ir.minimum(ir.maximum(walk.src_extent - walk.src, begin), row.window)
-        )
+        begin, real_end = real_span(k, walk.src, 1, row.window, walk.src_extent)
         with self._places(outer) as (at, to, inside):
             at += self.first_channel + walk.src * self.channels
             edges = (0, begin, ir.select(inside, real_end, begin), row.window)
@@ -147,10 +163,7 @@ class Stager(NamedTuple):
         )
         with k.loop("t", ir.select(row.unfolded, walk.taps, 1)) as t:
             left, stride = k.let("left", walk.src + t * walk.tap_step), step * row.stride
-            begin = k.let("begin", ir.ceil_div(ir.maximum(-left, 0), step))
-            end = k.let(
-                "end", ir.minimum(ir.ceil_div(ir.maximum(walk.src_extent - left, 0), step), count)
-            )
+            begin, end = real_span(k, left, step, count, walk.src_extent)
             with (
                 k.loop("c", self.channels, step=lanes) as c,
                 self._places(outer) as (at, to, inside),
@@ -159,21 +172,11 @@ class Stager(NamedTuple):
             ):
                 channel = k.let("channel", self.first_channel + c)
                 at = k.let("at", at + channel * channel_stride + left * row.stride + j * stride)
-                real = lanes_below(j, lanes, end) & ~lanes_below(j, lanes, begin)
+                real = lanes_within(j, lanes, begin, end)
                 planes = k.let("planes", ir.select(inside, ir.minimum(lanes, self.channels - c), 0))
                 with k.loop("i", planes) as i:
-                    with k.when(ir.equal(stride, 1)):
-                        k.store(
-                            square,
-                            i * lanes,
-                            ir.load(buffer, at + i * channel_stride, lanes, 1, real),
-                        )
-                    with k.otherwise():
-                        k.store(
-                            square,
-                            i * lanes,
-                            ir.load(buffer, at + i * channel_stride, lanes, stride, real),
-                        )
+                    line = self.source.load(k, at + i * channel_stride, lanes, stride, real)
+                    k.store(square, i * lanes, line)
                 with k.loop("i", lanes, start=planes) as i:
                     k.store(square, i * lanes, ir.Const(0, ir.Type(buffer.scalar, lanes)))
                 turn(k, lanes, (square, 0, lanes), (square, 0, lanes))

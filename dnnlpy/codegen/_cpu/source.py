@@ -53,6 +53,18 @@ class Source(NamedTuple):
             return ir.Const(0, ir.Type(self.access.scalar))
         return ir.load(k.buffer(self.zero_byte, self.access.scalar), 0)
 
+    def load(
+        self, k: ir.Builder, at: ir.Expr, lanes: int, stride: ir.Expr, mask: ir.Expr
+    ) -> ir.Expr:
+        """Stored elements along any axis. A stride that turns out to be 1 takes one instruction."""
+        buffer = self.access.bind(k)[0]
+        stored = k.mutable("stored", ir.Const(0, ir.Type(buffer.scalar, lanes)))
+        with k.when(ir.equal(stride, 1)):
+            k.assign(stored, ir.load(buffer, at, lanes, 1, mask))
+        with k.otherwise():
+            k.assign(stored, ir.load(buffer, at, lanes, stride, mask))
+        return stored
+
     def read(
         self,
         k: ir.Builder,
@@ -109,3 +121,7 @@ def _unsigned(value: ir.Expr) -> ir.Expr:
 def lanes_below(first: ir.Value, lanes: int, end: ir.Expr, ragged: bool = True) -> ir.Expr:
     """The mask of a vector that starts at `first`. It is whole unless the axis is `ragged`."""
     return ir.ramp(ir.index(first), lanes) < end if ragged else ir.TRUE
+
+
+def lanes_within(first: ir.Expr, lanes: int, begin: ir.Expr, end: ir.Expr) -> ir.Expr:
+    return lanes_below(first, lanes, end) & ~lanes_below(first, lanes, begin)

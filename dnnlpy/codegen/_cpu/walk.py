@@ -40,6 +40,14 @@ class Walk(NamedTuple):
         return (coordinate >= 0) & (coordinate < self.src_extent)
 
 
+def real_span(
+    k: ir.Builder, first: ir.Expr, step: ir.Value, count: ir.Expr, extent: ir.Expr
+) -> tuple[ir.Expr, ir.Expr]:
+    """Of `count` elements, `step` apart from `first` on: the first real one, and their end."""
+    begin, end = (ir.ceil_div(ir.maximum(edge - first, 0), step) for edge in (0, extent))
+    return k.let("begin", ir.minimum(begin, count)), k.let("end", ir.minimum(end, count))
+
+
 class Lattice(NamedTuple):
     """The host's side of the walks. `steps` are the axes as one phase sees them."""
 

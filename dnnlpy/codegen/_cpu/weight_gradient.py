@@ -118,6 +118,8 @@ class _Writer:
     def write(self) -> None:
         k, tile = self.k, self.tile
         channels, rows, chunk = (k.argument(name) for name in ("channels", "rows", "chunk"))
+        if self.variant.ragged_panels:  # what lay in the spare columns might be slow to multiply
+            self.clear(self.panels)
         with jobs.each_job(k, self.worker) as job:
             self.group, channel_block, row_block, part = jobs.unflatten(
                 k, job, k.arguments("count", 4)
@@ -132,8 +134,7 @@ class _Writer:
             left_panels = ir.ceil_div(k.argument("out_channels") - self.left, tile.width)
             self.chunk = k.let("chunk", ir.minimum(chunk, left_panels))
             self.list_rows(channel, row_block * rows)
-            with k.loop("i", k.argument("carried_size"), step=tile.lanes) as i:
-                k.store(self.carried, self.start["carried"] + i, ir.Const(0, tile.type))
+            self.clear(self.carried)
             with k.loop("box", k.argument("all_boxes")) as box_index:
                 box = walks(k, box_index, self.variant.rank)
                 Stager(
@@ -143,6 +144,10 @@ class _Writer:
                 ).stage(box)  # fmt: skip
                 self.multiply(self.stage_gradient(box))
             self.finish()
+
+    def clear(self, buffer: ir.Buffer) -> None:
+        with self.k.loop("i", self.k.argument(f"{buffer.name}_size"), step=self.tile.lanes) as i:
+            self.k.store(buffer, self.start[buffer.name] + i, ir.Const(0, self.tile.type))
 
     def list_rows(self, channel: ir.Expr, first: ir.Expr) -> None:
         k, axes = self.k, range(1, self.variant.rank + 1)
@@ -160,15 +165,16 @@ class _Writer:
         pixel, out_channels = k.mutable("pixel", 0), k.argument("out_channels")
         with k.loops("j", [walk.length for walk in box]) as j:
             k.store(self.pixels, pixel, ir.dot(j, k.arguments("result_pitch", len(box))))
-            n, *spatial = (walk.dst + i for walk, i in zip(box, j, strict=True))
-            with k.loop("panel", self.chunk) as panel:
-                for lane in range(0, tile.width, tile.lanes):
-                    column = self.left + panel * tile.width + lane
-                    mask = lanes_below(column, tile.lanes, out_channels, self.variant.ragged_panels)
-                    at = ir.dot([n, self.group * out_channels + column, *spatial], grad.strides(k))
-                    to = self.start["panels"] + (panel * _PIXELS + pixel) * tile.width + lane
-                    k.store(self.panels, to, grad.read(k, at, tile.type, lanes_mask=mask))
             k.assign(pixel, pixel + 1)
+        results = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in box]
+        with k.loop("panel", self.chunk) as panel:
+            column = k.let("column", self.left + panel * tile.width)
+            Stager(
+                k, grad, self.group * out_channels + column,
+                k.let("columns", ir.minimum(tile.width, out_channels - column)), self.panels,
+                self.start["panels"] + panel * (_PIXELS * tile.width), tile.lanes,
+                self.variant.ragged_panels,
+            ).stage_dense(results, tile.width)  # fmt: skip
         return k.let("pixels", pixel)
 
     def carried_at(self, panel: ir.Expr, row: ir.Expr) -> ir.Expr:

@@ -1,0 +1,92 @@
+"""Plain arrays, whose channels lie in planes, at sizes that cross every square and stretch."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from placement import assert_same, normal, placed, whole_numbers
+
+import dnnlpy as dn
+
+SHAPES = {  # source, weights, options
+    "long rows": ((1, 19, 3, 301), (70, 19, 3, 3), {"padding": 1}),
+    "padding wider than a vector": ((2, 3, 4, 9), (17, 3, 1, 3), {"padding": (1, 37)}),
+    "unfolded rows": ((1, 5, 150), (18, 5, 3), {"dilation": 200, "padding": 210, "stride": 2}),
+    "strided 1x1": ((2, 33, 5, 71), (16, 33, 1, 1), {"stride": 2}),
+    "groups": ((1, 36, 2, 3, 35), (27, 12, 2, 2, 3), {"groups": 3, "padding": 1}),
+    "phases": ((2, 4, 9, 131), (4, 1, 3, 5), {"groups": 4, "stride": (3, 2), "padding": 2}),
+    "dilated phases": ((1, 3, 9, 140), (2, 3, 2, 3), {"stride": (2, 3), "dilation": (3, 2)}),
+    "stride past the kernel": ((1, 2, 5, 120), (2, 2, 1, 2), {"stride": 3, "padding": 1}),
+}
+
+
+@pytest.fixture(params=[32, 64], autouse=True)
+def vector_bytes(request, monkeypatch):
+    target = dn.empty(1, "f", device="cpu").device.target
+    monkeypatch.setattr(
+        dn.Device, "target", dataclasses.replace(target, vector_bytes=request.param)
+    )
+
+
+def check(function, *arrays, **options):
+    expected = function(*arrays, device="reference", **options)
+    for at_end in (False, True):
+        plain = [placed(a, "plain", at_end) if isinstance(a, np.ndarray) else a for a in arrays]
+        if isinstance(expected, tuple):
+            for pair in zip(function(*plain, device="cpu", **options), expected, strict=True):
+                assert_same(*pair)
+        else:
+            out = placed(np.full_like(expected, 101), "plain", at_end)
+            assert_same(function(*plain, out=out, device="cpu", **options), expected)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_every_direction(name):
+    src, weights, options = SHAPES[name]
+    x, w = whole_numbers(src), whole_numbers(weights, seed=1)
+    grad = whole_numbers(dn.conv(x, w, device="reference", **options).shape, seed=2)
+    post_ops = [dn.post.add(grad), dn.post.relu()]
+    check(
+        dn.conv, x, w, whole_numbers(weights[0]), post_ops=post_ops, algorithm="direct", **options
+    )
+    check(dn.conv_backward_data, grad, w, src, **options)
+    check(dn.conv_backward_weights, x, grad, weights, **options)
+
+
+@pytest.mark.parametrize("name", ["long rows", "phases", "dilated phases"])
+def test_the_layout_changes_no_bit(name):
+    src, weights, options = SHAPES[name]
+    x, w = normal(src), normal(weights, seed=1)
+    plain, last = (
+        dn.conv(placed(x, layout), w, algorithm="direct", device="cpu", **options)
+        for layout in ("plain", "channels_last")
+    )
+    assert_same(plain, last)
+
+
+@pytest.mark.parametrize("zero_point", [7, np.arange(19)], ids=["one", "per channel"])
+def test_padding_is_a_real_zero_in_bytes(zero_point):
+    src, weights, options = SHAPES["long rows"]
+    x, w = whole_numbers(src, "uint8", most=255), whole_numbers(weights, "int8", most=127)
+    check(dn.conv, x, w, quant=dn.Quant(src_zero_point=zero_point), **options)
+
+
+@pytest.mark.parametrize(
+    ("src", "kernel", "stride"),
+    [((2, 35, 9, 203), (3, 3), 1), ((1, 19, 5, 6, 37), (3, 3, 3), 1), ((3, 32, 777), (5,), 2)],
+)
+def test_winograd_with_a_nan(src, kernel, stride):
+    x, w = whole_numbers(src), whole_numbers((70, src[1], *kernel), seed=1)
+    x.flat[x.size // 3] = np.nan
+    options = {"padding": 1, "stride": stride}
+    expected = dn.conv(x, w, device="reference", **options)
+    out = placed(np.full_like(expected, 101))
+    dn.conv(placed(x), w, algorithm="winograd", out=out, device="cpu", **options)
+    assert_same(np.rint(out), expected)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 512, 64), (13, 531, 83)])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
+def test_a_product_with_transposed_weights(m, k, n, dtype):
+    a, b = whole_numbers((m, k), dtype, most=1), placed(whole_numbers((n, k), dtype, 1)).T
+    assert_same(dn.matmul(a, b, device="cpu"), dn.matmul(a, b, device="reference"))
