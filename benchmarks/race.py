@@ -87,8 +87,9 @@ class Race:
         return self.processes[name]
 
     def peak_gflops(self) -> float:
+        """The best of some seconds: a virtual machine's CPUs may share one core for a while."""
         measure = "dnnlpy._primitives.peak:measure_peak"
-        return float(self._process("dnnlpy").call("evaluate", measure))
+        return max(float(self._process("dnnlpy").call("evaluate", measure)) for _ in range(20))
 
     def time(self, work: Workload, names: Sequence[str], pace: Pace) -> Timing:
         processes = [self._process(name) for name in names]

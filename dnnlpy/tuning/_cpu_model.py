@@ -92,6 +92,9 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
         return _depthwise(problem, target)
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     taps = math.prod(axis.kernel for axis in problem.axes)
+    panel = taps * problem.in_channels * tile.width * tile.staged.size
+    if tile.vectors > 2 and panel > target.cache_bytes // 2:  # every tile reads it again
+        tile = tile._replace(rows=8 if target.vector_bytes >= 64 else 6, vectors=2)
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
     most = direct.MAX_BLOCK if pixel <= 64 else 112  # few channels make staging's halo count
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
