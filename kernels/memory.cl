@@ -30,15 +30,15 @@
 
 /* The dense forms for AVX-512. The compiler makes one masked instruction of each of these loops. */
 #define DN_PRAGMA(TEXT) _Pragma(#TEXT)
-#define DN_FOR_LANES(N) \
-    DN_PRAGMA(clang loop vectorize(assume_safety) vectorize_width(N) unroll(disable)) \
+#define DN_FOR_LANES(N, HOW) \
+    DN_PRAGMA(clang loop vectorize(HOW) vectorize_width(N) unroll(disable)) \
     for (int i = 0; i < N; i++)
 #define DN_MASKED(SPACE, T, N) \
     static inline T##N dn_load_masked_##SPACE##_##T##N(const SPACE T *p, long stride, int mask) { \
         if (mask == (1 << N) - 1) return vload##N(0, p); \
         if (!mask) return 0; \
         T lanes[N]; \
-        DN_FOR_LANES(N) lanes[i] = mask >> i & 1 ? p[i] : 0; \
+        DN_FOR_LANES(N, enable) lanes[i] = mask >> i & 1 ? p[i] : 0; \
         return vload##N(0, lanes); \
     } \
     static inline void dn_store_masked_##SPACE##_##T##N(T##N v, SPACE T *p, long stride, int mask) { \
@@ -46,7 +46,7 @@
         if (mask == (1 << N) - 1) vstore##N(v, 0, p); \
         else if (mask) { \
             vstore##N(v, 0, lanes); \
-            DN_FOR_LANES(N) if (mask >> i & 1) p[i] = lanes[i]; \
+            DN_FOR_LANES(N, assume_safety) if (mask >> i & 1) p[i] = lanes[i]; \
         } \
     }
 

@@ -16,6 +16,8 @@ SHAPES = {  # source, weights, options
     "groups": ((1, 36, 2, 3, 35), (27, 12, 2, 2, 3), {"groups": 3, "padding": 1}),
     "phases": ((2, 4, 9, 131), (4, 1, 3, 5), {"groups": 4, "stride": (3, 2), "padding": 2}),
     "dilated phases": ((1, 3, 9, 140), (2, 3, 2, 3), {"stride": (2, 3), "dilation": (3, 2)}),
+    "many taps": ((2, 20, 12, 44), (5, 20, 11, 41), {"padding": (0, 2), "stride": (1, 2)}),
+    "many dilated taps": ((1, 17, 200), (3, 17, 97), {"dilation": 2, "stride": 3}),
     "stride past the kernel": ((1, 2, 5, 120), (2, 2, 1, 2), {"stride": 3, "padding": 1}),
 }
 

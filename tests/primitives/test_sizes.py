@@ -68,6 +68,17 @@ def test_huge_steps_with_a_small_result_cost_little():
     assert_equal(dn.max_pool(X, 2**28, padding=2**27), X.max(2, keepdims=True))
 
 
+def test_gradients_of_a_kernel_as_large_as_its_source_cost_what_it_does():
+    """Were each result to go through every tap, these would take hours."""
+    x, w, grad = ints(1, 2, 700, 700), ints(3, 2, 700, 700), ints(1, 3, 1, 1)
+    assert_equal(
+        dn.conv_backward_data(grad, w, x.shape, device="cpu")[0], np.tensordot(grad.ravel(), w, 1)
+    )
+    assert_equal(
+        dn.conv_backward_weights(x, grad, w.shape, device="cpu")[0], grad.reshape(3, 1, 1, 1) * x
+    )
+
+
 def test_memory_grows_no_faster_than_the_work():
     def workspace(*shape):
         op = dn.Convolution(dn.Spec(shape, "float32"), W, BIAS, padding=1)

@@ -121,7 +121,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
 def _box(lattice: Lattice, block: int, pixel: int, merged: bool) -> tuple[tuple[int, ...], Patch]:
     """A long, dilated kernel unfolds into a large patch, and then takes a smaller box."""
     box = lattice.box(block)
-    patch = Patch.of(lattice.steps, box, pixel, adjacent_taps=merged)
+    patch = Patch.of(lattice.seen_by(box), box, pixel, adjacent_taps=merged)
     if patch.size > _MAX_PATCH and block > 8:
         return _box(lattice, block // 2, pixel, merged)
     return box, patch

@@ -54,16 +54,33 @@ class Lattice(NamedTuple):
     axes: tuple[Axis, ...]
     steps: tuple[Axis, ...]
     phases: tuple[int, ...]
+    transposed: bool
 
     @classmethod
     def of(cls, batch: int, axes: Sequence[Axis], transposed: bool) -> "Lattice":
         axes = (Axis(batch, batch, 1, 1, 1, 0, 0), *axes)
         if not transposed:
-            return cls(axes, axes, (1,) * len(axes))
-        return cls(axes, tuple(map(_phase, axes)), tuple(min(a.stride, a.dst) for a in axes))
+            return cls(axes, axes, (1,) * len(axes), transposed)
+        return cls(
+            axes, tuple(map(_phase, axes)), tuple(min(a.stride, a.dst) for a in axes), transposed
+        )
 
     def box(self, budget: int) -> tuple[int, ...]:
-        return jobs.box_of([axis.dst for axis in self.steps], budget)
+        """Where a transposed kernel far outgrows the source, distant results share no real tap."""
+        extents = [
+            min(a.dst, a.src) if self.transposed and a.kernel > 2 * a.src else a.dst
+            for a in self.steps
+        ]
+        return jobs.box_of(extents, budget)
+
+    def seen_by(self, box: Sequence[int]) -> list[Axis]:
+        """The steps, with as many taps as one box may take."""
+        if not self.transposed:
+            return list(self.steps)
+        return [
+            a._replace(kernel=min(a.kernel, max(ceil_div(a.src + count - 1, a.dilation), 1)))
+            for a, count in zip(self.steps, box, strict=True)
+        ]
 
     def counts(self, box: Sequence[int]) -> list[int]:
         parts = zip(self.steps, box, self.phases, strict=True)
@@ -122,17 +139,24 @@ def _transposed(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
     with k.loop("tap", kernel, start=ir.maximum(kernel - period, 0)) as tap:
         with k.when(ir.equal((first + before - tap * dilation) % stride, 0)):
             k.assign(last, tap)
+    count, extent = k.let("count", ir.minimum(box, left)), k.argument(f"axis_src{i}")
+    src = k.let("src", (first + before - last * dilation) // stride)
+    tap_step = k.let("tap_step", dilation // (stride // period))
+    # Taps that meet no real element from any result of the box are left out.
+    begin, end = real_span(
+        k, src + count - 1, tap_step, (last + period) // period, extent + count - 1
+    )
     return Walk(
-        length=k.let("count", ir.minimum(box, left)),
+        length=count,
         dst=first,
         dst_step=stride,
-        src=k.let("src", (first + before - last * dilation) // stride),
+        src=k.let("src", src + begin * tap_step),
         src_step=ir.index(1),
-        taps=k.let("taps", (last + period) // period),
-        tap_step=k.let("tap_step", dilation // (stride // period)),
-        weight=k.let("weight", last),
+        taps=k.let("taps", ir.maximum(end - begin, 0)),
+        tap_step=tap_step,
+        weight=k.let("weight", last - begin * period),
         weight_step=k.let("weight_step", -period),
-        src_extent=k.argument(f"axis_src{i}"),
+        src_extent=extent,
     )
 
 

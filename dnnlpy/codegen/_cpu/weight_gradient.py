@@ -46,28 +46,28 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
         launches.append(channel_sums.depthwise_gradient(problem, tensors, target))
         return Plan(f"{target.path}:depthwise_weight_gradient", tuple(launches))
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
-    lattice, taps = (
-        Lattice.of(problem.batch, problem.axes, False),
-        math.prod(tensors["dst"].shape[3:]),
+    lattice, kernel = Lattice.of(problem.batch, problem.axes, False), tensors["dst"].shape[3:]
+    most_channels = min(_MAX_ROWS // math.prod(kernel), _MAX_CHANNELS)
+    channels = min(
+        jobs.even_part(problem.in_channels, most_channels, tile.lanes), problem.in_channels
     )
-    channels = jobs.even_part(
-        problem.in_channels, min(_MAX_ROWS // taps, _MAX_CHANNELS), tile.lanes
-    )
-    channels = min(channels, problem.in_channels)
-    rows, panels = jobs.even_part(channels * taps, _MAX_ROWS), tile.panels(problem.out_channels)
+    taps = jobs.box_of(kernel, _MAX_ROWS // channels)  # so a job stages only what its taps read
+    rows, panels = channels * math.prod(taps), tile.panels(problem.out_channels)
     counts = [
         problem.groups,
         ceil_div(problem.in_channels, channels),
-        ceil_div(channels * taps, rows),
+        *map(ceil_div, kernel, taps),
+        1,
     ]
     if math.prod(counts) * panels < target.compute_units:  # too few jobs: cut the rows finer
         rows = jobs.even_part(rows, ceil_div(rows, target.compute_units), tile.rows)
-        counts[2] = ceil_div(channels * taps, rows)
+        counts[-1] = ceil_div(channels * math.prod(taps), rows)
     wanted = ceil_div(target.compute_units, math.prod(counts))
     chunk = jobs.even_part(panels, min(_MAX_COLUMNS // tile.width, ceil_div(panels, wanted)))
     counts.append(ceil_div(panels, chunk))
     box = lattice.box(_PIXELS)
-    patch = Patch.of(lattice.steps, box, staggered(channels))
+    axes = [axis._replace(kernel=n) for axis, n in zip(lattice.axes, (1, *taps), strict=True)]
+    patch = Patch.of(axes, box, staggered(channels))
     sizes = {
         "patch": round_up(patch.size, 64),
         "panels": chunk * _PIXELS * tile.width,
@@ -76,7 +76,7 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     values = stride_values(tensors) | lattice.values(box) | patch.values | numbered("count", counts)
     values |= {f"{name}_size": size for name, size in sizes.items()}
     values |= {"in_channels": problem.in_channels, "out_channels": problem.out_channels}
-    values |= {"channels": channels, "rows": rows, "chunk": chunk, "taps": taps}
+    values |= {"channels": channels, "rows": rows, "chunk": chunk} | numbered("taps", taps)
     values["all_boxes"] = math.prod(lattice.counts(box))
     variant = _Variant(
         len(problem.axes),
@@ -121,14 +121,15 @@ class _Writer:
         if self.variant.ragged_panels:  # what lay in the spare columns might be slow to multiply
             self.clear(self.panels)
         with jobs.each_job(k, self.worker) as job:
-            self.group, channel_block, row_block, part = jobs.unflatten(
-                k, job, k.arguments("count", 4)
+            self.group, channel_block, *tap_blocks, row_block, part = jobs.unflatten(
+                k, job, k.arguments("count", self.variant.rank + 4)
             )
+            self.choose_taps(tap_blocks)
             channel = k.let("channel", channel_block * channels)
             own_channels = k.let(
                 "channels", ir.minimum(channels, k.argument("in_channels") - channel)
             )
-            left_rows = own_channels * k.argument("taps") - row_block * rows
+            left_rows = math.prod(self.taps, start=own_channels) - row_block * rows
             self.count = k.let("count", ir.maximum(ir.minimum(rows, left_rows), 0))
             self.left = k.let("left", part * chunk * tile.width)
             left_panels = ir.ceil_div(k.argument("out_channels") - self.left, tile.width)
@@ -136,7 +137,11 @@ class _Writer:
             self.list_rows(channel, row_block * rows)
             self.clear(self.carried)
             with k.loop("box", k.argument("all_boxes")) as box_index:
-                box = walks(k, box_index, self.variant.rank)
+                batch, *spatial = walks(k, box_index, self.variant.rank)
+                box = [batch] + [
+                    walk._replace(src=walk.src + first * walk.tap_step, taps=taps)
+                    for walk, first, taps in zip(spatial, self.first_tap, self.taps, strict=True)
+                ]
                 Stager(
                     k, self.variant.src, self.group * k.argument("in_channels") + channel,
                     own_channels, self.patch, self.start["patch"], tile.lanes,
@@ -145,17 +150,28 @@ class _Writer:
                 self.multiply(self.stage_gradient(box))
             self.finish()
 
+    def choose_taps(self, blocks: list[ir.Expr]) -> None:
+        k, self.first_tap, self.taps = self.k, [], []
+        for i, (block, size) in enumerate(
+            zip(blocks, k.arguments("taps", len(blocks)), strict=True)
+        ):
+            first = k.let("first_tap", block * size)
+            self.first_tap.append(first)
+            self.taps.append(
+                k.let("taps", ir.minimum(size, k.argument(f"axis_kernel{i + 1}") - first))
+            )
+
     def clear(self, buffer: ir.Buffer) -> None:
         with self.k.loop("i", self.k.argument(f"{buffer.name}_size"), step=self.tile.lanes) as i:
             self.k.store(buffer, self.start[buffer.name] + i, ir.Const(0, self.tile.type))
 
     def list_rows(self, channel: ir.Expr, first: ir.Expr) -> None:
         k, axes = self.k, range(1, self.variant.rank + 1)
-        kernel = [k.argument(f"axis_kernel{i}") for i in axes]
         with k.loop("r", self.count + self.tile.rows) as r:
-            c, *tap = jobs.unflatten(k, ir.select(r < self.count, first + r, 0), (0, *kernel))
+            c, *tap = jobs.unflatten(k, ir.select(r < self.count, first + r, 0), (0, *self.taps))
             shift = ir.dot(tap, [k.argument(f"tap_pitch{i}") for i in axes])
             k.store(self.rows, r, self.start["patch"] + shift + c)
+            tap = [first + t for first, t in zip(self.first_tap, tap, strict=True)]
             place = ir.dot([self.group, 0, channel + c, *tap], self.variant.dst.bind(k)[1])
             k.store(self.places, r, place)
 
