@@ -45,7 +45,7 @@ class Suite:
 
 
 def _suites() -> dict[str, Suite]:
-    by_layer, by_call, whole = Pace(5, 0.03, calls_per_wait=10), Pace(5, 0.04), Pace(5, 0.3)
+    by_layer, by_call, whole = Pace(5, 0.03, calls_per_wait=10), Pace(5, 0.04), Pace(15, 0.12)
 
     resnet, mobilenet = networks.resnet50(1), networks.mobilenet_v1()
     convs = [layer for layer in resnet.layers if layer.op == "conv"]

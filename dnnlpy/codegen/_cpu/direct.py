@@ -29,6 +29,7 @@ MAX_BLOCK = 512
 _SHORT_RUN = 64  # words: the loop over a shorter one spends much of its time starting
 _MAX_LISTED = 1024  # words
 _MAX_PATCH = 2**22  # elements
+_STREAMING_PIXELS = 24  # fewer take as long, since they wait for their weights
 
 
 class _Variant(NamedTuple):
@@ -68,7 +69,8 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     pixel = channels if merged else staggered(channels)
     box, patch = _box(lattice, schedule.get("block"), pixel, merged)
     pixels, panels = math.prod(box), problem.groups * tile.panels(problem.out_channels)
-    chunk = jobs.even_part(panels, ceil_div(jobs.JOB_CYCLES, pixels * (packing.panel_words + 8)))
+    panel_cycles = max(pixels, _STREAMING_PIXELS) * (packing.panel_words + 8)
+    chunk = jobs.even_part(panels, ceil_div(jobs.JOB_CYCLES, panel_cycles))
     count = math.prod(lattice.counts(box)) * ceil_div(panels, chunk)
     patch_size = round_up(patch.size, 64)
 
