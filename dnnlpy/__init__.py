@@ -4,6 +4,10 @@ import importlib as _importlib
 import pkgutil as _pkgutil
 import typing as _typing
 
+# Run from a checkout, this folder shadows the installed one, which alone has `kernels`. This comes
+# first, since `_runtime` extends its own path from it.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
 from . import codegen, ir, post, tuning
 from ._functional import (
     avg_pool,
@@ -41,8 +45,6 @@ __all__ = [
     "max_pool_backward", "post", "synchronize", "tuning",
 ]  # fmt: skip
 
-# Run from a checkout, this folder shadows the installed one, which alone has `kernels`.
-__path__ = _pkgutil.extend_path(__path__, __name__)
 _loader.register_cpu_runtime()
 
 
