@@ -10,8 +10,8 @@ import dnnlpy as dn
 from dnnlpy._primitives import dispatch
 from dnnlpy._problems.types import BF16, F16, F32, S8, U8
 from dnnlpy.codegen import Target
-from dnnlpy.codegen._gpu._index import magic_numbers
-from dnnlpy.codegen._gpu._tiling import ranked
+from dnnlpy.codegen._gpu.index import magic_numbers
+from dnnlpy.codegen._gpu.tiling import ranked
 from dnnlpy.codegen._target import arch_of, target_of
 
 # For f32, f16, bf16 and bytes, and the sub-group size.

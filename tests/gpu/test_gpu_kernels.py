@@ -7,8 +7,8 @@ import dnnlpy as dn
 from benchmarks.gpu_cases import CASES, PRODUCTS, data, require_reference_result
 from dnnlpy._cli import main
 from dnnlpy._problems.types import F32
-from dnnlpy.codegen._gpu import _gradient
-from dnnlpy.codegen._gpu._tiling import ranked
+from dnnlpy.codegen._gpu import gradient
+from dnnlpy.codegen._gpu.tiling import ranked
 from dnnlpy.tuning._choose import forcing
 
 BYTES = ["conv_u8_s8", "conv_s8_s8", "conv_s8_u8", "conv_u8_u8"]
@@ -107,7 +107,7 @@ def test_sizes_and_taps_cost_no_builds(portable, device):
 
 
 def test_a_long_gradient_is_summed_piece_by_piece(portable, device, monkeypatch):
-    monkeypatch.setattr(_gradient, "_PACKED_ELEMENTS", 32 * 300)
+    monkeypatch.setattr(gradient, "_PACKED_ELEMENTS", 32 * 300)
     x, grad = data(9, 6, 17, 13), data(9, 10, 9, 6)
     window = {"stride": 2, "padding": (1, 0), "groups": 2}
     require_reference_result(

@@ -6,10 +6,10 @@ from ..._problems.problem import Conv, Gemm, Pool, Problem, WeightGradient
 from .._plan import Plan, Tensors
 from .._schedule import Schedule
 from .._target import Target
-from . import _conv, _gemm, _gradient, _window
-from ._doubles import require_no_float64
-from ._index import require_allocatable
-from ._tiling import SPACE, Tiling
+from . import conv, gemm, gradient, window
+from .doubles import require_no_float64
+from .index import require_allocatable
+from .tiling import SPACE, Tiling
 
 __all__ = ["SPACE", "plan"]
 
@@ -19,15 +19,15 @@ def plan(problem: Problem, tensors: Tensors, target: Target, schedule: Schedule)
         require_no_float64(tensors)
     match problem:
         case Conv(depthwise=True):
-            result = _window.depthwise(problem, tensors, target)
+            result = window.depthwise(problem, tensors, target)
         case Conv():
-            result = _conv.plan(problem, tensors, target, Tiling.of(schedule))
+            result = conv.plan(problem, tensors, target, Tiling.of(schedule))
         case WeightGradient():
-            result = _gradient.plan(problem, tensors, target)
+            result = gradient.plan(problem, tensors, target)
         case Gemm():
-            result = _gemm.plan(problem, tensors, target)
+            result = gemm.plan(problem, tensors, target)
         case Pool():
-            result = _window.pool(problem, tensors, target)
+            result = window.pool(problem, tensors, target)
         case _:
             assert_never(problem)
     require_allocatable({**result.packed, **result.scratch}, target)

@@ -10,13 +10,13 @@ from ...ir import _dsl as ir
 from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, numbered, stride_values
 from .._target import Target
-from . import _zero_point
-from ._doubles import Ending, fusion_of
-from ._index import Divisor, index_type, unravel
-from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
-from ._pack import Matrices, pack
-from ._product import multiply, path
-from ._tiling import Arithmetic, Tiling, ranked
+from . import compensation
+from .doubles import Ending, fusion_of
+from .index import Divisor, index_type, unravel
+from .operands import PACKED, Layout, Loader, Operands, Source, Storer
+from .pack import Matrices, pack
+from .product import multiply, path
+from .tiling import Arithmetic, Tiling, ranked
 
 _MANY_ROWS = 2**20
 
@@ -48,7 +48,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling | None 
     run = multiply(name, product, layout, index, target, arguments, products)
     made = Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
     if product.source.keeps_zero_point:
-        return _zero_point.with_excess(made, arithmetic, target, terms=1, matrix_channels=0)
+        return compensation.with_excess(made, arithmetic, target, terms=1, matrix_channels=0)
     return made
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._problems.window import Axis
 from ...ir import _dsl as ir
-from ._index import Divisor
+from .index import Divisor
 
 
 class Taps(NamedTuple):

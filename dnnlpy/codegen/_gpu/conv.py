@@ -11,14 +11,14 @@ from ...ir import _dsl as ir
 from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._target import Target
-from . import _zero_point
-from ._doubles import Ending, fusion_of
-from ._index import Divisor, index_type, unravel
-from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
-from ._pack import Matrices, pack
-from ._product import multiply, path
-from ._taps import Slide, axis_values
-from ._tiling import RUN, Arithmetic, Tiling
+from . import compensation
+from .doubles import Ending, fusion_of
+from .index import Divisor, index_type, unravel
+from .operands import PACKED, Layout, Loader, Operands, Source, Storer
+from .pack import Matrices, pack
+from .product import multiply, path
+from .taps import Slide, axis_values
+from .tiling import RUN, Arithmetic, Tiling
 
 
 def phases_and_pixels(problem: Conv) -> tuple[list[int], list[int]]:
@@ -63,7 +63,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
     )  # fmt: skip
     made = Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
     if product.source.keeps_zero_point:
-        return _zero_point.with_excess(made, arithmetic, target, taps, matrix_channels=inner)
+        return compensation.with_excess(made, arithmetic, target, taps, matrix_channels=inner)
     return made
 
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from ...ir import _dsl as ir
 from .._plan import Plan
 from .._target import Target
-from ._index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
-from ._operands import PACKED, Walk, multiply_add
-from ._tiling import RUN, Arithmetic
+from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
+from .operands import PACKED, Walk, multiply_add
+from .tiling import RUN, Arithmetic
 
 _EXCESS = "excess"
 _S32 = ir.Scalar.S32

@@ -12,13 +12,13 @@ from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._plan import Launch, Plan, Tensors, ceil_div, round_up, stride_values
 from .._target import Target
-from ._index import Divisor, index_type, unravel
-from ._operands import PACKED, Layout, Loader, Operands, Source, Storer
-from ._pack import Matrices, pack
-from ._product import multiply, path
-from ._reduce import PARTIAL, add_slices, channel_sums
-from ._taps import Slide, axis_values
-from ._tiling import Arithmetic, ranked
+from .index import Divisor, index_type, unravel
+from .operands import PACKED, Layout, Loader, Operands, Source, Storer
+from .pack import Matrices, pack
+from .product import multiply, path
+from .reduce import PARTIAL, add_slices, channel_sums
+from .taps import Slide, axis_values
+from .tiling import Arithmetic, ranked
 
 _PACKED_ELEMENTS = 2**24  # the gradient is packed piece by piece, so scratch memory is bounded
 _SHORTEST_SLICE = 256

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._plan import ceil_div, round_up
-from ._index import Divisor, unravel
-from ._tiling import RUN, Arithmetic, Tiling
+from .index import Divisor, unravel
+from .tiling import RUN, Arithmetic, Tiling
 
 PACKED = "packed"
 

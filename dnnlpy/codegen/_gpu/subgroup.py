@@ -6,9 +6,9 @@ word by word, with each weight broadcast from the work-item that holds it.
 """
 
 from ...ir import _dsl as ir
-from . import _zero_point
-from ._operands import Walk, multiply_add
-from ._tiling import FRAGMENT_BYTES, FRAGMENT_COLUMNS, RUN, Arithmetic
+from . import compensation
+from .operands import Walk, multiply_add
+from .tiling import FRAGMENT_BYTES, FRAGMENT_COLUMNS, RUN, Arithmetic
 
 _WORDS = FRAGMENT_BYTES // 4
 _S32, _U32 = ir.Scalar.S32, ir.Scalar.U32
@@ -47,7 +47,7 @@ def sub_group_tile(walk: Walk, item: ir.Expr) -> None:
                 step([(term, inner + offset) for offset in offsets], *walk.packed(term, inner))
 
     for row, row_sums in zip(rows, sums, strict=True):
-        _zero_point.correct(walk, row, row_sums)
+        compensation.correct(walk, row, row_sums)
         walk.store(row, columns, row_sums)
 
 

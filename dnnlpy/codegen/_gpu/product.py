@@ -7,10 +7,10 @@ from typing import Protocol
 from ...ir import _dsl as ir
 from .._plan import Launch, Values, ceil_div
 from .._target import Target
-from ._index import LIBRARY, Divisor, launch, unravel, work_item
-from ._local import local_tile
-from ._operands import Layout, Operands, Walk
-from ._subgroup import sub_group_tile
+from .index import LIBRARY, Divisor, launch, unravel, work_item
+from .local import local_tile
+from .operands import Layout, Operands, Walk
+from .subgroup import sub_group_tile
 
 
 class Product(Hashable, Protocol):

@@ -2,8 +2,8 @@
 
 from ...ir import _dsl as ir
 from .._plan import ceil_div
-from ._operands import Walk, multiply_add
-from ._tiling import RUN
+from .operands import Walk, multiply_add
+from .tiling import RUN
 
 _NEIGHBOURS = 8  # work-items side by side, whose stores fill 128 bytes of floats
 

@@ -12,12 +12,12 @@ from .._epilogue import Access, parameter_values
 from .._plan import Launch, Plan, Tensors, numbered, stride_values
 from .._target import Target
 from .._types import SCALARS
-from ._doubles import Ending, fusion_of
-from ._index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
-from ._operands import PACKED, Source, multiply_add
-from ._pack import Matrices, pack
-from ._taps import Slide, Taps, axis_values
-from ._tiling import RUN
+from .doubles import Ending, fusion_of
+from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
+from .operands import PACKED, Source, multiply_add
+from .pack import Matrices, pack
+from .taps import Slide, Taps, axis_values
+from .tiling import RUN
 
 
 class _Variant(NamedTuple):

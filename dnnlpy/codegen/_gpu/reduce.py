@@ -9,8 +9,8 @@ from ...ir import _dsl as ir
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values, strides_of
 from .._target import Target
 from .._types import SCALARS
-from ._index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
-from ._taps import Slide, axis_values
+from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
+from .taps import Slide, axis_values
 
 PARTIAL = "partial"
 _MOST_SLICES = 1024

@@ -12,8 +12,8 @@ from ...ir import _dsl as ir
 from .._plan import Launch, Values, numbered
 from .._target import Target
 from .._types import SCALARS
-from ._index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
-from ._operands import PACKED
+from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
+from .operands import PACKED
 
 
 class Matrices(NamedTuple):
