@@ -1,9 +1,10 @@
 """Writes a kernel statement by statement, so that a generator reads like the code it emits."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ._bounds import bounds, variable_for
 from ._expr import TRUE, Buffer, Const, Expr, Value, Var
@@ -11,21 +12,40 @@ from ._ops import broadcast, call, checked_mask, index, unify
 from ._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
 from ._types import Scalar, Type
 
+_T = TypeVar("_T")
+
+
+def scoped(scope: str, named: Mapping[str, _T]) -> dict[str, _T]:
+    """The same items, under the names that `Builder.scope(scope)` gives to them."""
+    return {f"{scope}_{name}": item for name, item in named.items()}
+
 
 class Builder:
-    """Arguments are declared by their first use, and found again by name."""
+    """Buffers and arguments are declared by their first use, and found again by name."""
 
     def __init__(self, name: str, index_type: Scalar = Scalar.S64) -> None:
         self.name = name
         self.index_type = Type(index_type)
         self._buffers: dict[str, Buffer] = {}
         self._scalars: dict[str, Var] = {}
-        self._scopes: list[list[Stmt]] = [[]]
+        self._blocks: list[list[Stmt]] = [[]]  # those that are open, the innermost last
+        self._prefix = ""
+
+    def scope(self, name: str) -> "Builder":
+        """A builder for one stage of this kernel, with buffers and arguments of its own.
+
+        It writes its statements where this one does. Its argument "x" is the kernel's `name_x`.
+        """
+        stage = copy.copy(self)
+        stage._prefix = f"{self._prefix}{name}_"
+        return stage
 
     def buffer(self, name: str, scalar: Scalar) -> Buffer:
+        name = self._prefix + name
         return self._buffers.setdefault(name, Buffer(name, scalar))
 
     def argument(self, name: str, scalar: Scalar | None = None, low: int | None = None) -> Var:
+        name = self._prefix + name
         declared = Type(scalar) if scalar else self.index_type
         return self._scalars.setdefault(name, Var(name, declared, low))
 
@@ -38,7 +58,7 @@ class Builder:
     ) -> Buffer:
         """Local memory belongs to the whole kernel, and private memory to the current block."""
         buffer = Buffer(name, scalar, space, size)
-        self._scopes[0 if space == "local" else -1].append(Allocate(buffer))
+        self._blocks[0 if space == "local" else -1].append(Allocate(buffer))
         return buffer
 
     def let(self, name: str, value: Value) -> Expr:
@@ -82,7 +102,7 @@ class Builder:
         first, end, stride = unify(*(self.let(f"{name}_bound", v) for v in (start, stop, step)))
         low = bounds(first)[0]
         var = Var(name, first.type, low, max(bounds(end)[1] - 1, low))
-        with self._scope() as body:
+        with self._block() as body:
             yield var
         self._add(For(var, first, end, stride, Block(tuple(body)), unroll))
 
@@ -94,35 +114,35 @@ class Builder:
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:
-        with self._scope() as body:
+        with self._block() as body:
             yield
         self._add(While(condition, Block(tuple(body))))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self._scope() as body:
+        with self._block() as body:
             yield
         self._add(If(checked_mask(condition, 1), Block(tuple(body))))
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
         """The other branch of the `when` just before."""
-        branch = self._scopes[-1].pop()
+        branch = self._blocks[-1].pop()
         if not isinstance(branch, If):
             raise TypeError("`otherwise` must follow `when`")
-        with self._scope() as body:
+        with self._block() as body:
             yield
         self._add(replace(branch, otherwise=Block(tuple(body))))
 
     @contextmanager
     def group(self, label: str) -> Iterator[None]:
-        with self._scope() as body:
+        with self._block() as body:
             yield
         self._add(Block(tuple(body), label))
 
     def finish(self, **attributes: Any) -> Kernel:
         """The kernel, with these further fields of `Kernel`."""
-        (body,) = self._scopes
+        (body,) = self._blocks
         # Widest first, so that host and device lay the structure out alike.
         scalars = sorted(self._scalars.values(), key=lambda var: -var.type.size)
         buffers = tuple(self._buffers.values())
@@ -132,10 +152,10 @@ class Builder:
         return value if isinstance(value, Expr) else Const(value, self.index_type)
 
     def _add(self, stmt: Stmt) -> None:
-        self._scopes[-1].append(stmt)
+        self._blocks[-1].append(stmt)
 
     @contextmanager
-    def _scope(self) -> Iterator[list[Stmt]]:
-        self._scopes.append([])
-        yield self._scopes[-1]
-        self._scopes.pop()
+    def _block(self) -> Iterator[list[Stmt]]:
+        self._blocks.append([])
+        yield self._blocks[-1]
+        self._blocks.pop()
