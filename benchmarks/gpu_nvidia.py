@@ -21,8 +21,8 @@ from benchmarks.gpu_cases import CASES
 from benchmarks.gpu_rig import DEVICE, Rig, disagreements
 from benchmarks.networks import alone, resnet50
 from benchmarks.workloads import Layer
+from dnnlpy._operations import plan
 from dnnlpy._problems.problem import Conv
-from dnnlpy.codegen._generate import plan
 from dnnlpy.tuning._gpu_model import candidates
 
 SIDE, BATCH = 4096, 64

@@ -18,6 +18,7 @@ import pyopencl as cl
 
 from benchmarks.gpu_cases import CASES, require_reference_result
 from dnnlpy import Arch
+from dnnlpy._operations import plan
 from dnnlpy._primitives import dispatch
 from dnnlpy._primitives.arrays import host_empty
 from dnnlpy._primitives.binding import Binding
@@ -26,7 +27,6 @@ from dnnlpy._problems.epilogue import PREVIOUS
 from dnnlpy._problems.problem import Operation
 from dnnlpy.codegen import Target
 from dnnlpy.codegen._emit import packed_scalars, program
-from dnnlpy.codegen._generate import plan
 from dnnlpy.codegen._plan import Launch, Plan
 from dnnlpy.ir._stmt import Kernel
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dnnlpy as dn
+from dnnlpy._operations import plan
 from dnnlpy._primitives.dispatch import capture_source
-from dnnlpy.codegen._generate import plan
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.ir._expr import Call, Op
 from dnnlpy.ir._pipeline import optimise

@@ -9,7 +9,7 @@ import typing as _typing
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from . import codegen, ir, post, tuning
-from ._functional import (
+from ._functional.layers import (
     avg_pool,
     avg_pool_backward,
     brgemm,

@@ -12,7 +12,7 @@ from typing import cast as _cast
 
 import torch as _torch
 
-from . import _functional
+from ._functional import layers as _layers
 from ._interop import torch_autograd as _autograd
 from ._problems.quant import Quant as _Quant
 from .post import PostOp as _PostOp
@@ -46,7 +46,7 @@ def conv(
         "quant": quant, "algorithm": algorithm, "post_ops": post_ops, "dtype": dtype,
         "layout": layout, "out": out,
     }
-    return _autograd.convolve(_functional.conv, x, w, bias, layer, rest)
+    return _autograd.convolve(_layers.conv, x, w, bias, layer, rest)
 
 
 @_untraced
@@ -62,7 +62,7 @@ def conv_transpose(
         "dilation": dilation, "groups": groups, "device": device,
     }
     rest = {"quant": quant, "post_ops": post_ops, "dtype": dtype, "layout": layout, "out": out}
-    return _autograd.convolve(_functional.conv_transpose, x, w, bias, layer, rest)
+    return _autograd.convolve(_layers.conv_transpose, x, w, bias, layer, rest)
 
 
 @_untraced

@@ -18,7 +18,7 @@ ROWS = [
     ["__init__"],
     ["_functional"],
     ["_primitives"],
-    ["_runtime", "post"],
+    ["_runtime", "post", "_operations"],
     ["tuning"],
     ["codegen"],
     ["ir", "_reference"],

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _functional as functions
+from .._functional import layers as functions
 from .._primitives import arrays, options
 from .._primitives.options import Named
 from .._problems import arguments, types

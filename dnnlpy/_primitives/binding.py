@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .. import _operations
 from .._problems.epilogue import PREVIOUS
-from .._problems.problem import Conv, Operation, Problem, WeightGradient
+from .._problems.problem import Operation, Problem
 from .._problems.tensor import Spec, Tensor, dense
-from .._problems.types import S32
-from ..codegen._schedule import ONCE, REUSED, Schedule
+from .._problems.types import S32, S64
+from ..codegen._schedule import Schedule
 from ..codegen._target import Target
-from ..tuning._choose import choose
 from .arrays import require_room
 
 
@@ -25,12 +25,10 @@ class Binding:
 
     @property
     def multiplies_bytes(self) -> bool:
-        return "weights" in self.tensors and self.problem.sum_type == S32
+        return "weights" in self.tensors and getattr(self.problem, "sum_type", S64) == S32
 
     def schedule(self, target: Target, reused: bool) -> Schedule:
-        if isinstance(self.problem, Conv):
-            return choose(self.problem, self.tensors, target, reused)
-        return REUSED if reused else ONCE
+        return _operations.schedule(self.problem, self.tensors, target, reused)
 
 
 def bind(operation: Operation, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
@@ -44,7 +42,7 @@ def bind(operation: Operation, inputs: Mapping[str, Tensor], outs: list[Tensor])
     tensors = dict(description.inputs)
     for name, view in zip(results, outs or map(dense, results.values()), strict=True):
         tensors[name] = description.result_view(name, view)
-    if not isinstance(problem, WeightGradient) and PREVIOUS in problem.epilogue.operands:
+    if problem.reads_result:
         tensors[PREVIOUS] = tensors["dst"]
     return Binding(problem, tensors, results)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._problems import conv
+from .._operations import TUNED, plan
 from .._problems.problem import Operation
 from .._runtime import programs
 from .._runtime.array import AnyArray, Array, geometry
@@ -16,7 +16,6 @@ from .._runtime.discovery import Device
 from .._runtime.executable import Shortcuts
 from ..codegen._arch import Arch
 from ..codegen._emit import program
-from ..codegen._generate import plan
 from ..codegen._target import Target
 from ..tuning._choose import revision
 from . import arrays
@@ -26,7 +25,6 @@ from .options import Named
 from .runner import Arrays, DeviceRunner, ReferenceRunner, Runner
 
 MAX_RUNNERS = 256
-_TUNED = (conv.Forward, conv.BackwardData)
 _PLAIN_OUTS = (type(None), Array, np.ndarray)
 _capture: ContextVar[tuple[Target, list[str]] | None] = ContextVar("capture", default=None)
 _shortcuts = Shortcuts(
@@ -40,7 +38,7 @@ def call(operation: Operation, named: Named, out: Any, device: Any, example: Any
     context = (
         operation,
         device.queue if type(device) is Device else device,
-        revision() if isinstance(operation, _TUNED) else None,
+        revision() if isinstance(operation, TUNED) else None,
         capture is None,
         type(example),
         *named,
@@ -103,7 +101,7 @@ def remember(
 def runner_for(operation: Operation, device: Device | None) -> Runner:
     if device is None:
         return ReferenceRunner(operation, None)
-    tables = revision() if isinstance(operation, _TUNED) else None
+    tables = revision() if isinstance(operation, TUNED) else None
     return _runner(operation, device, device.target, device.queue, device._takes_spirv, tables)
 
 

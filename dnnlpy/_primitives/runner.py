@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from .._operations import plan, run_reference
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Operation
 from .._problems.tensor import Spec, Tensor
@@ -19,7 +20,6 @@ from .._runtime.array import AnyArray, Array, geometry, pointer_of
 from .._runtime.discovery import Device
 from .._runtime.executable import Executable, Shortcuts
 from ..codegen._arch import Arch
-from ..codegen._generate import plan
 from ..codegen._plan import Plan
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
@@ -117,8 +117,6 @@ class ReferenceRunner(Runner):
     def _run(
         self, call: Call, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
     ) -> list[AnyArray]:
-        from .._reference import run  # most programs never need it
-
         binding = call.binding
         if any(isinstance(array, Array) for array in (*inputs.values(), *outs)):
             host = self({n: np.asarray(a) for n, a in inputs.items()}, _on_host(outs), None)
@@ -131,7 +129,7 @@ class ReferenceRunner(Runner):
             arrays[PREVIOUS] = arrays["dst"]
             if not binding.is_empty:
                 views = {name: _viewed(arrays[name], t) for name, t in binding.tensors.items()}
-                run(binding.problem, views)
+                run_reference(binding.problem, views)
         if outs or place is None:
             return list(outs or host)
         return [usm.upload(np.asarray(values), place.device, place.usm_type) for values in host]

@@ -143,4 +143,4 @@ class BackwardWeights(_Layer):
             shape[0], self.groups, self.weight_shape[1], self.weight_shape[0] // self.groups,
             axes, summed, bias_from="src" if self.transposed else "grad",
         )  # fmt: skip
-        return Description(problem, views, results)
+        return Description(problem, views, results, {"dst": lambda t: t.split_first(self.groups)})

@@ -67,7 +67,8 @@ class Matmul(_Product):
         views["src"] = a.broadcast((*batch, m, k), "a")
         views["weights"] = b.broadcast((*batch, k, n), "b")
         problem = Gemm(batch, m, n, k, None, summed, epilogue)
-        return Description(problem, views, {"dst": Spec(shape, epilogue.dst_type)}, inserted)
+        results = {"dst": Spec(shape, epilogue.dst_type)}
+        return Description(problem, views, results, {"dst": lambda t: t.insert_axes(*inserted)})
 
 
 @dataclass(frozen=True)

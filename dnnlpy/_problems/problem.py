@@ -5,18 +5,28 @@ more, each with the shape of "dst". One of them may be "dst" itself, so every re
 most once, just before it is written.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from .epilogue import Epilogue
+from .epilogue import PREVIOUS, Epilogue
 from .tensor import Spec, Tensor
 from .types import DType
 from .window import Axis
 
 
+class Problem:
+    """The base of the frozen descriptors that `dnnlpy._operations` has an entry for."""
+
+    @property
+    def reads_result(self) -> bool:
+        """Whether its epilogue reads what "dst" held before the call."""
+        epilogue: Epilogue | None = getattr(self, "epilogue", None)
+        return epilogue is not None and PREVIOUS in epilogue.operands
+
+
 @dataclass(frozen=True)
-class Conv:
+class Conv(Problem):
     """A convolution, or with `transposed` its adjoint. Each is the other's backward-data pass.
 
     "src" is (batch, groups * in_channels, *src), "weights" (groups, out_channels, in_channels,
@@ -43,7 +53,7 @@ class Conv:
 
 
 @dataclass(frozen=True)
-class WeightGradient:
+class WeightGradient(Problem):
     """The gradient of a forward convolution's weights.
 
     "src" is (batch, groups * in_channels, *src), "grad" (batch, groups * out_channels, *dst)
@@ -61,7 +71,7 @@ class WeightGradient:
 
 
 @dataclass(frozen=True)
-class Gemm:
+class Gemm(Problem):
     """Matrix products. "src" is (*batch, m, k), "weights" (*batch, k, n), "dst" (*batch, m, n).
 
     With `terms`, there is no batch and the result is the sum of so many products: "src" is
@@ -80,7 +90,7 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Pool:
+class Pool(Problem):
     """Pooling from "src" (batch, channels, *src) to "dst" (batch, channels, *dst).
 
     `kind` is "max" or "avg". Real elements lie in [0, src + min(after, 0)), and with
@@ -102,9 +112,6 @@ class Pool:
     epilogue: Epilogue
 
 
-Problem = Conv | WeightGradient | Gemm | Pool
-
-
 @dataclass(frozen=True)
 class Description:
     """A problem, the view that it takes of each input, and its results as the caller sees them."""
@@ -112,13 +119,12 @@ class Description:
     problem: Problem
     inputs: dict[str, Tensor]
     results: dict[str, Spec]
-    inserted_axes: tuple[int, ...] = ()
+    # For each result that the problem sees in another shape than the caller, how to view it.
+    result_views: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
 
     def result_view(self, name: str, result: Tensor) -> Tensor:
         """The view that the problem takes of a result."""
-        if isinstance(self.problem, WeightGradient) and name == "dst":
-            return result.split_first(self.problem.groups)
-        return result.insert_axes(*self.inserted_axes)
+        return self.result_views[name](result) if name in self.result_views else result
 
 
 class Operation(Protocol):

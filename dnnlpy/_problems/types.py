@@ -15,13 +15,17 @@ S8: DType = np.dtype(np.int8)
 U8: DType = np.dtype(np.uint8)
 S32: DType = np.dtype(np.int32)
 S64: DType = np.dtype(np.int64)
+S16: DType = np.dtype(np.int16)
+U16: DType = np.dtype(np.uint16)
+BOOL: DType = np.dtype(np.bool_)  # a byte that is 0 or 1
 
 BY_NAME = {"f32": F32, "f64": F64, "f16": F16, "bf16": BF16, "s8": S8, "u8": U8, "s32": S32}
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 FLOATS = (F32, F64, F16, BF16)
 BYTES = (S8, U8)
 RESULTS = tuple(BY_NAME.values())
-READABLE = (*RESULTS, S64)  # what a kernel can load
+READABLE = (*RESULTS, S64)  # what a layer's operands may be
+STORED = (*READABLE, S16, U16, BOOL)  # what a kernel can load and store
 
 
 def require(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:

@@ -1,10 +1,12 @@
 """What a generator hands to the runtime."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._problems.tensor import Tensor
 from ..ir import _dsl as ir
+from ._recipe import KernelRecipe
 
 Tensors = Mapping[str, Tensor]
 Values = Mapping[str, int | float]
@@ -13,17 +15,29 @@ COUNTER = "counter"  # an int32 buffer that is 0 before every launch, and must b
 COUNTER_BYTES = 2**15
 
 
+class Place(NamedTuple):
+    """Where an array's first element lies: in which memory, and how many bytes from its start."""
+
+    memory: Hashable
+    offset: int = 0
+
+
 @dataclass(frozen=True)
 class Launch:
     """One run of a kernel over `groups` work-groups, in OpenCL's order of dimensions.
 
     The kernel's buffers are found by name among the problem's arrays and the plan's own memory,
-    and its scalars among `values`. Generators cache their kernels: one object is one build.
+    unless `places` puts them elsewhere in one of those. Its scalars are found among `values`.
     """
 
-    kernel: ir.Kernel
+    recipe: KernelRecipe
     values: Values
     groups: tuple[int, int, int]
+    places: Mapping[str, Place] = field(default_factory=dict)
+
+    @property
+    def kernel(self) -> ir.Kernel:
+        return self.recipe.kernel
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ SCALARS = {
     types.U8: Scalar.U8,
     types.S32: Scalar.S32,
     types.S64: Scalar.S64,
+    types.S16: Scalar.S16,
+    types.U16: Scalar.U16,
+    types.BOOL: Scalar.U8,
 }
 
 # Halves are kept as their bits, so that no kernel needs an extension to read them.

@@ -4,9 +4,8 @@ import itertools
 import math
 
 from .._problems.problem import Conv
-from ..codegen._gpu import SPACE
 from ..codegen._gpu.conv import phases_and_pixels
-from ..codegen._gpu.tiling import FRAGMENT_BYTES, VALUES, Tiling, ranked
+from ..codegen._gpu.tiling import FRAGMENT_BYTES, SPACE, VALUES, Tiling, ranked
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 

@@ -124,12 +124,12 @@ def parameters_text(schedule: Schedule) -> str:
 def space_of(key: ConvKey) -> Space:
     """Only the generators that a table speaks of are imported."""
     if key.hardware.startswith("cpu"):
-        from ..codegen import _cpu
+        from ..codegen._cpu import convolution
 
-        return _cpu.SPACE
-    from ..codegen import _gpu
+        return convolution.SPACE
+    from ..codegen._gpu import tiling
 
-    return _gpu.SPACE
+    return tiling.SPACE
 
 
 def _require_version(version: int) -> None:

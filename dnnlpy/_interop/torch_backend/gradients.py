@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from ... import _functional as functions
+from ..._functional import layers as functions
 from .layers import Settings, new_tensor
 from .match import MAX_POOLS, conv_keywords, pool_keywords
 from .nodes import arguments_of, aten, is_usable, layout_of, traced

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ... import _functional as functions
+from ..._functional import layers as functions
 from ..._primitives import arrays, objects
 from ..._problems import types
 from ..._problems.tensor import Spec, dense_strides

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from ... import _functional as functions
 from ... import post
+from ..._functional import layers as functions
 from ..._problems.arguments import MAX_POST_OPS
 from . import layers
 from .layers import Layer, Settings

@@ -3,7 +3,6 @@
 Lanes run along the channels where those lie together, and otherwise along the rows.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values
+from .._recipe import kernel_writer
 from .._target import Target
 from .._types import SCALARS
 from . import jobs
@@ -114,7 +114,7 @@ def depthwise_gradient(problem: WeightGradient, tensors: Tensors, target: Target
     return jobs.launch(kernel, values, count, target)
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _bias_kernel(lanes: _Lanes, source: Source, dst: Access) -> ir.Kernel:
     k = ir.Builder("bias_gradient")
     extents = k.arguments("extent", len(source.access.strides) - 1)
@@ -130,7 +130,7 @@ def _bias_kernel(lanes: _Lanes, source: Source, dst: Access) -> ir.Kernel:
     return jobs.finish(k, lanes.type.lanes)
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _depthwise_kernel(lanes: _Lanes, src: Source, grad: Source, dst: Access) -> ir.Kernel:
     k = ir.Builder("depthwise_weight_gradient")
     box = walks(k, ir.index(0), len(dst.strides) - 3)

@@ -4,7 +4,6 @@ Sums run over the last axis's taps, and within each over the other axes' in row-
 A packed integer weight is a pair whose second half is 0, so a whole 32-bit element can meet it.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, stride_values
+from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from . import jobs
@@ -71,7 +71,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     return packing.before(Plan(f"{target.path}:depthwise", (run,)))
 
 
-@functools.lru_cache(maxsize=256)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k, tile = ir.Builder("depthwise"), variant.tile
     chunk = k.argument("chunk")

@@ -15,6 +15,7 @@ from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from . import jobs, planes
@@ -129,7 +130,7 @@ def _box(lattice: Lattice, block: int, pixel: int, merged: bool) -> tuple[tuple[
     return box, patch
 
 
-@functools.lru_cache(maxsize=256)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k = ir.Builder("convolution")
     _Writer(k, variant).write()

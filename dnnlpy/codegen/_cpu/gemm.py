@@ -5,7 +5,6 @@ A step's block of B is packed into the second-level cache, unless a primitive ob
 already, and a few rows of A at a time stay in the first while all its panels stream by.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, stride_values
+from .._recipe import kernel_writer
 from .._schedule import REUSED, Schedule
 from .._target import Target
 from . import jobs
@@ -120,7 +120,7 @@ def _distinct(weights: Tensor) -> tuple[Tensor, list[int]]:
     return Tensor((count, n, k), (k * n, column, row), weights.dtype), strides
 
 
-@functools.lru_cache(maxsize=256)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k = ir.Builder("brgemm")
     _Writer(k, variant).write()

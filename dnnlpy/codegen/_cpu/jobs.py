@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from ...ir import _dsl as ir
 from .._plan import COUNTER, COUNTER_BYTES, Launch, Values, ceil_div
+from .._recipe import KernelRecipe
 from .._target import Target
 
 JOB_CYCLES = 2**15  # taking a job costs about a hundred
@@ -68,9 +69,9 @@ def workers_for(jobs: int, target: Target) -> int:
     return max(min(jobs, target.compute_units, _MAX_WORKERS), 1)
 
 
-def launch(kernel: ir.Kernel, values: Values, jobs: int, target: Target) -> Launch:
+def launch(recipe: KernelRecipe, values: Values, jobs: int, target: Target) -> Launch:
     workers = workers_for(jobs, target)
-    return Launch(kernel, {**values, "jobs": jobs, "workers": workers}, (workers, 1, 1))
+    return Launch(recipe, {**values, "jobs": jobs, "workers": workers}, (workers, 1, 1))
 
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._plan import Launch, Plan, Tensors, ceil_div, numbered, stride_values
+from .._recipe import kernel_writer
 from .._target import Target
 from . import jobs
 from .microkernel import Tile
@@ -86,7 +87,7 @@ def _taps_within_channel(weights: Tensor) -> int:
     return 0
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
     """Reads vectors along the columns' runs, and turns them over."""
     k = ir.Builder("pack_weights")
@@ -115,7 +116,7 @@ def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
     return jobs.finish(k, tile.lanes)
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _by_words(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
     k = ir.Builder("pack_weights")
     packed, strides = k.buffer(PACKED, tile.scalar), weights.strides(k)

@@ -7,7 +7,6 @@ so the layout changes no bit of a result.
 """
 
 import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, numbered, round_up, stride_values
+from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
@@ -107,7 +107,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, ba
     return dataclasses.replace(base, path=f"{base.path}_planar", launches=(run,), scratch=scratch)
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k = ir.Builder("planar")
     _Writer(k, variant).write()

@@ -12,6 +12,8 @@ from ..._problems.problem import Pool
 from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, stride_values
+from .._recipe import kernel_writer
+from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
 from . import jobs
@@ -64,7 +66,7 @@ class _Axis(NamedTuple):
         return ir.maximum(self.taps_below(window, self.real_end) - self.taps_below(window, 0), 0)
 
 
-def plan(problem: Pool, tensors: Tensors, target: Target) -> Plan:
+def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     lanes, channels = target.vector_bytes // problem.sum_type.itemsize, problem.channels
     src, lattice = Source.of("src", tensors, 1), Lattice.of(problem.batch, problem.axes, False)
     indices = Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None
@@ -98,7 +100,7 @@ def plan(problem: Pool, tensors: Tensors, target: Target) -> Plan:
     return Plan(f"{target.path}:{problem.kind}_pool", (run,))
 
 
-@functools.lru_cache(maxsize=256)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k, lanes = (
         ir.Builder(f"{variant.kind}_pool" + "_backward" * variant.backward),

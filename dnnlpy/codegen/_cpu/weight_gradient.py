@@ -4,7 +4,6 @@ A job owns a block of the weights and goes through all pixels, box by box and in
 is added atomically. In the microkernel a row is one input channel at one tap, and a step one pixel.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._recipe import kernel_writer
+from .._schedule import Schedule
 from .._target import Target
 from . import channel_sums, jobs
 from . import microkernel as micro
@@ -36,7 +37,7 @@ class _Variant(NamedTuple):
     ragged_panels: bool
 
 
-def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
+def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     launches = [channel_sums.bias_gradient(problem, tensors, target)] * (
         tensors["grad_bias"].size > 0
     )
@@ -92,7 +93,7 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     return Plan(f"{target.path}:weight_gradient", (*launches, run), scratch)
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k = ir.Builder("weight_gradient")
     _Writer(k, variant).write()

@@ -1,12 +1,12 @@
 """Plans a Winograd convolution: the weights' transform, once, and then one launch a call."""
 
-import functools
 import math
 
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from . import jobs, planes
@@ -92,7 +92,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     )
 
 
-@functools.lru_cache(maxsize=64)
+@kernel_writer
 def _weights_kernel(
     forms: tuple[Form, ...], tile: Tile, weights: Source, ragged: bool
 ) -> ir.Kernel:

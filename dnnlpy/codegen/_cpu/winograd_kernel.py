@@ -6,7 +6,6 @@ each tile back into the epilogue. A tile that comes out not finite is computed a
 Arrays whose channels lie in planes go through a buffer, a row of tiles at a time.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
+from .._recipe import kernel_writer
 from . import jobs, planes
 from . import microkernel as micro
 from .bilinear import Bilinear, Stages, flat, minimal_filter
@@ -54,7 +54,7 @@ def windows(forms: tuple[Form, ...], tiles: _Count) -> list[int | _Count]:
     return [*outer, (tiles - 1) * (results * stride) + last]
 
 
-@functools.lru_cache(maxsize=128)
+@kernel_writer
 def kernel(variant: Variant) -> ir.Kernel:
     k = ir.Builder("winograd")
     _Writer(k, variant).write()

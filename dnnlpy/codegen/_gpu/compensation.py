@@ -5,11 +5,11 @@ out when the weights are packed, and taken off for every term that was no paddin
 the term begins in a table like the packed matrix, which has a row for every `RUN` of that one's.
 """
 
-import functools
 from dataclasses import replace
 
 from ...ir import _dsl as ir
 from .._plan import Plan
+from .._recipe import kernel_writer
 from .._target import Target
 from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
 from .operands import PACKED, Walk, multiply_add
@@ -45,7 +45,7 @@ def correct(walk: Walk, row: ir.Expr, sums: list[ir.Var]) -> None:
                 k.assign(total, total - excess)
 
 
-@functools.lru_cache(16)
+@kernel_writer
 def _kernel(arithmetic: Arithmetic, index: ir.Scalar, items: int) -> ir.Kernel:
     k, depth = ir.Builder("zero_point_excess", index), arithmetic.fragment_depth
     matrices, terms, columns = (Divisor.argument(k, n) for n in ("matrices", "terms", "columns"))

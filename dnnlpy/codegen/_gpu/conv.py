@@ -10,8 +10,9 @@ from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._schedule import Schedule
 from .._target import Target
-from . import compensation
+from . import compensation, window
 from .doubles import Ending, fusion_of
 from .index import Divisor, index_type, unravel
 from .operands import PACKED, Layout, Loader, Operands, Source, Storer
@@ -26,6 +27,12 @@ def phases_and_pixels(problem: Conv) -> tuple[list[int], list[int]]:
     strides = [axis.stride if problem.transposed else 1 for axis in problem.axes]
     pairs = list(zip(problem.axes, strides, strict=True))
     return [min(a.dst, s) for a, s in pairs], [ceil_div(a.dst, s) for a, s in pairs]
+
+
+def plan_convolution(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    if problem.depthwise:
+        return window.depthwise(problem, tensors, target)
+    return plan(problem, tensors, target, Tiling.of(schedule))
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:

@@ -9,6 +9,7 @@ from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, numbered, stride_values
+from .._schedule import Schedule
 from .._target import Target
 from . import compensation
 from .doubles import Ending, fusion_of
@@ -21,10 +22,14 @@ from .tiling import Arithmetic, Tiling, ranked
 _MANY_ROWS = 2**20
 
 
-def plan(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling | None = None) -> Plan:
+def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    return plan_tiled(problem, tensors, target, _tiling(problem, target))
+
+
+def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:
     arithmetic = Arithmetic.of_product(tensors, problem.sum_type, target)
     inner, n, products = problem.k, problem.n, math.prod(problem.batch)
-    layout = Layout.of(arithmetic, tiling or _tiling(problem, target), inner, n)
+    layout = Layout.of(arithmetic, tiling, inner, n)
 
     weights, steps = _distinct_matrices(tensors["weights"])
     values = layout.values(math.prod(weights.shape[:-2]), layout.padded(inner), inner, n)

@@ -11,6 +11,7 @@ from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._plan import Launch, Plan, Tensors, ceil_div, round_up, stride_values
+from .._schedule import Schedule
 from .._target import Target
 from .index import Divisor, index_type, unravel
 from .operands import PACKED, Layout, Loader, Operands, Source, Storer
@@ -24,7 +25,7 @@ _PACKED_ELEMENTS = 2**24  # the gradient is packed piece by piece, so scratch me
 _SHORTEST_SLICE = 256
 
 
-def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
+def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     launches, scratch = channel_sums(problem, tensors, target, "grad_bias")
     name = f"{target.hardware}:bias_gradient"
     if problem.groups > 1 and problem.in_channels == problem.out_channels == 1:

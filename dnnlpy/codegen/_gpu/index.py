@@ -8,6 +8,7 @@ from ..._problems.tensor import Tensor
 from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._plan import Launch, Tensors, Values, ceil_div
+from .._recipe import KernelRecipe
 from .._target import Target
 
 LIBRARY = "gpu.cl"
@@ -79,18 +80,18 @@ def element_group(target: Target) -> int:
     return min(target.max_work_group, 128)
 
 
-def launch(kernel: ir.Kernel, values: Values, groups: int) -> Launch:
+def launch(recipe: KernelRecipe, values: Values, groups: int) -> Launch:
     complete = dict(values)
-    for var in kernel.scalars:
+    for var in recipe.kernel.scalars:
         if (name := var.name.removesuffix("_magic")) != var.name:
             numbers = magic_numbers(int(values[name]), 8 * var.type.size)
             complete[var.name], complete[f"{name}_shift"] = numbers
-    return Launch(kernel, complete, (groups, 1, 1))
+    return Launch(recipe, complete, (groups, 1, 1))
 
 
-def launch_each(kernel: ir.Kernel, values: Values, count: int) -> Launch:
-    groups = min(ceil_div(max(count, 1), kernel.work_group[0]), _MAX_GROUPS)
-    return launch(kernel, {**values, "count": count}, groups)
+def launch_each(recipe: KernelRecipe, values: Values, count: int) -> Launch:
+    groups = min(ceil_div(max(count, 1), recipe.kernel.work_group[0]), _MAX_GROUPS)
+    return launch(recipe, {**values, "count": count}, groups)
 
 
 def index_type(tensors: Tensors, axes: Sequence[Axis] = (), *counts: int) -> ir.Scalar:

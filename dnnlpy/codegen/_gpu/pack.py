@@ -3,13 +3,13 @@
 The result is (block of columns, matrix, row / interleave, column, row % interleave).
 """
 
-import functools
 import math
 from typing import NamedTuple
 
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._plan import Launch, Values, numbered
+from .._recipe import kernel_writer
 from .._target import Target
 from .._types import SCALARS
 from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
@@ -46,7 +46,7 @@ def pack(
     return launch_each(kernel, complete, count), max(count, 1) * scalar.size
 
 
-@functools.lru_cache(256)
+@kernel_writer
 def _kernel(
     name: str,
     ranks: tuple[int, int],

@@ -1,11 +1,11 @@
 """The one kernel behind convolutions, their gradients and matrix products."""
 
-import functools
 from collections.abc import Hashable
 from typing import Protocol
 
 from ...ir import _dsl as ir
 from .._plan import Launch, Values, ceil_div
+from .._recipe import kernel_writer
 from .._target import Target
 from .index import LIBRARY, Divisor, launch, unravel, work_item
 from .local import local_tile
@@ -44,7 +44,7 @@ def path(name: str, layout: Layout, target: Target) -> str:
     )
 
 
-@functools.lru_cache(256)
+@kernel_writer
 def _kernel(
     name: str, product: Product, layout: Layout, index: ir.Scalar, emulated: bool
 ) -> ir.Kernel:

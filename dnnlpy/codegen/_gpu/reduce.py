@@ -1,12 +1,12 @@
 """Long sums with no atomics: slices are summed side by side, then added in order."""
 
-import functools
 import math
 
 from ..._problems.problem import WeightGradient
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values, strides_of
+from .._recipe import kernel_writer
 from .._target import Target
 from .._types import SCALARS
 from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
@@ -50,7 +50,7 @@ def channel_sums(
     return launches, {PARTIAL: slices * view.size * sums.size}
 
 
-@functools.lru_cache(64)
+@kernel_writer
 def _adder(
     name: str, rank: int, sums: ir.Scalar, result: ir.Scalar, index: ir.Scalar, items: int
 ) -> ir.Kernel:
@@ -66,7 +66,7 @@ def _adder(
     return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))
 
 
-@functools.lru_cache(64)
+@kernel_writer
 def _summer(
     factors: tuple[tuple[str, ir.Scalar], ...],
     rank: int,

@@ -1,6 +1,5 @@
 """Depthwise convolution and pooling: each work-item walks the window of a few channels."""
 
-import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from ..._problems.problem import Conv, Pool
 from ...ir import _dsl as ir
 from .._epilogue import Access, parameter_values
 from .._plan import Launch, Plan, Tensors, numbered, stride_values
+from .._recipe import kernel_writer
+from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
 from .doubles import Ending, fusion_of
@@ -45,7 +46,7 @@ def depthwise(problem: Conv, tensors: Tensors, target: Target) -> Plan:
     return Plan(f"{target.hardware}:depthwise", (run,), prepare=(packing,), packed={PACKED: size})
 
 
-def pool(problem: Pool, tensors: Tensors, target: Target) -> Plan:
+def pool(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     axes = [axis.reversed() if problem.backward else axis for axis in problem.axes]
     ends = [axis.src + min(axis.after, 0) for axis in axes]
     # The elements that an average counts.
@@ -83,7 +84,7 @@ def _launch(
     return launch_each(_kernel(variant), arguments, dst.size // lanes)
 
 
-@functools.lru_cache(256)
+@kernel_writer
 def _kernel(variant: _Variant) -> ir.Kernel:
     k = ir.Builder(variant.kind + "_window", variant.index_type)
     slides = Slide.each(k, len(variant.source.access.strides) - 2)

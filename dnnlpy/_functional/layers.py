@@ -1,22 +1,18 @@
-"""The functions. Each checks its options, names its arrays, and hands both to `call`.
-
-All take `dtype` (the result's type), `out` (where to put it) and `device`. The spatial ones take
-`layout`, and the forward ones `post_ops`. A result is the same kind of array as the first argument.
-"""
+"""Convolutions, poolings and products, and their gradients."""
 
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._primitives import options
-from ._primitives.dispatch import call
-from ._primitives.options import Named
-from ._problems import arguments
-from ._problems import conv as convolution
-from ._problems import pool as pooling
-from ._problems.problem import Operation
-from ._problems.quant import Quant
-from .post import PostOp
+from .._primitives import options
+from .._primitives.dispatch import call
+from .._primitives.options import Named
+from .._problems import arguments
+from .._problems import conv as convolution
+from .._problems import pool as pooling
+from .._problems.problem import Operation
+from .._problems.quant import Quant
+from ..post import PostOp
 
 # fmt: off
 
@@ -201,5 +197,5 @@ def _spatial(operation: Operation, named: Named, out: Any, device: Any) -> Any:
     """A call whose source may be a Dask array."""
     run: Callable[..., Any] = call
     if "dask" in sys.modules and hasattr(named["src"], "__dask_graph__"):
-        from ._interop.dask_arrays import call as run
+        from .._interop.dask_arrays import call as run
     return run(operation, named, out, device, named["src"])

@@ -1,0 +1,77 @@
+"""The table of operations: for each kind of problem, its options, reference and generators.
+
+References and generators are named as text, so that each is imported only when it is first used.
+"""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._problems import conv, gemm, pool
+from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
+from .codegen._arch import Arch
+from .codegen._plan import Plan, Tensors
+from .codegen._schedule import ONCE, REUSED, Schedule
+from .codegen._target import Target
+from .tuning._choose import choose
+
+
+class Definition(NamedTuple):
+    """Functions are "module:name", in `_reference`, `codegen._cpu` and `codegen._gpu`.
+
+    A reference takes the problem and its arrays. A generator takes the problem, its tensors, the
+    target and a schedule, and gives a `Plan`.
+    """
+
+    options: tuple[type[Operation], ...]  # the `describe` of each is its shape rule
+    reference: str
+    cpu: str
+    gpu: str
+    tuned: bool = False  # its schedule comes from the tuning tables or the cost model
+
+
+DEFINITIONS: dict[type[Problem], Definition] = {
+    Conv: Definition(
+        (conv.Forward, conv.BackwardData),
+        "conv:convolve",
+        "convolution:plan",
+        "conv:plan_convolution",
+        tuned=True,
+    ),
+    WeightGradient: Definition(
+        (conv.BackwardWeights,), "conv:weight_gradient", "weight_gradient:plan", "gradient:plan"
+    ),
+    Gemm: Definition((gemm.Matmul, gemm.Brgemm), "gemm:multiply", "gemm:plan", "gemm:plan"),
+    Pool: Definition((pool.Forward, pool.Backward), "pool:pool", "pool:plan", "window:pool"),
+}
+TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)
+
+
+def schedule(problem: Any, tensors: Tensors, target: Target, reused: bool) -> Schedule:
+    """`reused` says that the weights are packed once for many calls."""
+    if DEFINITIONS[type(problem)].tuned:
+        return choose(problem, tensors, target, reused)
+    return REUSED if reused else ONCE
+
+
+def plan(problem: Problem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    definition = DEFINITIONS[type(problem)]
+    if target.arch is Arch.cpu:
+        made: Plan = _find("codegen._cpu", definition.cpu)(problem, tensors, target, schedule)
+    else:
+        generator = _find("codegen._gpu", definition.gpu)
+        made = _find("codegen._gpu", "limits:plan")(generator, problem, tensors, target, schedule)
+    return made
+
+
+def run_reference(problem: Problem, arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Solves a problem in NumPy, writing its results into the arrays that its docstring names."""
+    with np.errstate(all="ignore"):  # NaN and infinity are results like any other
+        _find("_reference", DEFINITIONS[type(problem)].reference)(problem, arrays)
+
+
+def _find(package: str, name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{package}.{name}")
