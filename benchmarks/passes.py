@@ -16,13 +16,13 @@ import numpy as np
 import dnnlpy as dn
 from dnnlpy._operations import plan
 from dnnlpy._primitives.dispatch import capture_source
+from dnnlpy._timing.workload import seconds_per_run
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.ir._expr import Call, Op
 from dnnlpy.ir._pipeline import optimise
 from dnnlpy.ir._stmt import For, Stmt, While
 from dnnlpy.ir._walk import expressions, statements, walk
 from dnnlpy.tuning._choose import Request, choosing_by, tuned_or_modelled
-from dnnlpy.verify._timing import seconds_per_run
 
 
 class Layer(NamedTuple):

@@ -14,6 +14,7 @@ ROOT = Path(dn.__file__).parent
 ROWS = [
     ["__main__"],
     ["_cli", "torch"],
+    ["_timing"],
     ["_interop", "verify"],
     ["__init__"],
     ["_functional"],
@@ -21,7 +22,7 @@ ROWS = [
     ["_runtime", "post", "_operations"],
     ["tuning"],
     ["codegen"],
-    ["ir", "_reference"],
+    ["ir", "_reference", "_benchdnn"],
     ["_problems"],
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}

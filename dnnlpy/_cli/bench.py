@@ -5,10 +5,10 @@ import csv
 import sys
 from typing import NamedTuple
 
+from .._benchdnn.case import Case
+from .._benchdnn.values import Unsupported
 from .._primitives.peak import measure_peak
-from ..verify._case import Case
-from ..verify._timing import prepare, seconds_per_run
-from ..verify._values import Unsupported
+from .._timing.workload import prepare, seconds_per_run
 from .common import (
     add_problem_arguments,
     choose_device,

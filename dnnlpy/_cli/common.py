@@ -15,9 +15,9 @@ from rich.text import Text
 
 import dnnlpy as dn
 
+from .._benchdnn.batch import InputError, Suite
+from .._benchdnn.case import Case
 from .._runtime.discovery import INSTALL_HINT, resolve
-from ..verify._batch import InputError, Suite
-from ..verify._case import Case
 
 T = TypeVar("T")
 

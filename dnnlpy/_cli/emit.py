@@ -4,8 +4,8 @@ import argparse
 
 import dnnlpy as dn
 
+from .._benchdnn.batch import InputError
 from .._primitives.dispatch import capture_source
-from ..verify._batch import InputError
 from ..verify._call import build_call
 from ..verify._fill import Unfilled
 from .common import add_problem_arguments, read_problems

@@ -4,12 +4,12 @@ import argparse
 import sys
 import time
 
+from .._benchdnn.batch import InputError
+from .._benchdnn.case import Case
+from .._benchdnn.values import Unsupported
+from .._timing.search import Search
 from ..tuning import _store
 from ..tuning._table import parameters_text
-from ..verify._batch import InputError
-from ..verify._case import Case
-from ..verify._search import Search
-from ..verify._values import Unsupported
 from .common import (
     add_problem_arguments,
     choose_device,

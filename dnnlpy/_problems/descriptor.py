@@ -15,7 +15,7 @@ _ENTRIES = re.compile(rf"(?:_|(?:(?:{_KEY})|p[dhw]-)[0-9]{{1,18}}(?![0-9]))*+")
 _NEUTRAL = {"i": 0, "o": 0, "k": 0, "s": 1, "p": 0, "d": 0}
 
 
-class Axis(NamedTuple):
+class DescriptorAxis(NamedTuple):
     """One spatial axis. `padding` is that before the data. Dilation 1 is dense: the text's 0."""
 
     src: int
@@ -32,7 +32,7 @@ class Descriptor:
 
     src_channels: int
     dst_channels: int
-    axes: tuple[Axis, ...]
+    axes: tuple[DescriptorAxis, ...]
     batch: int = DEFAULT_BATCH
     groups: int = 1
     kind: Kind = "conv"
@@ -122,11 +122,11 @@ def _require(entries: dict[str, int], *keys: str) -> None:
             raise ValueError(f"{key} is missing or 0")
 
 
-def _axis(entries: dict[str, int], letter: str, kind: Kind) -> Axis:
+def _axis(entries: dict[str, int], letter: str, kind: Kind) -> DescriptorAxis:
     entries = {"s" + letter: 1, **entries}
     _require(entries, "i" + letter, "k" + letter, "s" + letter)
     src, dst, kernel, stride, padding, gaps = (entries.get(key + letter, 0) for key in "iokspd")
-    axis = Axis(src, dst, kernel, stride, padding, gaps + 1)
+    axis = DescriptorAxis(src, dst, kernel, stride, padding, gaps + 1)
     if dst:
         if "p" + letter in entries:
             return axis
@@ -140,11 +140,11 @@ def _axis(entries: dict[str, int], letter: str, kind: Kind) -> Axis:
     return axis._replace(dst=dst)
 
 
-def _extent(axis: Axis) -> int:
+def _extent(axis: DescriptorAxis) -> int:
     return (axis.kernel - 1) * axis.dilation + 1
 
 
-def _total_padding(axis: Axis, kind: Kind) -> int:
+def _total_padding(axis: DescriptorAxis, kind: Kind) -> int:
     strided, dense = (axis.src, axis.dst) if kind == "deconv" else (axis.dst, axis.src)
     return (strided - 1) * axis.stride + _extent(axis) - dense
 

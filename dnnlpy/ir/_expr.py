@@ -6,8 +6,9 @@ Operators and the constructors of `_ops` check their operands and simplify as th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from ._types import BOOL, Scalar, Type
@@ -17,85 +18,88 @@ _E = TypeVar("_E", bound="Expr")
 _alive: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-class Expr:
+class Node:
+    """An expression or a statement."""
+
+    _print: ClassVar[Callable[[Node], str]]  # `_printer.text`, set by the package's `__init__`
+
+    def __str__(self) -> str:
+        return Node._print(self)
+
+
+class Expr(Node):
     type: Type
     operands: tuple[Expr, ...] = ()
-    variables: frozenset[Var] = frozenset()  # all that it reads
-    has_effects = False  # it holds an impure call
-    stable = True  # it has no effects, and reads neither memory nor a mutable variable
+    variables: frozenset[Var] = frozenset()  # every variable that it reads
+    has_effects = False  # whether it contains an impure call
+    stable = True  # whether it has no effects, and reads neither memory nor a mutable variable
 
-    def _with(self, op: str, *operands: Value) -> Expr:
-        from ._ops import apply  # the rules are written with these very operators
-
-        return apply(op, *operands)
+    _apply: ClassVar[Callable[..., Expr]]  # `_ops.apply`, set by the package's `__init__`
 
     def __add__(self, other: Value) -> Expr:
-        return self._with("add", self, other)
+        return Expr._apply("add", self, other)
 
     def __radd__(self, other: Value) -> Expr:
-        return self._with("add", other, self)
+        return Expr._apply("add", other, self)
 
     def __sub__(self, other: Value) -> Expr:
-        return self._with("sub", self, other)
+        return Expr._apply("sub", self, other)
 
     def __rsub__(self, other: Value) -> Expr:
-        return self._with("sub", other, self)
+        return Expr._apply("sub", other, self)
 
     def __mul__(self, other: Value) -> Expr:
-        return self._with("mul", self, other)
+        return Expr._apply("mul", self, other)
 
     def __rmul__(self, other: Value) -> Expr:
-        return self._with("mul", other, self)
+        return Expr._apply("mul", other, self)
 
     def __truediv__(self, other: Value) -> Expr:
-        return self._with("div", self, other)
+        return Expr._apply("div", self, other)
 
     def __rtruediv__(self, other: Value) -> Expr:
-        return self._with("div", other, self)
+        return Expr._apply("div", other, self)
 
-    __floordiv__ = __truediv__  # truncates, as C does; it reads better on integers
+    __floordiv__ = __truediv__  # for integers; it truncates, as C does
     __rfloordiv__ = __rtruediv__
 
     def __mod__(self, other: Value) -> Expr:
-        return self._with("mod", self, other)
+        return Expr._apply("mod", self, other)
 
     def __neg__(self) -> Expr:
-        return self._with("mul", self, -1)
+        return Expr._apply("mul", self, -1)
 
     def __lt__(self, other: Value) -> Expr:
-        return self._with("lt", self, other)
+        return Expr._apply("lt", self, other)
 
     def __le__(self, other: Value) -> Expr:
-        return self._with("le", self, other)
+        return Expr._apply("le", self, other)
 
     def __gt__(self, other: Value) -> Expr:
-        return self._with("lt", other, self)
+        return Expr._apply("lt", other, self)
 
     def __ge__(self, other: Value) -> Expr:
-        return self._with("le", other, self)
+        return Expr._apply("le", other, self)
 
     def __and__(self, other: Value) -> Expr:
-        return self._with("and", self, other)
+        return Expr._apply("and", self, other)
 
     def __or__(self, other: Value) -> Expr:
-        return self._with("or", self, other)
+        return Expr._apply("or", self, other)
 
     def __invert__(self) -> Expr:
-        return self._with("not", self)
+        return Expr._apply("not", self)
 
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no value until its kernel runs")
 
-    def __str__(self) -> str:
-        from ._printer import text  # which needs every kind of node
-
-        return text(self)
-
 
 def _node(cls: type[_E], key: tuple[Any, ...], operands: tuple[Expr, ...], **fields: Any) -> _E:
-    """Makes the one node for `key`, and works out what follows from its operands."""
+    """Makes the unique node for `key`. Its variables and effects are those of its operands."""
     node = object.__new__(cls)
-    variables, has_effects, stable = Expr.variables, False, True
+    variables = Expr.variables
+    has_effects = False
+    stable = True
     for operand in operands:
         if not operand.variables <= variables:
             variables = variables | operand.variables if variables else operand.variables
@@ -117,7 +121,7 @@ class Const(Expr):
 
     def __new__(cls, value: int | float, type: Type) -> Const:
         value = float(value) if type.scalar.is_float else int(value)
-        key = repr(value), type  # the text tells -0.0 from 0.0, and equates NaNs
+        key = repr(value), type  # as text, -0.0 differs from 0.0 and NaN equals NaN
         found = _alive.get(key)
         return _node(cls, key, (), value=value, type=type) if found is None else found
 
@@ -146,7 +150,8 @@ class Op(Expr):
     min max         Of integers.
     lt le eq ne     With a NaN, only `ne` holds.
     and or not      Of booleans. `and` and `or` also work on the bits of integers.
-    select          (condition, if_true, if_false). A scalar condition guards the two others.
+    select          (condition, if_true, if_false). With a scalar condition, only the chosen
+                    operand is evaluated.
     cast            Floats round to nearest even. To an integer it saturates, and NaN gives 0.
     bitcast         The same bytes as another type.
     broadcast       A scalar in every lane.
@@ -180,7 +185,8 @@ class Buffer:
 class Load(Expr):
     """Lane i is `buffer[index + i * stride]`, or 0 with no access where `mask` is false.
 
-    The mask is a scalar, which also guards the index, or has a lane for each.
+    The mask is a vector, or one scalar for all lanes. Where a scalar mask is false, the index is
+    not evaluated.
     """
 
     buffer: Buffer

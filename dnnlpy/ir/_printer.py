@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ._expr import Address, Buffer, Call, Const, Expr, Load, Op, Var
+from ._expr import Address, Buffer, Call, Const, Expr, Load, Node, Op, Var
 from ._stmt import Allocate, Assign, Block, Evaluate, For, If, Let, Stmt, Store, While
 from ._types import Scalar
 
@@ -13,9 +13,11 @@ _INFIX = {
 }  # fmt: skip
 
 
-def text(node: Expr | Stmt) -> str:
-    printer = _Printer()
-    return printer.expr(node) if isinstance(node, Expr) else "\n".join(printer.lines(node))
+def text(node: Node) -> str:
+    if isinstance(node, Expr):
+        return _Printer().expr(node)
+    assert isinstance(node, Stmt)
+    return "\n".join(_Printer().lines(node))
 
 
 class _Printer:
@@ -92,7 +94,7 @@ class _Printer:
         return f"{self._name(buffer)}[{self.expr(index)}{''.join(unusual)}]"
 
     def _name(self, thing: Var | Buffer) -> str:
-        """Things that share a name are told apart as `x`, `x.1` and so on."""
+        """Variables and buffers that share a name are printed as `x`, `x.1` and so on."""
         if thing not in self._names:
             earlier = self._uses[thing.name]
             self._names[thing] = f"{thing.name}.{earlier}" if earlier else thing.name

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ._expr import Buffer, Expr, Var
+from ._expr import Buffer, Expr, Node, Var
 
 
-class Stmt:
-    """Immutable, like an expression."""
-
-    def __str__(self) -> str:
-        from ._printer import text  # which needs every kind of node
-
-        return text(self)
+class Stmt(Node):
+    """A statement. It is immutable, like an expression."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +71,7 @@ class If(Stmt):
 class For(Stmt):
     """`var` runs from `start` to below `stop`. The body must not change `stop` or `step` (> 0).
 
-    `unroll` asks for so many copies of the body in each turn.
+    `unroll` is the number of copies of the body that each iteration should hold.
     """
 
     var: Var

@@ -12,7 +12,6 @@ from ._ops import checked_mask, load
 from ._rules import simplified
 from ._stmt import Allocate, Assign, Block, Evaluate, For, If, Let, Stmt, Store, While
 
-Node = Expr | Stmt
 Rewrite = Callable[[Expr], Expr]
 
 # For each kind of statement, the fields that hold expressions. A variable that it sets is not one.
@@ -51,7 +50,7 @@ def statements(stmt: Stmt, into_loops: bool = True) -> Iterator[Stmt]:
             pending += substatements(stmt)[::-1]
 
 
-def walk(node: Node) -> Iterator[Node]:
+def walk(node: Expr | Stmt) -> Iterator[Expr | Stmt]:
     """The node and all below it, parents first."""
     pending = [node]
     while pending:

@@ -32,7 +32,7 @@ Chooser = Callable[[Request], Schedule]
 _chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
 
-class Model(Protocol):
+class CostModel(Protocol):
     """What is known of a family of devices without measuring."""
 
     def default(self, problem: Conv, target: Target, reused: bool) -> Schedule: ...
@@ -40,7 +40,7 @@ class Model(Protocol):
     def applies(self, problem: Conv, target: Target, schedule: Schedule) -> bool: ...
 
 
-def model_of(target: Target) -> Model:
+def model_of(target: Target) -> CostModel:
     if target.arch is Arch.cpu:
         from . import _cpu_model
 
@@ -114,7 +114,8 @@ def key_of(problem: Conv, tensors: Tensors, target: Target) -> ConvKey:
         channels.reverse()
         axes = tuple(axis.reversed() for axis in axes)
     spatial = (
-        descriptor.Axis(a.src, a.dst, a.kernel, a.stride, a.before, a.dilation) for a in axes
+        descriptor.DescriptorAxis(a.src, a.dst, a.kernel, a.stride, a.before, a.dilation)
+        for a in axes
     )
     shape = descriptor.Descriptor(channels[0], channels[1], tuple(spatial), groups=problem.groups)
     return ConvKey(

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._benchdnn.case import Case
 from .._problems.descriptor import Descriptor
 from .._reference.epilogue import apply
 from .._reference.rounding import round_to
-from ._call import Call, Step
-from ._case import Case
+from ._call import FilledCall, FilledPostOp
 from ._data import PoolConfig
 from ._fill import Array
 
@@ -28,7 +28,7 @@ _ROUND_ONCE = {"add", "sub", "mul", "relu", "prelu", "square"}
 _DIVISION_ULPS, _FUNCTION_ULPS, _FUNCTION_ULPS_OF_ONE = 4, 64, 16
 
 
-def explained(case: Case, call: Call, actual: Array, where: Array) -> Array:
+def explained(case: Case, call: FilledCall, actual: Array, where: Array) -> Array:
     """For each element of the first result that the mask `where` picks, whether it is allowed."""
     precision = np.finfo(np.float64 if "f64" in (case.types[0], case.types[-1]) else np.float32)
     sums = call.sums()
@@ -50,7 +50,7 @@ def explained(case: Case, call: Call, actual: Array, where: Array) -> Array:
         return np.asarray(undecided | ((low <= found) & (found <= high)))
 
 
-def _error_of_sums(case: Case, call: Call, sums: Array) -> Array | float:
+def _error_of_sums(case: Case, call: FilledCall, sums: Array) -> Array | float:
     if not isinstance(case.shape, Descriptor):
         return 0.0
     if case.driver == "conv" and case.is_forward and case.algorithm != "direct":
@@ -73,17 +73,17 @@ def _error_of_sums(case: Case, call: Call, sums: Array) -> Array | float:
     return PoolConfig(*case.types[::-1]).tolerance * sizes
 
 
-def _steps(call: Call) -> Iterator[Step]:
+def _steps(call: FilledCall) -> Iterator[FilledPostOp]:
     """The whole epilogue as post-ops. A sum has what the result held as its operand."""
     epilogue, old = call.epilogue, call.results[0]
     quant = epilogue.quant
 
-    def per_channel(name: str, values: Array | float) -> Step:
-        return Step(name, (), (np.reshape(values, (-1, *[1] * (old.ndim - 2))),))
+    def per_channel(name: str, values: Array | float) -> FilledPostOp:
+        return FilledPostOp(name, (), (np.reshape(values, (-1, *[1] * (old.ndim - 2))),))
 
     yield per_channel("mul", epilogue.blend.get("alpha", 1))
     if epilogue.blend.get("beta"):
-        yield Step("sum", (epilogue.blend["beta"], 0), (old,))
+        yield FilledPostOp("sum", (epilogue.blend["beta"], 0), (old,))
     scale = quant.get("src_scale", 1) * quant.get("weight_scale", 1)
     yield per_channel("mul", np.asarray(scale, np.float32))
     if epilogue.bias is not None:
@@ -97,7 +97,7 @@ def _steps(call: Call) -> Iterator[Step]:
     yield per_channel("add", quant.get("dst_zero_point", 0))
 
 
-def _ends(step: Step, low: Array, high: Array, eps: float) -> Array:
+def _ends(step: FilledPostOp, low: Array, high: Array, eps: float) -> Array:
     """Candidates for the ends of an interval after a step, stacked."""
     operands = [operand.astype(np.float64) for operand in step.operands]
     alpha, beta = (*step.parameters, 0.0, 0.0)[:2]

@@ -9,16 +9,16 @@ import numpy as np
 
 import dnnlpy as dn
 
+from .._benchdnn.case import Case
 from .._problems.descriptor import Descriptor
 from .._problems.types import BY_NAME
-from ._case import Case
 from ._data import BIAS, RESULT, PoolConfig
 from ._fill import Array, Filler, blank, with_row_pitch
 
 _CONVOLUTIONS = {"conv": "conv", "deconv": "conv_transpose"}
 
 
-class Step(NamedTuple):
+class FilledPostOp(NamedTuple):
     """A post-op with its data."""
 
     name: str
@@ -27,13 +27,13 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class FilledEpilogue:
     """All that follows the sum. `quant` holds dn.Quant's fields, `blend` alpha and beta."""
 
     blend: dict[str, float] = field(default_factory=dict)
     quant: dict[str, Any] = field(default_factory=dict)
     bias: Array | None = None
-    post_ops: tuple[Step, ...] = ()
+    post_ops: tuple[FilledPostOp, ...] = ()
 
     @property
     def reads_result(self) -> bool:
@@ -55,14 +55,14 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Call:
+class FilledCall:
     """`results` have the type and layout of the results, and what a sum or beta reads."""
 
     function: str
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     results: tuple[Array, ...]
-    epilogue: Epilogue = Epilogue()
+    epilogue: FilledEpilogue = FilledEpilogue()
 
     def run(self, device: Any, outs: tuple[Array, ...]) -> None:
         out = outs if len(outs) > 1 else outs[0]
@@ -81,10 +81,10 @@ class Call:
         quant = self.epilogue.quant
         inner = {key: quant[key] for key in quant if key in ("src_zero_point", "weight_zero_point")}
         results = (self.results[0].astype(np.float64), *self.results[1:])
-        return replace(self, results=results, epilogue=Epilogue(quant=inner)).expected()[0]
+        return replace(self, results=results, epilogue=FilledEpilogue(quant=inner)).expected()[0]
 
 
-def build_call(case: Case, fill: Filler) -> Call:
+def build_call(case: Case, fill: Filler) -> FilledCall:
     if not isinstance(case.shape, Descriptor):
         return _brgemm(case, fill)
     # For "any", a tensor follows the other one; channels-last is the fastest.
@@ -102,7 +102,9 @@ def build_call(case: Case, fill: Filler) -> Call:
     return (_conv if case.is_forward else _conv_backward)(case, fill, layouts, options)
 
 
-def _conv(case: Case, fill: Filler, layouts: tuple[str, str], options: dict[str, Any]) -> Call:
+def _conv(
+    case: Case, fill: Filler, layouts: tuple[str, str], options: dict[str, Any]
+) -> FilledCall:
     src, weights, dst = case.shapes
     epilogue = _epilogue(case, fill, src[1], layouts[1])
     zero_point = np.reshape(epilogue.quant.get("src_zero_point", 0), (-1, *[1] * len(src[2:])))
@@ -119,12 +121,12 @@ def _conv(case: Case, fill: Filler, layouts: tuple[str, str], options: dict[str,
     if case.driver == "conv":
         options["algorithm"] = case.algorithm
     result = _old_result(case, fill, epilogue, layouts[1])
-    return Call(_CONVOLUTIONS[case.driver], arguments, options, (result,), epilogue)
+    return FilledCall(_CONVOLUTIONS[case.driver], arguments, options, (result,), epilogue)
 
 
 def _conv_backward(
     case: Case, fill: Filler, layouts: tuple[str, str], options: dict[str, Any]
-) -> Call:
+) -> FilledCall:
     (src, weights, dst), (src_type, weight_type, dst_type) = case.shapes, case.types
     name = _CONVOLUTIONS[case.driver]
     if case.direction == "BWD_D":
@@ -132,18 +134,18 @@ def _conv_backward(
         arrays = fill.factors((dst, weights), types, (layouts[1], case.weight_layout), n_acc)
         grad_x = blank(src, BY_NAME[src_type], layouts[0])
         options = options | {"layout": layouts[0]}
-        return Call(f"{name}_backward_data", (*arrays, src), options, (grad_x,))
+        return FilledCall(f"{name}_backward_data", (*arrays, src), options, (grad_x,))
     n_acc = case.flops // (2 * math.prod(weights))
     arrays = fill.factors((src, dst), (src_type, dst_type, weight_type), layouts, n_acc)
     dtype = BY_NAME[weight_type]
     results = blank(weights, dtype, case.weight_layout), blank(dst[1:2], dtype, None)
     options = options | {"layout": case.weight_layout}
-    return Call(f"{name}_backward_weights", (*arrays, weights), options, results)
+    return FilledCall(f"{name}_backward_weights", (*arrays, weights), options, results)
 
 
 def _pool(
     case: Case, fill: Filler, layout: str, kernel: tuple[int, ...], window: dict[str, Any]
-) -> Call:
+) -> FilledCall:
     (src, dst), (src_type, dst_type) = case.shapes, case.types
     kind = case.algorithm[:3]
     options = window | {"layout": layout}
@@ -156,15 +158,15 @@ def _pool(
         if kind == "max" and case.direction != "FWD_I":  # training keeps the indices
             options["return_indices"] = True
             results.append(blank(dst, np.int64, layout))
-        return Call(f"{kind}_pool", (x, kernel), options, tuple(results), epilogue)
+        return FilledCall(f"{kind}_pool", (x, kernel), options, tuple(results), epilogue)
     arrays = [fill.narrowable(dst, dst_type, PoolConfig(dst_type, src_type).fill, layout)]
     if kind == "max":
         arrays.append(fill.winners(x, dst, kernel, options))
     grad_x = blank(src, x.dtype, layout)
-    return Call(f"{kind}_pool_backward", (*arrays, src, kernel), options, (grad_x,))
+    return FilledCall(f"{kind}_pool_backward", (*arrays, src, kernel), options, (grad_x,))
 
 
-def _brgemm(case: Case, fill: Filler) -> Call:
+def _brgemm(case: Case, fill: Filler) -> FilledCall:
     (src, weights, _), (src_type, weight_type, dst_type) = case.shapes, case.types
     terms, _, k = src
     epilogue = replace(
@@ -178,13 +180,15 @@ def _brgemm(case: Case, fill: Filler) -> Call:
     )
     a, b, result = map(with_row_pitch, arrays, case.leading_dimensions)
     if case.batch_kind == "addr" and terms:
-        return Call("brgemm", (list(a), list(b)), {}, (result,), epilogue)
+        return FilledCall("brgemm", (list(a), list(b)), {}, (result,), epilogue)
     order = list(range(terms))
     offsets = {"a_offsets": order[::-1], "b_offsets": order[1:] + order[:1]}
-    return Call("brgemm", (a, b), offsets if case.batch_kind == "offs" else {}, (result,), epilogue)
+    return FilledCall(
+        "brgemm", (a, b), offsets if case.batch_kind == "offs" else {}, (result,), epilogue
+    )
 
 
-def _epilogue(case: Case, fill: Filler, src_channels: int, layout: str | None) -> Epilogue:
+def _epilogue(case: Case, fill: Filler, src_channels: int, layout: str | None) -> FilledEpilogue:
     dst = case.shapes[-1]
     quant: dict[str, Any] = {}
     for given, draw in ((case.scales, fill.scales), (case.zero_points, fill.zero_points)):
@@ -195,13 +199,15 @@ def _epilogue(case: Case, fill: Filler, src_channels: int, layout: str | None) -
     if case.bias_type:
         bias = fill.uniform(dst[1:2], case.bias_type, BIAS[case.bias_type], None)
     post_ops = tuple(
-        Step(name, parameters, tuple(fill.operand(name, each, dst, layout) for each in operands))
+        FilledPostOp(
+            name, parameters, tuple(fill.operand(name, each, dst, layout) for each in operands)
+        )
         for name, parameters, operands, _ in case.post_ops
     )
-    return Epilogue(quant=quant, bias=bias, post_ops=post_ops)
+    return FilledEpilogue(quant=quant, bias=bias, post_ops=post_ops)
 
 
-def _old_result(case: Case, fill: Filler, epilogue: Epilogue, layout: str | None) -> Array:
+def _old_result(case: Case, fill: Filler, epilogue: FilledEpilogue, layout: str | None) -> Array:
     shape, type_name = case.shapes[-1], case.types[-1]
     if epilogue.reads_result:
         return fill.uniform(shape, type_name, RESULT[type_name], layout)

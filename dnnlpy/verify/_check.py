@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .._benchdnn.case import Case
+from .._benchdnn.values import Unsupported
 from .._problems.errors import NoFloat64Error
 from ._bounds import explained
-from ._call import Call, build_call
-from ._case import Case
+from ._call import FilledCall, build_call
 from ._fill import GAP, Array, Filler, with_row_pitch
-from ._values import Unsupported
 
 SHOWN_ELEMENTS = 5
 WEAK_SHARE = 0.9
@@ -56,7 +56,7 @@ def require_runnable(case: Case) -> None:
         raise Unsupported("too large for this machine's memory")
 
 
-def _telling_call(case: Case) -> tuple[Call, tuple[Array, ...], bool]:
+def _telling_call(case: Case) -> tuple[FilledCall, tuple[Array, ...], bool]:
     """The first fill whose result varies, else the one whose result varies most."""
     best = None
     for halvings in _HALVINGS:
@@ -88,7 +88,7 @@ def _constant_share(result: Array) -> float:
     return float(max(dull.sum(), commonest) / values.size)
 
 
-def _prefilled(call: Call, expected: tuple[Array, ...], pitch: int) -> tuple[Array, ...]:
+def _prefilled(call: FilledCall, expected: tuple[Array, ...], pitch: int) -> tuple[Array, ...]:
     """Results in which every element is wrong, unless the call is to read what they hold."""
     outs = []
     for right in expected:
@@ -101,7 +101,7 @@ def _prefilled(call: Call, expected: tuple[Array, ...], pitch: int) -> tuple[Arr
 
 
 def _faults(
-    case: Case, call: Call, outs: tuple[Array, ...], expected: tuple[Array, ...]
+    case: Case, call: FilledCall, outs: tuple[Array, ...], expected: tuple[Array, ...]
 ) -> Iterator[str]:
     names = "result", "indices" if case.driver == "pool" else "bias gradient"
     for name, actual, right in zip(names, outs, expected, strict=False):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .._benchdnn.values import pool_types
+
 Range = tuple[int, int]
 
-INTEGERS = ("s32", "s8", "u8")
 _DIGITS = {"f64": 53, "f32": 24, "f16": 11, "bf16": 8, "s32": 31, "s8": 7, "u8": 8}
 
 
@@ -20,11 +21,6 @@ BIAS = _ranges(f64=8, f32=8, bf16=8, f16=8, s8=8, u8=8, s32=8)
 RESULT = _ranges(f64=8, f32=8, bf16=8, f16=4, s8=4, u8=8, s32=128)
 _POOL_FILL = _ranges(f64=2048, f32=2048, bf16=32, f16=32, u8=255, s32=2048) | {"s8": (-128, 127)}
 _POOL_TOLERANCE = {"f64": 1e-15, "f32": 5e-7, "bf16": 5e-2, "f16": 2e-2}
-_POOL_CONFIGS = {name: (name, name) for name in ("f32", "s32", "f16", "bf16", "s8", "u8")} | {
-    src + dst: (src, dst)
-    for pair in (("s8", "u8"), ("s8", "f32"), ("u8", "f32"), ("s8", "f16"), ("u8", "f16"))
-    for src, dst in (pair, pair[::-1])
-}
 
 
 def narrowed(limits: Range, halvings: int) -> Range:
@@ -74,10 +70,7 @@ class PoolConfig:
         """Read one of the 16 configurations, such as ``f32`` or ``S8U8``."""
         if not isinstance(name, str):
             raise TypeError(f"name is {name!r}; it must be a string")
-        if name.lower() not in _POOL_CONFIGS:
-            known = " ".join(_POOL_CONFIGS)
-            raise ValueError(f"pooling configuration {name!r} is not one of: {known}")
-        return cls(*_POOL_CONFIGS[name.lower()])
+        return cls(*pool_types(name))
 
     @property
     def fill(self) -> Range:

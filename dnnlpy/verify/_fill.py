@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 import dnnlpy as dn
 
+from .._benchdnn.case import Case, Shape
+from .._benchdnn.values import INTEGERS, OperandEntry
 from .._problems.types import BY_NAME
-from ._case import Case, Shape
-from ._data import BIAS, INTEGERS, Range, narrowed, product_fill
-from ._values import Operand
+from ._data import BIAS, Range, narrowed, product_fill
 
 Array = NDArray[Any]
 
@@ -67,7 +67,7 @@ class Filler:
         weights = self.uniform(shapes[1], weight_type, weight_range, layouts[1])
         return self._arrange(src, src_type, layouts[0]), weights
 
-    def operand(self, op: str, operand: Operand, dst: Shape, dst_layout: str | None) -> Array:
+    def operand(self, op: str, operand: OperandEntry, dst: Shape, dst_layout: str | None) -> Array:
         """A post-op's array. Factors are powers of two, so that their arithmetic is exact."""
         shape = tuple(size if operand.mask >> axis & 1 else 1 for axis, size in enumerate(dst))
         values = self._draw(shape, BIAS[operand.type])

@@ -11,7 +11,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["dnnlpy"]):
-    from dnnlpy.verify._batch import InputError, Suite
+    from dnnlpy._benchdnn.batch import InputError, Suite
 
 SEEDS = (
     b'--conv --dir=FWD_I,BWD_W --mb=0,3 --cfg=u8s8f32 --stag=axb g2ic4oc6id5kd3sd2dd1n"a*2"',

@@ -11,9 +11,9 @@ from tuning_requests import request_of
 
 import dnnlpy as dn
 from dnnlpy._cli import main, tune
+from dnnlpy._timing import search
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.tuning import _choose, _store, _table
-from dnnlpy.verify import _search
 from dnnlpy.verify._check import Outcome
 
 PROBLEM = ("--conv", "--alg=direct", "mb1ic8ih6oc32kh3ph1")
@@ -86,9 +86,9 @@ def machine(monkeypatch):
 
     clock = SimpleNamespace(perf_counter=lambda: machine.now)
     for module, name, value in [
-        (_search, "time", clock), (tune, "time", clock), (_search, "check", check),
-        (_search, "prepare", prepare), (_search, "_request_of", lambda *_: request),
-        (_search, "model_of", lambda _: model), (_choose, "model_of", lambda _: model),
+        (search, "time", clock), (tune, "time", clock), (search, "check", check),
+        (search, "prepare", prepare), (search, "_request_of", lambda *_: request),
+        (search, "model_of", lambda _: model), (_choose, "model_of", lambda _: model),
         (_table, "space_of", lambda _: {"direct": {"number": range(8)}}),
         (_choose, "space_of", lambda _: {"direct": {"number": range(8)}}),
         (_store, "shipped", _table.Table),

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from dnnlpy._benchdnn.batch import Suite
 from dnnlpy.verify import PoolConfig, density
-from dnnlpy.verify._batch import Suite
 from dnnlpy.verify._call import build_call
 from dnnlpy.verify._fill import Filler
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import dnnlpy as dn
+from dnnlpy._benchdnn.batch import Suite
 from dnnlpy._problems.errors import NoFloat64Error
-from dnnlpy.verify._batch import Suite
 from dnnlpy.verify._check import check
 
 CONV = "ic17oc19ih6kh3ph1"

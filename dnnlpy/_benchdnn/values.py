@@ -8,12 +8,17 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .._problems.arguments import MAX_POST_OPS
-from .._problems.types import BY_NAME
 
 T = TypeVar("T")
 
 ALL_AXES = -1
+INTEGERS = ("s32", "s8", "u8")
+TYPES = ("f32", "f64", "f16", "bf16", *INTEGERS)
 
+_MIXED_POOL_TYPES = (("s8", "u8"), ("s8", "f32"), ("u8", "f32"), ("s8", "f16"), ("u8", "f16"))
+_POOL_CONFIGS = {name: (name, name) for name in ("f32", "s32", "f16", "bf16", "s8", "u8")} | {
+    src + dst: (src, dst) for pair in _MIXED_POOL_TYPES for src, dst in (pair, pair[::-1])
+}
 _OTHER_TYPES = re.compile(r"f[468]_e\dm\d|e8m0|[su][24]|s64|tf32|boolean")
 _PLAIN_TAG = re.compile(r"abx|a(b(c(d(ef?)?)?)?)?|(nc|g?oi)(w|hw|dhw)?")
 _CHANNELS_LAST_TAG = re.compile(r"axb|abxc|acb|acdb|acdeb|n(w|hw|dhw)c|g?o(w|hw|dhw)i")
@@ -45,7 +50,7 @@ class Unsupported(Exception):
     """A valid problem outside dnnlpy's scope. The message is the reason."""
 
 
-class Operand(NamedTuple):
+class OperandEntry(NamedTuple):
     """A post-op's array. `mask` has a bit for each axis on which it is as long as the result."""
 
     type: str
@@ -53,10 +58,10 @@ class Operand(NamedTuple):
     layout: str | None = None
 
 
-class PostOp(NamedTuple):
+class PostOpEntry(NamedTuple):
     name: str
     parameters: tuple[float, ...] = ()
-    operands: tuple[Operand, ...] = ()
+    operands: tuple[OperandEntry, ...] = ()
     reads_as: str | None = None  # the type in which a sum reads the result
 
 
@@ -82,7 +87,14 @@ def real(text: str) -> float:
 def data_type(text: str) -> str:
     if _OTHER_TYPES.fullmatch(text.lower()):
         raise Unsupported(f"type {text}")
-    return one_of(text, {name: name for name in BY_NAME})
+    return one_of(text, {name: name for name in TYPES})
+
+
+def pool_types(text: str) -> tuple[str, str]:
+    """The source and result types of a pooling configuration, such as ``f32`` or ``S8U8``."""
+    if text.lower() not in _POOL_CONFIGS:
+        raise ValueError(f"pooling configuration {text!r} is not one of: {' '.join(_POOL_CONFIGS)}")
+    return _POOL_CONFIGS[text.lower()]
 
 
 def layout(text: str) -> str | None:
@@ -98,7 +110,7 @@ def layout(text: str) -> str | None:
     raise ValueError(f"{text!r} is not a tag, such as any, abx or axb")
 
 
-def post_ops(text: str) -> tuple[PostOp, ...]:
+def post_ops(text: str) -> tuple[PostOpEntry, ...]:
     entries = _entries(text)
     if len(entries) > MAX_POST_OPS:
         raise Unsupported(f"more than {MAX_POST_OPS} post-ops")
@@ -140,36 +152,42 @@ def _padded(name: str, fields: list[str], *defaults: str) -> list[str]:
     return fields + list(defaults[len(fields) :])
 
 
-def _post_op(written: str, fields: list[str]) -> list[PostOp]:
+def _post_op(written: str, fields: list[str]) -> list[PostOpEntry]:
     name = re.sub(r"^(eltwise|binary)_|_dst$|_use_dst_for_bwd$", "", written.lower())
     name = "soft_relu" if name == "srelu" else name
     if name in ELTWISE:
         alpha, beta, scale = map(real, _padded(name, fields, "0", "0", "1"))
-        scaling = [PostOp("linear", (scale, 0.0))] if scale != 1 else []
-        return [PostOp(name, (alpha, beta)[: ELTWISE[name]]), *scaling]
+        scaling = [PostOpEntry("linear", (scale, 0.0))] if scale != 1 else []
+        return [PostOpEntry(name, (alpha, beta)[: ELTWISE[name]]), *scaling]
     if name in BINARY:
-        return [PostOp(name, operands=(_operand(name, fields),))]
+        return [PostOpEntry(name, operands=(_operand(name, fields),))]
     if name == "prelu":
-        return [PostOp(name, operands=(Operand("f32", _mask(*_padded(name, fields, "common"))),))]
+        return [
+            PostOpEntry(
+                name, operands=(OperandEntry("f32", _mask(*_padded(name, fields, "common"))),)
+            )
+        ]
     if name == "select":
         other, condition = (part.split(".") for part in _padded(name, fields, "", "per_tensor"))
-        return [PostOp(name, operands=(_operand(name, other), _operand(name, ["s8", *condition])))]
+        return [
+            PostOpEntry(name, operands=(_operand(name, other), _operand(name, ["s8", *condition])))
+        ]
     if name == "sum":
         factor, zero_point, read_as = _padded(name, fields, "1", "0", "")
         parameters = (real(factor), integer(zero_point, -(2**31)))
-        return [PostOp(name, parameters, reads_as=data_type(read_as) if read_as else None)]
+        return [PostOpEntry(name, parameters, reads_as=data_type(read_as) if read_as else None)]
     if name == "dw" or name.startswith("dw_k"):
         raise Unsupported("a fused depthwise convolution")
     raise ValueError(f"{written!r} is not a post-op")
 
 
-def _operand(name: str, fields: list[str]) -> Operand:
+def _operand(name: str, fields: list[str]) -> OperandEntry:
     held_as, mask, tag, strides = _padded(name, fields, "", "common", "any", "")
     if not held_as:
         raise ValueError(f"{name} needs its operand's type, as in {name}:f32")
     if strides:
         raise Unsupported("strides of a post-op's operand")
-    return Operand(data_type(held_as), _mask(mask), layout(tag))
+    return OperandEntry(data_type(held_as), _mask(mask), layout(tag))
 
 
 def _quantisation(text: str, what: str, types: tuple[str, ...]) -> list[tuple[str, str | None]]:

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, cast
 
 from .._problems.descriptor import Descriptor, Kind
 from .._problems.types import BY_NAME
-from ._data import INTEGERS
-from ._options import Choice
-from ._values import PostOp
+from .options import Choice
+from .values import INTEGERS, PostOpEntry
 
 Shape = tuple[int, ...]
 
@@ -64,7 +63,7 @@ class Case:
     dst_layout: str | None = None
     scales: Mapping[str, float | None] = field(default_factory=dict)
     zero_points: Mapping[str, int | None] = field(default_factory=dict)
-    post_ops: tuple[PostOp, ...] = ()
+    post_ops: tuple[PostOpEntry, ...] = ()
     alpha: float = 1.0
     beta: float = 0.0
     batch_size: int = 1

@@ -10,10 +10,10 @@ import numpy as np
 
 import dnnlpy as dn
 
-from ._call import Call, build_call
-from ._case import Case
-from ._check import require_runnable
-from ._fill import Filler
+from .._benchdnn.case import Case
+from ..verify._call import FilledCall, build_call
+from ..verify._check import require_runnable
+from ..verify._fill import Filler
 
 # A wait costs as much as a small kernel, so calls are queued for about this long between waits.
 _ROUND_SECONDS = 0.005
@@ -49,7 +49,7 @@ def prepare(case: Case, device: Any = None) -> Workload:
     return Workload(partial(primitive, src, out=out), primitive)
 
 
-def _constructor(call: Call) -> Callable[..., Any]:
+def _constructor(call: FilledCall) -> Callable[..., Any]:
     if call.function.endswith("_pool"):
         kind = call.function.removesuffix("_pool")
         return lambda src, kernel, **keywords: dn.Pooling(src, kind, kernel, **keywords)

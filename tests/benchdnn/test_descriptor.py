@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dnnlpy._problems.descriptor import Axis, Descriptor
+from dnnlpy._problems.descriptor import Descriptor, DescriptorAxis
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_batch_and_name_can_be_left_out():
 
 
 sizes = st.integers(1, 3)
-axes = st.builds(Axis, sizes, sizes, sizes, sizes, st.integers(-2, 2), sizes)
+axes = st.builds(DescriptorAxis, sizes, sizes, sizes, sizes, st.integers(-2, 2), sizes)
 
 
 @settings(derandomize=True, deadline=None)

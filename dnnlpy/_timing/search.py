@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import dnnlpy as dn
 
+from .._benchdnn.case import Case
+from .._benchdnn.values import Unsupported
 from ..codegen._schedule import Schedule
 from ..tuning._choose import Request, choosing_by, forcing, key_of, model_of, tuned_or_modelled
 from ..tuning._table import Entry
-from ._case import Case
-from ._check import check
-from ._timing import prepare
-from ._values import Unsupported
+from ..verify._check import check
+from .workload import prepare
 
 _SAMPLE_SECONDS = 0.01
 _FIRST_ROUNDS = 5

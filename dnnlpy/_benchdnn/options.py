@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from . import _values as values
-from ._data import PoolConfig
-from ._values import Unsupported
+from . import values
+from .values import Unsupported
 
 
 class Choice(NamedTuple):
@@ -31,11 +30,6 @@ def _types(text: str, count: int) -> tuple[str, ...]:
 def _conv_config(text: str) -> tuple[str, ...]:
     joined = re.sub(r"_(wino|full|no_limits)$", "", text.lower())
     return _types(re.sub(r"(?<=[0-9])(?=b?f|[su])", ":", joined), 3)
-
-
-def _pool_config(text: str) -> tuple[str, ...]:
-    config = PoolConfig.parse(text)
-    return config.src_type, config.dst_type
 
 
 def _bias_type(text: str) -> str | None:
@@ -94,7 +88,7 @@ _CONV: _Table = {**_SPATIAL, **_PRODUCT, "alg": ("algorithm", _CONV_ALGORITHM), 
 _POOL: _Table = {
     **_SPATIAL,
     "dt": ("types", partial(_types, count=2)),
-    "cfg": ("types", _pool_config),
+    "cfg": ("types", values.pool_types),
     "tag": ("src_layout", values.layout),
     "alg": ("algorithm", _POOL_ALGORITHM),
     **_SHARED,

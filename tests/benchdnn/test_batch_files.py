@@ -1,8 +1,8 @@
 import pytest
 
-from dnnlpy.verify import _batch
-from dnnlpy.verify._batch import InputError, Suite
-from dnnlpy.verify._values import Operand, PostOp
+from dnnlpy._benchdnn import batch
+from dnnlpy._benchdnn.batch import InputError, Suite
+from dnnlpy._benchdnn.values import OperandEntry, PostOpEntry
 
 A, B = "ic1iw3oc1ow3kw1pw0", "ic2ih5oc2oh5kh3ph1"
 
@@ -83,10 +83,10 @@ def test_values():
     assert case.scales == {"src_scale": 0.5, "weight_scale": None}
     assert case.zero_points == {"dst_zero_point": -3}
     assert case.post_ops == (
-        PostOp("sum", (10, 2)),
-        PostOp("relu", (0.5,)),
-        PostOp("linear", (4, 0)),
-        PostOp("mul", operands=(Operand("s8", 3, "plain"),)),
+        PostOpEntry("sum", (10, 2)),
+        PostOpEntry("relu", (0.5,)),
+        PostOpEntry("linear", (4, 0)),
+        PostOpEntry("mul", operands=(OperandEntry("s8", 3, "plain"),)),
     )
     assert not case.unsupported
 
@@ -167,9 +167,9 @@ def test_a_file_that_includes_itself(tmp_path):
 
 
 def test_nesting_limit():
-    for level in range(_batch.MAX_NESTING):
+    for level in range(batch.MAX_NESTING):
         write(f"{level}", f"--batch={level + 1}")
-    write(f"{_batch.MAX_NESTING}", A)
+    write(f"{batch.MAX_NESTING}", A)
     assert lines("--conv --batch=1") == [A]
     with pytest.raises(InputError, match="levels of nested"):
         lines("--conv --batch=0")

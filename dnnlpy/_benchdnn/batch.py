@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._problems.descriptor import Descriptor
-from ._case import Case, MatrixSizes, parse_shape
-from ._options import DRIVERS, IGNORED, Choice, parse_option
+from .case import Case, MatrixSizes, parse_shape
+from .options import DRIVERS, IGNORED, Choice, parse_option
 
 MAX_NESTING = 32
 MAX_FILES = 10_000
@@ -25,7 +25,7 @@ class InputError(ValueError):
     """Malformed input. The message starts with the file and line, where there are any."""
 
 
-class _Product(NamedTuple):
+class _Combinations(NamedTuple):
     """One descriptor under the options in force. `kept` numbers the members that count."""
 
     driver: str
@@ -46,7 +46,7 @@ class Suite:
     """The problems of a command line, in order. Each is built only when it is asked for."""
 
     def __init__(self, words: Iterable[str]) -> None:
-        reader = _Reader()
+        reader = _WordReader()
         for word in words:
             reader.take(word, "")
         self._products = reader.products
@@ -93,11 +93,11 @@ def _continues(parts: list[str], part: str, spaced: bool) -> bool:
     return not (spaced and is_whole_option and part[0] not in ",+:")
 
 
-class _Reader:
+class _WordReader:
     """The options in force. They carry into and out of batch files."""
 
     def __init__(self) -> None:
-        self.products: list[_Product] = []
+        self.products: list[_Combinations] = []
         self._driver = ""
         self._options: dict[str, tuple[Choice, ...]] = {}
         self._pattern: re.Pattern[str] | None = None
@@ -180,7 +180,7 @@ class _Reader:
             words = [[c.word and f"{c.word} " for c in factor] for factor in options.values()]
             lines = map("".join, itertools.product(*words, map(str, shapes)))
             kept = list(itertools.compress(kept, map(self._pattern.search, lines)))
-        self.products.append(_Product(self._driver, tuple(options.values()), shapes, kept))
+        self.products.append(_Combinations(self._driver, tuple(options.values()), shapes, kept))
 
 
 def _limit(count: int, limit: int, what: str) -> None:

@@ -1,0 +1,1 @@
+"""The grammar of oneDNN's benchdnn: command lines and batch files, read into problems."""

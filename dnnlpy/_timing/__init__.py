@@ -1,0 +1,1 @@
+"""Timing of problems, and the search for a convolution's fastest schedule."""
