@@ -1,6 +1,6 @@
-"""Element types, and the rules that give the type of a sum and of a result."""
+"""The table of element types, and the rules that give the type of a sum and of a result."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,14 +18,45 @@ S64: DType = np.dtype(np.int64)
 S16: DType = np.dtype(np.int16)
 U16: DType = np.dtype(np.uint16)
 BOOL: DType = np.dtype(np.bool_)  # a byte that is 0 or 1
+U32: DType = np.dtype(np.uint32)
 
-BY_NAME = {"f32": F32, "f64": F64, "f16": F16, "bf16": BF16, "s8": S8, "u8": U8, "s32": S32}
+
+class ElementType(NamedTuple):
+    """A row of the table of types."""
+
+    dtype: DType
+    benchdnn: str | None  # its name in batch files and tuning keys
+    scalar: str  # the IR's scalar that holds it
+    opencl: str
+    sums: DType  # the type in which its products are summed
+    # If OpenCL C cannot convert it: the macro of `kernels/convert.cl` that does, through float.
+    conversions: str | None = None
+
+
+# Halves are kept as their bits, so that no kernel needs an extension to read them.
+ELEMENT_TYPES = (
+    ElementType(F32, "f32", "f32", "float", F32),
+    ElementType(F64, "f64", "f64", "double", F64),
+    ElementType(F16, "f16", "f16", "ushort", F32, "DN_HALVES"),
+    ElementType(BF16, "bf16", "bf16", "ushort", F32, "DN_HALVES"),
+    ElementType(S8, "s8", "s8", "char", S32),
+    ElementType(U8, "u8", "u8", "uchar", S32),
+    ElementType(S32, "s32", "s32", "int", F64),
+    ElementType(S64, None, "s64", "long", F64),
+    ElementType(S16, None, "s16", "short", F32),
+    ElementType(U16, None, "u16", "ushort", F32),
+    ElementType(BOOL, None, "u8", "uchar", F32),
+    ElementType(U32, None, "u32", "uint", F64),  # only inside kernels
+)
+_SUMS = {row.dtype: row.sums for row in ELEMENT_TYPES}
+
+BY_NAME = {row.benchdnn: row.dtype for row in ELEMENT_TYPES if row.benchdnn}
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
-FLOATS = (F32, F64, F16, BF16)
+FLOATS = tuple(row.dtype for row in ELEMENT_TYPES if "f" in row.scalar)
 BYTES = (S8, U8)
 RESULTS = tuple(BY_NAME.values())
 READABLE = (*RESULTS, S64)  # what a layer's operands may be
-STORED = (*READABLE, S16, U16, BOOL)  # what a kernel can load and store
+STORED = tuple(row.dtype for row in ELEMENT_TYPES if row.dtype != U32)  # what an array may hold
 
 
 def require(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:
@@ -49,10 +80,10 @@ def parse(dtype: Any, allowed: tuple[DType, ...] = RESULTS) -> DType:
 def sum_type(src: DType, weights: DType, names: tuple[str, str]) -> DType:
     """The type in which products of `src` and `weights` are summed."""
     require(names[0], src, FLOATS + BYTES)
-    if src in FLOATS:
-        return F64 if src == F64 else F32
+    if src not in BYTES:
+        return _SUMS[src]
     require(f"with an 8-bit {names[0]}, {names[1]}", weights, BYTES + FLOATS)
-    return S32 if weights in BYTES else F32
+    return _SUMS[src] if weights in BYTES else F32
 
 
 def default_result(src: DType, summed: DType, scaled: bool) -> DType:

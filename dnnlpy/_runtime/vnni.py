@@ -1,4 +1,4 @@
-"""Finds out whether the CPU device's compiler can multiply bytes four at a time.
+"""Finds out whether the CPU device's compiler has VNNI, which multiplies bytes four at a time.
 
 Kernels name that instruction outright, and a compiler that lacks it ends the process. No query of
 OpenCL tells, so this compiles plain OpenCL C and looks for the instruction's 16-bit sibling.
@@ -15,9 +15,9 @@ from . import programs
 from .discovery import Device
 
 _PROBE = """
-#ifdef DN_NAMES_VNNI
+#if defined(DN_X86) && __clang_major__ == 23
 __attribute__((reqd_work_group_size(1, 1, 1))) __attribute__((vec_type_hint(floatN)))
-kernel void probe(global intN *p) { p[0] += dn_pair_dotN(p[1], p[2]); }
+kernel void probe(global intN *p) { p[0] = dn_pair_dot(p[1], p[2], p[0]); }
 #else
 kernel void probe() {}
 #endif
@@ -31,7 +31,7 @@ _ENCODINGS = {
 
 
 def completed(target: Target, device: Device) -> Target:
-    """The target, with `dp4a` where this device has it for the CPU's kernels."""
+    """The target, with `dp4a` set if its kernels are the CPU's and this device has VNNI."""
     native = target.arch is device.arch is Arch.cpu and not device._takes_spirv
     return replace(target, dp4a=_has_vnni(device, target.vector_bytes)) if native else target
 

@@ -10,7 +10,7 @@ from ..ir._pipeline import optimise
 from ..ir._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
 from ..ir._walk import walk
 from ._plan import Values
-from ._spelling import Speller, type_name
+from ._spelling import Preamble, Speller, type_name
 from ._target import Target
 from ._types import OPENCL, STRUCT_CODES
 
@@ -19,14 +19,14 @@ _INDENT = "    "
 
 def program(kernels: Iterable[Kernel], target: Target) -> str:
     """One complete program with all these kernels, after the passes."""
-    helpers: dict[str, None] = {}
-    libraries = dict.fromkeys(["convert.cl", "memory.cl"])
+    preamble = Preamble(dict.fromkeys(["convert.cl", "memory.cl"]), {})
     bodies = []
     for kernel in dict.fromkeys(kernels):
-        libraries |= dict.fromkeys(kernel.libraries)
+        preamble.libraries.update(dict.fromkeys(kernel.libraries))
         optimised = optimise(kernel, target.registers, target.register_bytes)
-        bodies.append("\n".join(_kernel(optimised, Speller(helpers, target))))
-    return "\n\n".join([*map(library, libraries), "\n".join(helpers), *bodies]) + "\n"
+        bodies.append("\n".join(_kernel(optimised, Speller(preamble, target))))
+    libraries = map(library, preamble.libraries)
+    return "\n\n".join([*libraries, "\n".join(preamble.macros), *bodies]) + "\n"
 
 
 def packed_scalars(kernel: Kernel, values: Values) -> bytes:

@@ -5,18 +5,19 @@ A scalar boolean is an int that is 0 or 1. A vector of them is an int vector of 
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 from ..ir._bounds import bounds
 from ..ir._expr import TRUE, Address, Buffer, Call, Const, Expr, Load, Op, Var
 from ..ir._types import Scalar, Type
-from ._arch import Arch
+from ._dialects import Macro
+from ._instructions import library_for
 from ._target import Target
-from ._types import OPENCL
+from ._types import CONVERSIONS, OPENCL
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "and": "&", "or": "|"}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _SIGNED = {1: Scalar.S8, 2: Scalar.S16, 4: Scalar.S32, 8: Scalar.S64}
-_HALVES = (Scalar.F16, Scalar.BF16)
 
 
 def type_name(t: Type) -> str:
@@ -27,12 +28,20 @@ def _suffix(lanes: int) -> str:
     return str(lanes) if lanes > 1 else ""
 
 
-class Speller:
-    """Names things once, and collects the helper functions that the text calls."""
+class Preamble(NamedTuple):
+    """What a program must define before its kernels. Each field is an ordered set."""
 
-    def __init__(self, helpers: dict[str, None], target: Target) -> None:
-        self._target = target
-        self._helpers = helpers  # an ordered set of definitions
+    libraries: dict[str, None]  # files of `kernels/`
+    macros: dict[str, None]  # calls of their macros, which define functions
+
+
+class Speller:
+    """Names each thing once, and adds to the preamble all that its text calls."""
+
+    def __init__(self, preamble: Preamble, target: Target) -> None:
+        self._dialect = target.dialect
+        self._emulated = target.emulated
+        self._preamble = preamble
         self._names: dict[Var | Buffer, str] = {}
         self._uses: Counter[str] = Counter()
 
@@ -52,6 +61,8 @@ class Speller:
             case Address(buffer, index):
                 return self._pointer(buffer, index)
             case Call(name, args):
+                if library := library_for(name, self._emulated):
+                    self._preamble.libraries[library] = None
                 return f"{name}({', '.join(map(self.bare, args))})"
             case Load():
                 return self._load(expr)
@@ -66,7 +77,9 @@ class Speller:
         return text[1:-1] if plain else text
 
     def store(self, buffer: Buffer, index: Expr, stride: Expr, mask: Expr, value: Expr) -> str:
-        lanes, pointer, text = value.type.lanes, self._pointer(buffer, index), self.bare(value)
+        lanes = value.type.lanes
+        pointer = self._pointer(buffer, index)
+        text = self.bare(value)
         if lanes == 1:
             line = f"{self.name(buffer)}[{self.bare(index)}] = {text};"
         elif mask.type.lanes == 1 and _is_one(stride):
@@ -80,7 +93,9 @@ class Speller:
         return f"{self.name(buffer)} + {self(index)}"
 
     def _load(self, load: Load) -> str:
-        lanes, mask, pointer = load.type.lanes, load.mask, self._pointer(load.buffer, load.index)
+        lanes = load.type.lanes
+        mask = load.mask
+        pointer = self._pointer(load.buffer, load.index)
         if lanes == 1:
             text = f"{self.name(load.buffer)}[{self.bare(load.index)}]"
         elif mask.type.lanes == 1 and _is_one(load.stride):
@@ -92,32 +107,35 @@ class Speller:
             return text
         return _narrowed(f"({self(mask)} ? {text} : {_constant(Const(0, load.type))})", load.type)
 
-    def _whole(self, action: str, buffer: Buffer, lanes: int) -> str:
-        """`vloadn` or `vstoren`, or its like where it would be split into scalar accesses.
+    def _define(self, macro_call: str) -> None:
+        self._preamble.macros[macro_call] = None
 
-        GPUs move a vector at once only if they know it to be aligned, Intel's to 4 bytes. A GPU
-        kernel must keep its vectors in local memory aligned; a global address is tested.
-        """
-        scalar, words = OPENCL[buffer.scalar], buffer.scalar.size * lanes // 4
-        if self._target.arch is Arch.cpu or buffer.space == "private":
+    def _function(self, macro: Macro, **fields: object) -> str:
+        """Has the macro define its function for these fields, and gives that function's name."""
+        self._define(macro.call.format(**fields))
+        return macro.function.format(**fields)
+
+    def _whole(self, action: str, buffer: Buffer, lanes: int) -> str:
+        """The function that loads or stores a dense vector with no mask."""
+        dialect = self._dialect
+        words = buffer.scalar.size * lanes // 4
+        macro = {"local": dialect.local_vectors, "global": dialect.global_vectors}.get(buffer.space)
+        if action == "load" and buffer.space == "global" and 1 < words < lanes:
+            macro = dialect.narrow_loads or macro
+        if macro is None:
             return f"v{action}{lanes}"
-        if buffer.space == "local" or not self._target.sub_group:
-            self._helpers[f"DN_ALIGNED_{buffer.space.upper()}({scalar}, {lanes})"] = None
-            return f"dn_{action}_{buffer.space}_{scalar}{lanes}"
-        if action == "load" and 1 < words < lanes:
-            self._helpers[f"DN_BY_WORDS({scalar}, {lanes}, {words})"] = None
-            return f"dn_load_words_{scalar}{lanes}"
-        return f"v{action}{lanes}"
+        scalar = OPENCL[buffer.scalar]
+        return self._function(macro, action=action, scalar=scalar, lanes=lanes, words=words)
 
     def _lanewise(self, action: str, buffer: Buffer, lanes: int, dense: bool) -> str:
         """A function of `memory.cl`, for an access that is strided or masked lane by lane."""
         scalar = OPENCL[buffer.scalar]
-        if dense and self._target.arch is Arch.cpu and self._target.vector_bytes >= 64:
-            self._helpers[f"DN_MASKED({buffer.space}, {scalar}, {lanes})"] = None
-            return f"dn_{action}_masked_{buffer.space}_{scalar}{lanes}"
+        space = buffer.space
+        if dense and (macro := self._dialect.masked_vectors):
+            return self._function(macro, action=action, space=space, scalar=scalar, lanes=lanes)
         whole = ", ".join(self._whole(each, buffer, lanes) for each in ("load", "store"))
-        self._helpers[f"DN_LANEWISE({buffer.space}, {scalar}, {lanes}, {whole})"] = None
-        return f"dn_{action}_{'dense' if dense else 'lanes'}_{buffer.space}_{scalar}{lanes}"
+        self._define(f"DN_LANEWISE({space}, {scalar}, {lanes}, {whole})")
+        return f"dn_{action}_{'dense' if dense else 'lanes'}_{space}_{scalar}{lanes}"
 
     def _word(self, mask: Expr, lanes: int) -> str:
         """The mask's lanes as bits, in scalar arithmetic wherever its form allows."""
@@ -137,11 +155,12 @@ class Speller:
                 return f"dn_low_bits({self.bare(end - base)}, {lanes})"
             case Op("lt", (Op("ramp", (base, Const(1))), Const(limit))):
                 return f"dn_low_bits({self.bare(limit - base)}, {lanes})"
-        self._helpers[f"DN_MASK_WORDS({lanes})"] = None
+        self._define(f"DN_MASK_WORDS({lanes})")
         return f"dn_bits{lanes}({self.bare(mask)})"
 
     def _op(self, node: Op) -> str:
-        result, source = node.type, node.args[0].type
+        result = node.type
+        source = node.args[0].type
         if node.op == "bits":
             word = (
                 self._word(node.args[0], source.lanes) if source.lanes > 1 else self(node.args[0])
@@ -183,40 +202,45 @@ class Speller:
             case "lanes" if result.lanes == 1:
                 return f"({args[0]} & 1)"
             case "lanes":
-                self._helpers[f"DN_MASK_WORDS({result.lanes})"] = None
+                self._define(f"DN_MASK_WORDS({result.lanes})")
                 return f"dn_lanes{result.lanes}({args[0]})"
         raise ValueError(f"unknown operation {node.op}")
 
     def _cast(self, value: Expr, result: Type) -> str:
-        text, source, suffix = self.bare(value), value.type.scalar, _suffix(result.lanes)
-        if source in _HALVES or result.scalar in _HALVES:
-            self._helpers[f"DN_HALVES({suffix})"] = None
-        if source in _HALVES:
-            text, source = f"dn_from_{source.value}_{suffix}({text})", Scalar.F32
-        if result.scalar in _HALVES:
-            if source in (Scalar.F64, Scalar.S32, Scalar.S64):
-                self._helpers[f"DN_ROUND_TO_ODD({OPENCL[source]}, {suffix})"] = None
-                text = f"dn_odd_{OPENCL[source]}{suffix}({text})"
-            elif source is not Scalar.F32:
-                text = f"convert_float{suffix}({text})"
-            return f"dn_to_{result.scalar.value}_{suffix}({text})"
+        text = self.bare(value)
+        source = value.type.scalar
+        suffix = _suffix(result.lanes)
+        if macro_call := CONVERSIONS.get(source):  # OpenCL C lacks the type, so go through float
+            self._define(f"{macro_call}({suffix})")
+            text = f"dn_from_{source.value}_{suffix}({text})"
+            source = Scalar.F32
+        if macro_call := CONVERSIONS.get(result.scalar):
+            self._define(f"{macro_call}({suffix})")
+            return f"dn_to_{result.scalar.value}_{suffix}({self._to_float(text, source, suffix)})"
         if source is result.scalar:
             return text
         if source is Scalar.BOOL:
             text = f"({text}) & 1"
-        mode = ""
-        if result.scalar.is_integer:
-            low, high = result.scalar.limits
-            if source is Scalar.F32 and result.scalar.size == 1 and self._target.arch is Arch.cpu:
-                self._helpers[f"DN_TO_BYTE({OPENCL[result.scalar]}, {suffix}, {low}, {high})"] = (
-                    None
-                )
-                return f"dn_to_{type_name(result)}({text})"
-            if source.is_float:
-                mode, text = "_sat", f"rint({text})"  # `_rte` would be a library call on the CPU
-            elif bounds(value)[0] < low or bounds(value)[1] > high:
-                mode = "_sat"
-        return f"convert_{type_name(result)}{mode}({text})"
+        convert = f"convert_{type_name(result)}"
+        if not result.scalar.is_integer:
+            return f"{convert}({text})"
+        low, high = result.scalar.limits
+        macro = self._dialect.float_to_byte
+        if macro and source is Scalar.F32 and result.scalar.size == 1:
+            scalar = OPENCL[result.scalar]
+            function = self._function(macro, scalar=scalar, lanes=suffix, low=low, high=high)
+            return f"{function}({text})"
+        if source.is_float:
+            return f"{convert}_sat(rint({text}))"  # `_rte` would be a library call on the CPU
+        fits = low <= bounds(value)[0] and bounds(value)[1] <= high
+        return f"{convert}{'' if fits else '_sat'}({text})"
+
+    def _to_float(self, text: str, source: Scalar, suffix: str) -> str:
+        """A float that rounds to a narrower one just as the value itself would."""
+        if source in (Scalar.F64, Scalar.S32, Scalar.S64):
+            self._define(f"DN_ROUND_TO_ODD({OPENCL[source]}, {suffix})")
+            return f"dn_odd_{OPENCL[source]}{suffix}({text})"
+        return text if source is Scalar.F32 else f"convert_float{suffix}({text})"
 
 
 def _is_one(expr: Expr) -> bool:
@@ -240,8 +264,9 @@ def _resized(mask: str, have: int, want: int, lanes: int) -> str:
 
 
 def _constant(const: Const) -> str:
-    value, (scalar, lanes) = const.value, const.type
-    if scalar in _HALVES:
+    value = const.value
+    scalar, lanes = const.type
+    if scalar in CONVERSIONS:
         if value:
             raise ValueError("the only constant of a storage type is 0")
         text = "0"

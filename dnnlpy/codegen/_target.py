@@ -1,12 +1,12 @@
 """What the generators know of a device, and the bridge from what the device says of itself."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, assert_never
+from typing import assert_never
 
-from .._problems.types import BF16, BYTES, F16, DType
+from .._problems.types import S8, U8, DType
+from . import _dialects, _instructions
 from ._arch import IDS_WITHOUT_DPAS, IP_RELEASES_WITHOUT_DPAS, Arch, arch_of_ip, ip_release
-
-Instruction = Literal["mad", "dp4a", "dpas"]
+from ._types import SCALARS
 
 DPAS_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 
@@ -40,12 +40,14 @@ class Target:
     cache_bytes: int = 512 * 1024  # of one core's second level, on a CPU
     fp64: bool = True
     sub_group: int = 0  # the size of the sub-group tiles, or 0 where there are none
-    dp4a: bool = False
+    dp4a: bool = False  # it multiplies bytes four at a time, which on a CPU is VNNI
     dpas: bool = False
     emulates_dpas: bool = False  # the device in use lacks it, and runs OpenCL C in its place
     max_work_group: int = 256
     local_memory: int = 32 * 1024
     max_allocation: int = 2**32
+    more_features: tuple[str, ...] = ()  # of the instruction table, beside dp4a and dpas
+    more_emulated: tuple[str, ...] = ()  # features that are emulated, beside dpas
 
     @classmethod
     def from_arch(cls, arch: Arch) -> "Target":
@@ -70,11 +72,34 @@ class Target:
             case _:
                 assert_never(arch)
 
-    def instruction(self, src: DType, weights: DType) -> Instruction:
-        """What multiplies a source of one type by weights of another."""
-        if src in BYTES and weights in BYTES:
-            return "dpas" if self.dpas else "dp4a" if self.dp4a else "mad"
-        return "dpas" if self.dpas and src == weights and src in (F16, BF16) else "mad"
+    @property
+    def features(self) -> tuple[str, ...]:
+        """Its kernels may use the instructions that need one of these."""
+        return ("dp4a",) * self.dp4a + ("dpas",) * self.dpas + self.more_features
+
+    @property
+    def emulated(self) -> tuple[str, ...]:
+        """The features for which portable OpenCL C stands in."""
+        return ("dpas",) * self.emulates_dpas + self.more_emulated
+
+    def special_instruction(self, src: DType, weights: DType) -> _instructions.Instruction | None:
+        """Its best instruction that takes these operands as they are stored, if it has one."""
+        processor: _instructions.Processor = "cpu" if self.arch is Arch.cpu else "gpu"
+        return _instructions.special(processor, self.features, SCALARS[src], SCALARS[weights])
+
+    def instruction(self, src: DType, weights: DType) -> str:
+        """What tuning keys call the instruction for these types: "mad", "dp4a" or "dpas"."""
+        if self.arch is Arch.cpu and weights == U8:  # keys count all bytes on a VNNI CPU as one
+            weights = S8
+        special = self.special_instruction(src, weights)
+        return special.key if special else "mad"
+
+    @property
+    def dialect(self) -> _dialects.Dialect:
+        """The spellings that its compiler makes the best code of."""
+        if self.arch is Arch.cpu:
+            return _dialects.AVX512 if self.vector_bytes >= 64 else _dialects.AVX2
+        return _dialects.INTEL_GPU if self.sub_group else _dialects.PORTABLE_GPU
 
     @property
     def hardware(self) -> str:

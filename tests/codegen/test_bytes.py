@@ -68,7 +68,7 @@ def test_a_cpu_with_vnni_uses_it(monkeypatch, vector_bytes):
     op = dn.Convolution(x, w, device="cpu")
     assert (op(x) == 128 * 128 * 64).all()
     has_vnni = "vnni" in programs.cpu_features()
-    assert (" dp4a " in str(op.key)) == ("= dn_quad_dot" in op.source) == has_vnni
+    assert (" dp4a " in str(op.key)) == ("= dn_vnni_dot" in op.source) == has_vnni
 
 
 def test_a_compiler_held_to_avx2_is_not_asked_for_vnni(python):

@@ -17,7 +17,7 @@ from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from . import jobs
-from .microkernel import Tile, add_product
+from .microkernel import Tile
 from .pack import PACKED, pack
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
@@ -132,7 +132,7 @@ class _Row:
 
     def add(self, sums: Sequence[ir.Var], values: list[ir.Expr], weights: list[ir.Expr]) -> None:
         for total, value, weight in zip(sums, values, weights, strict=True):
-            self.k.assign(total, add_product(total, value, weight))
+            self.k.assign(total, self.tile.instruction(value, weight, total))
 
     def store(self, j: ir.Expr, sums: Sequence[ir.Expr]) -> None:
         row, fusion = self.box[-1], self.variant.fusion

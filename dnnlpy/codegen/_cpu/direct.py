@@ -56,9 +56,12 @@ def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    tile = tile_of(problem, target, schedule).for_bytes(tensors, target)
+    tile = tile_of(problem, target, schedule).for_operands(tensors, target)
     lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
-    src, channels = Source.of_rows(tensors, 1, tile.quads), problem.groups * problem.in_channels
+    src, channels = (
+        Source.of_rows(tensors, 1, tile.instruction),
+        problem.groups * problem.in_channels,
+    )
     merged = problem.groups == 1 and not problem.transposed
     pointwise = all(a.kernel == 1 and a.before <= 0 and a.after <= 0 for a in problem.axes)
     whole_words = problem.in_channels % tile.depth == 0
@@ -156,9 +159,9 @@ class _Writer:
             for name in variant.fusion.varying
             if not self.along_rows
         }
-        self.zero = variant.src.staged_zero(k) if self.tile.quads else None
+        self.zero = variant.src.staged_zero(k) if self.tile.instruction.needs_compensation else None
         if self.zero is not None:
-            self.excess = k.allocate("excess", self.tile.scalar, self.tile.width)
+            self.compensation = k.allocate("compensation", self.tile.scalar, self.tile.width)
         if variant.listed:
             self.columns = k.allocate("columns", ir.Scalar.S64, _MAX_LISTED)
         self.words, self.pixels = k.argument("words"), k.mutable("pixels", 0)
@@ -216,11 +219,11 @@ class _Writer:
         prefetch = Prefetch(k.mutable("ahead", following * size), k.argument("rate"))
         pixels = k.let("pixels", self.pixels)
         if self.zero is not None:
-            excess = micro.new_sums(k, tile, 1)
+            compensation = micro.new_sums(k, tile, 1)
             with self.segments() as (_, word):
                 at = panel * size + word * tile.width
-                micro.add_excess(k, tile, excess, self.zero, self.b, at, self.words)
-            micro.store_sums(k, tile, excess, self.excess, 0)
+                micro.add_compensation(k, tile, compensation, self.zero, self.b, at, self.words)
+            micro.store_sums(k, tile, compensation, self.compensation, 0)
         column = k.let("column", own * tile.width)
         with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
@@ -285,7 +288,7 @@ class _Writer:
         k, tile = self.k, self.tile
         sums = micro.new_sums(k, tile, len(rows))
         if self.zero is not None:
-            micro.take_off(k, tile, sums, self.excess, 0)
+            micro.compensate(k, tile, sums, self.compensation, 0)
         add = functools.partial(micro.multiply_add, k, tile, sums, self.a)
         if self.variant.listed:  # were it unrolled, the compiler would load too early, and spill
             column = functools.partial(ir.load, self.columns)

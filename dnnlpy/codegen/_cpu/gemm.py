@@ -44,7 +44,7 @@ class _Variant(NamedTuple):
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    tile = Tile.fitting(problem.n, problem.sum_type, target).for_bytes(tensors, target)
+    tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
     rank = len(tensors["src"].shape)
     words, terms = ceil_div(problem.k, tile.depth), 1 if problem.terms is None else problem.terms
     depth = jobs.even_part(words, _DEPTH, multiple=16)
@@ -55,7 +55,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words, "depth": depth}
     values |= {"blocks": max(blocks, 1), "steps": terms * blocks, "rows": rows, "panels": panels}
     sizes = {"carried": (rows + tile.rows) * panels * tile.width if terms * blocks > 1 else 0}
-    sizes["excess"] = panels * tile.width * tile.quads
+    sizes["compensation"] = panels * tile.width * tile.instruction.needs_compensation
     packing = None
     if schedule == REUSED:
         matrices, strides = _distinct(tensors["weights"])
@@ -65,7 +65,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     else:
         sizes["block"] = panels * (depth + 1) * tile.width
     values |= {f"{name}_size": size for name, size in sizes.items()}
-    a = Source.of_rows(tensors, rank - 1, tile.quads)
+    a = Source.of_rows(tensors, rank - 1, tile.instruction)
     row_bytes = tensors["src"].strides[-2] * tile.staged.size
     crowded = row_bytes != 0 and row_bytes % _CACHE_WAY == 0
     b = None if packing else Source.of("weights", tensors, rank - 1)
@@ -147,7 +147,7 @@ class _Writer:
         self.b = k.buffer("block" if variant.b else PACKED, self.tile.scalar)
         self.carried = k.buffer("carried", self.tile.scalar)
         self.sums = k.allocate("sums", self.tile.scalar, self.tile.rows * self.tile.width)
-        self.zero = variant.a.staged_zero(k) if self.tile.quads else None
+        self.zero = variant.a.staged_zero(k) if self.tile.instruction.needs_compensation else None
 
     def write(self) -> None:
         k, tile, counts = self.k, self.tile, self.k.arguments("count", self.variant.batch_rank + 2)
@@ -190,11 +190,11 @@ class _Writer:
             start = matrix + self.left * k.argument("words") + step.first * tile.width
         if self.zero is not None:
             with k.loop("panel", self.panels) as panel:
-                excess = micro.new_sums(k, tile, 1)
-                micro.add_excess(
-                    k, tile, excess, self.zero, self.b, start + panel * pitch, step.words
+                compensation = micro.new_sums(k, tile, 1)
+                micro.add_compensation(
+                    k, tile, compensation, self.zero, self.b, start + panel * pitch, step.words
                 )
-                micro.store_sums(k, tile, excess, *self.excess(panel))
+                micro.store_sums(k, tile, compensation, *self.compensation(panel))
         share, fetched = (
             k.let("share", following.words * tile.rows // self.rows + 1),
             k.mutable("fetched", 0),
@@ -214,7 +214,7 @@ class _Writer:
                     with k.when(number > 0):
                         micro.load_sums(k, tile, sums, self.carried, at)
                     if self.zero is not None:
-                        micro.take_off(k, tile, sums, *self.excess(panel))
+                        micro.compensate(k, tile, sums, *self.compensation(panel))
                     starts = [
                         ir.index(r * self.pitch)
                         if self.variant.staged
@@ -234,9 +234,9 @@ class _Writer:
                 with k.when(last):
                     self.finish(first, height, self.left + panel * tile.width)
 
-    def excess(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
-        at = self.worker * self.k.argument("excess_size") + panel * self.tile.width
-        return self.k.buffer("excess", self.tile.scalar), at
+    def compensation(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        at = self.worker * self.k.argument("compensation_size") + panel * self.tile.width
+        return self.k.buffer("compensation", self.tile.scalar), at
 
     def row(self, step: _Step, row: ir.Expr) -> ir.Expr:
         """Where a row of the block starts in A. Past the last, it is the last again."""

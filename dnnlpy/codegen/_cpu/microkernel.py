@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..._problems.types import S8, DType
+from ..._problems.types import DType
 from ...ir import _dsl as ir
+from .._instructions import Instruction, general
 from .._plan import Tensors, ceil_div
 from .._target import Target
 from .._types import SCALARS
@@ -20,21 +21,21 @@ Sums = list[list[ir.Var]]
 
 
 class Tile(NamedTuple):
-    """`rows` by `vectors` registers of sums.
+    """`rows` by `vectors` registers of sums, and the instruction that adds to them.
 
-    Integers are staged as 16 bits, and multiplied two at a time: a word of the panel holds a pair.
-    With `quads` they stay bytes, unsigned in A and signed in B, and a word holds four.
+    A word of a panel has the type of a sum, and holds the `depth` weights of one step.
     """
 
     rows: int
     vectors: int
     lanes: int
-    scalar: ir.Scalar
-    quads: bool = False
+    instruction: Instruction
 
     @classmethod
     def of(cls, rows: int, vectors: int, summed: DType, target: Target) -> "Tile":
-        return cls(rows, vectors, target.vector_bytes // summed.itemsize, SCALARS[summed])
+        """With the instruction that takes any operands, once they are converted."""
+        lanes = target.vector_bytes // summed.itemsize
+        return cls(rows, vectors, lanes, general("cpu", SCALARS[summed]))
 
     @classmethod
     def fitting(cls, columns: int, summed: DType, target: Target) -> "Tile":
@@ -46,48 +47,55 @@ class Tile(NamedTuple):
             tiles, key=lambda t: t.panels(columns) * t.width * (1.3 if t.vectors == 1 else 1)
         )
 
-    def for_bytes(self, tensors: Tensors, target: Target) -> "Tile":
-        """With `quads`, if the target has them and these operands can stay bytes."""
-        fits = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
-        signed = tensors["weights"].dtype == S8 and "weight_zero_point" not in tensors
-        return self._replace(quads=target.dp4a and not self.scalar.is_float and signed and fits)
+    def for_operands(self, tensors: Tensors, target: Target) -> "Tile":
+        """With a faster instruction, if one takes "src" and "weights" as they are stored."""
+        special = target.special_instruction(tensors["src"].dtype, tensors["weights"].dtype)
+        # Compensation can only make up for a zero point that is one value of the source's type.
+        compensable = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
+        if special and compensable and "weight_zero_point" not in tensors:
+            return self._replace(instruction=special)
+        return self
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
     @property
-    def depth(self) -> int:
-        """How many products one word stands for."""
-        return 1 if self.scalar.is_float else 4 if self.quads else 2
-
-    @property
-    def unroll(self) -> int:
-        """The compiler would regroup several steps of pairs, and run out of registers."""
-        return 1 if self.depth == 2 else 4
+    def scalar(self) -> ir.Scalar:
+        """The type of the sums."""
+        return self.instruction.sums
 
     @property
     def staged(self) -> ir.Scalar:
-        return {1: self.scalar, 2: ir.Scalar.S16, 4: ir.Scalar.U8}[self.depth]
+        """The type in which it reads A."""
+        return self.instruction.src
+
+    @property
+    def depth(self) -> int:
+        return self.instruction.depth
+
+    @property
+    def unroll(self) -> int:
+        return self.instruction.unroll
 
     @property
     def type(self) -> ir.Type:
         return ir.Type(self.scalar, self.lanes)
 
     def leaves_a_register(self, target: Target) -> bool:
-        """Beside the sums, a step of B and an element of A."""
+        """Whether one is left after the sums, one step of B and one element of A."""
         return (self.rows + 1) * self.vectors + 1 < (32 if target.vector_bytes >= 64 else 16)
 
     def panels(self, columns: int) -> int:
         return ceil_div(columns, self.width)
 
     def prefetch_rate(self, tiles: int) -> int:
-        """Words to prefetch in each unrolled turn, so that `tiles` tiles cover the next panel."""
+        """Words to prefetch in each iteration, so that `tiles` tiles cover the next panel."""
         return ceil_div(self.unroll * self.width, tiles)
 
 
 class Prefetch(NamedTuple):
-    """A cursor that runs through the panels ahead of their use, `rate` words a turn."""
+    """A cursor that runs through the panels ahead of their use, by `rate` words an iteration."""
 
     cursor: ir.Var
     rate: ir.Expr
@@ -154,23 +162,26 @@ def multiply_add(
     unrolled: bool = True,
     prefetch: Prefetch | None = None,
     column: Callable[[ir.Expr], ir.Expr] | None = None,
+    pitch: ir.Expr | None = None,
 ) -> None:
     """Adds `words` steps of the panel. Unless `ragged`, they are a multiple of the tile's unroll.
 
-    A row's elements follow one another, or lie where `column` says for each step.
+    A row's elements follow one another, or lie where `column` says for each step. The panel's steps
+    lie `pitch` words apart, which by default is the tile's width.
     """
+    apart = tile.width if pitch is None else pitch
 
     def step(i: ir.Expr) -> None:
         at = k.let("column", column(i)) if column else i * tile.depth
         columns = [
-            k.let("b", ir.load(b, panel + i * tile.width + v * tile.lanes, tile.lanes))
+            k.let("b", ir.load(b, panel + i * apart + v * tile.lanes, tile.lanes))
             for v in range(tile.vectors)
         ]
         for row, totals in zip(rows, sums, strict=True):
             word = ir.bitcast(ir.load(a, row + at, tile.depth), ir.Type(tile.scalar))
             spread = k.let("a", ir.broadcast(word, tile.lanes))
             for total, vector in zip(totals, columns, strict=True):
-                k.assign(total, add_product(total, spread, vector, tile.quads))
+                k.assign(total, tile.instruction(spread, vector, total))
 
     if not unrolled:
         with k.loop("k", words) as i:
@@ -188,29 +199,29 @@ def multiply_add(
             step(i)
 
 
-def take_off(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
-    """Subtracts one stored row from every row."""
+def compensate(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
+    """Subtracts the stored row of compensation from every row of sums."""
     for place, total in _places(tile, sums):
         k.assign(total, total - ir.load(buffer, at + place % tile.width, tile.lanes))
 
 
-def add_excess(
-    k: ir.Builder, tile: Tile, sums: Sums, zero: ir.Expr, b: ir.Buffer, at: ir.Expr, words: ir.Expr
+def add_compensation(
+    k: ir.Builder,
+    tile: Tile,
+    sums: Sums,
+    zero: ir.Expr,
+    b: ir.Buffer,
+    at: ir.Expr,
+    words: ir.Expr,
+    pitch: ir.Expr | None = None,
 ) -> None:
     """Adds what `words` steps give for a row of A that is all `zero`, the byte for a real 0.
 
-    Every sum of quads over those steps is too large by that.
+    An instruction that takes the bytes as they are stored makes every sum too large by that.
     """
-    row = k.let("zeros", ir.bitcast(ir.broadcast(zero, 4), ir.Type(tile.scalar)))
+    apart = tile.width if pitch is None else pitch
+    row = k.let("zeros", ir.bitcast(ir.broadcast(zero, tile.depth), ir.Type(tile.scalar)))
     with k.loop("k", words) as i:
         for place, total in _places(tile, sums):
-            column = ir.load(b, at + i * tile.width + place, tile.lanes)
-            k.assign(total, add_product(total, ir.broadcast(row, tile.lanes), column, quads=True))
-
-
-def add_product(total: ir.Expr, a: ir.Expr, b: ir.Expr, quads: bool = False) -> ir.Expr:
-    if total.type.scalar.is_float:
-        return ir.fma(a, b, total)
-    if quads:
-        return ir.call(f"dn_quad_dot{total.type.lanes}", total, a, b)
-    return total + ir.call(f"dn_pair_dot{total.type.lanes}", a, b)
+            column = ir.load(b, at + i * apart + place, tile.lanes)
+            k.assign(total, tile.instruction(row, column, total))

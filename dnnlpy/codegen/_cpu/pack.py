@@ -35,10 +35,21 @@ class Packing(NamedTuple):
 
 
 def word(tile: Tile, element: Callable[[int], ir.Expr]) -> ir.Expr:
-    """A vector of words, from the elements that go into each."""
-    size, last = 2 ** (32 // tile.depth), tile.depth - 1
-    low = [(element(i) & (size - 1)) * size**i for i in range(last)]
-    return functools.reduce(operator.or_, low, element(last) * size**last) if low else element(0)
+    """A vector of words. `element(i)` gives the i-th weight of each, in the type of the sums."""
+    if tile.depth == 1:
+        return element(0)
+    weights = tile.instruction.weights
+
+    def bits(i: int) -> ir.Expr:
+        if weights.is_integer:
+            return element(i)
+        halves = ir.bitcast(ir.cast(element(i), weights), ir.Type(ir.Scalar.S16, tile.lanes))
+        return ir.cast(halves, ir.Scalar.S32)
+
+    radix = 256**weights.size
+    last = tile.depth - 1
+    low = [(bits(i) & (radix - 1)) * radix**i for i in range(last)]
+    return ir.bitcast(functools.reduce(operator.or_, low, bits(last) * radix**last), tile.type)
 
 
 def as_3d(weights: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._plan import numbered
 from .source import Source, lanes_below, lanes_within
-from .transpose import turn
+from .transpose import transpose
 from .walk import Walk, real_span
 
 SLACK = 32  # elements: a pixel's last vector is stored whole
@@ -179,7 +179,7 @@ class Stager(NamedTuple):
                     k.store(square, i * lanes, line)
                 with k.loop("i", lanes, start=planes) as i:
                     k.store(square, i * lanes, ir.Const(0, ir.Type(buffer.scalar, lanes)))
-                turn(k, lanes, (square, 0, lanes), (square, 0, lanes))
+                transpose(k, lanes, (square, 0, lanes), (square, 0, lanes))
                 mask = lanes_below(c, lanes, self.channels, self.ragged)
                 with k.loop("i", ir.minimum(lanes, count - j)) as i:
                     stored, held = (

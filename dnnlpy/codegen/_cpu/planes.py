@@ -12,7 +12,7 @@ from .._epilogue import Fusion
 from .._plan import Tensors
 from .microkernel import Tile
 from .source import Source, lanes_below
-from .transpose import turn
+from .transpose import transpose
 
 _STRETCH = 128  # results of a row that are turned over at a time
 
@@ -44,7 +44,7 @@ def store_row(
         count = k.let("count", ir.minimum(_STRETCH, length - j))
         with k.loop("x", count, step=lanes) as x:
             at = k.let("at", start + (j + x) * tile.width + lane)
-            turn(k, lanes, (sums, at, tile.width), (turned, x, _STRETCH))
+            transpose(k, lanes, (sums, at, tile.width), (turned, x, _STRETCH))
         with (
             k.loop("c", ir.minimum(lanes, columns - lane)) as c,
             k.loop("x", count, step=lanes) as x,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...ir import _dsl as ir
 from .._epilogue import Access
+from .._instructions import Instruction
 from .._plan import Tensors, strides_of
 
 _ZERO_POINTS = {"src": "src_zero_point", "weights": "weight_zero_point"}
@@ -14,8 +15,8 @@ class Source(NamedTuple):
 
     access: Access
     lane_axis: int
-    zero_point: str | None
-    zero_byte: str | None = None
+    zero_point: str | None  # the array of zero points to subtract from it
+    zero_byte: str | None = None  # the array that holds the byte to pad it with
 
     @classmethod
     def of(cls, name: str, tensors: Tensors, lane_axis: int) -> "Source":
@@ -24,10 +25,10 @@ class Source(NamedTuple):
         return cls(access, lane_axis, zero_point if zero_point in tensors else None)
 
     @classmethod
-    def of_rows(cls, tensors: Tensors, lane_axis: int, quads: bool) -> "Source":
-        """The source as A. For `quads` it keeps its zero point, and its padding is that byte."""
+    def of_rows(cls, tensors: Tensors, lane_axis: int, instruction: Instruction) -> "Source":
+        """The source as A. Under compensation it keeps its zero point, and is padded with it."""
         source = cls.of("src", tensors, lane_axis)
-        if not (quads and source.zero_point):
+        if not (instruction.needs_compensation and source.zero_point):
             return source
         return source._replace(zero_point=None, zero_byte=zero_byte(tensors))
 
@@ -88,18 +89,16 @@ class Source(NamedTuple):
         lanes_mask: ir.Expr,
         inside: ir.Expr,
     ) -> ir.Expr:
-        """As `read`, of elements that are loaded already, and are 0 unless `inside`."""
-        if wanted.scalar is ir.Scalar.U8:  # for quads, whose sums lose `staged_zero` later
+        """As `read`, for elements that are already loaded. They must be 0 unless `inside`."""
+        if wanted.scalar is ir.Scalar.U8:  # the compensation takes `staged_zero` off the sums
             return _unsigned(
                 ir.select(inside, stored, self._stored_zero(k)) if self.zero_byte else stored
             )
         value = ir.cast(stored, wanted.scalar)
         if self.zero_point is None:
             return value
-        points, (step,) = (
-            k.buffer(self.zero_point, ir.Scalar.S32),
-            strides_of(k, self.zero_point, 1),
-        )
+        points = k.buffer(self.zero_point, ir.Scalar.S32)
+        (step,) = strides_of(k, self.zero_point, 1)
         zero = k.mutable("zero", ir.Const(0, ir.Type(ir.Scalar.S32, wanted.lanes)))
         with k.when(inside & ir.equal(step, 0)):
             k.assign(zero, ir.load(points, 0))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...ir import _dsl as ir
 from .._epilogue import Access
+from .._instructions import general
 from .._plan import ceil_div, round_up
 from .index import Divisor, unravel
 from .tiling import RUN, Arithmetic, Tiling
@@ -47,7 +48,8 @@ class Layout(NamedTuple):
         cls, arithmetic: Arithmetic, tiling: Tiling, inner: int, n: int, folded: bool = False
     ) -> "Layout":
         # A byte that is known to be 0 would hide dp4a's pattern from the compiler.
-        short = folded and inner <= RUN and arithmetic.instruction != "dp4a"
+        by_pattern = arithmetic.instruction.depth > 1 and not arithmetic.instruction.is_collective
+        short = folded and inner <= RUN and not by_pattern
         layout = cls(arithmetic, tiling, folded, False, False, inner * short)
         ragged = inner != layout.padded(inner)
         return layout._replace(ragged_inner=ragged, ragged_columns=n % layout.store_lanes != 0)
@@ -161,6 +163,5 @@ class Source(NamedTuple):
 
 
 def multiply_add(a: ir.Expr, b: ir.Expr, sums: ir.Expr) -> ir.Expr:
-    if sums.type.scalar.is_float:
-        return ir.fma(a, b, sums)
-    return ir.call("mad24", *(ir.broadcast(x, sums.type.lanes) for x in (a, b, sums)))
+    """For operands that have the type of the sums."""
+    return general("gpu", sums.type.scalar)(a, b, sums)

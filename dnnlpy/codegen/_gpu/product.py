@@ -30,24 +30,22 @@ def multiply(
 ) -> Launch:
     """So many products, each with the rows `m` of `values`, which also has the layout's."""
     bands = ceil_div(int(values["m"]), layout.tiling.rows)
-    kernel = _kernel(name, product, layout, index, target.emulates_dpas)
+    kernel = _kernel(name, product, layout, index)
     return launch(kernel, {**values, "bands": bands}, matrices * bands * int(values["blocks"]))
 
 
 def path(name: str, layout: Layout, target: Target) -> str:
     arithmetic, tiling = layout.arithmetic, layout.tiling
     tile = f"subgroup{arithmetic.sub_group}" if arithmetic.sub_group else "local"
-    emulated = "-emulated" * (arithmetic.instruction == "dpas" and target.emulates_dpas)
+    emulated = "-emulated" * (arithmetic.instruction.feature in target.emulated)
     return (
-        f"{target.hardware}:{name}:{tile}:{arithmetic.instruction}{emulated}:"
+        f"{target.hardware}:{name}:{tile}:{arithmetic.instruction.name}{emulated}:"
         f"{tiling.rows}x{tiling.columns}"
     )
 
 
 @kernel_writer
-def _kernel(
-    name: str, product: Product, layout: Layout, index: ir.Scalar, emulated: bool
-) -> ir.Kernel:
+def _kernel(name: str, product: Product, layout: Layout, index: ir.Scalar) -> ir.Kernel:
     k, arithmetic, tiling = ir.Builder(name, index), layout.arithmetic, layout.tiling
     # Neighbouring work-groups share their rows, which so stay in the cache.
     extents = [Divisor.argument(k, "bands"), Divisor.argument(k, "blocks")]
@@ -59,8 +57,6 @@ def _kernel(
     libraries = [LIBRARY]
     if arithmetic.sub_group:
         libraries.append("gpu_subgroup.cl")
-    if arithmetic.instruction == "dpas":
-        libraries.append("gpu_dpas_emulation.cl" if emulated else "gpu_dpas.cl")
     sums = tiling.item_rows * tiling.item_columns * arithmetic.sums.size // 4
     return k.finish(
         work_group=(tiling.items, 1, 1),

@@ -7,7 +7,7 @@ word by word, with each weight broadcast from the work-item that holds it.
 
 from ...ir import _dsl as ir
 from . import compensation
-from .operands import Walk, multiply_add
+from .operands import Walk
 from .tiling import FRAGMENT_BYTES, FRAGMENT_COLUMNS, RUN, Arithmetic
 
 _WORDS = FRAGMENT_BYTES // 4
@@ -31,7 +31,7 @@ def sub_group_tile(walk: Walk, item: ir.Expr) -> None:
         for loader in loaders:
             parts = (k.let("run", walk.load(loader, *run, lanes)) for run in runs)
             left.append(k.let("a", ir.vector(*(_as_words(part) for part in parts))))
-        multiply = _dpas if arithmetic.instruction == "dpas" else _word_by_word
+        multiply = _whole_fragment if arithmetic.instruction.is_collective else _word_by_word
         for i, column in enumerate(columns):
             fragment = ir.address(packed, panel + column * depth)
             multiply(k, arithmetic, fragment, left, [row_sums[i] for row_sums in sums])
@@ -62,7 +62,7 @@ def _block_read(fragment: ir.Expr, result: ir.Type) -> ir.Expr:
     return ir.bitcast(ir.call(f"dn_block_read_{read}", fragment, returns=read, pure=False), result)
 
 
-def _dpas(
+def _whole_fragment(
     k: ir.Builder,
     arithmetic: Arithmetic,
     fragment: ir.Expr,
@@ -72,13 +72,11 @@ def _dpas(
     def carrier(scalar: ir.Scalar, bits: int) -> ir.Type:
         return ir.Type(ir.Scalar(f"{'u' if scalar is ir.Scalar.U8 else 's'}{bits}"), 8)
 
-    kinds = "_".join(s.value.replace("s", "i") for s in (arithmetic.weights, arithmetic.src))
-    name = f"intel_sub_group_{kinds}_matrix_mad_k{arithmetic.fragment_depth}"
     held = carrier(arithmetic.weights, 8 * FRAGMENT_BYTES // arithmetic.sub_group)
     weights = k.let("weights", _block_read(fragment, held))
     for words, total in zip(left, sums, strict=True):
         row = ir.bitcast(words, carrier(arithmetic.src, 32))
-        k.assign(total, ir.call(name, weights, row, total, returns=total.type, pure=False))
+        k.assign(total, arithmetic.instruction(weights, row, total))
 
 
 def _word_by_word(
@@ -96,12 +94,7 @@ def _word_by_word(
         owner = ir.Const(i % size, ir.Type(_U32))
         return ir.call("sub_group_broadcast", ir.shuffle(weights, i // size), owner, pure=False)
 
-    dp4a = f"dn_dp4a_{arithmetic.src.value}_{arithmetic.weights.value}"
     for i in range(_WORDS):
         b = k.let("b", ir.vector(*(word(c * _WORDS + i) for c in range(FRAGMENT_COLUMNS))))
         for words, total in zip(left, sums, strict=True):
-            a = ir.shuffle(words, i)
-            if arithmetic.instruction == "dp4a":
-                k.assign(total, ir.call(dp4a, a, b, total, returns=total.type))
-            else:
-                k.assign(total, multiply_add(a, b, total))
+            k.assign(total, arithmetic.instruction(ir.shuffle(words, i), b, total))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from ..._problems.errors import DeviceError
 from ..._problems.types import F64, DType
 from ...ir import _dsl as ir
+from .._instructions import Instruction, general
 from .._plan import Tensors, ceil_div
 from .._schedule import Schedule, Space
-from .._target import Instruction, Target
+from .._target import Target
 from .._types import SCALARS
 
 RUN = 4  # the fewest neighbours in a sum that are loaded together
@@ -21,27 +22,33 @@ def _sub_group(sums: DType, target: Target) -> int:
 
 
 class Arithmetic(NamedTuple):
-    """The instruction, the types that it takes, and the sub-group size (0 for local memory)."""
+    """The instruction of a product, and its sub-group size (0 for the local-memory tile)."""
 
     instruction: Instruction
-    src: ir.Scalar
-    weights: ir.Scalar
-    sums: ir.Scalar
     sub_group: int
 
     @classmethod
     def of(cls, src: DType, weights: DType, sums: DType, target: Target) -> "Arithmetic":
-        instruction = target.instruction(src, weights)
-        if instruction == "mad":
-            src = weights = sums
-        sub_group = _sub_group(sums, target)
-        return cls(instruction, SCALARS[src], SCALARS[weights], SCALARS[sums], sub_group)
+        instruction = target.special_instruction(src, weights) or general("gpu", SCALARS[sums])
+        return cls(instruction, _sub_group(sums, target))
 
     @classmethod
     def of_product(cls, tensors: Tensors, sums: DType, target: Target) -> "Arithmetic":
         if "weight_zero_point" in tensors:
-            return cls.of(sums, sums, sums, target)  # a byte less its zero point is no byte
+            return cls.of(sums, sums, sums, target)  # less its zero point, a weight outgrows a byte
         return cls.of(tensors["src"].dtype, tensors["weights"].dtype, sums, target)
+
+    @property
+    def src(self) -> ir.Scalar:
+        return self.instruction.src
+
+    @property
+    def weights(self) -> ir.Scalar:
+        return self.instruction.weights
+
+    @property
+    def sums(self) -> ir.Scalar:
+        return self.instruction.sums
 
     @property
     def fragment_depth(self) -> int:

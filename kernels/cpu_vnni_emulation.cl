@@ -1,0 +1,11 @@
+/* The function of cpu_vnni.cl in portable OpenCL C. */
+
+#define DN_EMULATE_VNNI(N) \
+    static inline int##N __attribute__((overloadable)) \
+    dn_vnni_dot(int##N a, int##N b, int##N sums) { \
+        for (int low = 0; low < 32; low += 8) sums += (a >> low & 255) * (b << (24 - low) >> 24); \
+        return sums; \
+    }
+
+DN_EMULATE_VNNI(8)
+DN_EMULATE_VNNI(16)
