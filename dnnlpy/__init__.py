@@ -23,6 +23,7 @@ from ._functional.layers import (
     max_pool,
     max_pool_backward,
 )
+from ._functional.reductions import group_norm, layer_norm, reduce, softmax
 from ._primitives.arrays import asarray, empty
 from ._primitives.objects import Brgemm, Convolution, ConvolutionTranspose, Matmul, Pooling
 from ._problems.errors import BuildError, DeviceError, FallbackWarning
@@ -41,8 +42,8 @@ __all__ = [
     "DeviceError", "FallbackWarning", "Matmul", "Pooling", "Quant", "Spec", "asarray", "avg_pool",
     "avg_pool_backward", "brgemm", "cache_info", "codegen", "conv", "conv_backward_data",
     "conv_backward_weights", "conv_transpose", "conv_transpose_backward_data",
-    "conv_transpose_backward_weights", "devices", "empty", "ir", "matmul", "max_pool",
-    "max_pool_backward", "post", "synchronize", "tuning",
+    "conv_transpose_backward_weights", "devices", "empty", "group_norm", "ir", "layer_norm",
+    "matmul", "max_pool", "max_pool_backward", "post", "reduce", "softmax", "synchronize", "tuning",
 ]  # fmt: skip
 
 _loader.register_cpu_runtime()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ._problems import conv, gemm, pool
+from ._problems import conv, gemm, norm, pool, reduce
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
 from .codegen._arch import Arch
 from .codegen._plan import Plan, Tensors
@@ -46,6 +46,13 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     ),
     Gemm: Definition((gemm.Matmul, gemm.Brgemm), "gemm:multiply", "gemm:plan", "gemm:plan"),
     Pool: Definition((pool.Forward, pool.Backward), "pool:pool", "pool:plan", "window:pool"),
+    reduce.Reduction: Definition(
+        (reduce.Reduce, reduce.Moments, norm.Softmax, norm.LayerNorm, norm.GroupNorm),
+        "reduce:reduce",
+        "reduction:plan",
+        "reduction:plan",
+    ),
+    reduce.CumulativeSum: Definition((reduce.Scan,), "reduce:scan", "scan:plan", "scan:plan"),
 }
 TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)
 

@@ -1,0 +1,64 @@
+"""Reductions, norms, softmax and cumulative sums, each as its formula."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from .._problems.reduce import CumulativeSum, Reduction, converted_to
+from .._problems.types import S64
+from .epilogue import store
+from .rounding import Array, round_to
+
+
+def reduce(problem: Reduction, arrays: Mapping[str, Array]) -> None:
+    whole = (slice(None),) * arrays["src"].ndim
+    x = arrays["src"].astype(np.int64 if problem.value_type == S64 else np.float64)
+    if problem.prologue.steps:
+        unrounded = problem.prologue._replace(dst_type=x.dtype)
+        store(unrounded, x, {**arrays, "dst": x}, whole)
+    if problem.kind == "moments":
+        variance = _mean(np.square(x - _mean(x, problem.axes)), problem.axes)
+        arrays["variance"][...] = round_to(variance, arrays["variance"].dtype)
+    store(problem.epilogue, np.asarray(_formula(problem, x)), arrays, whole)
+
+
+def scan(problem: CumulativeSum, arrays: Mapping[str, Array]) -> None:
+    x = arrays["src"].astype(np.int64 if problem.value_type == S64 else np.longdouble)
+    sums = np.cumsum(x, problem.axis).astype(np.int64 if problem.value_type == S64 else np.float64)
+    epilogue = converted_to(problem.value_type)._replace(dst_type=arrays["dst"].dtype)
+    store(epilogue, sums, arrays, (slice(None),) * x.ndim)
+
+
+def _formula(problem: Reduction, x: Array) -> Array:
+    axes = problem.axes
+    lowest, highest = (-(2**63), 2**63 - 1) if x.dtype == S64 else (-np.inf, np.inf)
+    match problem.kind:
+        case "sum":
+            values = np.sum(x, axes, keepdims=True)
+        case "prod":
+            values = np.prod(x, axes, keepdims=True)
+        case "mean" | "moments":
+            values = _mean(x, axes)
+        case "max":
+            values = np.max(x, axes, keepdims=True, initial=lowest)
+        case "min":
+            values = np.min(x, axes, keepdims=True, initial=highest)
+        case "argmax" | "argmin":
+            kept = [axis for axis in range(x.ndim) if axis not in axes]
+            rows = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), -1)
+            values = np.expand_dims(getattr(np, problem.kind)(rows, -1), axes)
+        case "softmax" | "log_softmax":
+            x = x - np.max(x, axes, keepdims=True)
+            total = np.sum(np.exp(x), axes, keepdims=True)
+            values = np.exp(x) / total if problem.kind == "softmax" else x - np.log(total)
+        case _:
+            x = x - _mean(x, axes) if problem.kind == "norm" else x
+            values = x / np.sqrt(_mean(np.square(x), axes) + problem.eps)
+    return np.asarray(values)
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    """That of no elements is NaN, with no warning."""
+    count = np.float64(math.prod(x.shape[axis] for axis in axes))
+    return np.asarray(np.sum(x, axes, keepdims=True) / count)
