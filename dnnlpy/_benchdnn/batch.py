@@ -1,6 +1,7 @@
 """Command lines and batch files, expanded lazily into problems."""
 
 import bisect
+import difflib
 import itertools
 import math
 import random
@@ -12,7 +13,8 @@ from typing import NamedTuple
 
 from .._problems.descriptor import Descriptor
 from .case import Case, MatrixSizes, parse_shape
-from .options import DRIVERS, IGNORED, Choice, parse_option
+from .errors import InputError
+from .options import DRIVERS, IGNORED, Choice, is_option, parse_option
 
 MAX_NESTING = 32
 MAX_FILES = 10_000
@@ -20,13 +22,11 @@ MAX_WORDS = 1_000_000
 MAX_FILE_CHARACTERS = 16 << 20
 MAX_PROBLEMS = 10_000_000
 
-
-class InputError(ValueError):
-    """Malformed input. The message starts with the file and line, where there are any."""
+_DRIVER_LIST = ", ".join(f"--{driver}" for driver in DRIVERS)
 
 
 class _Combinations(NamedTuple):
-    """One descriptor under the options in force. `kept` numbers the members that count."""
+    """One descriptor under the options in force. `kept` lists those that --match leaves."""
 
     driver: str
     factors: tuple[tuple[Choice, ...], ...]
@@ -43,12 +43,16 @@ class _Combinations(NamedTuple):
 
 
 class Suite:
-    """The problems of a command line, in order. Each is built only when it is asked for."""
+    """The problems of a command line, in order. Each is built only when it is asked for.
+
+    `engine` is the value of --engine, such as "gpu" or "gpu:1", or empty if there is none.
+    """
 
     def __init__(self, words: Iterable[str]) -> None:
         reader = _WordReader()
         for word in words:
             reader.take(word, "")
+        self.engine = reader.engine
         self._products = reader.products
         self._starts = [0, *itertools.accumulate(len(p.kept) for p in self._products)]
 
@@ -73,7 +77,8 @@ class Suite:
 def split_words(text: str) -> list[tuple[int, str]]:
     """A batch file's words with their line numbers, comments dropped and continued lines joined."""
     words: list[tuple[int, list[str]]] = []
-    continued = spaced = False
+    continued = False  # the word before ended in a backslash
+    spaced = False  # and a space came before that backslash
     for number, line in enumerate(text.replace("\ufeff", "").split("\n"), 1):
         for written in itertools.takewhile(lambda word: word[0] != "#", line.split()):
             if part := written.removesuffix("\\"):
@@ -81,12 +86,17 @@ def split_words(text: str) -> list[tuple[int, str]]:
                     words[-1][1].append(part)
                 else:
                     words.append((number, [part]))
-            continued, spaced = part != written, not part
+            continued = part != written
+            spaced = not part
     return [(number, "".join(parts)) for number, parts in words]
 
 
 def _continues(parts: list[str], part: str, spaced: bool) -> bool:
-    """benchdnn always joins. Where that could only spoil a whole option, do as a shell does."""
+    """Whether `part` goes on with the word before a backslash.
+
+    benchdnn always joins them. We keep them apart, as a shell does, where joining could only
+    spoil an option that is complete already.
+    """
     if part.startswith("--"):
         return False
     is_whole_option = parts[0].startswith("--") and parts[-1][-1] not in "=,+:"
@@ -94,15 +104,18 @@ def _continues(parts: list[str], part: str, spaced: bool) -> bool:
 
 
 class _WordReader:
-    """The options in force. They carry into and out of batch files."""
+    """Reads words in order. Options stay in force into and out of batch files."""
 
     def __init__(self) -> None:
         self.products: list[_Combinations] = []
+        self.engine = ""
         self._driver = ""
         self._options: dict[str, tuple[Choice, ...]] = {}
         self._pattern: re.Pattern[str] | None = None
         self._open_files: list[Path] = []
-        self._files = self._words = self._problems = 0
+        self._files = 0
+        self._words = 0
+        self._problems = 0
 
     def take(self, word: str, place: str) -> None:
         try:
@@ -115,19 +128,23 @@ class _WordReader:
     def _take(self, word: str) -> None:
         if not word.isprintable():
             raise ValueError(f"{word!r} holds a character that does not print")
-        name, _, value = word.partition("=")
+        name, equals, value = word.partition("=")
         if (name.startswith("--") and name[2:] in IGNORED) or re.fullmatch("-v[0-9]+", word):
             return
         if word.startswith("--") and word[2:] in DRIVERS:
             if word[2:] != self._driver:
-                self._driver, self._options, self._pattern = word[2:], {}, None
+                self._driver = word[2:]
+                self._reset()
         elif name == "--batch":
             self._include(value)
+        elif name == "--engine":
+            self._set_engine(value)
         elif word == "--reset":
-            self._options, self._pattern = {}, None
+            self._reset()
+        elif word.startswith("--") and not (equals or word == "--match" or is_option(word[2:])):
+            raise ValueError(_unknown_driver(word))
         elif not self._driver:
-            drivers = ", ".join(f"--{driver}" for driver in DRIVERS)
-            raise ValueError(f"a driver ({drivers}) must come before {word!r}")
+            raise ValueError(f"a driver ({_DRIVER_LIST}) must come before {word!r}")
         elif name == "--match":
             self._pattern = _compile(value) if value else None
         elif word.startswith("--"):
@@ -135,6 +152,19 @@ class _WordReader:
             self._options[choices[0].field] = choices
         else:
             self._add(word)
+
+    def _reset(self) -> None:
+        self._options = {}
+        self._pattern = None
+
+    def _set_engine(self, value: str) -> None:
+        if not re.fullmatch("(cpu|gpu)(:[0-9]{1,9})?", engine := value.lower()):
+            raise ValueError(f"--engine={value}: it must be cpu or gpu, or gpu:N for the Nth one")
+        if self.engine not in ("", engine):
+            raise ValueError(
+                f"--engine={value} follows --engine={self.engine}; a run has one device"
+            )
+        self.engine = engine
 
     def _include(self, name: str) -> None:
         if not name:
@@ -149,7 +179,7 @@ class _WordReader:
         except OSError as error:
             raise ValueError(f"cannot read batch file {path}: {error.strerror}") from None
         if "\0" in text:
-            raise ValueError(f"batch file {path} is not UTF-8 text; save it as UTF-8")
+            raise ValueError(f"batch file {path} is not UTF-8 text (UTF-16?); save it as UTF-8")
         _limit(len(text), MAX_FILE_CHARACTERS, f"characters in {path}")
         words = split_words(text)
         self._files += 1
@@ -181,6 +211,12 @@ class _WordReader:
             lines = map("".join, itertools.product(*words, map(str, shapes)))
             kept = list(itertools.compress(kept, map(self._pattern.search, lines)))
         self.products.append(_Combinations(self._driver, tuple(options.values()), shapes, kept))
+
+
+def _unknown_driver(word: str) -> str:
+    close = difflib.get_close_matches(word[2:42], [*DRIVERS, "reset"], cutoff=0.75)
+    hint = f"; did you mean --{close[0]}?" if close else ""
+    return f"unknown driver {word!r}: dnnlpy has {_DRIVER_LIST}{hint}"
 
 
 def _limit(count: int, limit: int, what: str) -> None:

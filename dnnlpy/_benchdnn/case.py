@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 from .._problems.descriptor import Descriptor, Kind
 from .._problems.types import BY_NAME
 from .options import Choice
+from .tags import CHANNELS_LAST, PLAIN, AxisOrder, axis_order, batch_order, weights_order
 from .values import INTEGERS, PostOpEntry
 
 Shape = tuple[int, ...]
@@ -46,9 +47,9 @@ def parse_shape(driver: str, text: str) -> Descriptor | MatrixSizes:
 
 @dataclass(frozen=True)
 class Case:
-    """A problem. `types` and `shapes` are by role in the forward pass, whatever the direction.
+    """A problem. `types` and `shapes` follow the forward pass's roles, in every direction.
 
-    A layout of None is dnnlpy's choice. A scale or zero point of None is per channel.
+    A tag of None is dnnlpy's choice. A scale or zero point of None is per channel.
     """
 
     driver: str
@@ -58,9 +59,9 @@ class Case:
     algorithm: str
     types: tuple[str, ...]
     bias_type: str | None = None
-    src_layout: str | None = None
-    weight_layout: str | None = None
-    dst_layout: str | None = None
+    src_tag: str | None = None
+    weight_tag: str | None = None
+    dst_tag: str | None = None
     scales: Mapping[str, float | None] = field(default_factory=dict)
     zero_points: Mapping[str, int | None] = field(default_factory=dict)
     post_ops: tuple[PostOpEntry, ...] = ()
@@ -81,11 +82,9 @@ class Case:
             "types": ("f32",) * (2 if driver == "pool" else 3),
         }
         if driver == "pool":
-            given["src_layout"] = "plain"
+            given["src_tag"] = PLAIN
         given |= {c.field: c.value for c in choices if c.word and not c.unsupported}
-        if driver == "pool":
-            given["dst_layout"] = given["src_layout"]
-        elif given["direction"] in ("FWD_B", "BWD_WB"):
+        if driver != "pool" and given["direction"] in ("FWD_B", "BWD_WB"):
             given["bias_type"] = "f64" if given["types"][1] == "f64" else "f32"
         reason = next((c.unsupported for c in choices if c.unsupported), "")
         words = (f"--{driver}", *(c.word for c in choices if c.word), str(shape))
@@ -121,6 +120,10 @@ class Case:
                 op.name == "sum" and op.reads_as not in (None, self.types[-1])
                 for op in self.post_ops
             ),
+            "a leading dimension of a transposed matrix": any(
+                ld and list(order) != sorted(order)
+                for ld, order in zip(self.leading_dimensions, self.orders, strict=False)
+            ),
             "a leading dimension shorter than its row": any(
                 0 < ld < width for ld, width in zip(self.leading_dimensions, widths, strict=False)
             ),
@@ -140,6 +143,20 @@ class Case:
             return src, dst
         outer, inner = (dst[1], src[1]) if d.kind == "conv" else (src[1], dst[1])
         return src, (outer, inner // d.groups, *(axis.kernel for axis in d.axes)), dst
+
+    @property
+    def orders(self) -> tuple[AxisOrder, ...]:
+        """For each of `shapes`, the order of its axes in memory."""
+        if self.driver == "brgemm":
+            result = weights_order(self.dst_tag, 2)  # its tag may name the batch too
+            return batch_order(self.src_tag), batch_order(self.weight_tag), result
+        rank = len(self.shapes[0])
+        # With the tag `any`, a tensor follows the other one. Channels-last is the fastest.
+        src = axis_order(self.src_tag or self.dst_tag or CHANNELS_LAST, rank)
+        dst = axis_order(self.dst_tag, rank) if self.dst_tag else src
+        if self.driver == "pool":
+            return src, dst
+        return src, weights_order(self.weight_tag, rank), dst
 
     @property
     def flops(self) -> int:

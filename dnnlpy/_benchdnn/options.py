@@ -7,12 +7,15 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from . import values
-from .values import Unsupported
+from .errors import Unsupported
+from .tags import parse_tag
 
 
 class Choice(NamedTuple):
-    """One value of an option's comma list. `word` is the option with that value alone, or empty
-    for the default."""
+    """One value of an option's comma list.
+
+    `word` is the option with that value alone, or empty for the default.
+    """
 
     field: str
     word: str = ""
@@ -46,25 +49,25 @@ def _names(*names: str, **aliases: str) -> Callable[[str], str]:
     return partial(values.one_of, names={name.lower(): name for name in names} | aliases)
 
 
-_Table = dict[str, tuple[str, Callable[[str], object]]]
+_OptionTable = dict[str, tuple[str, Callable[[str], object]]]
 
-_SHARED: _Table = {
+_SHARED: _OptionTable = {
     "attr-scales": ("scales", values.scales),
     "attr-zero-points": ("zero_points", values.zero_points),
     "attr-post-ops": ("post_ops", values.post_ops),
 }
-_SPATIAL: _Table = {
+_SPATIAL: _OptionTable = {
     "dir": ("direction", _names("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW")),
     "mb": ("mb", values.integer),
 }
-_PRODUCT: _Table = {
+_PRODUCT: _OptionTable = {
     "dt": ("types", partial(_types, count=3)),
     "cfg": ("types", _conv_config),
     "bia-dt": ("bias_type", _bias_type),
     "bia_dt": ("bias_type", _bias_type),
-    "stag": ("src_layout", values.layout),
-    "wtag": ("weight_layout", values.layout),
-    "dtag": ("dst_layout", values.layout),
+    "stag": ("src_tag", parse_tag),
+    "wtag": ("weight_tag", parse_tag),
+    "dtag": ("dst_tag", parse_tag),
 }
 _CONV_ALGORITHM = _names(
     "direct",
@@ -84,16 +87,16 @@ _POOL_ALGORITHM = _names(
     pooling_avg_exclude_padding="avg_np",
     pooling_avg_include_padding="avg_p",
 )
-_CONV: _Table = {**_SPATIAL, **_PRODUCT, "alg": ("algorithm", _CONV_ALGORITHM), **_SHARED}
-_POOL: _Table = {
+_CONV: _OptionTable = {**_SPATIAL, **_PRODUCT, "alg": ("algorithm", _CONV_ALGORITHM), **_SHARED}
+_POOL: _OptionTable = {
     **_SPATIAL,
     "dt": ("types", partial(_types, count=2)),
     "cfg": ("types", values.pool_types),
-    "tag": ("src_layout", values.layout),
+    "tag": ("src_tag", parse_tag),
     "alg": ("algorithm", _POOL_ALGORITHM),
     **_SHARED,
 }
-_BRGEMM: _Table = {
+_BRGEMM: _OptionTable = {
     **_PRODUCT,
     "ld": ("leading_dimensions", _leading_dimensions),
     "alpha": ("alpha", values.real),
@@ -104,7 +107,7 @@ _BRGEMM: _Table = {
 }
 DRIVERS = {"conv": _CONV, "deconv": _CONV, "pool": _POOL, "brgemm": _BRGEMM}
 
-# Options with no counterpart, each with the values at which it changes nothing.
+# Options that dnnlpy lacks. The pattern matches the values at which the option has no effect.
 _OUTSIDE_SCOPE = {
     "strides": "(::)?",
     "attr-rounding-mode": r"(\w+:environment(\+|$))*",
@@ -116,11 +119,16 @@ _OUTSIDE_SCOPE = {
 # These steer oneDNN or benchdnn itself, and leave a problem's right answer as it is.
 IGNORED = frozenset(
     """attr-fpmath attr-acc-mode attr-scratchpad attr-deterministic brgemm-attr impl skip-impl
-    global-impl global-skip-impl cpu-isa-hints ctx-init ctx-exe engine mode mode-modifier
+    global-impl global-skip-impl cpu-isa-hints ctx-init ctx-exe mode mode-modifier
     allow-enum-tags-only attr-same-pd-check buffer-prefix canonical check-ref-impl cold-cache
     execution-mode fast-ref fast-ref-gpu fix-times-per-prb max-ms-per-prb mem-check memory-kind
     num-streams perf-template repeats-per-prb start stream-kind summary verbose""".split()  # noqa: SIM905
 )
+
+
+def is_option(name: str) -> bool:
+    """Whether any driver has an option of this name."""
+    return name in _OUTSIDE_SCOPE or any(name in options for options in DRIVERS.values())
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,7 @@
-"""The values of benchdnn's options. Malformed text raises ValueError; valid text that dnnlpy has
-no counterpart for raises Unsupported."""
+"""The values of benchdnn's options.
+
+Malformed text raises ValueError. Valid text that dnnlpy has no counterpart for raises Unsupported.
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +10,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from .._problems.arguments import MAX_POST_OPS
+from .errors import Unsupported
+from .tags import parse_tag
 
 T = TypeVar("T")
 
@@ -20,9 +24,6 @@ _POOL_CONFIGS = {name: (name, name) for name in ("f32", "s32", "f16", "bf16", "s
     src + dst: (src, dst) for pair in _MIXED_POOL_TYPES for src, dst in (pair, pair[::-1])
 }
 _OTHER_TYPES = re.compile(r"f[468]_e\dm\d|e8m0|[su][24]|s64|tf32|boolean")
-_PLAIN_TAG = re.compile(r"abx|a(b(c(d(ef?)?)?)?)?|(nc|g?oi)(w|hw|dhw)?")
-_CHANNELS_LAST_TAG = re.compile(r"axb|abxc|acb|acdb|acdeb|n(w|hw|dhw)c|g?o(w|hw|dhw)i")
-_OTHER_TAG = re.compile(r"undef|([a-lx]+|[ncdhwgoi]+)([0-9]+[a-z])*", re.IGNORECASE)
 _REAL = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?", re.IGNORECASE)
 _MASKS = {
     "common": 0,
@@ -36,7 +37,7 @@ _MASKS = {
     "per_dim_3": 8,
     "per_tensor": ALL_AXES,
 }
-# How many of alpha and beta each takes.
+# The number of parameters (alpha, beta) that each element-wise post-op takes.
 ELTWISE = (
     dict.fromkeys(("abs", "exp", "gelu_erf", "gelu_tanh", "log", "logistic", "mish"), 0)
     | dict.fromkeys(("round", "sqrt", "square", "tanh"), 0)
@@ -46,16 +47,12 @@ ELTWISE = (
 BINARY = ("add", "sub", "mul", "div", "min", "max", "eq", "ne", "ge", "gt", "le", "lt")
 
 
-class Unsupported(Exception):
-    """A valid problem outside dnnlpy's scope. The message is the reason."""
-
-
 class OperandEntry(NamedTuple):
-    """A post-op's array. `mask` has a bit for each axis on which it is as long as the result."""
+    """A post-op's array. Bit i of `mask` is set where axis i is not broadcast."""
 
     type: str
     mask: int
-    layout: str | None = None
+    tag: str | None = None
 
 
 class PostOpEntry(NamedTuple):
@@ -97,19 +94,6 @@ def pool_types(text: str) -> tuple[str, str]:
     return _POOL_CONFIGS[text.lower()]
 
 
-def layout(text: str) -> str | None:
-    """A tag as a layout; None for ``any``."""
-    if text == "any":
-        return None
-    if _PLAIN_TAG.fullmatch(text):
-        return "plain"
-    if _CHANNELS_LAST_TAG.fullmatch(text):
-        return "channels_last"
-    if _OTHER_TAG.fullmatch(text):
-        raise Unsupported(f"tag {text}")
-    raise ValueError(f"{text!r} is not a tag, such as any, abx or axb")
-
-
 def post_ops(text: str) -> tuple[PostOpEntry, ...]:
     entries = _entries(text)
     if len(entries) > MAX_POST_OPS:
@@ -120,7 +104,7 @@ def post_ops(text: str) -> tuple[PostOpEntry, ...]:
 def scales(text: str) -> dict[str, float | None]:
     """Each tensor's scale, by dn.Quant's field; None where it is per channel."""
     found: dict[str, float | None] = {}
-    for tensor, value in _quantisation(text, "scales", ("f32", "f16", "bf16")):
+    for tensor, value in _quantisation(text, "scales", ("f32", "f16", "bf16"), default="1"):
         if tensor == "src" and value is None:
             raise Unsupported("source scales per channel")
         found[f"{tensor}_scale"] = None if value is None else real(value)
@@ -131,12 +115,12 @@ def zero_points(text: str) -> dict[str, int | None]:
     """Each tensor's zero point, by dn.Quant's field; None where it is per channel."""
     return {
         f"{tensor}_zero_point": None if value is None else integer(value, -(2**31))
-        for tensor, value in _quantisation(text, "zero points", ("s32", "s8", "u8"))
+        for tensor, value in _quantisation(text, "zero points", ("s32", "s8", "u8"), default="0")
     }
 
 
 def _entries(text: str) -> list[list[str]]:
-    # The plus sign of an exponent, as in 1e+06, joins nothing.
+    # The plus sign of an exponent, as in 1e+06, does not separate entries.
     return [entry.split(":") for entry in re.split(r"(?<![0-9.][eE])\+", text)]
 
 
@@ -187,10 +171,13 @@ def _operand(name: str, fields: list[str]) -> OperandEntry:
         raise ValueError(f"{name} needs its operand's type, as in {name}:f32")
     if strides:
         raise Unsupported("strides of a post-op's operand")
-    return OperandEntry(data_type(held_as), _mask(mask), layout(tag))
+    return OperandEntry(data_type(held_as), _mask(mask), parse_tag(tag))
 
 
-def _quantisation(text: str, what: str, types: tuple[str, ...]) -> list[tuple[str, str | None]]:
+def _quantisation(
+    text: str, what: str, types: tuple[str, ...], default: str
+) -> list[tuple[str, str | None]]:
+    """Each tensor with its one value, or with None where it has a value for each channel."""
     found = []
     for written, *fields in _entries(text):
         if re.fullmatch(r"attr_post_op_dw_\w+|src[12]|msrc[0-9]*", written):
@@ -200,10 +187,10 @@ def _quantisation(text: str, what: str, types: tuple[str, ...]) -> list[tuple[st
             raise ValueError(f"{written} needs a policy, as in {written}:common:2")
         policy = fields.pop(0)
         mask = _mask(policy)
-        if mask == 0 and not fields:
-            raise ValueError(f"{written}:{policy} needs a value, as in {written}:{policy}:2")
-        # Older files mark a value given at run time with a star.
-        value = fields.pop(0).removesuffix("*") if mask == 0 else None
+        value = None
+        if mask == 0:
+            # Older files put a star after a value that is given at run time.
+            value = fields.pop(0).removesuffix("*") if fields else default
         held_as, groups = _padded(f"{written}:{policy}", fields, types[0], "")
         per_channel = policy == "per_oc" or policy in (
             ("1", "3", "per_dim_0") if tensor == "weight" else ("2", "per_dim_1")

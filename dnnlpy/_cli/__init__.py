@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dnnlpy",
         description="Check, time and inspect dnnlpy's kernels.",
-        epilog="Exit status: 0, 1 for a failed problem, 2 for bad input.",
+        epilog="Exit status: 0, 1 for a failed problem, 2 for bad input or if nothing ran.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"dnnlpy {dn.__version__}")

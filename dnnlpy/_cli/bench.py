@@ -6,13 +6,14 @@ import sys
 from typing import NamedTuple
 
 from .._benchdnn.case import Case
-from .._benchdnn.values import Unsupported
+from .._benchdnn.errors import Unsupported
 from .._primitives.peak import measure_peak
 from .._timing.workload import prepare, seconds_per_run
 from .common import (
     add_problem_arguments,
     choose_device,
     command_for,
+    exit_status,
     positive,
     print_table,
     printable,
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     heading = f"Timing on {description}" + (f", FMA peak {peak:.0f} GFLOP/s" if peak else "")
     print(heading, file=sys.stderr if args.csv else sys.stdout, flush=True)
     timings = []
-    status = 0
+    failed = 0
     try:
         for case in with_progress(cases, len(cases), "Timing"):
             try:
@@ -68,12 +69,12 @@ def run(args: argparse.Namespace) -> int:
                 print(printable(f"skipped: {case}: {refusal}"), file=sys.stderr)
             except RuntimeError as error:
                 print(printable(f"FAILED: {command_for(args, case)}\n  {error}"), file=sys.stderr)
-                status = 1
+                failed += 1
             else:
                 timings.append(_Timing(case, getattr(workload.primitive, "path", ""), seconds))
     finally:  # an interrupted run still tells what it found
         (_print_csv if args.csv else _print_table)(timings, peak)
-    return status
+    return exit_status(len(timings), failed)
 
 
 def _figures(seconds: float, flops: int, size: int, peak: float | None) -> list[str]:

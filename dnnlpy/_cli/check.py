@@ -8,6 +8,7 @@ from .common import (
     add_problem_arguments,
     choose_device,
     command_for,
+    exit_status,
     printable,
     read_problems,
     with_progress,
@@ -44,4 +45,4 @@ def run(args: argparse.Namespace) -> int:
                 f"weak ({counts['weak']}): the right result is nearly constant, and proves little"
             )
         print(", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped")))
-    return 1 if counts["failed"] else 0
+    return exit_status(counts["passed"], counts["failed"])

@@ -15,8 +15,9 @@ from rich.text import Text
 
 import dnnlpy as dn
 
-from .._benchdnn.batch import InputError, Suite
+from .._benchdnn.batch import Suite
 from .._benchdnn.case import Case
+from .._benchdnn.errors import InputError
 from .._runtime.discovery import INSTALL_HINT, resolve
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 def add_problem_arguments(parser: argparse.ArgumentParser, *, runs: bool = True) -> None:
     """Lets a command take problems, and if it `runs` them, a device and a sample."""
-    parser.set_defaults(words=())
+    parser.set_defaults(words=(), engine="")
     parser.usage = "%(prog)s [options] DRIVER [benchdnn options] (DESCRIPTOR | --batch=FILE)..."
     parser.epilog = (
         "Problems are written as for oneDNN's benchdnn. DRIVER is --conv, --deconv, --pool or "
@@ -43,7 +44,9 @@ def positive(text: str) -> int:
 
 
 def read_problems(args: argparse.Namespace) -> Suite | list[Case]:
+    """The problems of the command line. Its --engine goes to `args.engine`."""
     suite = Suite(args.words)
+    args.engine = suite.engine
     if not suite:
         raise InputError(
             "no problem is given, or --match leaves none; for example: "
@@ -55,7 +58,9 @@ def read_problems(args: argparse.Namespace) -> Suite | list[Case]:
 def choose_device(args: argparse.Namespace) -> tuple[dn.Device | str, str]:
     """The `device=` argument and a description. The reference runs only when it is asked for."""
     with warnings.catch_warnings(action="ignore", category=dn.FallbackWarning):
-        device = resolve(args.device)
+        device = resolve(args.device or args.engine or None)
+    if args.engine and args.device and not _is_engine(device, args.engine):
+        raise InputError(f"--engine={args.engine} and --device={args.device} contradict each other")
     if device is not None:
         return device, f"{device.name} ({device.filter}, {device.path})"
     if (args.device or os.environ.get("DNNLPY_DEVICE")) != "reference":
@@ -63,11 +68,28 @@ def choose_device(args: argparse.Namespace) -> tuple[dn.Device | str, str]:
     return "reference", "the reference"
 
 
+def _is_engine(device: dn.Device | None, engine: str) -> bool:
+    if device is None:
+        return False
+    if ":" in engine:
+        numbered = resolve(engine)
+        return numbered is not None and numbered.filter == device.filter
+    return engine in device.filter.split(":")
+
+
+def exit_status(done: int, failed: int) -> int:
+    """A run in which every problem was skipped has shown nothing, so it does not succeed."""
+    if not done and not failed:
+        raise InputError("every problem was skipped, so nothing ran")
+    return 1 if failed else 0
+
+
 def command_for(args: argparse.Namespace, case: Case) -> str:
     """The shell command that runs one problem again."""
     arch = os.environ.get("DNNLPY_ARCH")
     prefix = f"DNNLPY_ARCH={shlex.quote(arch)} " if arch else ""
-    device = [f"--device={args.device}"] if args.device else []
+    chosen = args.device or args.engine
+    device = [f"--device={chosen}"] if chosen else []
     return prefix + shlex.join(["dnnlpy", args.command, *device, *case.words])
 
 
@@ -89,7 +111,7 @@ def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
+    """The text with control characters escaped, so that it cannot steer a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

@@ -4,7 +4,7 @@ import argparse
 
 import dnnlpy as dn
 
-from .._benchdnn.batch import InputError
+from .._benchdnn.errors import InputError
 from .._primitives.dispatch import capture_source
 from ..verify._call import build_call
 from ..verify._fill import Unfilled

@@ -4,15 +4,15 @@ import argparse
 import sys
 import time
 
-from .._benchdnn.batch import InputError
 from .._benchdnn.case import Case
-from .._benchdnn.values import Unsupported
+from .._benchdnn.errors import InputError, Unsupported
 from .._timing.search import Search
 from ..tuning import _store
 from ..tuning._table import parameters_text
 from .common import (
     add_problem_arguments,
     choose_device,
+    exit_status,
     positive,
     printable,
     read_problems,
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     device, description = choose_device(args)
     if device == "reference":
         raise InputError("the reference has no parameters to tune; choose a device")
-    _store.save(path, [])  # a table that cannot be read or written is found out before the work
+    _store.save(path, [])  # fails now, not after the search, if the table is unusable
     print(printable(f"Tuning on {description}, into {path}"), flush=True)
     deadline = time.perf_counter() + (args.budget or _SECONDS_PER_PROBLEM * len(cases))
     counts = dict.fromkeys(("tuned", "failed", "skipped"), 0)
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         share_ends = time.perf_counter() + left / (len(cases) - done)
         counts[_tune(case, device, path, share_ends, f"[{done + 1}/{len(cases)}]")] += 1
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
-    return 1 if counts["failed"] else 0
+    return exit_status(counts["tuned"], counts["failed"])
 
 
 def _tune(case: Case, device: object, path: str, deadline: float, place: str) -> str:
@@ -82,11 +82,23 @@ def _tune(case: Case, device: object, path: str, deadline: float, place: str) ->
                 )
                 print(printable("\n    ".join([heading, *faults])), flush=True)
     finally:  # an interrupted search keeps what it has found
-        if (winner := search.winner) and (entry := search.entry):
-            _store.save(path, [entry])
-            print(
-                f"  saved {entry}\n  {winner.seconds * 1e3:.4f} ms, {winner.gain:.2f} times the "
-                f"default's speed; tried {search.tried} of {len(search.schedules)} candidates",
-                flush=True,
-            )
+        _save(search, path)
     return outcome
+
+
+def _save(search: Search, path: str) -> None:
+    """Saves the winner only if it beats the default. Otherwise an older entry is removed."""
+    if (winner := search.winner) is None:
+        return
+    entry = search.entry(winner.schedule)
+    speed = f"{winner.seconds * 1e3:.4f} ms"
+    if search.beats_default:
+        _store.save(path, [entry])
+        print(f"  saved {entry}")
+        speed += f", {winner.gain:.2f} times the default's speed"
+    else:
+        _store.save(path, [], removing=[entry])
+        print("  nothing is clearly faster than the default, so no entry is kept")
+        if search.is_overridden:
+            print("  an entry for a wider filter, or a shipped one, still replaces the default")
+    print(f"  {speed}; tried {search.tried} of {len(search.schedules)} candidates", flush=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import dnnlpy as dn
 
 from .._benchdnn.case import Case
-from .._benchdnn.values import Unsupported
+from .._benchdnn.errors import Unsupported
 from ..codegen._schedule import Schedule
 from ..tuning._choose import Request, choosing_by, forcing, key_of, model_of, tuned_or_modelled
 from ..tuning._table import Entry
@@ -24,7 +24,7 @@ _CLEAR_GAIN = 1.03
 
 
 class Trial(NamedTuple):
-    """A schedule with `faults` was not timed."""
+    """A schedule that was tried. One with `faults` gave a wrong result, and was not timed."""
 
     schedule: Schedule
     faults: tuple[str, ...]
@@ -33,11 +33,11 @@ class Trial(NamedTuple):
 class _Contender:
     def __init__(self, case: Case, device: Any, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.seconds = 0.0  # for a run
+        self.seconds = 0.0  # of one run
         self.gains: list[float] = []  # its speed over the default's, in each round of its last race
         with forcing(schedule):
             self._run = prepare(case, device).run
-        self._timed(1)  # which may build
+        self._timed(1)  # the first run may build kernels
         self._runs = max(int(_SAMPLE_SECONDS / self._timed(1)), 1)
 
     @property
@@ -46,7 +46,7 @@ class _Contender:
 
     @property
     def is_clearly_faster(self) -> bool:
-        """By a margin, and in three rounds out of four."""
+        """Whether it beat the default by a margin, and in three rounds out of four."""
         return self.gain >= _CLEAR_GAIN and sorted(self.gains)[len(self.gains) // 4] > 1
 
     def sample(self) -> float:
@@ -62,7 +62,7 @@ class _Contender:
 
 
 class Search:
-    """Can be stopped at any point: `entry` is the best that is known so far.
+    """The search for one problem. It can be stopped at any point; `winner` is the best so far.
 
     Raises Unsupported, or the library's own error, for a problem that cannot be tuned.
     """
@@ -71,14 +71,15 @@ class Search:
         if case.driver not in ("conv", "deconv") or case.direction.startswith("BWD_W"):
             raise Unsupported("only convolutions and their backward-data passes have parameters")
         if not any(word.startswith("--alg=") for word in case.words):
-            case = replace(case, algorithm="auto")  # what a program gets, unlike benchdnn
-        self._case, self._device = case, device
-        request = _request_of(case, device)
-        problem, tensors, target, reused = request
+            case = replace(case, algorithm="auto")  # the library's default, not benchdnn's
+        self._case = case
+        self._device = device
+        self._request = _request_of(case, device)
+        problem, tensors, target, reused = self._request
         model = model_of(target)
         default = model.default(problem, target, reused)
-        # What the tables hold now must be beaten before it is replaced, however short the time.
-        self._required = list(dict.fromkeys([default, tuned_or_modelled(request)]))
+        # The tables' present choice is always timed, so that a short search cannot lose it.
+        self._required = list(dict.fromkeys([default, tuned_or_modelled(self._request)]))
         others = [
             schedule
             for schedule in model.candidates(problem, target)
@@ -104,7 +105,7 @@ class Search:
             trial = self._try(schedule)
             self.tried += 1
             yield trial
-            if self._default is None:  # it is wrong, and there is nothing to measure against
+            if self._default is None:  # the default is wrong, so there is no baseline
                 return
             longest = max(longest, time.perf_counter() - start)
         if self._finalists:
@@ -119,10 +120,17 @@ class Search:
         return max(faster, key=lambda contender: contender.gain, default=self._default)
 
     @property
-    def entry(self) -> Entry | None:
-        if (winner := self.winner) is None:
-            return None
-        return Entry(self.key.to_filter(), self._layout, winner.schedule, self._forced)
+    def beats_default(self) -> bool:
+        return self.winner not in (None, self._default)
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether the tables now give another schedule than the winner's."""
+        return self.winner is not None and tuned_or_modelled(self._request) != self.winner.schedule
+
+    def entry(self, schedule: Schedule) -> Entry:
+        """The table entry that gives this problem the schedule."""
+        return Entry(self.key.to_filter(), self._layout, schedule, self._forced)
 
     @property
     def _final_seconds(self) -> float:
@@ -136,7 +144,8 @@ class Search:
             return Trial(schedule, outcome.details)
         contender = _Contender(self._case, self._device, schedule)
         if self._default is None:
-            contender.seconds, contender.gains = contender.sample(), [1.0]
+            contender.seconds = contender.sample()
+            contender.gains = [1.0]
             self._default = contender
         else:
             self._race([contender], _FIRST_ROUNDS)
@@ -145,7 +154,7 @@ class Search:
         return Trial(schedule, ())
 
     def _race(self, contenders: list[_Contender], rounds: int) -> None:
-        """They take turns with the default, so that a machine's changing load hits all alike."""
+        """Times them in turns with the default, so that a change of load affects all alike."""
         assert self._default is not None
         times: dict[_Contender, list[float]] = {each: [] for each in (self._default, *contenders)}
         for turn in range(rounds):

@@ -58,7 +58,7 @@ def _constructor(call: FilledCall) -> Callable[..., Any]:
 
 
 def seconds_per_run(run: Callable[[], object], budget: float) -> float:
-    """The median time of a run, over about `budget` seconds after a first that may build."""
+    """The median time of a run over about `budget` seconds. The first run may build, untimed."""
 
     def timed(count: int) -> float:
         start = time.perf_counter()

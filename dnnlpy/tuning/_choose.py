@@ -1,26 +1,24 @@
 """A convolution's key, and its schedule: from the tables, or else from the cost model."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from .._problems import descriptor, types
+from .._problems import descriptor
 from .._problems.problem import Conv
 from ..codegen._arch import Arch
 from ..codegen._plan import Tensors
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 from . import _store
-from ._key import DECONV, ConvKey
+from ._key import DECONV, TYPE_NAMES, ConvKey
 from ._table import space_of
-
-_TYPE_NAMES = types.NAMES | {types.S64: "s64"}
 
 
 class Request(NamedTuple):
-    """A convolution in need of a schedule. `reused` is False where one call pays for packing."""
+    """A convolution that needs a schedule. `reused` says that packed weights serve many calls."""
 
     problem: Conv
     tensors: Tensors
@@ -33,7 +31,7 @@ _chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
 
 class CostModel(Protocol):
-    """What is known of a family of devices without measuring."""
+    """Chooses schedules for a family of devices without measuring anything."""
 
     def default(self, problem: Conv, target: Target, reused: bool) -> Schedule: ...
     def candidates(self, problem: Conv, target: Target) -> list[Schedule]: ...
@@ -61,14 +59,13 @@ def tuned_or_modelled(request: Request) -> Schedule:
     key = key_of(problem, tensors, target)
     for entry in _store.lookup(key, tensors["src"].layout):
         algorithm, parameters = entry.schedule
-        # Entries are timed with their weights packed, so cannot pick a single call's algorithm.
+        # Entries are timed with packed weights, so they cannot choose a single call's algorithm.
         if algorithm != default.algorithm and (entry.forced or not reused):
             continue
-        schedule: Schedule | None = entry.schedule
-        if len(parameters) < len(space_of(key)[algorithm]):
-            schedule = _completed(entry.schedule, [default, *model.candidates(problem, target)])
-        if schedule is not None and model.applies(problem, target, schedule):
-            return schedule
+        is_whole = len(parameters) == len(space_of(key)[algorithm])
+        for schedule in [entry.schedule] if is_whole else _completions(entry.schedule, request):
+            if model.applies(problem, target, schedule):
+                return schedule
     return default
 
 
@@ -94,7 +91,7 @@ def forcing(schedule: Schedule) -> AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class _Forced:
-    """Equal for equal schedules, so that what was planned under one is found again."""
+    """A chooser that compares equal by its schedule, so that cached plans are found again."""
 
     schedule: Schedule
 
@@ -105,7 +102,8 @@ class _Forced:
 
 
 def key_of(problem: Conv, tensors: Tensors, target: Target) -> ConvKey:
-    src, weights = tensors["src"].dtype, tensors["weights"].dtype
+    src = tensors["src"].dtype
+    weights = tensors["weights"].dtype
     dtypes = [src, weights, problem.epilogue.dst_type]
     channels = [problem.groups * problem.in_channels, problem.groups * problem.out_channels]
     axes = problem.axes
@@ -122,15 +120,24 @@ def key_of(problem: Conv, tensors: Tensors, target: Target) -> ConvKey:
         target.hardware,
         target.instruction(src, weights),
         "bwd_d" if problem.backward else "fwd",
-        tuple(_TYPE_NAMES[dtype] for dtype in dtypes),
+        tuple(TYPE_NAMES[dtype] for dtype in dtypes),
         problem.batch,
         shape.format(batch=False) + DECONV * (problem.transposed != problem.backward),
-        # The blocks of a product run on from one image into the next.
+        # Except in a depthwise layer, a tile may span several images.
         blocked=problem.batch > 1 and not problem.depthwise,
     )
 
 
-def _completed(partial: Schedule, modelled: list[Schedule]) -> Schedule | None:
-    """With the model's values for the parameters that an entry leaves out."""
-    alike = (schedule for schedule in modelled if schedule.algorithm == partial.algorithm)
-    return next((schedule.but(**dict(partial.parameters)) for schedule in alike), None)
+def _completions(partial: Schedule, request: Request) -> Iterator[Schedule]:
+    """An entry with the model's values for the parameters that it leaves out, best first."""
+    problem, _, target, reused = request
+    model = model_of(target)
+    # The model lists only its best schedules, so it is also asked with the algorithm given.
+    given = "winograd" if partial.algorithm == "winograd" else "direct"
+    for asked in (problem, replace(problem, algorithm=given)):
+        bases: list[Schedule] = []
+        with suppress(ValueError):  # the algorithm does not apply to this problem
+            bases = [model.default(asked, target, reused), *model.candidates(asked, target)]
+        for base in bases:
+            if base.algorithm == partial.algorithm:
+                yield base.but(**dict(partial.parameters))

@@ -37,7 +37,8 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
 
 def _usual(problem: Conv, target: Target) -> list[Tiling]:
     phases, pixels = phases_and_pixels(problem)
-    matrices, m = problem.groups * math.prod(phases), problem.batch * math.prod(pixels)
+    matrices = problem.groups * math.prod(phases)
+    m = problem.batch * math.prod(pixels)
     scattered = problem.transposed or problem.in_channels % FRAGMENT_BYTES != 0
     steps = len(problem.epilogue.steps)
     return ranked(problem.sum_type, target, matrices, m, problem.out_channels, steps, scattered)

@@ -1,4 +1,4 @@
-"""Keys, which name a convolution on some hardware, and filters, which name many."""
+"""Keys, which name one convolution on some hardware, and filters, which match many keys."""
 
 from __future__ import annotations
 
@@ -12,16 +12,22 @@ from .._problems.descriptor import Descriptor
 from ..codegen._arch import Arch
 
 DECONV = "_ndeconv"  # ends the descriptor of a transposed layer; benchdnn reads it as a name
+TYPE_NAMES = types.NAMES | {
+    types.S64: "s64",
+    types.S16: "s16",
+    types.U16: "u16",
+    types.BOOL: "bool",
+}
 
 _HARDWARE = ("cpu:avx2", "cpu:avx512", *(arch.value for arch in Arch))
 _INSTRUCTIONS = ("mad", "dp4a", "dpas")
 _RESULT_OF = {"fwd": 2, "bwd_d": 0, "bwd_w": 1}  # the place of the pass's result among the types
 _FAMILY = {"s8": "x8", "u8": "x8", "f16": "x16", "bf16": "x16"}
-_TYPES = (*types.BY_NAME, "s64", "x8", "x16", "*")
+_TYPES = (*TYPE_NAMES.values(), "x8", "x16", "*")
 _BATCH = re.compile(r"mb([0-9]{1,19})(\+?)(\(blocked\))?")
 _ENTRIES = re.compile(r"(?:_*(?:g|[io]c|[ioksd][dhw]|p[dhw]-?)[0-9]{1,19})+_*")
-_BEYOND_BENCHDNN = re.compile(r"[io][cdhw]0(?![0-9])|[0-9]{19}")  # an empty axis, or a vast one
-_OTHER_HARDWARE = 1 << 63  # further than any batch
+_BEYOND_BENCHDNN = re.compile(r"[io][cdhw]0(?![0-9])|[0-9]{19}")  # an empty or huge axis
+_OTHER_HARDWARE = 1 << 63  # a distance greater than any difference of batches
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,7 +100,7 @@ class ConvKey:
     def distance(self, key: ConvKey) -> float:
         """By how much `key`'s batch exceeds this filter's, or infinity if it does not match.
 
-        A filter for any CPU is further than every filter for the very hardware.
+        A filter for any CPU is more distant than every filter that names the key's hardware.
         """
         if not self.matches(key):
             return math.inf

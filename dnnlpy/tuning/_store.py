@@ -29,7 +29,7 @@ def user_stamp() -> Stamp | None:
 
 
 def lookup(key: ConvKey, layout: str) -> list[Entry]:
-    """The entries that match, nearest first. Of equals, the user's lead, then the narrowest."""
+    """The entries that match, nearest first. In a tie the user's come first, then the narrowest."""
 
     def rank(found: tuple[int, Entry]) -> tuple[float, int, bool, int, bool]:
         layer, entry = found
@@ -51,18 +51,23 @@ def shipped() -> Table:
 def read(path: str | Path) -> Table:
     """The table in a file, which need not exist."""
     try:
-        # Comments in another encoding survive a save, and elsewhere the line is reported.
+        # Bytes that are not UTF-8 are kept in comments, and are an error anywhere else.
         text = Path(path).read_text(encoding="utf-8-sig", errors="surrogateescape")
     except FileNotFoundError:
         return Table()
     except OSError as error:
         raise ValueError(f"the tuning table {path} cannot be read: {error.strerror}") from None
+    if "\0" in text:
+        raise ValueError(f"the tuning table {path} is not UTF-8 text (UTF-16?); save it as UTF-8")
     return Table.parse(text, str(path))
 
 
-def save(path: str | Path, entries: Iterable[Entry]) -> None:
-    """Merges `entries` into what the file holds now. Readers see the old table or the new one."""
-    import fcntl  # not on every platform that the reference runs on
+def save(path: str | Path, entries: Iterable[Entry], removing: Iterable[Entry] = ()) -> None:
+    """Merges `entries` into what the file holds now, and empties the slots of `removing`.
+
+    A reader sees either the old table or the new one, whole.
+    """
+    import fcntl  # imported late, because the reference also runs where there is none
 
     path = Path(path).resolve()  # a link to the table stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,6 +75,8 @@ def save(path: str | Path, entries: Iterable[Entry]) -> None:
     with open(f"{path}.lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         table = read(path)
+        for entry in removing:
+            table.remove(entry)
         for entry in entries:
             table.add(entry)
         try:

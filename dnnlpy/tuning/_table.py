@@ -1,4 +1,4 @@
-"""Tuning tables, and their text: a line that gives the version, then one sorted line an entry."""
+"""Tuning tables and their text: a header with the version, then the entries, one to a line."""
 
 import csv
 import re
@@ -22,7 +22,7 @@ class Entry:
     """The schedule for the problems that `filter` matches, where the source has this layout.
 
     A `forced` entry was tuned with its algorithm given. It holds that algorithm's best parameters,
-    and is no reason to prefer it to another.
+    but does not say that the algorithm is the fastest.
     """
 
     filter: ConvKey
@@ -46,7 +46,7 @@ class Entry:
 
     @property
     def slot(self) -> tuple[ConvKey, str, str]:
-        """A table holds one entry for each."""
+        """What identifies an entry: a table holds at most one entry in each slot."""
         return self.filter, self.layout, self.schedule.algorithm if self.forced else ""
 
     @property
@@ -60,7 +60,7 @@ class Entry:
 
 
 class Table:
-    """Entries, of which a later one takes the slot of an earlier one."""
+    """A set of entries. A later entry replaces an earlier one in the same slot."""
 
     def __init__(self, entries: Iterable[Entry] = (), comments: tuple[str, ...] = ()) -> None:
         self.comments = comments  # those below the last entry
@@ -92,11 +92,16 @@ class Table:
         return cls((entry for _, entry in entries.values()), tuple(comments))
 
     def add(self, entry: Entry) -> None:
-        """The comments of an entry that it replaces stay."""
+        """If it replaces an entry, that entry's comments are kept."""
         slots = self._by_desc.setdefault(entry.filter.canonical_desc, {})
         if entry.slot in slots:
             entry = replace(entry, comments=slots[entry.slot].comments + entry.comments)
         slots[entry.slot] = entry
+
+    def remove(self, entry: Entry) -> None:
+        """Empties the slot of `entry`. The comments that were there move to the table's end."""
+        if old := self._by_desc.get(entry.filter.canonical_desc, {}).pop(entry.slot, None):
+            self.comments = old.comments + self.comments
 
     def matching(self, key: ConvKey, layout: str) -> list[Entry]:
         entries = self._by_desc.get(key.canonical_desc, {}).values()
@@ -122,7 +127,7 @@ def parameters_text(schedule: Schedule) -> str:
 
 
 def space_of(key: ConvKey) -> Space:
-    """Only the generators that a table speaks of are imported."""
+    """The parameters of the key's hardware. Only that hardware's generators are imported."""
     if key.hardware.startswith("cpu"):
         from ..codegen._cpu import convolution
 
@@ -146,7 +151,8 @@ def _schedule(algorithm: str, words: list[str], space: Space) -> Schedule:
     for word in words:
         if not (found := _PARAMETER.fullmatch(word)):
             raise ValueError(f"parameter {word!r} must read name=integer")
-        name, value = choice(f"a parameter of {algorithm}", found[1], tuple(allowed)), int(found[2])
+        name = choice(f"a parameter of {algorithm}", found[1], tuple(allowed))
+        value = int(found[2])
         if name in parameters:
             raise ValueError(f"parameter {name} is given twice")
         if value not in allowed[name]:

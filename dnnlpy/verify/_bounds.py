@@ -42,7 +42,7 @@ def explained(case: Case, call: FilledCall, actual: Array, where: Array) -> Arra
             operands = tuple(np.broadcast_to(v, sums.shape)[where] for v in step.operands)
             ends = _ends(step._replace(operands=operands), low, high, float(precision.eps))
             ends = np.where(np.abs(ends) > precision.max, ends * np.inf, ends)
-            # An interval that is partly outside a function's domain says nothing any more.
+            # Where an interval lies partly outside a function's domain, any result is allowed.
             undecided |= np.isnan(ends).any(0) & ~np.isnan(ends).all(0)
             low, high = ends.min(0), ends.max(0)
         low, high = (round_to(end, actual.dtype).astype(np.float64) for end in (low, high))
@@ -68,14 +68,15 @@ def _error_of_sums(case: Case, call: FilledCall, sums: Array) -> Array | float:
         return 0.0  # every division is by a power of two
     if case.is_forward:
         return PoolConfig(*case.types).tolerance * np.abs(sums)
-    # Quotients of either sign are summed, so the error follows their sizes and not their sum.
+    # Quotients of both signs are summed, so the error depends on the sum of their magnitudes.
     sizes = replace(call, arguments=(np.abs(call.arguments[0]), *call.arguments[1:])).sums()
     return PoolConfig(*case.types[::-1]).tolerance * sizes
 
 
 def _steps(call: FilledCall) -> Iterator[FilledPostOp]:
-    """The whole epilogue as post-ops. A sum has what the result held as its operand."""
-    epilogue, old = call.epilogue, call.results[0]
+    """The whole epilogue as post-ops. The operand of a sum is the result's old value."""
+    epilogue = call.epilogue
+    old = call.results[0]
     quant = epilogue.quant
 
     def per_channel(name: str, values: Array | float) -> FilledPostOp:
@@ -122,6 +123,6 @@ def _ends(step: FilledPostOp, low: Array, high: Array, eps: float) -> Array:
 
 
 def _rounding(values: Array, eps: float) -> Array:
-    """The most that rounding moves each value: nothing where float32 holds it."""
+    """The largest rounding error of each value. It is 0 where float32 holds the value exactly."""
     is_exact = (values.astype(np.float32) == values) | ~np.isfinite(values)
     return np.where(is_exact, 0, eps * np.abs(values) + np.finfo(np.float32).smallest_normal)

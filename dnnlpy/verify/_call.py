@@ -10,12 +10,14 @@ import numpy as np
 import dnnlpy as dn
 
 from .._benchdnn.case import Case
+from .._benchdnn.tags import CHANNELS_LAST, AxisOrder, axis_order
 from .._problems.descriptor import Descriptor
 from .._problems.types import BY_NAME
 from ._data import BIAS, RESULT, PoolConfig
 from ._fill import Array, Filler, blank, with_row_pitch
 
 _CONVOLUTIONS = {"conv": "conv", "deconv": "conv_transpose"}
+_VECTOR_ORDER = (0,)
 
 
 class FilledPostOp(NamedTuple):
@@ -56,7 +58,10 @@ class FilledEpilogue:
 
 @dataclass(frozen=True)
 class FilledCall:
-    """`results` have the type and layout of the results, and what a sum or beta reads."""
+    """A public function with all its arguments.
+
+    `results` have the results' types and layouts, and hold the values that a sum or beta reads.
+    """
 
     function: str
     arguments: tuple[Any, ...]
@@ -87,9 +92,6 @@ class FilledCall:
 def build_call(case: Case, fill: Filler) -> FilledCall:
     if not isinstance(case.shape, Descriptor):
         return _brgemm(case, fill)
-    # For "any", a tensor follows the other one; channels-last is the fastest.
-    src_layout = case.src_layout or case.dst_layout or "channels_last"
-    layouts = src_layout, case.dst_layout or src_layout
     window: dict[str, Any] = {
         "stride": tuple(axis.stride for axis in case.shape.axes),
         "padding": case.shape.padding,
@@ -97,98 +99,121 @@ def build_call(case: Case, fill: Filler) -> FilledCall:
     }
     if case.driver == "pool":
         kernel = tuple(axis.kernel for axis in case.shape.axes)
-        return _pool(case, fill, src_layout, kernel, window)
+        return _pool(case, fill, kernel, window)
     options = window | {"groups": case.shape.groups}
-    return (_conv if case.is_forward else _conv_backward)(case, fill, layouts, options)
+    if case.is_forward:
+        return _conv(case, fill, options)
+    if case.direction == "BWD_D":
+        return _conv_backward_data(case, fill, options)
+    return _conv_backward_weights(case, fill, options)
 
 
-def _conv(
-    case: Case, fill: Filler, layouts: tuple[str, str], options: dict[str, Any]
-) -> FilledCall:
+def _layout(order: AxisOrder) -> dict[str, str]:
+    """The `layout` keyword for a result. Any other order is given by `out` alone."""
+    is_channels_last = order == axis_order(CHANNELS_LAST, len(order))
+    return {"layout": "channels_last" if is_channels_last else "plain"}
+
+
+def _conv(case: Case, fill: Filler, options: dict[str, Any]) -> FilledCall:
     src, weights, dst = case.shapes
-    epilogue = _epilogue(case, fill, src[1], layouts[1])
-    zero_point = np.reshape(epilogue.quant.get("src_zero_point", 0), (-1, *[1] * len(src[2:])))
-    n_acc = math.prod(weights) // dst[1]
     src_type, weight_type, dst_type = case.types
+    src_order, weight_order, dst_order = case.orders
+    epilogue = _epilogue(case, fill, src[1])
+    zero_point = np.reshape(epilogue.quant.get("src_zero_point", 0), (-1, *[1] * len(src[2:])))
     arguments = fill.factors(
         (src, weights),
         (src_type, weight_type, dst_type),
-        (layouts[0], case.weight_layout),
-        n_acc,
-        zero_point,
+        (src_order, weight_order),
+        n_acc=math.prod(weights) // dst[1],
+        zero_point=zero_point,
     )
-    options = options | {"layout": layouts[1]}
+    options = options | _layout(dst_order)
     if case.driver == "conv":
         options["algorithm"] = case.algorithm
-    result = _old_result(case, fill, epilogue, layouts[1])
+    result = _old_result(case, fill, epilogue)
     return FilledCall(_CONVOLUTIONS[case.driver], arguments, options, (result,), epilogue)
 
 
-def _conv_backward(
-    case: Case, fill: Filler, layouts: tuple[str, str], options: dict[str, Any]
-) -> FilledCall:
-    (src, weights, dst), (src_type, weight_type, dst_type) = case.shapes, case.types
-    name = _CONVOLUTIONS[case.driver]
-    if case.direction == "BWD_D":
-        types, n_acc = (dst_type, weight_type, src_type), math.prod(weights) // src[1]
-        arrays = fill.factors((dst, weights), types, (layouts[1], case.weight_layout), n_acc)
-        grad_x = blank(src, BY_NAME[src_type], layouts[0])
-        options = options | {"layout": layouts[0]}
-        return FilledCall(f"{name}_backward_data", (*arrays, src), options, (grad_x,))
-    n_acc = case.flops // (2 * math.prod(weights))
-    arrays = fill.factors((src, dst), (src_type, dst_type, weight_type), layouts, n_acc)
-    dtype = BY_NAME[weight_type]
-    results = blank(weights, dtype, case.weight_layout), blank(dst[1:2], dtype, None)
-    options = options | {"layout": case.weight_layout}
-    return FilledCall(f"{name}_backward_weights", (*arrays, weights), options, results)
+def _conv_backward_data(case: Case, fill: Filler, options: dict[str, Any]) -> FilledCall:
+    src, weights, dst = case.shapes
+    src_type, weight_type, dst_type = case.types
+    src_order, weight_order, dst_order = case.orders
+    arrays = fill.factors(
+        (dst, weights),
+        (dst_type, weight_type, src_type),
+        (dst_order, weight_order),
+        n_acc=math.prod(weights) // src[1],
+    )
+    grad_x = blank(src, BY_NAME[src_type], src_order)
+    function = f"{_CONVOLUTIONS[case.driver]}_backward_data"
+    return FilledCall(function, (*arrays, src), options | _layout(src_order), (grad_x,))
 
 
-def _pool(
-    case: Case, fill: Filler, layout: str, kernel: tuple[int, ...], window: dict[str, Any]
-) -> FilledCall:
-    (src, dst), (src_type, dst_type) = case.shapes, case.types
+def _conv_backward_weights(case: Case, fill: Filler, options: dict[str, Any]) -> FilledCall:
+    src, weights, dst = case.shapes
+    src_type, weight_type, dst_type = case.types
+    src_order, weight_order, dst_order = case.orders
+    arrays = fill.factors(
+        (src, dst),
+        (src_type, dst_type, weight_type),
+        (src_order, dst_order),
+        n_acc=case.flops // (2 * math.prod(weights)),
+    )
+    grad_w = blank(weights, BY_NAME[weight_type], weight_order)
+    grad_bias = blank(dst[1:2], BY_NAME[weight_type], _VECTOR_ORDER)
+    function = f"{_CONVOLUTIONS[case.driver]}_backward_weights"
+    options = options | _layout(weight_order)
+    return FilledCall(function, (*arrays, weights), options, (grad_w, grad_bias))
+
+
+def _pool(case: Case, fill: Filler, kernel: tuple[int, ...], window: dict[str, Any]) -> FilledCall:
+    src, dst = case.shapes
+    src_type, dst_type = case.types
+    order = case.orders[0]
     kind = case.algorithm[:3]
-    options = window | {"layout": layout}
+    options = window | _layout(order)
     if kind == "avg":
         options["count_include_pad"] = case.algorithm == "avg_p"
-    x = fill.narrowable(src, src_type, PoolConfig(src_type, dst_type).fill, layout)
+    x = fill.narrowable(src, src_type, PoolConfig(src_type, dst_type).fill, order)
     if case.is_forward:
-        epilogue = _epilogue(case, fill, src[1], layout)
-        results = [_old_result(case, fill, epilogue, layout)]
+        epilogue = _epilogue(case, fill, src[1])
+        results = [_old_result(case, fill, epilogue)]
         if kind == "max" and case.direction != "FWD_I":  # training keeps the indices
             options["return_indices"] = True
-            results.append(blank(dst, np.int64, layout))
+            results.append(blank(dst, np.int64, order))
         return FilledCall(f"{kind}_pool", (x, kernel), options, tuple(results), epilogue)
-    arrays = [fill.narrowable(dst, dst_type, PoolConfig(dst_type, src_type).fill, layout)]
+    arrays = [fill.narrowable(dst, dst_type, PoolConfig(dst_type, src_type).fill, order)]
     if kind == "max":
-        arrays.append(fill.winners(x, dst, kernel, options))
-    grad_x = blank(src, x.dtype, layout)
+        arrays.append(fill.winners(x, dst, order, kernel, options))
+    grad_x = blank(src, x.dtype, order)
     return FilledCall(f"{kind}_pool_backward", (*arrays, src, kernel), options, (grad_x,))
 
 
 def _brgemm(case: Case, fill: Filler) -> FilledCall:
-    (src, weights, _), (src_type, weight_type, dst_type) = case.shapes, case.types
+    src, weights, _ = case.shapes
+    src_type, weight_type, dst_type = case.types
+    src_order, weight_order, _ = case.orders
     terms, _, k = src
-    epilogue = replace(
-        _epilogue(case, fill, k, None), blend={"alpha": case.alpha, "beta": case.beta}
+    epilogue = replace(_epilogue(case, fill, k), blend={"alpha": case.alpha, "beta": case.beta})
+    factors = fill.factors(
+        (src, weights),
+        (src_type, weight_type, dst_type),
+        (src_order, weight_order),
+        n_acc=terms * k,
+        zero_point=epilogue.quant.get("src_zero_point", 0),
     )
-    zero_point = epilogue.quant.get("src_zero_point", 0)
-    types = src_type, weight_type, dst_type
-    arrays = (
-        *fill.factors((src, weights), types, (None, None), terms * k, zero_point),
-        _old_result(case, fill, epilogue, None),
-    )
+    arrays = (*factors, _old_result(case, fill, epilogue))
     a, b, result = map(with_row_pitch, arrays, case.leading_dimensions)
     if case.batch_kind == "addr" and terms:
         return FilledCall("brgemm", (list(a), list(b)), {}, (result,), epilogue)
-    order = list(range(terms))
-    offsets = {"a_offsets": order[::-1], "b_offsets": order[1:] + order[:1]}
-    return FilledCall(
-        "brgemm", (a, b), offsets if case.batch_kind == "offs" else {}, (result,), epilogue
-    )
+    options = {}
+    if case.batch_kind == "offs":
+        indices = list(range(terms))
+        options = {"a_offsets": indices[::-1], "b_offsets": indices[1:] + indices[:1]}
+    return FilledCall("brgemm", (a, b), options, (result,), epilogue)
 
 
-def _epilogue(case: Case, fill: Filler, src_channels: int, layout: str | None) -> FilledEpilogue:
+def _epilogue(case: Case, fill: Filler, src_channels: int) -> FilledEpilogue:
     dst = case.shapes[-1]
     quant: dict[str, Any] = {}
     for given, draw in ((case.scales, fill.scales), (case.zero_points, fill.zero_points)):
@@ -197,18 +222,17 @@ def _epilogue(case: Case, fill: Filler, src_channels: int, layout: str | None) -
             quant[name] = draw(channels) if value is None else value
     bias = None
     if case.bias_type:
-        bias = fill.uniform(dst[1:2], case.bias_type, BIAS[case.bias_type], None)
-    post_ops = tuple(
-        FilledPostOp(
-            name, parameters, tuple(fill.operand(name, each, dst, layout) for each in operands)
-        )
-        for name, parameters, operands, _ in case.post_ops
-    )
-    return FilledEpilogue(quant=quant, bias=bias, post_ops=post_ops)
+        bias = fill.uniform(dst[1:2], case.bias_type, BIAS[case.bias_type], _VECTOR_ORDER)
+    post_ops = []
+    for op in case.post_ops:
+        operands = (fill.operand(op.name, each, dst, case.orders[-1]) for each in op.operands)
+        post_ops.append(FilledPostOp(op.name, op.parameters, tuple(operands)))
+    return FilledEpilogue(quant=quant, bias=bias, post_ops=tuple(post_ops))
 
 
-def _old_result(case: Case, fill: Filler, epilogue: FilledEpilogue, layout: str | None) -> Array:
-    shape, type_name = case.shapes[-1], case.types[-1]
+def _old_result(case: Case, fill: Filler, epilogue: FilledEpilogue) -> Array:
+    """What the result holds before the call."""
+    dst_type = case.types[-1]
     if epilogue.reads_result:
-        return fill.uniform(shape, type_name, RESULT[type_name], layout)
-    return blank(shape, BY_NAME[type_name], layout)
+        return fill.uniform(case.shapes[-1], dst_type, RESULT[dst_type], case.orders[-1])
+    return blank(case.shapes[-1], BY_NAME[dst_type], case.orders[-1])

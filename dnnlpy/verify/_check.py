@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._benchdnn.case import Case
-from .._benchdnn.values import Unsupported
+from .._benchdnn.errors import Unsupported
 from .._problems.errors import NoFloat64Error
 from ._bounds import explained
 from ._call import FilledCall, build_call
@@ -17,11 +17,11 @@ SHOWN_ELEMENTS = 5
 WEAK_SHARE = 0.9
 
 _HALVINGS = (0, 2, 5)
-_FEW_ELEMENTS = 16  # so few may well be equal by chance
-_COPIES = 4  # of a problem's arrays, while it is filled and compared
+_FEW_ELEMENTS = 16  # fewer elements than this may all be equal by chance
+_COPIES = 4  # how many copies of a problem's arrays exist while it is checked
 
 
-class Outcome(NamedTuple):
+class CheckOutcome(NamedTuple):
     """`details` give a skip's reason or a failure's faults. A `weak` pass proves little."""
 
     status: Literal["passed", "failed", "skipped"]
@@ -29,23 +29,23 @@ class Outcome(NamedTuple):
     weak: bool = False
 
 
-def check(case: Case, device: Any = None) -> Outcome:
+def check(case: Case, device: Any = None) -> CheckOutcome:
     try:
         require_runnable(case)
-        call, expected, weak = _telling_call(case)
+        call, expected, weak = _varied_call(case)
     except (Unsupported, ValueError, TypeError, MemoryError) as refusal:
-        return Outcome("skipped", (str(refusal),))
+        return CheckOutcome("skipped", (str(refusal),))
     outs = _prefilled(call, expected, case.leading_dimensions[2])
     try:
         call.run(device, outs)
     except NoFloat64Error:
-        return Outcome("skipped", ("the device lacks float64",))
+        return CheckOutcome("skipped", ("the device lacks float64",))
     except Exception as error:
         if case.algorithm == "winograd" and isinstance(error, ValueError):
-            return Outcome("skipped", ("Winograd does not apply",))
-        return Outcome("failed", (f"{type(error).__name__}: {error}",))
+            return CheckOutcome("skipped", ("Winograd does not apply",))
+        return CheckOutcome("failed", (f"{type(error).__name__}: {error}",))
     faults = tuple(_faults(case, call, outs, expected))
-    return Outcome("failed", faults) if faults else Outcome("passed", weak=weak)
+    return CheckOutcome("failed", faults) if faults else CheckOutcome("passed", weak=weak)
 
 
 def require_runnable(case: Case) -> None:
@@ -56,21 +56,23 @@ def require_runnable(case: Case) -> None:
         raise Unsupported("too large for this machine's memory")
 
 
-def _telling_call(case: Case) -> tuple[FilledCall, tuple[Array, ...], bool]:
-    """The first fill whose result varies, else the one whose result varies most."""
-    best = None
+def _varied_call(case: Case) -> tuple[FilledCall, tuple[Array, ...], bool]:
+    """The call, the reference's results, and whether those are nearly constant.
+
+    It takes the first fill whose result varies enough, or else the one whose result varies most.
+    """
+    tried = []
     for halvings in _HALVINGS:
         call = build_call(case, Filler(case, halvings=halvings))
         expected = call.expected()
-        # A gradient is rightly 0 wherever no window reaches, or no maximum lies.
+        # A gradient's zeros do not count: they are right where no window or maximum lies.
         result = expected[0]
         share = _constant_share(result if case.is_forward else result[result != 0])
-        if best is None or share < best[0]:
-            best = share, call, expected
         if share <= WEAK_SHARE:
-            break
-    assert best is not None
-    return best[1], best[2], best[0] > WEAK_SHARE
+            return call, expected, False
+        tried.append((share, call, expected))
+    _, call, expected = min(tried, key=lambda each: each[0])
+    return call, expected, True
 
 
 def _constant_share(result: Array) -> float:

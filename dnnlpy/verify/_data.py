@@ -20,13 +20,15 @@ WEIGHTS = _ranges(f64=128, f32=128, bf16=8, f16=2, s8=4, u8=8)
 BIAS = _ranges(f64=8, f32=8, bf16=8, f16=8, s8=8, u8=8, s32=8)
 RESULT = _ranges(f64=8, f32=8, bf16=8, f16=4, s8=4, u8=8, s32=128)
 _POOL_FILL = _ranges(f64=2048, f32=2048, bf16=32, f16=32, u8=255, s32=2048) | {"s8": (-128, 127)}
+# Weights that are all -1, 0 or 1 get the direct sum, which would leave Winograd untested.
+_LEAST_WEIGHT_RANGE = 2
 _POOL_TOLERANCE = {"f64": 1e-15, "f32": 5e-7, "bf16": 5e-2, "f16": 2e-2}
 
 
-def narrowed(limits: Range, halvings: int) -> Range:
-    """Halve a range so many times, but never past ±1."""
+def narrowed(limits: Range, halvings: int, least: int = 1) -> Range:
+    """A range halved so many times, but never to less than ±`least`."""
     low, high = limits
-    return (-max(-low >> halvings, 1) if low else 0, max(high >> halvings, 1))
+    return (-max(-low >> halvings, least) if low else 0, max(high >> halvings, least))
 
 
 def product_fill(
@@ -42,9 +44,11 @@ def product_fill(
             raise ValueError(f"{role} is {name!r}; it must be one of {', '.join(known)}")
     if n_acc < 1:
         raise ValueError(f"n_acc is {n_acc}; it must be at least 1")
-    src, weights = narrowed(SOURCE[src_type], halvings), narrowed(WEIGHTS[weight_type], halvings)
+    src = narrowed(SOURCE[src_type], halvings)
+    weights = narrowed(WEIGHTS[weight_type], halvings, _LEAST_WEIGHT_RANGE)
     while not (safe := (1 << _DIGITS[dst_type]) // (src[1] * weights[1])):
-        src, weights = narrowed(src, 1), narrowed(weights, 1)
+        src = narrowed(src, 1)
+        weights = narrowed(weights, 1, _LEAST_WEIGHT_RANGE)
     return src, weights, 1 / -(-n_acc // safe)
 
 

@@ -9,20 +9,21 @@ from numpy.typing import NDArray
 import dnnlpy as dn
 
 from .._benchdnn.case import Case, Shape
+from .._benchdnn.tags import AxisOrder, axis_order
 from .._benchdnn.values import INTEGERS, OperandEntry
 from .._problems.types import BY_NAME
 from ._data import BIAS, Range, narrowed, product_fill
 
 Array = NDArray[Any]
 
-# What lies between the rows of a matrix with a leading dimension. Every type holds it.
+# The filler between the rows of a matrix with a leading dimension. It fits in every type.
 GAP = 85
 
 
 class Filler:
     """Fills a problem's arrays; the same problem always gets the same data.
 
-    `halvings` narrows the ranges of source and weights. Timing takes `dense` data.
+    `halvings` narrows the ranges of source and weights. Timing uses a `dense` source.
     """
 
     def __init__(self, case: Case, *, halvings: int = 0, dense: bool = False) -> None:
@@ -30,17 +31,17 @@ class Filler:
         self._halvings = halvings
         self._dense = dense
 
-    def uniform(self, shape: Shape, type_name: str, limits: Range, layout: str | None) -> Array:
-        return self._arrange(self._draw(shape, limits), type_name, layout)
+    def uniform(self, shape: Shape, type_name: str, limits: Range, order: AxisOrder) -> Array:
+        return self._arrange(self._draw(shape, limits), type_name, order)
 
-    def narrowable(self, shape: Shape, type_name: str, limits: Range, layout: str) -> Array:
-        return self.uniform(shape, type_name, narrowed(limits, self._halvings), layout)
+    def narrowable(self, shape: Shape, type_name: str, limits: Range, order: AxisOrder) -> Array:
+        return self.uniform(shape, type_name, narrowed(limits, self._halvings), order)
 
     def factors(
         self,
         shapes: tuple[Shape, Shape],
         types: tuple[str, str, str],
-        layouts: tuple[str | None, str | None],
+        orders: tuple[AxisOrder, AxisOrder],
         n_acc: int,
         zero_point: Array | int = 0,
     ) -> tuple[Array, Array]:
@@ -57,17 +58,17 @@ class Filler:
         src = self._draw(shapes[0], src_range)
         if density < 1 and src.size and not self._dense:
             kept = self._rng.integers(round(1 / density), size=src.shape, dtype=np.uint32) == 0
-            kept.flat[-1] = True  # however sparse the rest, a dropped tail shows
+            kept.flat[-1] = True  # so that a kernel which drops the last element is caught
             src[src == 0] = src_range[1]
             src *= kept
         if src_type in INTEGERS and np.any(zero_point):
             held = np.iinfo(BY_NAME[src_type])
             centre = np.clip(zero_point, held.min, held.max).astype(np.int16)
             src = np.clip(src + centre, held.min, held.max)
-        weights = self.uniform(shapes[1], weight_type, weight_range, layouts[1])
-        return self._arrange(src, src_type, layouts[0]), weights
+        weights = self.uniform(shapes[1], weight_type, weight_range, orders[1])
+        return self._arrange(src, src_type, orders[0]), weights
 
-    def operand(self, op: str, operand: OperandEntry, dst: Shape, dst_layout: str | None) -> Array:
+    def operand(self, op: str, operand: OperandEntry, dst: Shape, dst_order: AxisOrder) -> Array:
         """A post-op's array. Factors are powers of two, so that their arithmetic is exact."""
         shape = tuple(size if operand.mask >> axis & 1 else 1 for axis, size in enumerate(dst))
         values = self._draw(shape, BIAS[operand.type])
@@ -77,11 +78,14 @@ class Filler:
             values = np.where(values < 0, -powers, powers)
         elif op == "select":
             values *= self._draw(shape, (0, 1))
-        return self._arrange(values, operand.type, operand.layout or dst_layout)
+        order = axis_order(operand.tag, len(dst)) if operand.tag else dst_order
+        return self._arrange(values, operand.type, order)
 
-    def winners(self, x: Array, dst: Shape, kernel: Shape, options: dict[str, Any]) -> Array:
+    def winners(
+        self, x: Array, dst: Shape, order: AxisOrder, kernel: Shape, options: dict[str, Any]
+    ) -> Array:
         """The indices of a max pooling, for its backward pass."""
-        outs = blank(dst, x.dtype, options["layout"]), blank(dst, np.int64, options["layout"])
+        outs = blank(dst, x.dtype, order), blank(dst, np.int64, order)
         dn.max_pool(x, kernel, **options, return_indices=True, out=outs, device="reference")
         return outs[1]
 
@@ -94,8 +98,8 @@ class Filler:
     def _draw(self, shape: Shape, limits: Range) -> Array:
         return self._rng.integers(*limits, shape, np.int16, endpoint=True)
 
-    def _arrange(self, values: Array, type_name: str, layout: str | None) -> Array:
-        array = blank(values.shape, BY_NAME[type_name], layout)
+    def _arrange(self, values: Array, type_name: str, order: AxisOrder) -> Array:
+        array = blank(values.shape, BY_NAME[type_name], order)
         array[...] = values
         return array
 
@@ -103,32 +107,33 @@ class Filler:
 class Unfilled(Filler):
     """Arrays whose memory is never touched, for calls that run nothing."""
 
-    def uniform(self, shape: Shape, type_name: str, limits: Range, layout: str | None) -> Array:
-        return blank(shape, BY_NAME[type_name], layout)
+    def uniform(self, shape: Shape, type_name: str, limits: Range, order: AxisOrder) -> Array:
+        return blank(shape, BY_NAME[type_name], order)
 
     def factors(
         self,
         shapes: tuple[Shape, Shape],
         types: tuple[str, str, str],
-        layouts: tuple[str | None, str | None],
+        orders: tuple[AxisOrder, AxisOrder],
         n_acc: int,
         zero_point: Array | int = 0,
     ) -> tuple[Array, Array]:
-        src, weights = (blank(shapes[i], BY_NAME[types[i]], layouts[i]) for i in (0, 1))
+        src, weights = (blank(shapes[i], BY_NAME[types[i]], orders[i]) for i in (0, 1))
         return src, weights
 
-    def winners(self, x: Array, dst: Shape, kernel: Shape, options: dict[str, Any]) -> Array:
-        return blank(dst, np.int64, options["layout"])
+    def winners(
+        self, x: Array, dst: Shape, order: AxisOrder, kernel: Shape, options: dict[str, Any]
+    ) -> Array:
+        return blank(dst, np.int64, order)
 
 
-def blank(shape: Shape, dtype: Any, layout: str | None) -> Array:
-    if layout != "channels_last":
-        return np.zeros(shape, dtype)
-    return np.moveaxis(np.zeros((shape[0], *shape[2:], shape[1]), dtype), -1, 1)
+def blank(shape: Shape, dtype: Any, order: AxisOrder) -> Array:
+    """Zeros whose axes lie in memory in this order."""
+    return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
 
 def with_row_pitch(matrices: Array, pitch: int) -> Array:
-    """The same values in rows `pitch` elements apart, with GAP between; as they are for 0."""
+    """A copy whose rows are `pitch` elements apart, with GAP between. Pitch 0 changes nothing."""
     if not pitch:
         return matrices
     rows = np.full((*matrices.shape[:-1], pitch), GAP, matrices.dtype)[..., : matrices.shape[-1]]

@@ -1,7 +1,8 @@
 import pytest
 
 from dnnlpy._benchdnn import batch
-from dnnlpy._benchdnn.batch import InputError, Suite
+from dnnlpy._benchdnn.batch import Suite
+from dnnlpy._benchdnn.errors import InputError
 from dnnlpy._benchdnn.values import OperandEntry, PostOpEntry
 
 A, B = "ic1iw3oc1ow3kw1pw0", "ic2ih5oc2oh5kh3ph1"
@@ -79,16 +80,46 @@ def test_values():
     )
     assert (case.direction, case.algorithm, case.bias_type) == ("FWD_I", "winograd", "s32")
     assert case.types == ("u8", "s8", "bf16")
-    assert (case.src_layout, case.dst_layout) == ("channels_last", "plain")
+    assert case.orders == ((0, 2, 3, 1), (0, 1, 2, 3), (0, 1, 2, 3))
     assert case.scales == {"src_scale": 0.5, "weight_scale": None}
     assert case.zero_points == {"dst_zero_point": -3}
     assert case.post_ops == (
         PostOpEntry("sum", (10, 2)),
         PostOpEntry("relu", (0.5,)),
         PostOpEntry("linear", (4, 0)),
-        PostOpEntry("mul", operands=(OperandEntry("s8", 3, "plain"),)),
+        PostOpEntry("mul", operands=(OperandEntry("s8", 3, "abx"),)),
     )
     assert not case.unsupported
+
+
+def test_a_common_scale_or_zero_point_needs_no_value():
+    case = only(f"--conv --attr-scales=src:common+wei:0 --attr-zero-points=dst:common {A}")
+    assert case.scales == {"src_scale": 1, "weight_scale": 1}
+    assert case.zero_points == {"dst_zero_point": 0}
+
+
+@pytest.mark.parametrize(
+    ("command", "orders"),
+    [
+        (f"--conv {B}", "0231 0123 0231"),
+        (f"--conv --stag=acb --wtag=ba --dtag=abc {B}", "0231 1230 0123"),
+        (f"--conv --stag=acb --wtag=cba --dtag=bca {A}", "021 210 120"),
+        (f"--conv --stag=chwn --wtag=hwio --dtag=abdc {B}", "1230 2310 0132"),
+        (f"--conv --dtag=bax --wtag=xba {B}", "1023 2310 1023"),
+        (f"--conv --wtag=hwigo g2{B}", "0231 2310 0231"),
+        (f"--conv --wtag=abdec g2{B}", "0231 0231 0231"),
+        (f"--conv --wtag=gohwi g2{B}", "0231 0231 0231"),
+        (f"--conv --wtag=goihw g2{B}", "0231 0123 0231"),
+        ("--pool --tag=cdba ic2ih4kh2", "2310 2310"),
+        ("--brgemm --stag=abx --wtag=ba --dtag=ba 2x3:3x4", "012 021 10"),
+        ("--brgemm --stag=acb --wtag=bac --dtag=acb 2x3:3x4", "021 102 10"),
+        ("--brgemm --stag=ab --wtag=axb --dtag=abc 2x3:3x4", "012 012 01"),
+    ],
+)
+def test_a_tag_orders_the_axes(command, orders):
+    case = only(command)
+    assert not case.unsupported
+    assert " ".join("".join(map(str, order)) for order in case.orders) == orders
 
 
 @pytest.mark.parametrize(
@@ -109,6 +140,7 @@ def test_work(command, flops, size):
     [
         ("--dt=f8_e4m3", "type f8_e4m3"),
         ("--stag=aBx16b", "tag aBx16b"),
+        ("--stag=nChw8c", "tag nChw8c"),
         ("--wtag=OIhw16i16o", "tag OIhw16i16o"),
         ("--attr-post-ops=relu+dw:k3s1p1", "depthwise"),
         ("--attr-post-ops=sum:1:0:s8", "another type"),
@@ -136,7 +168,11 @@ def test_what_is_outside_the_scope_has_a_reason(options, reason):
         ("--attr-post-ops=rleu", "not a post-op"),
         ("--attr-post-ops=relu:1e99", "not a finite"),
         ("--attr-post-ops=add", "operand's type"),
-        ("--attr-scales=src:common", "needs a value"),
+        ("--attr-scales=src", "needs a policy"),
+        ("--matmul", "unknown driver '--matmul'"),
+        ("--covn", "unknown driver .* did you mean --conv"),
+        ("--engine=tpu", "cpu or gpu"),
+        ("--engine=cpu --engine=gpu", "one device"),
         ("--match=(", "not a regular expression"),
         ("--batch=absent", "cannot read batch file absent"),
         ("ic1oc1", "spatial size"),

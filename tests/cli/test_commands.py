@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -54,6 +55,41 @@ def test_check_on_the_device(cli, device):
     assert out.endswith("skipped (2): type f8_e5m2\n10 passed, 0 failed, 2 skipped\n")
 
 
+@pytest.mark.parametrize("command", ["check", "bench", "tune"])
+def test_a_run_in_which_everything_is_skipped_does_not_succeed(cli, command):
+    status, _, err = cli(f"{command} --conv --dt=f8_e5m2 {CONV}")
+    assert status == 2
+    assert "every problem was skipped" in err
+
+
+def test_the_engine_chooses_the_device(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("DNNLPY_DEVICE", "reference")
+    status, out, _ = cli(f"check --engine=cpu --conv {CONV}")
+    assert status == 0
+    assert ":cpu:" in out
+    (tmp_path / "batch").write_text(f"--conv --engine=gpu {CONV}")
+    has_gpu = any(device.arch is not dn.Arch.cpu for device in dn.devices())
+    assert cli(f"check --batch={tmp_path / 'batch'}")[0] == (0 if has_gpu else 2)
+
+
+def test_permuted_tags_on_the_device(cli, device):
+    problems = (
+        f"--conv --stag=bacd --wtag=hwio --dtag=abdc --attr-scales=src:common {CONV} "
+        "--brgemm --stag=ba --wtag=ba --dtag=ba --bs=2 3x4:4x5"
+    )
+    assert cli(f"check --device={device} {problems}")[1].endswith("2 passed, 0 failed, 0 skipped\n")
+
+
+@pytest.mark.parametrize("command", ["check", "bench --max-ms-per-prb=1", "tune --budget=1"])
+def test_the_test_data_still_gets_winograd(cli, command, monkeypatch, tmp_path):
+    """Halves have the narrowest weights, so they come closest to a counting kernel."""
+    monkeypatch.setenv("DNNLPY_VERBOSE", "1")
+    monkeypatch.setenv("DNNLPY_TUNING_TABLE", str(tmp_path / "user.table"))
+    status, _, err = cli(f"{command} --device=cpu --conv --alg=auto --dt=f16 mb1ic64ih32oc64kh3ph1")
+    assert status == 0
+    assert re.search("ran .*winograd", err)
+
+
 def test_sample(cli):
     out = cli(f"check --conv --mb=1,2,3,4,5 --sample 3 {CONV} --device=reference")[1]
     assert out.endswith("\n3 passed, 0 failed, 0 skipped\n")
@@ -87,6 +123,11 @@ def test_a_failure_prints_the_command_that_repeats_it(cli, monkeypatch, device):
         (f"check --conv {CONV} --batch=absent", "cannot read batch file absent"),
         (f"check --conv --sample=0 {CONV}", "positive integer"),
         (f"check --conv --device=abacus {CONV}", "abacus"),
+        (f"check --matmul {CONV}", "unknown driver '--matmul'"),
+        (f"bench --conv {CONV} --eltwise 4x4", "unknown driver '--eltwise'"),
+        (f"check --device=reference --engine=cpu --conv {CONV}", "contradict"),
+        (f"bench --device=cpu --engine=gpu --conv {CONV}", "contradict"),
+        (f"tune --conv --engine=gpu:99 {CONV}", "no SYCL device matches 'gpu:99'"),
         (f"emit --arch=z80 --conv {CONV}", "xe_hpg"),
         (f"emit --arch=cpu --conv --mb=1,2 {CONV}", "one problem"),
         (f"emit --arch=cpu --conv --stag=aBx8b {CONV}", "aBx8b"),

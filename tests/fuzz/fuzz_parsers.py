@@ -11,7 +11,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["dnnlpy"]):
-    from dnnlpy._benchdnn.batch import InputError, Suite
+    from dnnlpy._benchdnn.batch import Suite
+    from dnnlpy._benchdnn.errors import InputError
 
 SEEDS = (
     b'--conv --dir=FWD_I,BWD_W --mb=0,3 --cfg=u8s8f32 --stag=axb g2ic4oc6id5kd3sd2dd1n"a*2"',

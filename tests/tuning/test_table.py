@@ -85,6 +85,14 @@ def test_a_bad_line_is_reported_and_the_file_is_left_alone(path, line, cause):
     assert path.read_text() == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_utf16_table_says_so_and_is_left_alone(path, encoding):
+    path.write_text(HEADER + LINE, encoding)
+    with pytest.raises(ValueError, match=r"my\.table .*UTF-16.*save it as UTF-8"):
+        _store.save(path, [Entry.parse(LINE)])
+    assert path.read_text(encoding) == HEADER + LINE
+
+
 def test_saving_merges_sorts_and_keeps_comments_links_and_permissions(path):
     other = LINE.replace("xe_hpg", "xe_hp")
     path.write_bytes(f"# caf\xe9\n{LINE}\n# the end\n".encode("latin-1"))

@@ -14,7 +14,7 @@ from dnnlpy._cli import main, tune
 from dnnlpy._timing import search
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.tuning import _choose, _store, _table
-from dnnlpy.verify._check import Outcome
+from dnnlpy.verify._check import CheckOutcome
 
 PROBLEM = ("--conv", "--alg=direct", "mb1ic8ih6oc32kh3ph1")
 SCHEDULES = [Schedule.of("direct", number=number) for number in range(8)]
@@ -36,6 +36,7 @@ def test_what_is_saved_is_used(run, device, table, capsys, monkeypatch):
     model = _choose.model_of(dn.empty(1, "float32", device=device).device.target)
     every = model.candidates
     monkeypatch.setattr(model, "candidates", lambda *arguments: every(*arguments)[:2])
+    monkeypatch.setattr(search._Contender, "is_clearly_faster", True)
     assert run(*PROBLEM, "--budget=600", "--dir=BWD_W", PROBLEM[-1], "--pool", "ic1iw4kw2") == 0
     assert capsys.readouterr().out.endswith("1 tuned, 0 failed, 2 skipped\n")
 
@@ -79,7 +80,11 @@ def machine(monkeypatch):
             raise KeyboardInterrupt
         machine.now += 1
         machine.checked.append(number())
-        return Outcome("failed", ("[0] is 1",)) if number() in machine.wrong else Outcome("passed")
+        return (
+            CheckOutcome("failed", ("[0] is 1",))
+            if number() in machine.wrong
+            else CheckOutcome("passed")
+        )
 
     def prepare(case, device):
         return SimpleNamespace(run=work)
@@ -113,15 +118,22 @@ def test_nothing_is_saved_where_the_default_is_wrong(run, machine, table):
     assert (run(*PROBLEM), saved(table)) == (1, [])
 
 
-def test_the_default_stays_unless_it_is_clearly_beaten(run, machine, table):
+def test_nothing_is_saved_unless_the_default_is_clearly_beaten(run, machine, table):
     machine.times[5] = 9.8
-    assert (run(*PROBLEM), saved(table)) == (0, [0])
+    assert (run(*PROBLEM), saved(table)) == (0, [])
+
+
+def test_an_entry_that_is_no_longer_faster_is_removed(run, machine, table):
+    machine.times[5] = 5
+    assert (run(*PROBLEM), saved(table)) == (0, [5])
+    machine.times[5] = 15
+    assert (run(*PROBLEM), saved(table)) == (0, [])
 
 
 def test_noise_and_drift_beat_no_default(run, machine, table):
     rng, calls = random.Random(0), itertools.count()
     machine.noise = lambda: rng.uniform(0.9, 1.1) * 0.995 ** next(calls)
-    assert (run(*PROBLEM), saved(table)) == (0, [0])
+    assert (run(*PROBLEM), saved(table)) == (0, [])
 
 
 def test_the_budget_is_kept(run, machine, table, capsys):

@@ -53,3 +53,20 @@ def test_only_the_source_is_sparse_and_only_when_checking():
     assert weights.strides[1] == weights.itemsize
     dense = build_call(case, Filler(case, dense=True)).arguments[0]
     assert np.count_nonzero(dense) / dense.size > 0.8
+
+
+def test_arrays_lie_in_the_order_of_their_tags():
+    words = "--conv --stag=bacd --wtag=hwio --dtag=abdc --attr-post-ops=add:f32:15:dcba"
+    (case,) = Suite([*words.split(), "ic3oc4ih6kh2"])
+    call = build_call(case, Filler(case))
+    arrays = (*call.arguments, *call.results, *call.epilogue.post_ops[0].operands)
+    orders = [np.argsort(array.strides)[::-1].tolist() for array in arrays]
+    assert orders == [[1, 0, 2, 3], [2, 3, 1, 0], [0, 1, 3, 2], [3, 2, 1, 0]]
+
+
+@pytest.mark.parametrize("halvings", [0, 2, 5])
+@pytest.mark.parametrize("types", ["f32", "f16", "bf16", "f32:f32:s8"])
+def test_weights_never_look_like_a_counting_kernel(types, halvings):
+    (case,) = Suite(["--conv", f"--dt={types}", "ic32oc32ih4kh3"])
+    weights = build_call(case, Filler(case, halvings=halvings)).arguments[1]
+    assert weights.max() > 1
