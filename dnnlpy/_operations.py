@@ -11,7 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._problems import conv, gemm, norm, pool, reduce
+from ._problems.concat import Concat, ConcatProblem
+from ._problems.elementwise import Elementwise, MapProblem
+from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
+from ._problems.resample import Resample, ResampleProblem
 from .codegen._arch import Arch
 from .codegen._plan import Plan, Tensors
 from .codegen._schedule import ONCE, REUSED, Schedule
@@ -53,6 +57,10 @@ DEFINITIONS: dict[type[Problem], Definition] = {
         "reduction:plan",
     ),
     reduce.CumulativeSum: Definition((reduce.Scan,), "reduce:scan", "scan:plan", "scan:plan"),
+    MapProblem: Definition((Elementwise,), "maps:elementwise", "maps:plan", "maps:plan"),
+    ConcatProblem: Definition((Concat,), "maps:concat", "maps:plan", "maps:plan"),
+    GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "gather:plan"),
+    ResampleProblem: Definition((Resample,), "resample:resample", "resample:plan", "resample:plan"),
 }
 TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)
 

@@ -7,41 +7,81 @@ from typing import Any
 import numpy as np
 
 from .._problems.epilogue import Epilogue
-from .rounding import Array, round_to, widen
+from .._problems.types import BF16, F16, FLOATS, S64
+from .rounding import Array, round_to, truncate, widen
 
 
 def _logistic(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def _normal_cdf(x: Array) -> Array:
-    scaled = (x * -math.sqrt(0.5)).ravel().tolist()
-    return np.fromiter(map(math.erfc, scaled), np.float64, x.size).reshape(x.shape) / 2
+def _each(function: Callable[[float], float], x: Array) -> Array:
+    """For the functions that NumPy lacks."""
+    return np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
+
+def _normal_cdf(x: Array) -> Array:
+    return _each(math.erfc, x * -math.sqrt(0.5)) / 2
+
+
+def _integer_power(x: Array, y: Array) -> Array:
+    """A negative exponent gives the truncated reciprocal, which only 1 and -1 survive."""
+    reciprocal = np.where(np.abs(x) == 1, np.power(x, y % 2), 0)
+    return np.where(y < 0, reciprocal, np.power(x, np.maximum(y, 0)))
+
+
+# Functions of x alone.
+_UNARY: dict[str, Callable[[Array], Any]] = {
+    "abs": np.abs,
+    "acos": np.arccos,
+    "acosh": np.arccosh,
+    "asin": np.arcsin,
+    "asinh": np.arcsinh,
+    "atan": np.arctan,
+    "atanh": np.arctanh,
+    "ceil": np.ceil,
+    "cos": np.cos,
+    "cosh": np.cosh,
+    "erf": lambda x: _each(math.erf, x),
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "floor": np.floor,
+    "gelu_erf": lambda x: x * _normal_cdf(x),
+    # (1 + tanh(u)) / 2 is logistic(2u), which does not cancel.
+    "gelu_tanh": lambda x: x * _logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
+    "isinf": np.isinf,
+    "isnan": np.isnan,
+    "log": np.log,
+    "log1p": np.log1p,
+    "logistic": _logistic,
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "neg": np.negative,
+    "reciprocal": np.reciprocal,
+    "round": np.rint,
+    "round_bf16": lambda x: round_to(x, BF16),
+    "round_f16": lambda x: round_to(x, F16),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sign": np.sign,
+    "sin": np.sin,
+    "sinh": np.sinh,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "tan": np.tan,
+    "tanh": np.tanh,
+    "trunc": np.trunc,
+}
 
 # Functions of x, alpha and beta.
-_ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
-    "abs": lambda x, a, b: np.abs(x),
+_WITH_PARAMETERS: dict[str, Callable[[Array, float, float], Array]] = {
     "clip": lambda x, a, b: np.clip(x, a, b),
     "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
-    "exp": lambda x, a, b: np.exp(x),
-    "gelu_erf": lambda x, a, b: x * _normal_cdf(x),
-    # (1 + tanh(u)) / 2 is logistic(2u), which does not cancel.
-    "gelu_tanh": lambda x, a, b: x * _logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)),
     "hardsigmoid": lambda x, a, b: np.clip(a * x + b, 0, 1),
     "hardswish": lambda x, a, b: x * np.clip(a * x + b, 0, 1),
     "linear": lambda x, a, b: a * x + b,
-    "log": lambda x, a, b: np.log(x),
-    "logistic": lambda x, a, b: _logistic(x),
-    "mish": lambda x, a, b: x * np.tanh(np.logaddexp(0, x)),
     "pow": lambda x, a, b: a * np.power(x, b),
     "relu": lambda x, a, b: np.where(x > 0, x, a * x) if a else np.maximum(x, 0),
-    "round": lambda x, a, b: np.rint(x),
     "soft_relu": lambda x, a, b: np.logaddexp(0, a * x) / a,
-    "sqrt": lambda x, a, b: np.sqrt(x),
-    "square": lambda x, a, b: x * x,
     "swish": lambda x, a, b: x * _logistic(a * x),
-    "tanh": lambda x, a, b: np.tanh(x),
 }
 
 # Functions of x and the operands.
@@ -58,30 +98,77 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "gt": np.greater,
     "le": np.less_equal,
     "lt": np.less,
+    "power": np.power,
+    "mod": np.mod,
+    "fmod": np.fmod,
+    "floor_div": np.floor_divide,
+    "bit_and": np.bitwise_and,
+    "bit_or": np.bitwise_or,
+    "bit_xor": np.bitwise_xor,
     "prelu": lambda x, slope: np.where(x > 0, x, slope * x),
     "select": lambda x, other, condition: np.where(condition != 0, x, other),
+    "take": lambda x, other: other,
+}
+
+# The steps that have another meaning for int64, or whose NumPy function would leave that type.
+_INTEGER: dict[str, Callable[..., Any]] = {
+    "div": lambda x, y: (x - np.fmod(x, y)) // y,
+    "power": _integer_power,
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive),
 }
 
 
 def apply(op: str, x: Array, *operands: Array, alpha: float = 0.0, beta: float = 0.0) -> Array:
-    """One post-op, on float64 values."""
+    """One step, on values that are all float64 or all int64."""
+    x = np.asarray(x)
+    is_integer = x.dtype == S64
+    if is_integer:
+        alpha, beta = truncate(np.array([alpha, beta], np.float64))
     if op == "sum":
-        return x + alpha * (operands[0] - beta)
-    if operands:
-        return np.asarray(_BINARY[op](x, *operands), np.float64)
-    return _ELTWISE[op](x, alpha, beta)
+        result = x + alpha * (operands[0] - beta)
+    elif is_integer and op in _INTEGER:
+        result = _INTEGER[op](x, *operands)
+    elif op in _WITH_PARAMETERS:
+        result = _WITH_PARAMETERS[op](x, alpha, beta)
+    else:
+        result = _BINARY[op](x, *operands) if operands else _UNARY[op](x)
+    return np.asarray(result, S64 if is_integer else np.float64)
 
 
 def store(
     epilogue: Epilogue, sums: Array, arrays: Mapping[str, Array], block: tuple[slice, ...]
 ) -> None:
-    """Takes the sums for a block of "dst" through the epilogue, and writes them there."""
+    """Takes float64 or int64 sums for a block of "dst" through the epilogue, and writes them."""
+    where = (*block, ...)  # the ellipsis keeps an array of rank 0 an array
+
+    def operand(name: str) -> Array:
+        if name.startswith("@"):
+            return values[int(name[1:])]
+        stored = _without_repeats(arrays[name][where])
+        return truncate(stored) if sums.dtype == S64 else widen(stored, epilogue.math_type)
+
+    values = [np.asarray(sums)]
     for step in epilogue.steps:
-        operands = [widen(_once(arrays[name][block]), epilogue.math_type) for name in step.operands]
-        sums = apply(step.op, sums, *operands, alpha=step.alpha, beta=step.beta)
-    arrays["dst"][block] = round_to(sums, epilogue.dst_type)
+        operands = map(operand, step.operands)
+        values.append(apply(step.op, values[-1], *operands, alpha=step.alpha, beta=step.beta))
+    if epilogue.wraps and epilogue.dst_type not in FLOATS:
+        arrays["dst"][where] = values[-1].astype(epilogue.dst_type)
+    else:
+        arrays["dst"][where] = round_to(values[-1], epilogue.dst_type)
 
 
-def _once(view: Array) -> Array:
-    """A broadcast view without its repetitions."""
-    return view[tuple(slice(None if stride else 1) for stride in view.strides)]
+def store_elements(
+    epilogue: Epilogue, elements: Array, arrays: Mapping[str, Array], block: tuple[slice, ...]
+) -> None:
+    """As `store`, for elements of a source that are still in their own type."""
+    if not epilogue.steps and elements.dtype == epilogue.dst_type:
+        arrays["dst"][(*block, ...)] = elements
+    elif epilogue.math_type in FLOATS:
+        store(epilogue, widen(elements, epilogue.math_type), arrays, block)
+    else:
+        store(epilogue, truncate(elements), arrays, block)
+
+
+def _without_repeats(view: Array) -> Array:
+    """A broadcast view, cut to one element along each axis that repeats."""
+    return view[(*(slice(None if stride else 1) for stride in view.strides), ...)]

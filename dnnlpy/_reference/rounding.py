@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._problems.types import BF16, FLOATS, S32, DType
+from .._problems.types import BF16, BOOL, FLOATS, S32, S64, DType
 
 Array = NDArray[Any]
 
@@ -25,21 +25,35 @@ def wrap(sums: Array, sum_type: DType) -> Array:
 
 
 def round_to(values: Array, dtype: DType) -> Array:
-    """Rounds float64 values once, half to even. Integers saturate, and NaN gives 0."""
+    """Rounds float64 or int64 values once, half to even. Integers saturate, and NaN gives 0."""
+    values = np.asarray(values)
     if dtype == BF16:
         return _round_to_odd_float32(values).astype(dtype)
-    if dtype in FLOATS:
+    if dtype in FLOATS or dtype == BOOL:
         return values.astype(dtype)
     limits = np.iinfo(dtype)
-    held: Array = np.clip(np.rint(values), limits.min, limits.max)
-    return np.nan_to_num(held, copy=False).astype(dtype)
+    if values.dtype == S64:
+        return np.asarray(np.clip(values, limits.min, limits.max), dtype)
+    held = np.nan_to_num(np.clip(np.rint(values), limits.min, limits.max))
+    # float64 rounds the largest int64 up, to a value that does not convert back.
+    return np.where(held >= limits.max, dtype.type(limits.max), held.astype(dtype))
+
+
+def truncate(values: Array) -> Array:
+    """Values of any type as int64. Floats lose their fraction, and saturate."""
+    if values.dtype in FLOATS:
+        return round_to(np.trunc(values.astype(np.float64)), S64)
+    return values.astype(S64)
 
 
 def _round_to_odd_float32(values: Array) -> Array:
-    """ml_dtypes converts through float32. An odd last bit tells that second rounding that the
-    first was inexact, so that it sees no tie where there was none."""
+    """Rounds to float32, and makes the last bit odd wherever that was inexact.
+
+    ml_dtypes converts through float32. The odd bit keeps its rounding from seeing a false tie.
+    """
+    exact = values.astype(np.longdouble) if values.dtype == S64 else values
     nearest = values.astype(np.float32)
     bits = nearest.view(np.uint32)
-    bits -= np.abs(nearest) > np.abs(values)
-    bits |= nearest != values
+    bits -= np.abs(nearest) > np.abs(exact)
+    bits |= nearest != exact
     return nearest
