@@ -64,5 +64,6 @@ def prefer_huge_pages(size_t pointer, size_t size):
     madvise(<void *>pointer, size, MADV_HUGEPAGE)
 
 
+include "fence.pxi"
 include "queue.pxi"
 include "launch.pxi"

@@ -131,6 +131,10 @@ cdef class Memory:
     def usm_type(self):
         return self.block.usm_type
 
+    @property
+    def owner(self):
+        return self.block.owner
+
     def __dealloc__(self):
         if self.block is None:
             return

@@ -2,6 +2,8 @@
 // functions for building and launching would drop the compiler's log and the cause of an error.
 #pragma once
 
+#include "large_stack.hpp"
+
 #include <sycl/backend/opencl.hpp>
 #include <sycl/sycl.hpp>
 
@@ -50,7 +52,11 @@ struct Compiler {
 
     void build(cl_program program, const std::string &options) {
         cl_device_id id = device.get();
-        if (clBuildProgram(program, 1, &id, options.c_str(), nullptr, nullptr) == CL_SUCCESS) return;
+        cl_int status;
+        on_large_stack([&] {
+            status = clBuildProgram(program, 1, &id, options.c_str(), nullptr, nullptr);
+        });
+        if (status == CL_SUCCESS) return;
         auto log = [&](size_t room, void *to, size_t *size) {
             return clGetProgramBuildInfo(program, id, CL_PROGRAM_BUILD_LOG, room, to, size);
         };
@@ -113,7 +119,9 @@ inline std::string device_info(void *device, unsigned parameter) {
     }, "clGetDeviceInfo");
 }
 
-inline void wait(void *queue) { static_cast<sycl::queue *>(queue)->wait_and_throw(); }
+inline void wait(void *queue) {
+    on_large_stack([&] { static_cast<sycl::queue *>(queue)->wait_and_throw(); });
+}
 
 inline void copy(void *queue, size_t to, size_t from, size_t size) {
     static_cast<sycl::queue *>(queue)->memcpy(reinterpret_cast<void *>(to),

@@ -92,7 +92,7 @@ class Array:
 
     @property
     def __usm_ndarray__(self) -> Any:
-        """dpnp asks for this first. Through the interface it drops offsets and fails if empty."""
+        """dpnp tries this first. Given only the interface, it mishandles offsets and size 0."""
         if "dpnp" not in sys.modules:
             raise AttributeError("__usm_ndarray__ is for dpnp, which is not imported")
         self._lend()
@@ -123,20 +123,32 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Waits for queued work, so the consumer's `stream` need not."""
+        """Waits for queued work, so the consumer's `stream` need not.
+
+        Consumers mishandle negative strides, so an array that has one is copied.
+        """
         device = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
-        if device == (dlpack.CPU, 0):
-            if copy is False and not self._on_host():
-                raise BufferError(f"the host cannot read device memory on {self.device} in place")
-            view = self.__array__(copy=copy or not self._on_host())
-            return dlpack.export(view, (dlpack.CPU, 0), max_version)
-        if device != self._oneapi_device():
+        to_host = device == (dlpack.CPU, 0)
+        if not to_host and device != self._oneapi_device():
             raise BufferError(f"an array on {self.device} cannot go to DLPack device {dl_device}")
-        array = duplicate(self) if copy else self
-        array._lend()
-        array._memory.stream.wait(array._memory)
-        view = _host_view(array, array._pointer, array)
-        return dlpack.export(view, self._oneapi_device(), max_version)
+        unreadable = to_host and not self._on_host()
+        view = _without_unused_signs(self)
+        is_reversed = any(stride < 0 for stride in view.strides)
+        if copy is False and unreadable:
+            raise BufferError(f"the host cannot read device memory on {self.device} in place")
+        if copy is False and is_reversed:
+            raise BufferError(f"an array with negative strides {self.strides} must be copied")
+        copied = bool(copy or unreadable or is_reversed)
+        if to_host:
+            return dlpack.export(view.__array__(copy=copied), (dlpack.CPU, 0), max_version, copied)
+        if is_reversed:
+            view = upload(np.asarray(view), self.device, self.usm_type)
+        elif copied:
+            view = duplicate(view)
+        view._lend()
+        view._memory.stream.wait(view._memory)
+        described = _host_view(view, view._pointer, view)
+        return dlpack.export(described, self._oneapi_device(), max_version, copied)
 
     def __reduce__(self) -> Any:
         raise TypeError("an Array's memory cannot be pickled; use numpy.asarray(array) for a copy")
@@ -148,6 +160,7 @@ class Array:
         return self._memory.usm_type != "device" or self.device._reads_host
 
     def _lend(self) -> None:
+        """From now on another library may queue work on this memory, so calls fence with it."""
         self._memory.stream.wait()
         self._memory.lent = True
 
@@ -174,9 +187,11 @@ def allocate(spec: Spec, device: Device, usm_type: str = "device") -> Array:
 
 
 def allocator_beside(spec: Spec, other: Array) -> Callable[[], Array]:
-    """Makes arrays on the other's queue and in its type of USM. It does not keep that alive."""
-    memory, size = other._memory, math.prod(spec.shape) * spec.dtype.itemsize
-    stream, usm_type, queue = memory.stream, memory.usm_type, memory.users_queue
+    """Makes arrays on the queue and in the type of USM of `other`, without keeping it alive."""
+    size = math.prod(spec.shape) * spec.dtype.itemsize
+    stream = other._memory.stream
+    usm_type = other._memory.usm_type
+    queue = other._memory.users_queue
     laid_out = _in_bytes(Tensor(spec.shape, dense_strides(spec), spec.dtype))
     return lambda: _array(*stream.allocate(size, usm_type, queue), laid_out)
 
@@ -203,8 +218,9 @@ def stack(first: Array, arrays: list[AnyArray]) -> Array:
     alike = [a for a in arrays if isinstance(a, Array) and a._memory.stream is first._memory.stream]
     if len(alike) < len(arrays) or any(array.strides != first.strides for array in alike):
         return upload(np.stack([np.asarray(array) for array in arrays]), first.device)
-    shape, strides, dtype = one = geometry(first)
-    step = one.span[1] - one.span[0]
+    shape, strides, dtype = geometry(first)
+    low, high = geometry(first).span
+    step = high - low
     whole = Tensor((len(arrays), *shape), (step // dtype.itemsize, *strides), dtype)
     stacked = _allocate_view(whole, first.device)
     for i, array in enumerate(alike):
@@ -214,7 +230,8 @@ def stack(first: Array, arrays: list[AnyArray]) -> Array:
 
 def overwrite(array: Array, values: NDArray[Any]) -> None:
     """Writes host values into an array of any strides, and keeps what lies in its gaps."""
-    stream, (low, high) = array._memory.stream, geometry(array).span
+    stream = array._memory.stream
+    low, high = geometry(array).span
     raw = np.empty(high - low, np.uint8)
     stream.wait(array._memory)
     stream.copy(raw.ctypes.data, array._pointer + low, raw.size)
@@ -227,12 +244,14 @@ def borrow(obj: Any) -> Array:
     dpctl = loader.dpctl()
     loader.require_unforked()
     interface = obj.__sycl_usm_array_interface__
-    shape, dtype = arguments.shape("shape", interface["shape"]), np.dtype(interface["typestr"])
+    shape = arguments.shape("shape", interface["shape"])
+    dtype = np.dtype(interface["typestr"])
     strides = interface.get("strides") or dense_strides(Spec(shape, np.uint8))
     view = Tensor(shape, tuple(arguments.integer("strides", s) for s in strides), dtype)
     if len(view.strides) != len(shape) or dtype.hasobject or not dtype.itemsize:
         raise ValueError(f"__sycl_usm_array_interface__ describes no array of numbers: {interface}")
-    (start, read_only), queue = interface["data"], interface["syclobj"]
+    start, read_only = interface["data"]
+    queue = interface["syclobj"]
     if type(obj).__module__.startswith("dpnp"):
         usm_type = obj.usm_type
     else:  # dpctl checks that this is USM of that context
@@ -247,17 +266,43 @@ def borrow(obj: Any) -> Array:
 
 
 def usm_ndarray(array: Array) -> Any:
-    """dpnp's array on the same memory, which must be lent."""
+    """dpnp's array on the same memory, which counts as lent from now on."""
+    array._memory.lent = True
     view = _element_view(array)
-    low, high = view.span
-    buffer = _dpctl_memory(array._pointer + low, array.sycl_queue, array, max(high - low, 1))
+    buffer = _shared_allocation(array._memory.owner)
+    if buffer is None:
+        low, high = view.span
+        buffer = _dpctl_memory(array._pointer + low, array.sycl_queue, array, max(high - low, 1))
+    offset = (array._pointer - buffer._pointer) // view.dtype.itemsize
     loader.native().set_queue(buffer, array.sycl_queue)
     shared = sys.modules["dpnp"].tensor.usm_ndarray(
-        view.shape, view.dtype, view.strides, buffer, offset=-low // view.dtype.itemsize
+        view.shape, view.dtype, view.strides, buffer, offset=offset
     )
     if not array._writable:
         shared.flags.writable = False
     return shared
+
+
+def _shared_allocation(owner: Any) -> Any:
+    """A new dpctl object that shares the ownership of `owner`'s USM, or None if it cannot.
+
+    dpnp keeps other memory alive through a host task that takes the GIL. SYCL's scheduler may wait
+    for that task under its own lock, while a thread that has the GIL waits for the lock.
+    """
+    if hasattr(owner, "get_array"):  # a dpnp.ndarray, which wraps a usm_ndarray
+        owner = owner.get_array()
+    memory = getattr(owner, "usm_data", owner)
+    return type(memory)(memory) if type(memory).__module__.startswith("dpctl.memory") else None
+
+
+def _without_unused_signs(array: Array) -> Array:
+    """The same view, with no negative stride on an axis that is never stepped along."""
+    strides = tuple(
+        stride if extent > 1 and array.size else abs(stride)
+        for extent, stride in zip(array.shape, array.strides, strict=True)
+    )
+    laid_out = (array.shape, strides, array.dtype)
+    return _array(array._pointer, array._memory, laid_out, array._writable)
 
 
 def _interface(pointer: int, queue: Any, read_only: bool = False) -> dict[str, Any]:
@@ -281,7 +326,9 @@ def _in_bytes(view: Tensor) -> _Geometry:
 
 def _array(pointer: int, memory: "Memory", laid_out: _Geometry, writable: bool = True) -> Array:
     array = Array.__new__(Array)
-    array._pointer, array._memory, array._geometry = pointer, memory, laid_out
+    array._pointer = pointer
+    array._memory = memory
+    array._geometry = laid_out
     array._writable = writable
     return array
 
@@ -293,7 +340,8 @@ def _allocate_view(view: Tensor, device: Device, usm_type: str = "device") -> Ar
 
 
 def _copy_span(to: int, array: Array) -> None:
-    stream, (low, high) = array._memory.stream, geometry(array).span
+    stream = array._memory.stream
+    low, high = geometry(array).span
     stream.wait(array._memory)
     stream.copy(to + low, array._pointer + low, high - low)
 

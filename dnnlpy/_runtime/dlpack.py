@@ -1,4 +1,4 @@
-"""DLPack capsules. NumPy builds and owns them; two fields that it cannot express are set after."""
+"""DLPack capsules. NumPy builds and owns them; what it cannot express is filled in after."""
 
 import ctypes
 from typing import Any
@@ -10,7 +10,7 @@ from .._problems.types import BF16
 
 CPU, ONEAPI = 1, 14  # DLDeviceType
 _BFLOAT = 4  # DLDataTypeCode
-_VERSIONED_HEADER = 32  # bytes before the tensor: version, manager, deleter and flags
+_IS_COPIED = 2  # DLPACK_FLAG_BITMASK_IS_COPIED
 
 
 class _TensorHead(ctypes.Structure):
@@ -23,6 +23,16 @@ class _TensorHead(ctypes.Structure):
     )
 
 
+class _VersionedHead(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _TensorHead),
+    )
+
+
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -31,12 +41,19 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def export(view: NDArray[Any], device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
+def export(
+    view: NDArray[Any], device: tuple[int, int], max_version: tuple[int, int] | None, copied: bool
+) -> Any:
+    """A capsule of `view`, whose memory is on `device`. `copied` says that nobody else has it."""
     is_bfloat = view.dtype == BF16
     capsule = (view.view(np.uint16) if is_bfloat else view).__dlpack__(max_version=max_version)
     name = _name_of(capsule)
-    offset = _VERSIONED_HEADER if name == b"dltensor_versioned" else 0
-    tensor = _TensorHead.from_address(_pointer_of(capsule, name) + offset)
+    if name == b"dltensor_versioned":
+        head = _VersionedHead.from_address(_pointer_of(capsule, name))
+        head.flags |= _IS_COPIED if copied else 0
+        tensor = head.tensor
+    else:  # the older kind of capsule has no flags
+        tensor = _TensorHead.from_address(_pointer_of(capsule, name))
     tensor.device_type, tensor.device_id = device
     if is_bfloat:
         tensor.type_code = _BFLOAT

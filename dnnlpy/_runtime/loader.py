@@ -13,12 +13,12 @@ from typing import Any
 from .._problems.errors import DeviceError
 
 dpctl_came_first = sys.modules.get("dpctl") is not None
-forked = False  # from a process whose drivers had started their threads
+forked = False  # whether this process was forked from one that had loaded a driver
 
 
 def _library(distribution: str, name: str) -> Path | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
-        # Listing the files would test that each of hundreds exists, which import should not.
+        # `metadata.files` would check that hundreds of files exist, which slows the import.
         installed = metadata.distribution(distribution)
         for line in (installed.read_text("RECORD") or "").splitlines():
             if (path := line.partition(",")[0]).endswith("/" + name):
@@ -32,11 +32,14 @@ CPU_RUNTIME = _library("intel-opencl-rt", "libintelocl.so")
 def register_cpu_runtime() -> None:
     """Names the runtime to OpenCL's loader, since the wheel's own .icd file has a wrong path.
 
-    The loader reads this once, when something first lists the devices.
+    The loader reads this once, when something first lists the devices. The runtime is also told
+    not to print stack traces, because for those it would replace the process's signal handlers.
+    Unlike restoring the handlers afterwards, that also works when another library starts it.
     """
     known = list(filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)))
+    os.environ["CL_DISABLE_STACK_TRACE"] = "1"
     if CPU_RUNTIME:
-        # One inherited from another environment would put two copies into the process.
+        # A runtime inherited from another environment would be a second copy in the process.
         others = [path for path in known if Path(path).name != CPU_RUNTIME.name]
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*others, str(CPU_RUNTIME)])
 
@@ -55,7 +58,7 @@ def dpctl() -> Any:
 
 @functools.cache
 def native() -> Any:
-    """The extension, which links to libraries that lie where the dynamic linker does not look."""
+    """The extension. Its libraries are loaded first, since the dynamic linker cannot find them."""
     dpctl()
     if icd_loader := _library("intel-opencl-rt", "libOpenCL.so.1"):
         ctypes.CDLL(str(icd_loader))

@@ -20,12 +20,13 @@ _USM_CLASSES = {"device": "MemoryUSMDevice", "shared": "MemoryUSMShared", "host"
 class Stream:
     """All work for a device and context runs on one in-order queue, in the order of its calls.
 
-    That includes work on other queues' arrays, which is fenced with theirs: the CPU runtime only
-    puts the caller's core to work while the caller waits on the very queue that runs a kernel.
+    Work on the arrays of another queue runs here too, fenced with that queue. The reason is that
+    the CPU runtime uses the caller's core only while the caller waits on the kernel's own queue.
     """
 
     def __init__(self, context: Any, device: Any) -> None:
-        self._dpctl, self._extension = loader.dpctl(), loader.native()
+        self._dpctl = loader.dpctl()
+        self._extension = loader.native()
         self.queue = self._dpctl.SyclQueue(context, device, property="in_order")
         self.default_queue = self._dpctl.get_device_cached_queue((context, device))  # dpnp's own
         self.native: Queue = self._extension.Queue(self.queue)
@@ -62,9 +63,9 @@ class Stream:
 
     @contextmanager
     def fenced(self, queues: Sequence[Any], finishes: bool) -> Iterator[None]:
-        """What is queued meanwhile acts as if on each of these queues too.
+        """Orders the body's work after these queues' earlier work, and before their later work.
 
-        Where the body `finishes` its work, nothing later has to be held back.
+        If the body `finishes` its work by waiting for it, the later work needs no fence.
         """
         for queue in queues:
             self._follow(queue)
@@ -74,12 +75,13 @@ class Stream:
             if queues and not finishes:
                 done = self.queue.submit_barrier()
                 for queue in queues:
-                    queue.submit_barrier([done])
+                    self._extension.hold_until(queue, done)
                     self._dpctl.utils.SequentialOrderManager[queue].add_event_pair(done, done)
 
     def _follow(self, queue: Any) -> None:
+        """Makes our later work wait for what is on `queue` now."""
         events = self._dpctl.utils.SequentialOrderManager[queue].submitted_events
-        if queue.is_in_order:  # it also orders work that the manager never hears of
+        if queue.is_in_order:  # users rely on its order for work that dpctl does not track
             events.append(queue.submit_barrier())
         if events:
             self.queue.submit_barrier(events)
@@ -122,5 +124,5 @@ def synchronize() -> None:
 
 
 atexit.register(synchronize)
-if hasattr(os, "register_at_fork"):  # at its exit a child would wait for the parent's work
+if hasattr(os, "register_at_fork"):  # otherwise a child would wait at its exit for our work
     os.register_at_fork(before=synchronize)

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import dpnp
@@ -8,6 +9,7 @@ from small_layer import BIAS, W, X, assert_equal, channels_last, convolved
 
 import dnnlpy as dn
 from dnnlpy._primitives import arrays
+from dnnlpy._runtime import dlpack
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -102,3 +104,36 @@ def test_autograd_is_never_deceived():
 def test_a_tensor_without_plain_numbers_in_memory_is_refused(tensor):
     with pytest.raises(TypeError, match=r"x is a .*tensor"):
         dn.conv(tensor, W)
+
+
+def flags_of(capsule):
+    pointer = dlpack._pointer_of(capsule, b"dltensor_versioned")
+    return ctypes.c_uint64.from_address(pointer + 24).value
+
+
+@pytest.mark.parametrize("reads_host", [True, False])
+@pytest.mark.parametrize("view", [np.s_[::-1], np.s_[:, ::-1, 7:1:-2]], ids=str)
+def test_negative_strides_are_exported_as_a_flagged_copy(view, reads_host, monkeypatch):
+    monkeypatch.setattr(dn.Device, "_reads_host", reads_host)
+    x = dn.asarray(dpnp.asarray(X)[view])
+    assert_equal(torch.from_dlpack(x.__dlpack__(dl_device=(1, 0))), X[view])
+    assert_equal(dpnp.from_dlpack(x, device="cpu" if reads_host else None).asnumpy(), X[view])
+    assert flags_of(x.__dlpack__(max_version=(1, 0))) == 2
+    with pytest.raises(BufferError, match="negative strides"):
+        x.__dlpack__(copy=False)
+
+
+def test_a_reversed_axis_of_one_element_needs_no_copy():
+    x = dn.asarray(dpnp.asarray(X[:1], usm_type="shared")[::-1])
+    shared = torch.from_dlpack(x.__dlpack__(dl_device=(1, 0), copy=False))
+    assert shared.data_ptr() == address(x) and min(shared.stride()) > 0
+
+
+def test_every_copy_is_flagged_and_nothing_else(monkeypatch):
+    def flags(**options):
+        return flags_of(x.__dlpack__(max_version=(1, 0), **options))
+
+    x = dn.asarray(X)
+    assert (flags(), flags(copy=False), flags(copy=True)) == (0, 0, 2)
+    monkeypatch.setattr(dn.Device, "_reads_host", False)
+    assert (flags(), flags(copy=True), flags(dl_device=(1, 0))) == (0, 2, 2)
