@@ -18,6 +18,7 @@ ROWS = [
     ["_interop", "verify"],
     ["__init__"],
     ["_functional"],
+    ["_dask"],
     ["_primitives"],
     ["_runtime", "post", "_operations"],
     ["tuning"],
@@ -26,11 +27,10 @@ ROWS = [
     ["_problems"],
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
-UPWARD = {("_functional", "_interop")}  # a Dask array is handed over when one turns up
 OWNERS = {
     "dpctl": {"_runtime"},
     "torch": {"_interop", "torch"},
-    "dask": {"_interop"},
+    "dask": {"_dask"},
     "rich": {"_cli"},
     **{peer: set() for peer in ("dpnp", "scipy", "onnxruntime", "openvino")},
 }
@@ -57,7 +57,7 @@ def test_imports_flow_downwards():
         for part, name in imports()
         if name[0] == "dnnlpy"
     }
-    assert {(a, b) for a, b in edges if a != b and ROW_OF[a] >= ROW_OF[b]} == UPWARD
+    assert not {(a, b) for a, b in edges if a != b and ROW_OF[a] >= ROW_OF[b]}
 
 
 def test_each_library_stays_with_its_owner():

@@ -197,5 +197,5 @@ def _spatial(operation: Operation, named: Named, out: Any, device: Any) -> Any:
     """A call whose source may be a Dask array."""
     run: Callable[..., Any] = call
     if "dask" in sys.modules and hasattr(named["src"], "__dask_graph__"):
-        from .._interop.dask_arrays import call as run
+        from .._dask.layers import call as run
     return run(operation, named, out, device, named["src"])

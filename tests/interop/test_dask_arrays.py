@@ -25,8 +25,9 @@ def assert_same(lazy, whole):
         return
     assert isinstance(lazy, da.Array)
     lazy = lazy.persist(scheduler="sync")
+    graph = lazy.dask
     for index in np.ndindex(*lazy.numblocks):
-        block = lazy.dask[lazy.name, *index]
+        block = graph[lazy.name, *index]
         assert block.shape == tuple(sizes[i] for sizes, i in zip(lazy.chunks, index, strict=True))
         assert block.dtype == lazy.dtype
     assert_array_equal(lazy.compute(scheduler="sync"), whole, strict=True)
@@ -193,3 +194,21 @@ def test_unusable_sources_raise_at_once():
         dn.max_pool(x.astype(complex), 2)
     with pytest.raises(TypeError, match="masked"):
         dn.max_pool(da.ma.masked_less(x, 0), 2)
+
+
+def test_tasks_are_written_only_when_needed():
+    x = unreadable((1, 1, 3200, 3200, 3200), 100)
+    y = dn.conv(x, np.ones((1, 1, 3, 3, 3)), padding="same")
+    ours = [layer for name, layer in y.dask.layers.items() if name.startswith(("conv", "halo"))]
+    assert len(ours) == 4 and not any(layer.is_materialized() for layer in ours)
+
+
+def test_the_same_with_query_planning(python):
+    """Dask reads the setting once, so this file's tests run again in another process."""
+    chosen = "any_ or quantisation or types or empty or share_keys or wrong_arguments"
+    script = f"""
+    import sys, dask.array, pytest
+    assert hasattr(dask.array.ones(1), "expr")
+    sys.exit(pytest.main([{__file__!r}, "-q", "-k", {chosen!r}]) and "a test failed")
+    """
+    python(script, DASK_ARRAY__QUERY_PLANNING="True")
