@@ -14,28 +14,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._problems import arguments, types
+from .._problems import arguments, torch_views, types
 from .._problems.tensor import Spec, dense_strides
 from .._runtime import array as usm
 from .._runtime import discovery
 from .._runtime.array import AnyArray, Array
 
 _CACHE_LINE = 64
+_EXACT_IN_FLOAT64 = 2**53  # every integer up to this size
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def view(name: str, obj: Any) -> AnyArray:
-    """The same memory, where the object has any."""
+    """An array on the object's own memory, where it has any. Do not keep a tensor's view."""
     if type(obj) is np.ndarray or isinstance(obj, Array):
         return obj
-    if _is_torch(obj):
-        return _from_torch(name, obj)
+    if torch_views.is_tensor(obj):
+        return torch_views.view(name, obj)
     if _is_usm(obj):
         return usm.borrow(obj)
     if isinstance(obj, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; fill it first")
     if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
         return np.from_dlpack(obj)
+    obj = torch_views.with_views(name, obj)
     try:
         return np.asarray(obj)
     except (ValueError, TypeError) as error:
@@ -57,8 +59,7 @@ def readable(name: str, obj: Any) -> AnyArray:
             )
             raise TypeError(f"{name} {found}; it must be an array of real numbers")
         dtype = types.S32 if np.can_cast(dtype, types.S32) else types.F64
-    converted = np.asarray(array).astype(dtype)
-    return _beside(array, converted)
+    return _beside(array, _converted(name, np.asarray(array), dtype))
 
 
 def source(name: str, obj: Any) -> AnyArray:
@@ -68,7 +69,7 @@ def source(name: str, obj: Any) -> AnyArray:
         return array
     result = readable(name, array)
     if result.dtype == types.S64 or isinstance(obj, list | tuple):
-        return _beside(result, np.asarray(result, types.F64))
+        return _beside(result, _converted(name, np.asarray(result), types.F64))
     if array.dtype.newbyteorder("=").name != result.dtype.name:
         types.require(name, array.dtype, types.RESULTS)
     return result
@@ -80,15 +81,15 @@ def writable(out: Any) -> tuple[AnyArray, ...]:
         return ()
     arrays = []
     for obj in out if isinstance(out, tuple | list) else (out,):
-        if not (isinstance(obj, np.ndarray | Array) or _is_torch(obj) or _is_usm(obj)):
+        if not (isinstance(obj, np.ndarray | Array) or torch_views.is_tensor(obj) or _is_usm(obj)):
             raise TypeError(f"out must be an array that can be written, not {type(obj).__name__}")
         array = view("out", obj)
         if not (array._writable if isinstance(array, Array) else array.flags.writeable):
             raise ValueError("out is read-only")
         if not (array.dtype.isnative and _is_aligned(array)):
             raise ValueError("out must be aligned to its elements, and in the machine's byte order")
-        if _is_torch(obj):
-            _announce_write(obj)
+        if torch_views.is_tensor(obj):
+            torch_views.announce_write(obj)
         arrays.append(array)
     return tuple(arrays)
 
@@ -100,14 +101,10 @@ def like(example: Any, result: AnyArray) -> Any:
             return result
         if result.dtype == types.BF16:
             raise TypeError("dtype is bfloat16, which dpnp lacks; pass dnnlpy.asarray(x) instead")
-        dpnp, shared = sys.modules["dpnp"], usm.usm_ndarray(result)
+        dpnp = sys.modules["dpnp"]
+        shared = usm.usm_ndarray(result)
         return dpnp.asarray(shared) if isinstance(example, dpnp.ndarray) else shared
-    if _is_torch(example):
-        torch = sys.modules["torch"]
-        if result.dtype == types.BF16:
-            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(result)
-    return result
+    return torch_views.as_tensor(result) if torch_views.is_tensor(example) else result
 
 
 def is_dpnp(obj: Any) -> bool:
@@ -115,7 +112,7 @@ def is_dpnp(obj: Any) -> bool:
 
 
 def require_room(spec: Spec) -> None:
-    """The system would promise the memory, and end the process once it is written."""
+    """Refuses an array larger than memory. Linux would grant it, and kill the process later."""
     size = math.prod(spec.shape) * spec.dtype.itemsize
     if size > _memory_bytes():
         raise MemoryError(
@@ -138,9 +135,15 @@ def host_empty(spec: Spec) -> NDArray[Any]:
     return host_allocator(spec)()
 
 
-def host_allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
-    """Makes arrays that are aligned to a cache line, so that vectors do not straddle two."""
-    shape, dtype = spec.shape, spec.dtype
+def host_allocator(spec: Spec, example: Any = None) -> Callable[[], NDArray[Any]]:
+    """Makes arrays that are aligned to a cache line, so that vectors do not straddle two.
+
+    If `example` is a tensor, PyTorch allocates them, and `like` then needs no copy.
+    """
+    if torch_views.is_tensor(example):
+        return functools.partial(torch_views.empty, spec)
+    shape = spec.shape
+    dtype = spec.dtype
     size = math.prod(shape) * dtype.itemsize + _CACHE_LINE
     strides = tuple(stride * dtype.itemsize for stride in dense_strides(spec))
 
@@ -177,7 +180,8 @@ def empty(
     usm_type: str | None = None,
 ) -> Any:
     """An `Array` whose values are not set. On the reference it is a NumPy array."""
-    spec, wanted = Spec(shape, dtype, layout), _usm_type(usm_type)
+    spec = Spec(shape, dtype, layout)
+    wanted = _usm_type(usm_type)
     require_room(spec)
     place = locate(device, [])
     return usm.allocate(spec, place, wanted) if place else host_empty(spec)
@@ -193,12 +197,30 @@ def locate(device: Any, data: Iterable[Any]) -> discovery.Device | None:
     if device is None:
         return home
     found = discovery.resolve(device)
-    # Only a queue names a context, so for a filter or a device the data's own will do.
+    # A filter or a device names no context, so the data stays in the context that it has.
     same = found and found.queue.sycl_device == home.queue.sycl_device
     return home if same and found and found._users_queue is None else found
 
 
+def _converted(name: str, host: NDArray[Any], dtype: types.DType) -> NDArray[Any]:
+    """A copy in another type. Integers must keep their values, which float64 may not hold."""
+    converted = host.astype(dtype)
+    if host.dtype.kind in "iu" and dtype == types.F64:
+        is_large = np.abs(converted) >= _EXACT_IN_FLOAT64
+        large = host[is_large]
+        # Casting back is defined only below the type's largest value, which rounds up.
+        below = np.minimum(converted[is_large], np.nextafter(float(np.iinfo(host.dtype).max), 0))
+        rounded = large[below.astype(host.dtype) != large]
+        if rounded.size:
+            raise ValueError(
+                f"{name} holds {rounded[0]}, which float64 cannot hold, and {host.dtype.name} is "
+                "computed as float64; to accept the rounding, convert it to float64 yourself"
+            )
+    return converted
+
+
 def _beside(array: AnyArray, host: NDArray[Any]) -> AnyArray:
+    """`host`, moved to where `array` lives."""
     return usm.upload(host, array.device, array.usm_type) if isinstance(array, Array) else host
 
 
@@ -213,33 +235,5 @@ def _is_aligned(array: AnyArray) -> bool:
 
 
 def _is_usm(obj: Any) -> bool:
-    """The class is asked first, since building the interface takes time."""
+    """Looks at the class first, because reading the attribute of an instance may be slow."""
     return any(hasattr(holder, "__sycl_usm_array_interface__") for holder in (type(obj), obj))
-
-
-def _is_torch(obj: Any) -> bool:
-    return "torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor)
-
-
-def _from_torch(name: str, tensor: Any) -> NDArray[Any]:
-    torch = sys.modules["torch"]
-    if not tensor.is_cpu or tensor.layout != torch.strided:
-        raise TypeError(
-            f"{name} is a {tensor.layout} tensor on {tensor.device}; use a dense CPU one"
-        )
-    tensor = tensor.detach().resolve_neg()
-    is_bfloat = tensor.dtype == torch.bfloat16
-    try:
-        array: NDArray[Any] = (tensor.view(torch.int16) if is_bfloat else tensor).numpy()
-    except (TypeError, RuntimeError) as error:
-        raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
-    return array.view(types.BF16) if is_bfloat else array
-
-
-def _announce_write(tensor: Any) -> None:
-    """Autograd must learn that a tensor it may have saved has changed."""
-    if tensor.is_neg():
-        raise ValueError("out is a lazily negated tensor, which cannot be written in place")
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise ValueError("out requires a gradient, which writing it would not record")
-    sys.modules["torch"].autograd.graph.increment_version(tensor)

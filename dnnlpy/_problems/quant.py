@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import torch_views
 from .arguments import MAX_ZERO_POINT
 
 
@@ -60,8 +61,9 @@ def _is(value: Any, scalar: int) -> bool:
 
 
 def _checked(name: str, value: Any) -> NDArray[Any]:
+    viewed = torch_views.with_views(name, value)
     try:
-        values = np.asarray(value)
+        values = np.asarray(viewed)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: {error}") from None
     if not np.can_cast(values.dtype, np.float64):
