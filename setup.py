@@ -21,7 +21,7 @@ def extensions() -> list[Extension]:
 
     dpctl = installed("dpctl", "libDPCTLSyclInterface.so")
     native = Extension(
-        "dnnlpy._runtime._native",
+        "dnnlpy._runtime.native",
         ["cython/native.pyx"],
         depends=["cython/large_stack.hpp", "cython/sycl_calls.hpp"],
         language="c++",

@@ -22,12 +22,14 @@ from dnnlpy._operations import plan
 from dnnlpy._primitives import dispatch
 from dnnlpy._primitives.arrays import host_empty
 from dnnlpy._primitives.binding import Binding
-from dnnlpy._primitives.runner import Call, Runner
+from dnnlpy._primitives.calls import PreparedCall
+from dnnlpy._primitives.runner import Runner
 from dnnlpy._problems.epilogue import PREVIOUS
 from dnnlpy._problems.problem import Operation
 from dnnlpy.codegen import Target
-from dnnlpy.codegen._emit import packed_scalars, program
+from dnnlpy.codegen._emit import program
 from dnnlpy.codegen._plan import Launch, Plan
+from dnnlpy.codegen._signature import KernelSignature
 from dnnlpy.ir._stmt import Kernel
 
 DEVICE = "rig"
@@ -78,7 +80,7 @@ class Rig:
             kernel, local = launch.kernel, launch.kernel.work_group
             whole = tuple(n * size for n, size in zip(launch.groups, local, strict=True))
             buffers = (self.buffers[buffer.name] for buffer in kernel.buffers)
-            scalars = packed_scalars(kernel, launch.values)
+            scalars = KernelSignature.of(kernel).packed_scalars(launch.values)
             events.append(self.built(kernel)(self.queue, whole, local, *buffers, scalars))
         return events
 
@@ -96,8 +98,8 @@ class Rig:
         """Meanwhile dnnlpy's functions run here when they are given `device=DEVICE`."""
         usual = dispatch.runner_for
 
-        def runner_for(operation: Operation, device: Any) -> Runner:
-            return _RigRunner(operation, self) if device else usual(operation, None)
+        def runner_for(operation: Operation, device: Any, context: Any) -> Runner:
+            return _RigRunner(operation, self) if device else usual(operation, None, context)
 
         def locate(device: Any, data: Any) -> bool | None:
             return device == DEVICE or None
@@ -124,7 +126,7 @@ class _RigRunner(Runner):
         return (plan(binding.problem, binding.tensors, self.target, schedule),)
 
     def _run(
-        self, call: Call, inputs: Mapping[str, Any], outs: tuple[Any, ...], place: Any
+        self, call: PreparedCall, inputs: Mapping[str, Any], outs: tuple[Any, ...], place: Any
     ) -> list[Any]:
         assert call.plan
         rig, specs = self.rig, call.binding.results

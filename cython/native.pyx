@@ -18,6 +18,7 @@ cdef extern from "sycl_calls.hpp" namespace "dn" nogil:
     cdef cppclass Launch:
         void *kernel
         vector[size_t] slots
+        vector[ptrdiff_t] offsets
         string scalars
         bint takes_addresses
         size_t global_size "global"[3]
@@ -29,6 +30,10 @@ cdef extern from "sycl_calls.hpp" namespace "dn" nogil:
     void _wait "dn::wait"(void *) except +
     void _copy "dn::copy"(void *, size_t, size_t, size_t) except +
     void _submit "dn::submit"(void *, Mutex, vector[Launch], vector[size_t]) except +
+    vector[double] _time_each "dn::time_each"(
+        void *, Mutex, vector[Launch], vector[size_t]
+    ) except +
+    void _sleep_until_finished "dn::sleep_until_finished"(void *) except +
 
 
 def compile(dpctl.SyclQueue queue not None, string source, string options):
@@ -67,3 +72,4 @@ def prefer_huge_pages(size_t pointer, size_t size):
 include "fence.pxi"
 include "queue.pxi"
 include "launch.pxi"
+include "calls.pxi"

@@ -51,6 +51,7 @@ cdef class Queue:
     cdef dpctl.SyclQueue queue
     cdef Mutex lock
     cdef size_t submitted, finished  # counts of calls
+    cdef bint sleeps  # the latest call may use one core only, so whoever waits must not spin
     cdef list spare, pending  # dropped blocks, oldest first: to reuse, and to free after a wait
     cdef size_t spare_bytes, pending_bytes
 
@@ -61,8 +62,11 @@ cdef class Queue:
     cpdef wait(self):
         cdef void *handle = self.queue.get_queue_ref()
         cdef size_t calls = self.submitted
+        cdef bint sleeps = self.sleeps and calls > self.finished
         cdef Block block
         with nogil:
+            if sleeps:
+                _sleep_until_finished(handle)
             _wait(handle)
         self.finished = max(self.finished, calls)
         while self.pending and (<Block>self.pending[0]).last_call <= self.finished:

@@ -7,7 +7,9 @@
 #include <sycl/backend/opencl.hpp>
 #include <sycl/sycl.hpp>
 
+#include <chrono>
 #include <cstring>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -18,9 +20,10 @@ namespace dn {
 
 struct Launch {
     void *kernel;               // a sycl::kernel
-    std::vector<size_t> slots;  // which of a call's pointers are its first arguments
+    std::vector<size_t> slots;  // for each buffer, which of a run's pointers leads to its memory
+    std::vector<ptrdiff_t> offsets; // and how many bytes into that memory it lies
     std::string scalars;        // its last argument
-    bool takes_addresses;       // the pointers are no arguments, but fill the start of `scalars`
+    bool takes_addresses;       // the buffers are passed as addresses at the start of `scalars`
     size_t global[3], local[3]; // in OpenCL's order
 };
 
@@ -133,7 +136,7 @@ inline void bind(sycl::handler &handler, const Launch &launch, const std::vector
     std::string scalars = launch.scalars;
     int index = 0;
     for (size_t i = 0; i < launch.slots.size(); ++i) {
-        void *pointer = reinterpret_cast<void *>(pointers[launch.slots[i]]);
+        void *pointer = reinterpret_cast<void *>(pointers[launch.slots[i]] + launch.offsets[i]);
         if (launch.takes_addresses) std::memcpy(&scalars[i * sizeof pointer], &pointer, sizeof pointer);
         else handler.set_arg(index++, pointer);
     }
@@ -144,15 +147,53 @@ inline void bind(sycl::handler &handler, const Launch &launch, const std::vector
                          *static_cast<sycl::kernel *>(launch.kernel));
 }
 
-// On an in-order queue, where no event is needed. Calls share scratch memory, so the lock keeps
-// other threads' launches from coming between these.
+inline void enqueue(void *queue, const Launch &launch, const std::vector<size_t> &pointers) {
+    sycl::ext::oneapi::experimental::submit( // the queue is in order, so no event is needed
+        *static_cast<sycl::queue *>(queue),
+        [&](sycl::handler &handler) { dn::bind(handler, launch, pointers); });
+}
+
+// Programs share an arena, so the lock keeps other threads' launches from coming between these.
 inline void submit(void *queue, std::mutex &lock, const std::vector<Launch> &launches,
                    const std::vector<size_t> &pointers) {
     std::lock_guard<std::mutex> held(lock);
-    for (const Launch &launch : launches)
-        sycl::ext::oneapi::experimental::submit(
-            *static_cast<sycl::queue *>(queue),
-            [&](sycl::handler &handler) { dn::bind(handler, launch, pointers); });
+    for (const Launch &launch : launches) enqueue(queue, launch, pointers);
+}
+
+// The seconds that each launch takes, when it is waited for before the next is submitted.
+inline std::vector<double> time_each(void *queue, std::mutex &lock,
+                                     const std::vector<Launch> &launches,
+                                     const std::vector<size_t> &pointers) {
+    using Clock = std::chrono::steady_clock;
+    std::lock_guard<std::mutex> held(lock);
+    std::vector<double> seconds;
+    wait(queue);
+    for (const Launch &launch : launches) {
+        auto start = Clock::now();
+        enqueue(queue, launch, pointers);
+        wait(queue);
+        seconds.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    }
+    return seconds;
+}
+
+// Sleeps until an OpenCL queue has finished. In `wait`, the caller joins the CPU runtime's
+// workers, and whichever of them has no work spins on a core of its own.
+inline void sleep_until_finished(void *queue) {
+    using namespace detail;
+    Owned<_cl_command_queue> native{sycl::get_native<opencl>(*static_cast<sycl::queue *>(queue)),
+                                    clReleaseCommandQueue};
+    cl_event event;
+    check(clEnqueueMarkerWithWaitList(native.get(), 0, nullptr, &event), "clEnqueueMarker");
+    Owned<_cl_event> marker{event, clReleaseEvent};
+    auto finished = new std::promise<void>; // the callback may outlive this call, so it owns this
+    auto future = finished->get_future();
+    auto wake = [](cl_event, cl_int, void *promise) {
+        std::unique_ptr<std::promise<void>>(static_cast<std::promise<void> *>(promise))->set_value();
+    };
+    check(clSetEventCallback(event, CL_COMPLETE, wake, finished), "clSetEventCallback");
+    check(clFlush(native.get()), "clFlush");
+    future.wait();
 }
 
 } // namespace dn

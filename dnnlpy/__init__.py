@@ -31,9 +31,10 @@ from ._problems.quant import Quant
 from ._problems.tensor import Spec
 from ._runtime import loader as _loader
 from ._runtime.array import Array
+from ._runtime.compiler import cache_info
 from ._runtime.discovery import Device, devices
-from ._runtime.programs import cache_info
 from ._runtime.stream import synchronize
+from ._runtime.threads import get_num_threads, set_num_threads
 from .codegen._arch import Arch
 
 __version__ = "0.1.0"
@@ -45,6 +46,7 @@ __all__ = [
     "conv_transpose_backward_weights", "devices", "empty", "group_norm", "ir", "layer_norm",
     "matmul", "max_pool", "max_pool_backward", "post", "reduce", "softmax", "synchronize", "tuning",
 ]  # fmt: skip
+__all__ += ["get_num_threads", "set_num_threads"]
 
 _loader.register_cpu_runtime()
 

@@ -1,59 +1,62 @@
 """A call's way from users' arrays to a runner on the right device, and back."""
 
-import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from .._operations import TUNED, plan
 from .._problems.problem import Operation
-from .._runtime import programs
+from .._runtime import compiler, discovery
 from .._runtime.array import AnyArray, Array, geometry
 from .._runtime.discovery import Device
-from .._runtime.executable import Shortcuts
+from .._runtime.threads import get_num_threads
 from ..codegen._arch import Arch
 from ..codegen._emit import program
 from ..codegen._target import Target
+from ..ir._stmt import Kernel
 from ..tuning._choose import revision
 from . import arrays
 from .arrays import locate
 from .binding import bind
+from .calls import CallCache
 from .options import Named
-from .runner import Arrays, DeviceRunner, ReferenceRunner, Runner
+from .runner import Arrays, DeviceRunner, Outs, ReferenceRunner, Runner
 
-MAX_RUNNERS = 256
-_PLAIN_OUTS = (type(None), Array, np.ndarray)
-_capture: ContextVar[tuple[Target, list[str]] | None] = ContextVar("capture", default=None)
-_shortcuts = Shortcuts(
-    1024, b"DNNLPY_VERBOSE", b"DNNLPY_DEVICE", b"DNNLPY_ARCH", b"DNNLPY_FORCE_SPIRV"
-)
+MAX_FUNCTION_CALLS = 4096
+
+Render = Callable[[Iterable[Kernel], Target], str]
+
+
+class _Capture(NamedTuple):
+    target: Target
+    render: Render
+    sources: list[str]
+
+
+_capture: ContextVar[_Capture | None] = ContextVar("capture", default=None)
+_calls = CallCache(MAX_FUNCTION_CALLS)
 
 
 def call(operation: Operation, named: Named, out: Any, device: Any, example: Any) -> Any:
     """One function call. Its results are of the same kind as `example`."""
-    capture = _capture.get()
-    context = (
-        operation,
-        device.queue if type(device) is Device else device,
-        revision() if isinstance(operation, TUNED) else None,
-        capture is None,
-        type(example),
-        *named,
-    )
-    if (result := _shortcuts.run(context, named.values(), out)) is not None:
-        programs.counts["hits"] += 1
-        return result
-    inputs, outs = take(named, operation.names), arrays.writable(out)
-    if capture:
-        capture[1].append(_source(operation, inputs, outs, capture[0]))
+    if capture := _capture.get():
+        capture.sources.append(_source(operation, take(named, operation.names), out, capture))
         return out
-    runner = runner_for(operation, locate(device, (*inputs.values(), *outs)))
-    result = finish(runner, inputs, outs, out, example)
-    remember(_shortcuts, context, runner, named, inputs, out, example)
-    return result
+    device_key = device
+    if device is not None and not isinstance(device, str):
+        device = discovery.resolve(device)
+        device_key = device and device.queue
+    context = (operation, device_key, revision() if isinstance(operation, TUNED) else None)
+    if example is None or example is next(iter(named.values())):
+        result = _calls.repeat((get_num_threads(), context, tuple(named)), named.values(), out)
+        if result is not None:
+            compiler.counts["hits"] += 1
+            return result
+    inputs = take(named, operation.names)
+    outs = arrays.writable(out)
+    runner = runner_for(operation, locate(device, (*inputs.values(), *outs)), context)
+    return finish(runner, inputs, outs, out, example)
 
 
 def take(named: Named, names: Mapping[str, str] | None = None) -> Arrays:
@@ -69,64 +72,51 @@ def label(name: str, names: Mapping[str, str]) -> str:
     return names.get(name, "an array in post_ops" if name.startswith("operand") else name)
 
 
-def finish(
-    runner: Runner, inputs: Arrays, outs: tuple[AnyArray, ...], out: Any, example: Any
-) -> Any:
+def runner_for(operation: Operation, device: Device | None, context: Any) -> Runner:
+    if device is None:
+        return ReferenceRunner(operation, None)
+    return DeviceRunner(operation, None, device, device.target, _calls, context)
+
+
+def finish(runner: Runner, inputs: Arrays, outs: Outs, out: Any, example: Any) -> Any:
     first = next(iter(inputs.values()))
     results = runner(inputs, outs, first if isinstance(first, Array) else None)
-    converted = (out,) if outs else tuple(arrays.like(example, result) for result in results)
-    # Whoever reads a dpnp array waits elsewhere, which on the CPU device leaves a core idle.
-    made = results[0]
-    if isinstance(made, Array) and arrays.is_dpnp(converted[0]) and made.device._reads_host:
-        made._memory.stream.wait()
+    if outs:
+        _wait_for_dpnp(out, results[0])
+        return out
+    return in_kind(example, results)
+
+
+def in_kind(example: Any, results: Sequence[AnyArray]) -> Any:
+    """New results as the same kind of array as `example`: one array, or a tuple of several."""
+    converted = tuple(arrays.like(example, result) for result in results)
+    _wait_for_dpnp(converted[0], results[0])
     return converted if len(converted) > 1 else converted[0]
 
 
-def remember(
-    shortcuts: Shortcuts,
-    context: Any,
-    runner: Runner,
-    named: Named,
-    inputs: Arrays,
-    out: Any,
-    example: Any,
-) -> None:
-    """Adds a call that has just run, if its arrays went in and came out as they were."""
-    same_kind = type(example) is type(inputs["src"]) and type(out) in _PLAIN_OUTS
-    unconverted = same_kind and all(named[name] is inputs[name] for name in named)
-    if unconverted and (shortcut := runner.shortcut(inputs, out)):
-        shortcuts.add(context, inputs.values(), out, shortcut)
-
-
-def runner_for(operation: Operation, device: Device | None) -> Runner:
-    if device is None:
-        return ReferenceRunner(operation, None)
-    tables = revision() if isinstance(operation, TUNED) else None
-    return _runner(operation, device, device.target, device.queue, device._takes_spirv, tables)
-
-
-@functools.lru_cache(maxsize=MAX_RUNNERS)
-def _runner(operation: Operation, device: Device, target: Target, *_settings: Hashable) -> Runner:
-    return DeviceRunner(operation, None, device, target)
+def _wait_for_dpnp(returned: Any, result: AnyArray) -> None:
+    """Whoever reads a dpnp array waits elsewhere, which on the CPU device leaves a core idle."""
+    if isinstance(result, Array) and arrays.is_dpnp(returned) and result.device._reads_host:
+        result._memory.stream.wait()
 
 
 @contextmanager
-def capture_source(arch: Arch | str) -> Iterator[list[str]]:
-    """Function calls made meanwhile run nothing, and add their OpenCL C to the list."""
-    sources: list[str] = []
-    token = _capture.set((Target.from_arch(Arch(arch)), sources))
+def capture_source(arch: Arch | str | Target, render: Render = program) -> Iterator[list[str]]:
+    """Function calls made meanwhile run nothing, and add the text of their kernels to the list."""
+    target = arch if isinstance(arch, Target) else Target.from_arch(Arch(arch))
+    capture = _Capture(target, render, [])
+    token = _capture.set(capture)
     try:
-        yield sources
+        yield capture.sources
     finally:
         _capture.reset(token)
 
 
-def _source(
-    operation: Operation, inputs: Arrays, outs: tuple[AnyArray, ...], target: Target
-) -> str:
+def _source(operation: Operation, inputs: Arrays, out: Any, capture: _Capture) -> str:
     tensors = {name: geometry(array) for name, array in inputs.items()}
-    binding = bind(operation, tensors, [geometry(out) for out in outs])
+    binding = bind(operation, tensors, [geometry(array) for array in arrays.writable(out)])
     if binding.is_empty:
         return ""
+    target = capture.target
     made = plan(binding.problem, binding.tensors, target, binding.schedule(target, reused=True))
-    return program((launch.kernel for launch in made.prepare + made.launches), target)
+    return capture.render([launch.kernel for launch in made.prepare + made.launches], target)

@@ -85,12 +85,11 @@ class _Product(Weighted):
         self, named: Named, b: Any, operands: tuple[Any, ...], out: Any, example: Any
     ) -> Any:
         """A call that brings its own `b` has nothing packed for it, and runs as a function."""
-        runner = self._runner
         if b is None:
-            return self._call(runner, named, operands, out, example)
+            return self._call(named, operands, out, example)
         src = named["src"] = arrays.source("a", named["src"])
         self._require_like_example(src)
-        named |= {**runner.constants, "weights": b, **self._named_operands(operands)}
+        named |= {**self._runner.constants, "weights": b, **self._named_operands(operands)}
         out = self._out if out is None else out
         return dispatch.call(self._operation, named, out, self._device or "reference", example)
 

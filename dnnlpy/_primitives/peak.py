@@ -7,8 +7,9 @@ from .._problems.errors import DeviceError
 from .._problems.tensor import Spec
 from .._runtime import array as usm
 from .._runtime import discovery
-from .._runtime.executable import Executable
+from .._runtime.program import PlacedPlan, Program
 from ..codegen import _peak
+from ..codegen._plan import Place, Plan
 from ..codegen._target import target_of
 
 _REPEATS = 40
@@ -20,12 +21,14 @@ def measure_peak(device: Any = None) -> float:
     if found is None:
         raise DeviceError("the reference has no peak to measure")
     found = discovery.for_host_data(found)
-    target, dst = target_of(found._stream.facts), usm.allocate(Spec(1, "float32"), found)
+    target = discovery.with_threads(target_of(found._stream.facts))
+    dst = usm.allocate(Spec(1, "float32"), found)
     launch, operations = _peak.launch(target)
-    executable = Executable(found, target, [launch], ["dst"], {}, {})
+    placed = PlacedPlan(Plan("peak", (launch,)), {"dst": Place("dst")})
+    program = Program(found, target, [placed], ["dst"])
     times = []
     for _ in range(_REPEATS):
         start = time.perf_counter()
-        executable.run([usm.pointer_of(dst)], wait=True)
+        program.run([dst], wait=True)
         times.append(time.perf_counter() - start)
     return operations / min(times) / 1e9

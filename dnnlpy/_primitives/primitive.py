@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +14,18 @@ from .._problems.tensor import Spec, Tensor, dense
 from .._runtime import array as usm
 from .._runtime import discovery
 from .._runtime.array import AnyArray, geometry
+from .._runtime.threads import get_num_threads
 from ..codegen._emit import program
 from ..post import PostOp
 from ..tuning import ConvKey
 from ..tuning._choose import key_of
 from . import arrays, dispatch, options
+from .calls import CallCache, PreparedCall
 from .options import Named
 from .runner import DeviceRunner, ReferenceRunner, Runner
 
 PICKLE_VERSION = 1
+MAX_OBJECT_CALLS = 64
 
 
 class Primitive:
@@ -43,7 +47,9 @@ class Primitive:
             keywords["dtype"] = outs[0].dtype
         steps, self._operands = options.post_op_steps(post_ops)
         self._operation = parse(steps, **keywords)
-        self._own_operands, self._out = tuple(self._operands.values()), out
+        self._own_operands = tuple(self._operands.values())
+        self._input_names = ("src", *self._operands)
+        self._out = out
         self._keywords = copy.deepcopy(keywords) | {"post_ops": tuple(post_ops)}  # for pickles
         weights = options.weights(*layer) if layer else {}
         if layer:
@@ -69,6 +75,7 @@ class Primitive:
     def _install(self, weights: dict[str, AnyArray], previous: Runner | None) -> None:
         """Calls on other threads see either the old weights or the new, whole."""
         runner: Runner
+        calls = CallCache(MAX_OBJECT_CALLS)
         if self._device is None:
             copies = {name: np.array(array, order="C") for name, array in weights.items()}
             runner = ReferenceRunner(self._operation, copies)
@@ -77,11 +84,17 @@ class Primitive:
             resident = {n: usm.upload(np.asarray(a, order="C"), own) for n, a in weights.items()}
             target = previous.target if previous else self._device.target
             schedule = getattr(previous, "schedule", None)
-            runner = DeviceRunner(self._operation, resident, self._device, target, schedule)
+            runner = DeviceRunner(
+                self._operation, resident, self._device, target, calls, None, schedule
+            )
+        self._example_call = self._prepare_example(runner)
+        self._calls = calls
+        self._runner = runner
+
+    def _prepare_example(self, runner: Runner) -> PreparedCall:
         outs = [geometry(out) for out in arrays.writable(self._out)]
         inputs = self._geometries(self._example)
-        self._example_call = runner.prepare(runner.bind(inputs, outs), inputs, outs)
-        self._runner = runner
+        return runner.prepare(runner.bind(inputs, outs), inputs, outs)
 
     def _geometries(self, src: Tensor) -> dict[str, Tensor]:
         operands = {name: geometry(array) for name, array in self._readable(self._operands).items()}
@@ -89,22 +102,19 @@ class Primitive:
 
     def __call__(self, src: Any, *operands: Any, out: Any = None) -> Any:
         """`operands`, when given, replace the arrays of the post-ops, in order."""
-        runner, out = self._runner, self._out if out is None else out
-        result = runner.shortcuts.run(None, (src, *(operands or self._own_operands)), out)
-        return self._call(runner, {"src": src}, operands, out, src) if result is None else result
+        result = self._calls.repeat(
+            (get_num_threads(), None, self._input_names),
+            (src, *(operands or self._own_operands)),
+            self._out if out is None else out,
+        )
+        return self._call({"src": src}, operands, out, src) if result is None else result
 
-    def _call(
-        self, runner: Runner, named: Named, operands: tuple[Any, ...], out: Any, example: Any
-    ) -> Any:
-        is_plain = len(named) == 1
+    def _call(self, named: Named, operands: tuple[Any, ...], out: Any, example: Any) -> Any:
         named = named | self._named_operands(operands)
         inputs = dispatch.take(named, self._operation.names)
         self._require_like_example(inputs["src"])
         out = self._out if out is None else out
-        result = dispatch.finish(runner, inputs, arrays.writable(out), out, example)
-        if is_plain:
-            dispatch.remember(runner.shortcuts, None, runner, named, inputs, out, example)
-        return result
+        return dispatch.finish(self._runner, inputs, arrays.writable(out), out, example)
 
     def _named_operands(self, operands: tuple[Any, ...]) -> Named:
         if operands and len(operands) != len(self._operands):
@@ -137,6 +147,17 @@ class Primitive:
             return "reference"
         made = self._example_call.plan
         return made.path if made else self._runner.target.path
+
+    @property
+    def jobs(self) -> int:
+        """How many independent jobs its longest launch has, for the example and present threads."""
+        if self._device is None:
+            return 1
+        made = self._prepare_example(self._runner).plan
+        launches = made.launches if made else ()
+        # On a GPU, each work-group is a job.
+        counts = (launch.values.get("jobs", math.prod(launch.groups)) for launch in launches)
+        return int(max(counts, default=0))
 
     @property
     def source(self) -> str:

@@ -1,10 +1,10 @@
-"""Runs one operation on one device, for arrays of any geometry."""
+"""Runs one operation, on a device or on the reference, for arrays of any geometry."""
 
 import abc
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,30 +15,20 @@ from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Operation
 from .._problems.tensor import Spec, Tensor
 from .._runtime import array as usm
-from .._runtime import programs, vnni
+from .._runtime import compiler, log, threads, vnni
 from .._runtime.array import AnyArray, Array, geometry, pointer_of
-from .._runtime.discovery import Device
-from .._runtime.executable import Executable, Shortcuts
+from .._runtime.discovery import Device, with_threads
+from .._runtime.program import PlacedPlan, Program, pack
 from ..codegen._arch import Arch
-from ..codegen._plan import Plan
+from ..codegen._plan import Place
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 from .arrays import host_allocator, host_empty
 from .binding import Binding, bind
+from .calls import CallCache, Hazard, PreparedCall
 
 Arrays = dict[str, AnyArray]
-_MAX_GEOMETRIES = 64
-
-
-@dataclass(frozen=True)
-class Call:
-    """All that is known of a call before its arrays' addresses are."""
-
-    binding: Binding
-    # (result, input, the input's distances from the result at which they overlap, same view?)
-    hazards: list[tuple[int, str, range, bool]]
-    plan: Plan | None = None
-    executable: Executable | None = None
+Outs = tuple[AnyArray, ...]
 
 
 class Runner(abc.ABC):
@@ -50,59 +40,48 @@ class Runner(abc.ABC):
         self.operation = operation
         self.constants = dict(constants or {})
         self.reused = constants is not None
-        self._calls: dict[tuple[Any, ...], Call] = {}
-        self._lock = threading.RLock()
-        self.shortcuts = Shortcuts(_MAX_GEOMETRIES, b"DNNLPY_VERBOSE")  # of a primitive object
 
-    def __call__(self, inputs: Arrays, outs: tuple[AnyArray, ...], place: Any) -> list[AnyArray]:
-        """Results go to `outs`, else to new arrays beside the `Array` `place`, else to the host."""
-        key = _key(inputs, outs)
-        if (call := self._calls.get(key)) is None:
-            tensors = {name: geometry(array) for name, array in inputs.items()}
-            views = [geometry(out) for out in outs]
-            binding = self.bind(tensors, views)
-            if PREVIOUS in binding.tensors and not outs:
-                raise ValueError("out is None, but a `sum` post-op or a beta other than 0 reads it")
-            call = self.prepare(binding, tensors, views)
-            with self._lock:
-                if len(self._calls) >= _MAX_GEOMETRIES:
-                    del self._calls[next(iter(self._calls))]
-                self._calls[key] = call
-        elif call.executable and not self.reused:
-            programs.counts["hits"] += 1
+    def __call__(self, inputs: Arrays, outs: Outs, place: Array | None) -> list[AnyArray]:
+        """Results go to `outs`, else to new arrays beside `place`, else to the host."""
+        call = self._call_for(inputs, outs, place)
         if len(outs) == 2 and _share_memory(outs[0], outs[1]):
             raise ValueError("the two arrays of out overlap")
-        for result, name, distances, same_view in call.hazards:
+        for result, name, distances, may_coincide in call.hazards:
             distance = _distance(outs[result], inputs[name])
-            if distance in distances and not (same_view and distance == 0):
+            if distance in distances and not (may_coincide and distance == 0):
                 return self(inputs | {name: _snapshot(inputs[name])}, outs, place)
         return self._run(call, inputs, outs, place)
-
-    def shortcut(self, inputs: Arrays, out: AnyArray | None) -> Any:
-        """For repeating a call that has just run, where only its addresses will need a look."""
-        return None
 
     def bind(self, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
         constants = {name: geometry(array) for name, array in self.constants.items()}
         return bind(self.operation, {**constants, **inputs}, outs)
 
-    def prepare(self, binding: Binding, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Call:
+    def prepare(
+        self, binding: Binding, inputs: Mapping[str, Tensor], outs: list[Tensor]
+    ) -> PreparedCall:
         hazards = []
         for i, (result, out) in enumerate(zip(binding.results, outs, strict=False)):
             for name, tensor in inputs.items():
                 in_place = name.startswith("operand") and result == "dst"
                 same_view = in_place and binding.tensors[name] == binding.tensors[result]
-                hazards.append((i, name, _collisions(out, tensor), same_view))
-        with self._lock:
-            return Call(binding, hazards, *self._compile(binding, list(inputs)))
+                hazards.append(Hazard(i, name, _collisions(out, tensor), same_view))
+        return PreparedCall(binding, hazards, *self._compile(binding, list(inputs)))
+
+    def _call_for(self, inputs: Arrays, outs: Outs, place: Array | None) -> PreparedCall:
+        tensors = {name: geometry(array) for name, array in inputs.items()}
+        views = [geometry(out) for out in outs]
+        binding = self.bind(tensors, views)
+        if PREVIOUS in binding.tensors and not outs:
+            raise ValueError("out is None, but a `sum` post-op or a beta other than 0 reads it")
+        return self.prepare(binding, tensors, views)
 
     @abc.abstractmethod
     def _compile(self, binding: Binding, names: list[str]) -> tuple[Any, ...]:
-        """The rest of a `Call`."""
+        """The plan and the program of a `PreparedCall`, as far as it has them."""
 
     @abc.abstractmethod
     def _run(
-        self, call: Call, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
     ) -> list[AnyArray]: ...
 
 
@@ -115,11 +94,12 @@ class ReferenceRunner(Runner):
         return ()
 
     def _run(
-        self, call: Call, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
     ) -> list[AnyArray]:
         binding = call.binding
         if any(isinstance(array, Array) for array in (*inputs.values(), *outs)):
-            host = self({n: np.asarray(a) for n, a in inputs.items()}, _on_host(outs), None)
+            host_inputs: Arrays = {name: np.asarray(array) for name, array in inputs.items()}
+            host = self(host_inputs, tuple(map(np.asarray, outs)), None)
             for out, values in zip(outs, host, strict=False):
                 if isinstance(out, Array):
                     usm.overwrite(out, np.asarray(values))
@@ -136,125 +116,115 @@ class ReferenceRunner(Runner):
 
 
 class DeviceRunner(Runner):
+    """The context of its `calls` is (the number of threads, `context`, the inputs' names)."""
+
     def __init__(
         self,
         operation: Operation,
         constants: Mapping[str, AnyArray] | None,
         device: Device,
         target: Target,
+        calls: CallCache,
+        context: Any = None,
         schedule: Schedule | None = None,
     ) -> None:
         super().__init__(operation, constants)
-        self.device, self.target = device, target
+        self.device = device
+        self.target = target
         self.schedule = schedule  # a primitive object keeps its first, which fixes the packing
+        self._calls = calls
+        self._context = context
         self._packed: dict[str, Array] | None = None
-        self._reads_host = device._reads_host
+        self._packing = threading.RLock()
+
+    def __call__(self, inputs: Arrays, outs: Outs, place: Array | None) -> list[AnyArray]:
+        if self.device._reads_host:
+            return super().__call__(inputs, outs, place)
+        # Host arrays go to this device with their gaps, so those with wide gaps are copied first.
+        compact_outs = tuple(map(_compact, outs))
+        compact_inputs = {name: _compact(array) for name, array in inputs.items()}
+        results = super().__call__(compact_inputs, compact_outs, place)
+        for out, result in zip(outs, results, strict=False):
+            if out is not result:
+                np.asarray(out)[...] = result
+        return list(outs or results)
+
+    def _call_for(self, inputs: Arrays, outs: Outs, place: Array | None) -> PreparedCall:
+        workers = threads.get_num_threads()
+        key = self._calls.key((workers, self._context, tuple(inputs)), inputs.values(), outs)
+        if call := self._calls.get(key):
+            compiler.counts["hits"] += bool(call.program and not self.reused)
+            return call
+        with threads.exactly(workers):  # even if another thread sets their number meanwhile
+            call = super()._call_for(inputs, outs, place)
+        call = self._with_shortcut(call, inputs, outs, place)
+        self._calls.add(key, call)
+        return call
 
     def _compile(self, binding: Binding, names: list[str]) -> tuple[Any, ...]:
         if binding.multiplies_bytes:  # asking may take a build, which floats are spared
             self.target = vnni.completed(self.target, self.device)
-        schedule = self.schedule or binding.schedule(self.target, self.reused)
+        target = with_threads(self.target)
+        schedule = self.schedule or binding.schedule(target, self.reused)
         if binding.is_empty:
             return ()
-        made = plan(binding.problem, binding.tensors, self.target, schedule)
-        launches, scratch = made.launches, dict(made.scratch)
-        if self.reused:
-            self.schedule = schedule
-            self._packed = self._pack(made) if self._packed is None else self._packed
-        else:
-            launches, scratch = made.prepare + launches, {**made.packed, **scratch}
-        fixed, arguments = self.constants | (self._packed or {}), [*names, *binding.results]
-        return made, Executable(self.device, self.target, launches, arguments, fixed, scratch)
+        with self._packing:
+            schedule = self.schedule or schedule
+            made = plan(binding.problem, binding.tensors, target, schedule)
+            arguments = [*names, *binding.results]
+            places = {name: Place(name) for name in (*arguments, *self.constants)}
+            if self.reused and self._packed is None:
+                self._packed = pack(self.device, target, PlacedPlan(made, places), self.constants)
+                self.schedule = schedule
+        constants = self.constants | (self._packed or {})
+        placed = PlacedPlan(made, places | {name: Place(name) for name in constants})
+        program = Program(
+            self.device, target, [placed], arguments, constants, keeps_large_arena=False
+        )
+        return made, program
 
-    def _pack(self, made: Plan) -> dict[str, Array]:
-        packed = {
-            n: usm.allocate(Spec(size, np.uint8), self.device) for n, size in made.packed.items()
-        }
-        if made.prepare:
-            fixed = self.constants | packed
-            Executable(self.device, self.target, made.prepare, (), fixed, made.scratch).run([])
-        return packed
+    def _with_shortcut(
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
+    ) -> PreparedCall:
+        """A call can take one if it has one result, and needs no staging, fence or report."""
+        given = [*inputs.values(), *outs]
+        if not call.program or len(call.binding.results) > 1 or log.is_verbose():
+            return call
+        if not call.program.runs_directly_on(given, self.device):
+            return call
+        hazards = [
+            (list(inputs).index(name), distances.start, distances.stop, may_coincide)
+            for _, name, distances, may_coincide in call.hazards
+        ]
+        allocate = None if outs else allocator(call.binding.results["dst"], place)
+        wait = not all(isinstance(array, Array) for array in given)
+        return replace(call, shortcut=call.program.shortcut(hazards, allocate, wait))
 
     def _run(
-        self, call: Call, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
     ) -> list[AnyArray]:
-        given = (*inputs.values(), *outs)
-        queues, touches_host = self._lent_to(given), _touches_host(given)
-        if touches_host and not self._reads_host:
-            return self._staged(inputs, outs, place)
-        results = list(outs or (_allocator(s, place)() for s in call.binding.results.values()))
-        if call.executable and call.plan:
-            verbose, start = programs.is_verbose(), time.perf_counter()
-            with self.device._stream.fenced(queues, finishes=touches_host or verbose):
-                call.executable.run([*inputs.values(), *results], wait=touches_host or verbose)
+        results = list(outs or (allocator(s, place)() for s in call.binding.results.values()))
+        if call.program and call.plan:
+            verbose = log.is_verbose()
+            start = time.perf_counter()
+            arrays = list(inputs.values())
+            call.program.run_on(arrays, results, self.device, are_new=not outs, wait=verbose)
             if verbose:
                 elapsed = (time.perf_counter() - start) * 1e3
-                programs.report(f"ran {call.plan.path} to {results[0].shape} in {elapsed:.3f} ms")
+                log.report(f"ran {call.plan.path} to {results[0].shape} in {elapsed:.3f} ms")
         return results
 
-    def shortcut(self, inputs: Arrays, out: AnyArray | None) -> Any:
-        outs = () if out is None else (out,)
-        call, given = self._calls.get(_key(inputs, outs)), (*inputs.values(), *outs)
-        if not (call and call.executable) or len(call.binding.results) > 1:
-            return None
-        touches_host = _touches_host(given)
-        if self._lent_to(given) or (touches_host and not self._reads_host) or programs.is_verbose():
-            return None
-        hazards = [
-            (list(inputs).index(name), distances.start, distances.stop, same_view)
-            for _, name, distances, same_view in call.hazards
-        ]
-        place = given[0] if isinstance(given[0], Array) else None
-        allocate = None if outs else _allocator(call.binding.results["dst"], place)
-        return call.executable.shortcut(hazards, allocate, touches_host)
 
-    def _lent_to(self, arrays: tuple[AnyArray, ...]) -> list[Any]:
-        """The queues on which others may have work for these arrays, or may look for ours."""
-        stream = self.device._stream
-        queues = [] if self.device._users_queue is None else [self.device._users_queue]
-        for array in arrays:
-            if not isinstance(array, Array):
-                continue
-            if array._memory.stream is not stream:
-                raise ValueError(
-                    f"an array on {array.device} belongs to another SYCL device or context than "
-                    f"the call, on {self.device}; move it with dnnlpy.asarray(array, device=queue)"
-                )
-            if array._memory.lent and (queue := stream.queue_of(array._memory)) not in queues:
-                queues.append(queue)
-        return queues
-
-    def _staged(
-        self, inputs: Arrays, outs: tuple[AnyArray, ...], place: Array | None
-    ) -> list[AnyArray]:
-        """Host arrays go to the device's memory, and results come back."""
-
-        def staged(array: AnyArray) -> Array:
-            return array if isinstance(array, Array) else usm.upload(array, self.device)
-
-        moved: Arrays = {name: staged(array) for name, array in inputs.items()}
-        results = self(moved, tuple(map(staged, outs)), place or moved["src"])
-        self.device._stream.wait()
-        for out, result in zip(outs, results, strict=False):
-            if not isinstance(out, Array):
-                out[...] = np.asarray(result)
-        return list(outs or (results if place else _on_host(results)))
-
-
-def _key(inputs: Arrays, outs: tuple[AnyArray, ...]) -> tuple[Any, ...]:
-    return (*inputs, *[(a.shape, a.strides, a.dtype) for a in (*inputs.values(), *outs)])
-
-
-def _touches_host(arrays: tuple[AnyArray, ...]) -> bool:
-    return any(type(array) is not Array for array in arrays)
-
-
-def _allocator(spec: Spec, place: Array | None) -> Callable[[], AnyArray]:
+def allocator(spec: Spec, place: Array | None) -> Callable[[], AnyArray]:
+    """Makes results beside `place`, or else on the host."""
     return host_allocator(spec) if place is None else usm.allocator_beside(spec, place)
 
 
-def _on_host(arrays: Any) -> tuple[AnyArray, ...]:
-    return tuple(map(np.asarray, arrays))
+def _compact(array: AnyArray) -> AnyArray:
+    if isinstance(array, Array):
+        return array
+    low, high = geometry(array).span
+    return array.copy(order="K") if high - low > 2 * array.nbytes else array
 
 
 def _distance(origin: AnyArray, array: AnyArray) -> int:

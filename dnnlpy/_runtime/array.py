@@ -17,7 +17,7 @@ from .discovery import Device
 from .stream import stream_of
 
 if TYPE_CHECKING:
-    from ._native import Memory
+    from .native import Memory
 
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], DType]  # shape, strides in bytes, type
 

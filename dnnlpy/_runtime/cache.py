@@ -7,7 +7,9 @@ import tempfile
 from pathlib import Path
 
 MAX_BYTES = 256 * 2**20
+RECIPE_PREFIX = "recipe-"  # of the small entries that lead from a recipe to its binary
 _FORMAT = b"dnnlpy kernel 1\n"
+_room: dict[Path, int] = {}  # the bytes that this process may write before it must evict again
 
 
 def folder() -> Path:
@@ -40,21 +42,30 @@ def write(key: str, binary: bytes) -> None:
             os.replace(partial, place / f"{key}.bin")
         finally:
             Path(partial).unlink(missing_ok=True)
-        total = 0
-        for _, size, path in sorted(_entries(), reverse=True):
-            if (total := total + size) > MAX_BYTES:
-                path.unlink(missing_ok=True)
+        _room[place] = _room.get(place, 0) - len(binary)
+        if _room[place] < 0:
+            _room[place] = MAX_BYTES // 16
+            _evict(MAX_BYTES - _room[place])
 
 
 def usage() -> tuple[Path, int, int]:
-    """The folder, its number of entries, and their bytes."""
+    """The folder, its number of kernels, and the bytes of all its entries."""
     entries = _entries()
-    return folder(), len(entries), sum(size for _, size, _ in entries)
+    kernels = sum(not path.name.startswith(RECIPE_PREFIX) for _, _, path in entries)
+    return folder(), kernels, sum(size for _, size, _ in entries)
 
 
 def clear() -> None:
     for _, _, path in _entries():
         path.unlink(missing_ok=True)
+
+
+def _evict(kept_bytes: int) -> None:
+    """Keeps the most recently used entries. This looks at every file, so it is done rarely."""
+    total = 0
+    for _, size, path in sorted(_entries(), reverse=True):
+        if (total := total + size) > kept_bytes:
+            path.unlink(missing_ok=True)
 
 
 def _header(key: str, binary: bytes) -> bytes:

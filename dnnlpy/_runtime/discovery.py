@@ -4,12 +4,13 @@ import functools
 import os
 import sys
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from .._problems.errors import DeviceError, FallbackWarning
 from ..codegen._arch import Arch
 from ..codegen._target import Target, arch_of, target_of
-from . import loader, ocloc
+from . import loader, ocloc, threads
 from .facts import opencl_twin
 from .stream import Stream, stream_of
 
@@ -42,7 +43,7 @@ class Device:
     @property
     def target(self) -> Target:
         """What kernels are generated for: this device, or the architecture in DNNLPY_ARCH."""
-        return _target(self._stream, os.environ.get("DNNLPY_ARCH", ""))
+        return with_threads(_target(self._stream, os.environ.get("DNNLPY_ARCH", "")))
 
     @property
     def path(self) -> str:
@@ -74,6 +75,12 @@ def _target(stream: Stream, forced: str) -> Target:
             f"DNNLPY_ARCH is {forced!r}; it must be one of {', '.join(Arch.__members__)}"
         )
     return target_of(stream.facts, Arch[forced.lower()] if forced else None)
+
+
+def with_threads(target: Target) -> Target:
+    """A CPU's target for the present number of threads. Any other stays as it is."""
+    workers = threads.get_num_threads() if target.arch is Arch.cpu else target.compute_units
+    return target if workers == target.compute_units else replace(target, compute_units=workers)
 
 
 def devices() -> list[Device]:

@@ -63,7 +63,7 @@ def native() -> Any:
     if icd_loader := _library("intel-opencl-rt", "libOpenCL.so.1"):
         ctypes.CDLL(str(icd_loader))
     try:
-        return importlib.import_module("dnnlpy._runtime._native")
+        return importlib.import_module("dnnlpy._runtime.native")
     except ImportError as error:
         raise DeviceError(
             f"dnnlpy's extension did not load ({error}); reinstall dnnlpy to build it for this "

@@ -11,7 +11,7 @@ from . import loader
 from .facts import facts_of
 
 if TYPE_CHECKING:
-    from ._native import Memory, Queue
+    from .native import Memory, Queue
 
 _HUGE_PAGE = 2 * 2**20
 _USM_CLASSES = {"device": "MemoryUSMDevice", "shared": "MemoryUSMShared", "host": "MemoryUSMHost"}

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..codegen._arch import Arch
 from ..codegen._emit import library
 from ..codegen._target import Target
-from . import programs
+from . import compiler, machine
 from .discovery import Device
 
 _PROBE = """
@@ -38,8 +38,8 @@ def completed(target: Target, device: Device) -> Target:
 
 @functools.lru_cache(maxsize=64)
 def _has_vnni(device: Device, vector_bytes: int) -> bool:
-    if not {"avx512_vnni", "avx_vnni"} & set(programs.cpu_features().split()):
+    if not {"avx512_vnni", "avx_vnni"} & set(machine.cpu_features().split()):
         return False
     probe = re.sub(r"(?<=[a-z])N\b", str(vector_bytes // 4), _PROBE)
-    binary = programs.binary_for(device, library("cpu.cl") + probe)
+    binary = compiler.binary_for(device, library("cpu.cl") + probe)
     return re.search(_ENCODINGS[vector_bytes], binary) is not None

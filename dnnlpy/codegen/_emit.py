@@ -1,7 +1,6 @@
 """Kernels as OpenCL C. Nothing else in the package spells that language."""
 
 import functools
-import struct
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 
@@ -9,10 +8,9 @@ from ..ir._expr import Address
 from ..ir._pipeline import optimise
 from ..ir._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
 from ..ir._walk import walk
-from ._plan import Values
 from ._spelling import Preamble, Speller, type_name
 from ._target import Target
-from ._types import OPENCL, STRUCT_CODES
+from ._types import OPENCL
 
 _INDENT = "    "
 
@@ -27,14 +25,6 @@ def program(kernels: Iterable[Kernel], target: Target) -> str:
         bodies.append("\n".join(_kernel(optimised, Speller(preamble, target))))
     libraries = map(library, preamble.libraries)
     return "\n\n".join([*libraries, "\n".join(preamble.macros), *bodies]) + "\n"
-
-
-def packed_scalars(kernel: Kernel, values: Values) -> bytes:
-    """The bytes of the kernel's last argument."""
-    addresses = [0] * len(kernel.buffers) * kernel.takes_addresses  # each launch fills them in
-    codes = ["Q" for _ in addresses] + [STRUCT_CODES[var.type.scalar] for var in kernel.scalars]
-    layout = "".join(codes) + f"0{codes[0]}"  # C pads a structure to its widest field
-    return struct.pack(layout, *addresses, *(values[var.name] for var in kernel.scalars))
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from placement import arrays, assert_same, placed, results, whole_numbers
 from test_convolutions import TWO_LAYOUTS, layers
 
 import dnnlpy as dn
-from dnnlpy._runtime import programs
+from dnnlpy._runtime import machine
 
 # On both sides of each end of each byte type's range.
 ZERO_POINTS = st.sampled_from([0, 0, 3, 127, 128, 255, 256, -1, -128, -129])
@@ -67,7 +67,7 @@ def test_a_cpu_with_vnni_uses_it(monkeypatch, vector_bytes):
     x, w = np.full((1, 64, 3), -128, np.int8), np.full((16, 64, 1), -128, np.int8)
     op = dn.Convolution(x, w, device="cpu")
     assert (op(x) == 128 * 128 * 64).all()
-    has_vnni = "vnni" in programs.cpu_features()
+    has_vnni = "vnni" in machine.cpu_features()
     assert (" dp4a " in str(op.key)) == ("= dn_vnni_dot" in op.source) == has_vnni
 
 

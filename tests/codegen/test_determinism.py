@@ -10,13 +10,13 @@ import pytest
 from placement import assert_same, normal, placed, whole_numbers
 
 import dnnlpy as dn
+from dnnlpy._runtime import threads
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.tuning._choose import forcing
 
 DIGEST = """
-import dataclasses, hashlib, sys, numpy as np, dnnlpy as dn
-target = dn.empty(1, "f").device.target
-dn.Device.target = dataclasses.replace(target, compute_units=int(sys.argv[1]))
+import hashlib, sys, numpy as np, dnnlpy as dn
+dn.set_num_threads(int(sys.argv[1]))
 rng = np.random.default_rng(0)
 x, w = rng.standard_normal((3, 48, 30, 30), "f"), rng.standard_normal((64, 48, 3, 3), "f")
 y = dn.conv(x, w, algorithm="direct")
@@ -28,8 +28,8 @@ print(hashlib.sha256(b"".join(array.tobytes() for array in found)).hexdigest())
 
 
 def test_across_thread_counts_and_processes():
-    def digest(threads, workers):
-        env = os.environ | {"DPCPP_CPU_NUM_CUS": str(threads), "DNNLPY_DEVICE": "cpu"}
+    def digest(cores, workers):
+        env = os.environ | {"DPCPP_CPU_NUM_CUS": str(cores), "DNNLPY_DEVICE": "cpu"}
         return subprocess.check_output([sys.executable, "-c", DIGEST, str(workers)], env=env)
 
     assert digest(1, 1) == digest(2, 2) == digest(2, 48)
@@ -62,7 +62,8 @@ def test_other_vector_widths_and_many_cores(monkeypatch, vector_bytes):
     """The kernels of a larger CPU are plain OpenCL C, so they run on any."""
     x, w = placed(whole_numbers((2, 70, 14, 15)), "channels_last"), whole_numbers((70, 70, 3, 3))
     own = dn.empty(1, "f", device="cpu").device.target
-    target = dataclasses.replace(own, vector_bytes=vector_bytes, compute_units=7)
+    target = dataclasses.replace(own, vector_bytes=vector_bytes)
+    monkeypatch.setattr(threads, "_chosen", 7)
     monkeypatch.setattr(dn.Device, "target", target)
     calls = [
         lambda **on: dn.conv(x, w, algorithm="direct", **on),

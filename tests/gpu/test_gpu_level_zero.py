@@ -9,7 +9,7 @@ from cards import ARC, CARDS
 
 import dnnlpy as dn
 from benchmarks.gpu_cases import CASES, data, require_reference_result
-from dnnlpy._runtime import discovery, facts, loader, ocloc, programs
+from dnnlpy._runtime import compiler, discovery, facts, loader, ocloc
 
 SPIRV_MAGIC = (0x07230203).to_bytes(4, "little")
 KERNEL = "kernel void one(global int *p) { *p = 1; }"
@@ -54,13 +54,12 @@ def test_staging_keeps_the_gaps_of_a_strided_out(spirv, device):
 def test_spirv_is_cached_on_disk(spirv, device, monkeypatch, tmp_path):
     monkeypatch.setenv("DNNLPY_CACHE_DIR", str(tmp_path))
     found = discovery.resolve(device)
-    programs.kernel_for(found, KERNEL, "one")
+    compiler.kernel_for(found, KERNEL, "one")
     (entry,) = tmp_path.rglob("*.bin")
     assert SPIRV_MAGIC in entry.read_bytes()
-    monkeypatch.setattr(programs, "_kernels", type(programs._kernels)())
     monkeypatch.setattr(ocloc, "_library", lambda: None)
     before = dn.cache_info().disk_hits
-    programs.kernel_for(found, KERNEL, "one")
+    compiler.kernel_for(found, KERNEL, "one")
     assert dn.cache_info().disk_hits == before + 1
 
 

@@ -6,7 +6,7 @@ from small_layer import BIAS, W, X, assert_equal, convolved, ints
 
 import dnnlpy as dn
 from dnnlpy._primitives import arrays
-from dnnlpy._runtime import executable
+from dnnlpy._runtime import arena
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -90,7 +90,7 @@ def test_memory_grows_no_faster_than_the_work():
 
 
 def test_scratch_too_large_to_keep_is_made_for_each_run(monkeypatch):
-    monkeypatch.setattr(executable, "MAX_SHARED_SCRATCH", 0)
+    monkeypatch.setattr(arena, "MAX_SMALL_ARENA", 0)
     x = ints(3, 4, 123)
     for _ in range(2):
         assert_equal(dn.conv(x, W, BIAS, padding=1), convolved(x))

@@ -11,7 +11,7 @@ FRESH = {"OCL_ICD_FILENAMES": None, "DNNLPY_DEVICE": None}
 def test_importing_loads_nothing_heavy_yet_lets_dpctl_and_dpnp_see_the_cpu(python):
     script = """
         import sys, dnnlpy as dn
-        heavy = {"dpctl", "dpnp", "torch", "dask", "rich", "dnnlpy._runtime._native"}
+        heavy = {"dpctl", "dpnp", "torch", "dask", "rich", "dnnlpy._runtime.native"}
         assert not heavy & sys.modules.keys() and dn.cache_info() == (0, 0, 0)
         import dpctl, dpnp
         assert dpctl.has_cpu_devices() and dpnp.empty(1, device="cpu").sycl_device.is_cpu

@@ -8,7 +8,7 @@ import pytest
 from small_layer import BIAS, W, X, assert_equal, convolved
 
 import dnnlpy as dn
-from dnnlpy._runtime import cache, discovery, programs
+from dnnlpy._runtime import cache, compiler, discovery, kernels
 
 SOURCE = "kernel void one(global int *p) { *p = 1; }"
 
@@ -21,13 +21,11 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def fetch(device, folder, monkeypatch):
-    """Asks for a kernel as a new process would, and tells where it came from."""
+    """Asks for a source's kernel, and tells where it came from."""
 
-    def run(forget=True):
-        if forget:
-            monkeypatch.setattr(programs, "_kernels", OrderedDict())
+    def run():
         before = dn.cache_info()
-        programs.kernel_for(discovery.resolve(device), SOURCE, "one")
+        compiler.kernel_for(discovery.resolve(device), SOURCE, "one")
         (moved,) = (n for n in before._fields if getattr(dn.cache_info(), n) > getattr(before, n))
         return moved
 
@@ -36,12 +34,12 @@ def fetch(device, folder, monkeypatch):
 
 def test_a_build_error_carries_the_compilers_log(device):
     with pytest.raises(dn.BuildError, match="undeclared identifier 'nothing'"):
-        programs.kernel_for(discovery.resolve(device), SOURCE.replace("1", "nothing"), "one")
+        compiler.kernel_for(discovery.resolve(device), SOURCE.replace("1", "nothing"), "one")
 
 
 def test_a_kernel_is_built_once(fetch, monkeypatch, capsys):
     monkeypatch.setenv("DNNLPY_VERBOSE", "1")
-    assert [fetch(), fetch(forget=False), fetch()] == ["builds", "hits", "disk_hits"]
+    assert [fetch(), fetch()] == ["builds", "disk_hits"]
     assert capsys.readouterr().err.count("dnnlpy: built one") == 1
 
 
@@ -69,10 +67,10 @@ def test_a_damaged_or_stale_entry_is_built_again(fetch, folder):
 
 def test_the_key_holds_the_driver_and_the_cpus_features(fetch, device, monkeypatch):
     found = discovery.resolve(device)
-    facts = programs._fingerprint(found)
+    facts = compiler._fingerprint(found)
     assert found.queue.sycl_device.driver_version in facts and " sse2 " in str(facts)
     fetch()
-    monkeypatch.setattr(programs, "_fingerprint", lambda _: (*facts, "another machine"))
+    monkeypatch.setattr(compiler, "_fingerprint", lambda _: (*facts, "another machine"))
     assert fetch() == "builds"
 
 
@@ -112,11 +110,11 @@ def test_the_disk_drops_what_was_used_longest_ago(folder, monkeypatch):
 
 
 def test_a_primitive_survives_the_eviction_of_its_kernels(device, monkeypatch):
-    monkeypatch.setattr(programs, "_kernels", OrderedDict())
-    monkeypatch.setattr(programs, "MAX_KERNELS", 1)
+    monkeypatch.setattr(kernels, "_kernels", OrderedDict())
+    monkeypatch.setattr(kernels, "MAX_KERNELS", 1)
     op = dn.Convolution(X, W, BIAS, padding=1, device=device)
-    programs.kernel_for(discovery.resolve(device), SOURCE, "one")
-    assert [key[-1] for key in programs._kernels] == ["one"]
+    dn.Pooling(X, "max", 2, device=device)
+    assert ["pool" in kernel.signature.name for kernel in kernels._kernels.values()] == [True]
     assert_equal(op(X), convolved(X))
 
 

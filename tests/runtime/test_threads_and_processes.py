@@ -9,7 +9,7 @@ import pytest
 from small_layer import BIAS, W, X, assert_equal, convolved, ints
 
 import dnnlpy as dn
-from dnnlpy._runtime import programs
+from dnnlpy._runtime import kernels
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -62,7 +62,7 @@ def test_a_finalizer_may_call_in_while_its_thread_is_building():
         def __del__(self):
             results.append(dn.Convolution(X, W, BIAS, padding=1)(dn.asarray(X)))
 
-    with programs._lock:
+    with kernels._lock:
         cycle = [Finalized(), dn.asarray(X)]
         cycle.append(cycle)
         del cycle

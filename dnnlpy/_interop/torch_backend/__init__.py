@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from ..._problems import arguments
-from ..._runtime import discovery, programs
+from ..._runtime import discovery, log
 from .interpolate import keep_interpolation_whole
 from .layers import Settings
 from .rewrite import rewrite
@@ -58,8 +58,8 @@ def _lower(
     graph, report = rewrite(module.graph, kind, lasting, settings)
     if listener:
         listener(report)
-    if programs.is_verbose():
-        programs.report(str(report))
+    if log.is_verbose():
+        log.report(str(report))
     forward = GraphModule(module, graph).forward
 
     def run(inputs: list[Any]) -> Any:

@@ -1,26 +1,18 @@
-"""From OpenCL C to a kernel that can be launched, by way of the caches in memory and on disk."""
+"""From OpenCL C to a kernel that can be launched, by way of the binaries on disk."""
 
 import functools
 import hashlib
 import os
-import sys
-import threading
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._problems.errors import BuildError
-from . import cache, loader, ocloc
+from . import cache, loader, log, machine, ocloc
 from .discovery import Device
 
-MAX_KERNELS = 256  # in memory; one that is in use lives on after it is evicted
-
 counts: Counter[str] = Counter()
-_kernels: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
-# Builds do not run faster side by side. A finalizer may call in while its thread holds this.
-_lock = threading.RLock()
 
 
 class CacheInfo(NamedTuple):
@@ -34,56 +26,52 @@ def cache_info() -> CacheInfo:
     return CacheInfo(*(counts[name] for name in CacheInfo._fields))
 
 
-def is_verbose() -> bool:
-    return os.environ.get("DNNLPY_VERBOSE", "0") not in ("", "0")
-
-
-def report(line: str) -> None:
-    print(f"dnnlpy: {line}", file=sys.stderr)
+def key_of(device: Device, text: str) -> str:
+    """The name on disk of what this device's compiler makes of `text`."""
+    identity = (_fingerprint(device), device._takes_spirv, _options(device), text)
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
 def kernel_for(device: Device, source: str, name: str) -> Any:
+    """dpctl's handle for the kernel of that name."""
     loader.require_unforked()
-    key = (device._stream, device._takes_spirv, source, name)
-    with _lock:
-        if key in _kernels:
-            counts["hits"] += 1
-            _kernels.move_to_end(key)
-        else:
-            load = functools.partial(_load, device, name)
-            _kernels[key] = _from_disk_or_compiler(device, source, name, load)
-            if len(_kernels) > MAX_KERNELS:
-                _kernels.popitem(last=False)
-        return _kernels[key]
+    return _from_disk_or_compiler(device, source, name, functools.partial(_load, device, name))
+
+
+def stored_kernel(device: Device, key: str, name: str) -> Any:
+    """As `kernel_for`, given only the key of the source. None if the disk has no such binary."""
+    return _from_disk(key, functools.partial(_load, device, name))
 
 
 def binary_for(device: Device, source: str) -> bytes:
     """What the compiler makes of a source that is only to be looked at."""
-    with _lock:
-        return bytes(_from_disk_or_compiler(device, source, "a probe", bytes))
+    return bytes(_from_disk_or_compiler(device, source, "a probe", bytes))
+
+
+def _from_disk(key: str, load: Callable[[bytes], Any]) -> Any:
+    if (binary := cache.read(key)) is None:
+        return None
+    try:
+        kernel = load(binary)
+    except BuildError:  # the entry is whole, but the driver refuses it
+        return None
+    counts["disk_hits"] += 1
+    return kernel
 
 
 def _from_disk_or_compiler(
     device: Device, source: str, name: str, load: Callable[[bytes], Any]
 ) -> Any:
-    options = _options(device)
-    identity = (_fingerprint(device), device._takes_spirv, options, source)
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
-    if (binary := cache.read(key)) is not None:
-        try:
-            kernel = load(binary)
-        except BuildError:
-            pass  # whole, yet the driver will not have it: build it again
-        else:
-            counts["disk_hits"] += 1
-            return kernel
+    key = key_of(device, source)
+    if (kernel := _from_disk(key, load)) is not None:
+        return kernel
     start = time.perf_counter()
-    binary = _compile(device, source, options)
+    binary = _compile(device, source, _options(device))
     kernel = load(binary)
     counts["builds"] += 1
     cache.write(key, binary)
-    if is_verbose():
-        report(f"built {name} for {device.filter} in {time.perf_counter() - start:.3f} s")
+    if log.is_verbose():
+        log.report(f"built {name} for {device.filter} in {time.perf_counter() - start:.3f} s")
     return kernel
 
 
@@ -104,24 +92,19 @@ def _compile(device: Device, source: str, options: str) -> bytes:
 
 
 def _load(device: Device, name: str, binary: bytes) -> Any:
-    program, options = loader.dpctl().program, _options(device)
+    program = loader.dpctl().program
     try:
         if device._takes_spirv:
             return program.create_program_from_spirv(device.queue, binary).get_sycl_kernel(name)
-        return loader.native().load(device.queue, binary, options.encode(), name.encode())
+        return loader.native().load(device.queue, binary, _options(device).encode(), name.encode())
     except (RuntimeError, program.SyclProgramCompilationError) as error:
         raise BuildError(f"{device.filter} did not load kernel {name}: {error}") from None
-
-
-def cpu_features() -> str:
-    with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-        return next(line for line in lines if line.startswith("flags"))
 
 
 @functools.lru_cache(maxsize=64)
 def _fingerprint(device: Device) -> tuple[Any, ...]:
     """All that a binary depends on. Machines with different CPUs may share a home folder."""
-    features = cpu_features()
+    features = machine.cpu_features()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
     driver = device.queue.sycl_device.driver_version
     return device.name, device.backend, device._stream.facts.pci_id, driver, features, settings

@@ -1,9 +1,9 @@
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from .stream import Stream
 
-_Range = tuple[int, ...]
+BoundLaunch = tuple[Any, list[int], list[int], bytes, bool, Sequence[int], Sequence[int]]
 
 def compile(queue: Any, source: bytes, options: bytes) -> bytes: ...
 def load(queue: Any, binary: bytes, options: bytes, name: bytes) -> Any: ...
@@ -28,28 +28,29 @@ class Memory:
         self, stream: Stream, owner: Any, usm_type: str, size: int, users_queue: Any
     ) -> None: ...
 
-class Sequence:
+class LaunchList:
     def __init__(
         self,
         queue: Queue,
-        launches: Iterable[tuple[Any, list[int], bytes, bool, _Range, _Range]],
+        launches: Iterable[BoundLaunch],
         arguments: int,
-        fixed: list[Any],
+        constants: list[Any],
+        arena: Callable[[], Any] | None,
+        one_core: bool,
     ) -> None: ...
     def run(self, arrays: Iterable[Any], wait: bool) -> None: ...
+    def time_each(self, arrays: Iterable[Any]) -> list[float]: ...
 
 class Shortcut:
     def __init__(
         self,
-        sequence: Sequence,
+        launches: LaunchList,
         hazards: Iterable[tuple[int, int, int, bool]],
         allocate: Callable[[], Any] | None,
         wait: bool,
     ) -> None: ...
 
-class Shortcuts:
-    def __init__(self, variables: list[bytes], capacity: int) -> None: ...
-    def add(
-        self, context: Hashable, inputs: Iterable[Any], out: Any, shortcut: Shortcut
-    ) -> None: ...
-    def run(self, context: Hashable, inputs: Iterable[Any], out: Any) -> Any: ...
+def call_key(context: Any, inputs: Iterable[Any], outs: tuple[Any, ...]) -> Hashable: ...
+def repeat_call(
+    calls: dict[Hashable, Any], context: Any, inputs: Iterable[Any], out: Any
+) -> Any: ...

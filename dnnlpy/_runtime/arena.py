@@ -1,0 +1,116 @@
+"""The one block of memory that holds all of a program's temporaries."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from ..codegen._plan import round_up
+from . import machine
+from .array import Array
+from .discovery import Device
+from .staging import allocate_bytes
+
+MAX_SMALL_ARENA = 256 * 2**20
+_ALIGNMENT = 128
+_GAPS_TRIED = 64  # so that planning stays linear, however many gaps there are
+
+
+class Lifetime(NamedTuple):
+    """A temporary of `size` bytes is in use from step `first` to step `last`, both included."""
+
+    size: int
+    first: int
+    last: int
+
+
+def plan_arena(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
+    """Each temporary's offset, and the arena's size.
+
+    A temporary takes the most recently freed gap that holds it, which is likely to be in cache.
+    """
+    # The spare line keeps arrays whose sizes are powers of two out of each other's cache sets.
+    sizes = {name: round_up(life.size, _ALIGNMENT) + _ALIGNMENT for name, life in lifetimes.items()}
+    events = [(life.first, False, name) for name, life in lifetimes.items()]
+    events += [(life.last, True, name) for name, life in lifetimes.items()]
+    events.sort(key=lambda event: (event[0], event[1], -sizes[event[2]]))
+    offsets: dict[Hashable, int] = {}
+    gaps = _Gaps()
+    for _, is_freed, name in events:
+        if is_freed:
+            gaps.add(offsets[name], offsets[name] + sizes[name])
+        else:
+            offsets[name] = gaps.take(sizes[name])
+    return offsets, gaps.top
+
+
+class _Gaps:
+    """The free ranges below `top`, in the order in which they were freed."""
+
+    def __init__(self) -> None:
+        self.top = 0
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def add(self, start: int, end: int) -> None:
+        if start in self._start_of:
+            start = self._start_of[start]
+            self._remove(start)
+        if end in self._end_of:
+            end = self._remove(end)
+        self._end_of[start] = end
+        self._start_of[end] = start
+
+    def take(self, size: int) -> int:
+        latest = itertools.islice(reversed(self._end_of.items()), _GAPS_TRIED)
+        at_top = self._start_of.get(self.top, self.top)
+        start = next((start for start, end in latest if end - start >= size), at_top)
+        end = self._remove(start) if start in self._end_of else start
+        if start + size < end:
+            self.add(start + size, end)
+        self.top = max(self.top, start + size)
+        return start
+
+    def _remove(self, start: int) -> int:
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        return end
+
+
+def require_room(device: Device, size: int) -> None:
+    """The system would promise the memory, and end the process once it is written."""
+    facts = device._stream.facts
+    room = min(facts.max_allocation, machine.memory_bytes() if facts.is_cpu else size)
+    if size > room:
+        raise MemoryError(f"the temporary arrays need {size} bytes, and there is room for {room}")
+
+
+class _SharedArena:
+    """A device's programs run one after another, so they share the largest arena of them all."""
+
+    array: Array | None = None
+
+    def __call__(self) -> Array:
+        assert self.array is not None
+        return self.array
+
+
+# Large arenas are shared apart, so that one is freed with the last program that needs it.
+_shared: WeakValueDictionary[Hashable, _SharedArena] = WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def arena_for(device: Device, size: int, keeps_large: bool) -> Callable[[], Array]:
+    """The function that gives each run its arena."""
+    is_large = size > MAX_SMALL_ARENA
+    if is_large and not keeps_large:
+        return functools.partial(allocate_bytes, device, size)
+    with _lock:
+        shared = _shared.setdefault((device._stream, is_large), _SharedArena())
+        if shared.array is None or shared.array.size < size:
+            shared.array = allocate_bytes(
+                device, size if is_large else 1 << (size - 1).bit_length()
+            )
+    return shared

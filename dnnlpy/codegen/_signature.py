@@ -1,0 +1,34 @@
+"""What a launch has to know of a kernel, apart from its code."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ir._stmt import Kernel
+from ._plan import Values
+from ._types import STRUCT_CODES
+
+
+class KernelSignature(NamedTuple):
+    """It holds only what JSON can, since it is stored on disk."""
+
+    name: str
+    buffers: Sequence[str]
+    scalars: Sequence[str]
+    layout: str  # of the last argument, in the notation of the `struct` module
+    takes_addresses: bool
+    work_group: Sequence[int]
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "KernelSignature":
+        buffers = [buffer.name for buffer in kernel.buffers]
+        scalars = [var.name for var in kernel.scalars]
+        codes = "Q" * len(buffers) * kernel.takes_addresses
+        codes += "".join(STRUCT_CODES[var.type.scalar] for var in kernel.scalars)
+        layout = f"{codes}0{codes[0]}"  # C pads a structure to its widest field, which comes first
+        return cls(kernel.name, buffers, scalars, layout, kernel.takes_addresses, kernel.work_group)
+
+    def packed_scalars(self, values: Values) -> bytes:
+        """The bytes of the last argument. Each run fills in the addresses, if there are any."""
+        addresses = [0] * len(self.buffers) * self.takes_addresses
+        return struct.pack(self.layout, *addresses, *[values[name] for name in self.scalars])
