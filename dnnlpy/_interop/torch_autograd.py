@@ -15,7 +15,7 @@ from torch import Tensor
 from .._functional import layers as functions
 from .._primitives import arrays, options
 from .._primitives.options import Named
-from .._problems import arguments, types
+from .._problems import arguments, torch_views, types
 
 _Pass = Callable[..., Any]
 _CONV_GRADIENTS: dict[_Pass, tuple[_Pass, _Pass]] = {
@@ -28,7 +28,10 @@ _CONV_GRADIENTS: dict[_Pass, tuple[_Pass, _Pass]] = {
 
 
 class _Node(torch.autograd.Function):
-    """Gives `run(*tensors)`. `gradients(wanted, *grads)` returns one for each tensor."""
+    """Computes `run(*tensors)`. `gradients(wanted, saved, *grads)` gives each tensor's gradient.
+
+    `saved` holds the first two tensors if `saves` is set, and otherwise the results' indices.
+    """
 
     @staticmethod
     def forward(run: _Pass, gradients: _Pass, saves: bool, *tensors: Any) -> Any:
@@ -101,16 +104,18 @@ class _Convolution:
 def convolve(function: _Pass, x: Any, w: Any, bias: Any, layer: Named, rest: Named) -> Any:
     if not _needs_gradient((x, w, bias), rest):
         return function(x, w, bias, **layer, **rest)
-    w, bias = _tensor("w", w), None if bias is None else _tensor("bias", bias)
+    w = _tensor("w", w)
+    bias = None if bias is None else _tensor("bias", bias)
     if x.dtype == torch.int64:
-        x = x.double()
+        x = torch_views.as_tensor(np.asarray(arrays.source("x", x)))
     return _Convolution(function, x, w, layer).forward(x, w, bias, **rest)
 
 
 def max_pool(x: Any, return_indices: Any, layer: Named, rest: Named) -> Any:
     if not _needs_gradient((x,), rest):
         return functions.max_pool(x, return_indices=return_indices, **layer, **rest)
-    shape, dtype = x.shape, x.dtype
+    shape = x.shape
+    dtype = x.dtype
 
     def gradients(_wanted: Any, saved: Any, grad: Tensor, _of_indices: Tensor) -> list[Any]:
         (indices,) = saved
@@ -143,7 +148,7 @@ def avg_pool(x: Any, layer: Named, rest: Named) -> Any:
 
 
 def _needs_gradient(inputs: tuple[Any, ...], rest: Named) -> bool:
-    """Raises if one is needed that we cannot give."""
+    """Whether the call must record a gradient. It raises if the options in `rest` have none."""
     steps, operands = options.post_op_steps(rest["post_ops"])
     outs = rest["out"] if isinstance(rest["out"], tuple | list) else [rest["out"]]
     if not _any_tracked([*inputs, *operands.values(), *outs]):
@@ -166,17 +171,15 @@ def _needs_gradient(inputs: tuple[Any, ...], rest: Named) -> bool:
 
 
 def _any_tracked(values: Iterable[Any]) -> bool:
-    """A forward-mode tangent counts too, so that PyTorch refuses it and it is not just dropped."""
-    unpack: Any = torch.autograd.forward_ad.unpack_dual
-    return any(
-        (value.requires_grad and torch.is_grad_enabled()) or unpack(value).tangent is not None
-        for value in values
-        if isinstance(value, Tensor)
-    )
+    """Whether reverse mode tracks any of them. Forward mode is refused."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    for tensor in tensors:
+        torch_views.refuse_dual("an argument", tensor)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _tensor(name: str, array: Any) -> Any:
-    """Constant weights of another kind are copied, so that the gradient sees the same ones."""
+    """Weights that are no tensor are copied, so they cannot change before the backward pass."""
     if isinstance(array, Tensor):
         return array
-    return arrays.like(Tensor(), np.array(arrays.readable(name, array)))
+    return torch_views.as_tensor(np.array(arrays.readable(name, array)))

@@ -141,7 +141,7 @@ def host_allocator(spec: Spec, example: Any = None) -> Callable[[], NDArray[Any]
     If `example` is a tensor, PyTorch allocates them, and `like` then needs no copy.
     """
     if torch_views.is_tensor(example):
-        return functools.partial(torch_views.empty, spec)
+        return torch_views.allocator(spec)
     shape = spec.shape
     dtype = spec.dtype
     size = math.prod(shape) * dtype.itemsize + _CACHE_LINE

@@ -228,5 +228,5 @@ class Weighted(Primitive):
 
 
 def _on_host(post_op: PostOp) -> PostOp:
-    held = tuple(np.asarray(arrays.view("post_ops", array)) for array in post_op._arrays)
+    held = tuple(np.array(arrays.view("post_ops", array)) for array in post_op._arrays)
     return dataclasses.replace(post_op, _arrays=held)

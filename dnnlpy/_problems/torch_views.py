@@ -6,7 +6,9 @@ must not outlive the call that made it: keep the tensor, or a copy.
 """
 
 import ctypes
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +17,7 @@ from numpy.typing import NDArray
 from . import types
 from .tensor import Spec, dense_strides
 
-_DTYPES = {
-    f"torch.{dtype}": dtype
-    for dtype in (types.BF16, *map(np.dtype, "?bBhHiIlLefdFD"))  # all that NumPy shares with it
-}
+_SHARED_TYPES = (types.BF16, *map(np.dtype, "?bBhHiIlLefdFD"))  # that both libraries have
 
 
 class _TensorMemory(ctypes.Array[ctypes.c_char]):
@@ -49,11 +48,12 @@ def view(name: str, tensor: Any) -> NDArray[Any]:
         raise TypeError(
             f"{name} is a {tensor.layout} tensor on {tensor.device}; use a dense CPU one"
         )
-    if str(tensor.dtype) not in _DTYPES:
+    if tensor.dtype not in _numpy_types():
         raise TypeError(f"{name} is a tensor of type {tensor.dtype}, which NumPy lacks")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(tensor).__name__}, a tensor with no memory of its own")
-    tensor = tensor.resolve_neg()
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     try:
         needed = tensor.storage_offset() * tensor.itemsize + span_bytes(tensor)
         is_stored = tensor.data_ptr() and needed <= tensor.untyped_storage().nbytes()
@@ -86,13 +86,14 @@ def memory_of(tensor: Any) -> Any:
     return memory
 
 
-def empty(spec: Spec) -> NDArray[Any]:
-    """A view of a new tensor, which `as_tensor` gives without a copy."""
-    return _unchecked_view(_new_tensor(spec.shape, dense_strides(spec), spec.dtype))
+def allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
+    """Makes views of new tensors, which `as_tensor` then gives without a copy."""
+    strides = dense_strides(spec)
+    return lambda: _unchecked_view(_new_tensor(spec.shape, strides, spec.dtype))
 
 
 def as_tensor(result: NDArray[Any]) -> Any:
-    """A dense result as a tensor that owns its memory. It is copied unless `empty` made it."""
+    """A dense result as a tensor that owns its memory: a copy, unless `allocator` made it."""
     if isinstance(result.base, _TensorMemory):
         return result.base.tensor
     strides = [stride // result.itemsize for stride in result.strides]
@@ -111,13 +112,23 @@ def announce_write(tensor: Any) -> None:
     torch.autograd.graph.increment_version(tensor)
 
 
+@functools.cache
+def _torch_type(dtype: types.DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+@functools.cache
+def _numpy_types() -> dict[Any, types.DType]:
+    return {_torch_type(dtype): dtype for dtype in _SHARED_TYPES}
+
+
 def _new_tensor(shape: Any, strides: Any, dtype: types.DType) -> Any:
     torch = sys.modules["torch"]
-    return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype.name), device="cpu")
+    return torch.empty_strided(shape, strides, dtype=_torch_type(dtype), device="cpu")
 
 
 def _unchecked_view(tensor: Any) -> NDArray[Any]:
-    dtype = _DTYPES[str(tensor.dtype)]
+    dtype = _numpy_types()[tensor.dtype]
     strides = [stride * dtype.itemsize for stride in tensor.stride()]
     memory = memory_of(tensor) if tensor.numel() else bytearray(1)  # an empty one has no address
     return np.ndarray(tensor.shape, dtype, memory, 0, strides)

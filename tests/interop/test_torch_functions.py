@@ -113,7 +113,7 @@ def test_no_gradient_is_dropped_in_silence():
         dt.max_pool(x.detach(), 1, out=x * 2)
     with pytest.raises(TypeError, match="x must be a tensor"):
         dt.conv(x.detach().numpy(), w)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="dual tensor"):
         dt.avg_pool(forward_ad.make_dual(x.detach(), x.detach()), 2, device="reference")
 
 

@@ -9,18 +9,23 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from ..._problems import arguments
+from ..._problems import arguments, torch_views
 from ..._runtime import discovery, log
-from .interpolate import keep_interpolation_whole
-from .layers import Settings
-from .rewrite import rewrite
+from ..torch_release import explaining_missing_names
+
+with explaining_missing_names():
+    from torch._dynamo.backends.common import aot_autograd
+
+    from .interpolate import keep_interpolation_whole
+    from .layers import Settings
+    from .rewrite import rewrite
 
 _DEFAULTS = {"device": None, "algorithm": "auto", "report": None}
 
 
+@explaining_missing_names()
 def compile_graph(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -44,9 +49,24 @@ def compile_graph(
         bw_compiler=partial(lower, "backward"),
     )
     keep_interpolation_whole(module)
-    return backend(module, example_inputs)
+    return _refusing_duals(backend(module, example_inputs))
 
 
+def _refusing_duals(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph is traced without its inputs' tangents, so running it would drop them."""
+    forward_ad = torch.autograd.forward_ad
+    _ = forward_ad._current_level  # a release that lacks this is refused now, and not in a call
+
+    def run(*inputs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            for tensor in filter(torch_views.is_tensor, inputs):
+                torch_views.refuse_dual("an input or weight of the compiled model", tensor)
+        return compiled(*inputs)
+
+    return run
+
+
+@explaining_missing_names()
 def _lower(
     settings: Settings, listener: Any, kind: str, module: GraphModule, _examples: Sequence[Any]
 ) -> Callable[[list[Any]], Any]:

@@ -26,6 +26,8 @@ torch.library.custom_op(
 
 def keep_interpolation_whole(module: GraphModule) -> None:
     """Edits Dynamo's graph, wherever no gradient is needed and autocast has nothing to change."""
+    if any("dual" in getattr(node.target, "__name__", "") for node in module.graph.nodes):
+        return  # the graph makes tangents, as `jvp` does, and our operator would drop them
     for node in module.graph.find_nodes(op="call_function", target=F.interpolate):
         bound = inspect.signature(F.interpolate).bind(*node.args, **node.kwargs)
         bound.apply_defaults()
