@@ -21,7 +21,7 @@ from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Description, Pool
 from .._problems.tensor import Spec, dense
 from .._problems.window import Axis
-from .._runtime import discovery
+from .._runtime import discovery, threads
 from .halos import Ranges, edges_of, ranges_between, regions, sizes_of
 from .lazy import Tasks, da, lazy_array
 
@@ -76,7 +76,8 @@ def _taken(name: str, obj: Any) -> Any:
 
 def _describe(operation: Any, inputs: Named) -> Description:
     """Checks the whole problem, so that no chunk is the first to find a wrong argument."""
-    samples = dispatch.take({name: getattr(a, "_meta", a) for name, a in inputs.items()})
+    metas = {name: getattr(array, "_meta", array) for name, array in inputs.items()}
+    samples = dispatch.take(metas, operation)
     tensors = {name: dense(Spec(inputs[name].shape, a.dtype)) for name, a in samples.items()}
     description: Description = operation.describe(tensors)
     if getattr(description.problem, "algorithm", "") == "winograd":
@@ -194,7 +195,8 @@ def _run(
     *blocks: Any,
 ) -> Any:
     """One chunk, which begins at `starts` in a source with these spatial `extents`."""
-    result = dispatch.call(operation, dict(zip(names, blocks, strict=True)), None, device, None)
+    with threads.in_dask_task():
+        result = dispatch.call(operation, dict(zip(names, blocks, strict=True)), None, device, None)
     if not isinstance(result, tuple):
         return np.asarray(result)
     values, local = map(np.asarray, result)

@@ -107,7 +107,7 @@ def convolve(function: _Pass, x: Any, w: Any, bias: Any, layer: Named, rest: Nam
     w = _tensor("w", w)
     bias = None if bias is None else _tensor("bias", bias)
     if x.dtype == torch.int64:
-        x = torch_views.as_tensor(np.asarray(arrays.source("x", x)))
+        x = x.double()
     return _Convolution(function, x, w, layer).forward(x, w, bias, **rest)
 
 

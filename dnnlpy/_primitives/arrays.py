@@ -1,14 +1,10 @@
 """Users' arrays of every kind, taken in as NumPy arrays or `Array`s and handed back in kind."""
 
-import contextlib
 import ctypes
-import functools
 import math
-import os
 import reprlib
 import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,10 +15,10 @@ from .._problems.tensor import Spec, dense_strides
 from .._runtime import array as usm
 from .._runtime import discovery
 from .._runtime.array import AnyArray, Array
+from .._runtime.machine import memory_bytes
 
 _CACHE_LINE = 64
 _EXACT_IN_FLOAT64 = 2**53  # every integer up to this size
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def view(name: str, obj: Any) -> AnyArray:
@@ -44,13 +40,13 @@ def view(name: str, obj: Any) -> AnyArray:
         raise ValueError(f"{name} is not an array: {error}") from None
 
 
-def readable(name: str, obj: Any) -> AnyArray:
-    """A view, or a copy in a type and alignment that kernels can load."""
+def readable(name: str, obj: Any, kept: tuple[types.DType, ...] = types.READABLE) -> AnyArray:
+    """A view if the array is aligned and of a `kept` type, and otherwise a copy that is."""
     array = view(name, obj)
-    if array.dtype in types.READABLE and _is_aligned(array):
+    if array.dtype in kept and _is_aligned(array):
         return array
     dtype = array.dtype.newbyteorder("=") if not array.dtype.isnative else array.dtype
-    if dtype not in types.READABLE:
+    if dtype not in kept:
         if not (np.can_cast(dtype, types.F64) or dtype.kind == "f"):
             found = (
                 f"has type {dtype}"
@@ -59,17 +55,30 @@ def readable(name: str, obj: Any) -> AnyArray:
             )
             raise TypeError(f"{name} {found}; it must be an array of real numbers")
         dtype = types.S32 if np.can_cast(dtype, types.S32) else types.F64
-    return _beside(array, _converted(name, np.asarray(array), dtype))
+    return _beside(array, np.asarray(array).astype(dtype))
 
 
-def source(name: str, obj: Any) -> AnyArray:
-    """A call's first array. Its type decides the arithmetic, so only lists and int64 convert."""
+def stored(name: str, obj: Any) -> AnyArray:
+    """As `readable`, but any type that kernels can load is kept, and no integer is rounded."""
+    array = view(name, obj)
+    if array.dtype.kind == "u":  # int64 is kept, so only uint64 can be rounded
+        _require_exact_in_float64(name, array)
+    return readable(name, array, types.STORED)
+
+
+def source(name: str, obj: Any, exact: bool = False) -> AnyArray:
+    """A layer's first array. Its type decides the arithmetic, so only lists and int64 convert.
+
+    They become float64. With `exact`, an integer that this would round is refused.
+    """
     array = view(name, obj)
     if array.dtype in types.RESULTS and _is_aligned(array) and not isinstance(obj, list | tuple):
         return array
     result = readable(name, array)
     if result.dtype == types.S64 or isinstance(obj, list | tuple):
-        return _beside(result, _converted(name, np.asarray(result), types.F64))
+        if exact:
+            _require_exact_in_float64(name, array)
+        return _beside(result, np.asarray(result, types.F64))
     if array.dtype.newbyteorder("=").name != result.dtype.name:
         types.require(name, array.dtype, types.RESULTS)
     return result
@@ -114,21 +123,10 @@ def is_dpnp(obj: Any) -> bool:
 def require_room(spec: Spec) -> None:
     """Refuses an array larger than memory. Linux would grant it, and kill the process later."""
     size = math.prod(spec.shape) * spec.dtype.itemsize
-    if size > _memory_bytes():
+    if size > memory_bytes():
         raise MemoryError(
-            f"an array of shape {spec.shape} needs {size} bytes, and there are {_memory_bytes()}"
+            f"an array of shape {spec.shape} needs {size} bytes, and there are {memory_bytes()}"
         )
-
-
-@functools.cache
-def _memory_bytes() -> int:
-    limits = [sys.maxsize]
-    if hasattr(os, "sysconf"):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # it says "max" where there is none
-            limits.append(int(Path(path).read_bytes()))
-    return min(limits)
 
 
 def host_empty(spec: Spec) -> NDArray[Any]:
@@ -167,6 +165,8 @@ def asarray(obj: Any, *, device: Any = None, usm_type: str | None = None) -> Any
     place = locate(device, [array])
     if isinstance(array, Array) and (place, wanted) == (array.device, array.usm_type):
         return array
+    if array.dtype.kind == "u":  # uint64 becomes float64
+        _require_exact_in_float64("obj", array)
     host = np.asarray(readable("obj", array))
     return usm.upload(host, place, wanted) if place else host.copy(order="K")
 
@@ -202,21 +202,19 @@ def locate(device: Any, data: Iterable[Any]) -> discovery.Device | None:
     return home if same and found and found._users_queue is None else found
 
 
-def _converted(name: str, host: NDArray[Any], dtype: types.DType) -> NDArray[Any]:
-    """A copy in another type. Integers must keep their values, which float64 may not hold."""
-    converted = host.astype(dtype)
-    if host.dtype.kind in "iu" and dtype == types.F64:
-        is_large = np.abs(converted) >= _EXACT_IN_FLOAT64
-        large = host[is_large]
-        # Casting back is defined only below the type's largest value, which rounds up.
-        below = np.minimum(converted[is_large], np.nextafter(float(np.iinfo(host.dtype).max), 0))
-        rounded = large[below.astype(host.dtype) != large]
-        if rounded.size:
-            raise ValueError(
-                f"{name} holds {rounded[0]}, which float64 cannot hold, and {host.dtype.name} is "
-                "computed as float64; to accept the rounding, convert it to float64 yourself"
-            )
-    return converted
+def _require_exact_in_float64(name: str, array: AnyArray) -> None:
+    if array.dtype.kind not in "iu" or array.dtype.itemsize < 8:
+        return
+    host = np.asarray(array)
+    large = host[(host > _EXACT_IN_FLOAT64) | (host < -_EXACT_IN_FLOAT64)]
+    # The type's largest values round up to a float that cannot be cast back.
+    highest = np.nextafter(float(np.iinfo(host.dtype).max), 0)
+    rounded = large[np.minimum(large.astype(types.F64), highest).astype(host.dtype) != large]
+    if rounded.size:
+        raise ValueError(
+            f"{name} holds {rounded[0]}, which float64 cannot hold, and {host.dtype.name} is "
+            "computed as float64 here; to accept the rounding, convert it to float64 yourself"
+        )
 
 
 def _beside(array: AnyArray, host: NDArray[Any]) -> AnyArray:

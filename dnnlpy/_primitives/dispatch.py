@@ -41,7 +41,7 @@ _calls = CallCache(MAX_FUNCTION_CALLS)
 def call(operation: Operation, named: Named, out: Any, device: Any, example: Any) -> Any:
     """One function call. Its results are of the same kind as `example`."""
     if capture := _capture.get():
-        capture.sources.append(_source(operation, take(named, operation.names), out, capture))
+        capture.sources.append(_source(operation, take(named, operation), out, capture))
         return out
     device_key = device
     if device is not None and not isinstance(device, str):
@@ -53,18 +53,29 @@ def call(operation: Operation, named: Named, out: Any, device: Any, example: Any
         if result is not None:
             compiler.counts["hits"] += 1
             return result
-    inputs = take(named, operation.names)
+    inputs = take(named, operation)
     outs = arrays.writable(out)
     runner = runner_for(operation, locate(device, (*inputs.values(), *outs)), context)
     return finish(runner, inputs, outs, out, example)
 
 
-def take(named: Named, names: Mapping[str, str] | None = None) -> Arrays:
-    """The first array is the source, whose type decides the arithmetic."""
+def take(named: Named, operation: Operation) -> Arrays:
+    """The call's arrays, in types that the operation reads.
+
+    An operation whose `keeps_types` is true gets every type that kernels can load. For the
+    others, the first array is the source, whose type decides the arithmetic.
+    """
+    keeps_types = getattr(operation, "keeps_types", False)
+    selects = getattr(operation, "kind", None) in ("max", "min")  # its results are source values
     inputs: Arrays = {}
     for name, obj in named.items():
-        convert = arrays.readable if inputs else arrays.source
-        inputs[name] = convert(label(name, names or {}), obj)
+        known_as = label(name, operation.names)
+        if keeps_types:
+            inputs[name] = arrays.stored(known_as, obj)
+        elif inputs:
+            inputs[name] = arrays.readable(known_as, obj)
+        else:
+            inputs[name] = arrays.source(known_as, obj, exact=selects)
     return inputs
 
 
@@ -80,7 +91,7 @@ def runner_for(operation: Operation, device: Device | None, context: Any) -> Run
 
 def finish(runner: Runner, inputs: Arrays, outs: Outs, out: Any, example: Any) -> Any:
     first = next(iter(inputs.values()))
-    results = runner(inputs, outs, first if isinstance(first, Array) else None)
+    results = runner(inputs, outs, first if isinstance(first, Array) else None, example)
     if outs:
         _wait_for_dpnp(out, results[0])
         return out

@@ -111,7 +111,7 @@ class Primitive:
 
     def _call(self, named: Named, operands: tuple[Any, ...], out: Any, example: Any) -> Any:
         named = named | self._named_operands(operands)
-        inputs = dispatch.take(named, self._operation.names)
+        inputs = dispatch.take(named, self._operation)
         self._require_like_example(inputs["src"])
         out = self._out if out is None else out
         return dispatch.finish(self._runner, inputs, arrays.writable(out), out, example)

@@ -41,8 +41,13 @@ class Runner(abc.ABC):
         self.constants = dict(constants or {})
         self.reused = constants is not None
 
-    def __call__(self, inputs: Arrays, outs: Outs, place: Array | None) -> list[AnyArray]:
-        """Results go to `outs`, else to new arrays beside `place`, else to the host."""
+    def __call__(
+        self, inputs: Arrays, outs: Outs, place: Array | None, example: Any = None
+    ) -> list[AnyArray]:
+        """Results go to `outs`, else to new arrays beside `place`, else to the host.
+
+        New arrays on the host suit the kind of `example`, so that handing them back copies nothing.
+        """
         call = self._call_for(inputs, outs, place)
         if len(outs) == 2 and _share_memory(outs[0], outs[1]):
             raise ValueError("the two arrays of out overlap")
@@ -50,7 +55,7 @@ class Runner(abc.ABC):
             distance = _distance(outs[result], inputs[name])
             if distance in distances and not (may_coincide and distance == 0):
                 return self(inputs | {name: _snapshot(inputs[name])}, outs, place)
-        return self._run(call, inputs, outs, place)
+        return self._run(call, inputs, outs, place, example)
 
     def bind(self, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
         constants = {name: geometry(array) for name, array in self.constants.items()}
@@ -81,7 +86,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _run(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None, example: Any
     ) -> list[AnyArray]: ...
 
 
@@ -94,7 +99,7 @@ class ReferenceRunner(Runner):
         return ()
 
     def _run(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None, example: Any
     ) -> list[AnyArray]:
         binding = call.binding
         if any(isinstance(array, Array) for array in (*inputs.values(), *outs)):
@@ -137,13 +142,15 @@ class DeviceRunner(Runner):
         self._packed: dict[str, Array] | None = None
         self._packing = threading.RLock()
 
-    def __call__(self, inputs: Arrays, outs: Outs, place: Array | None) -> list[AnyArray]:
+    def __call__(
+        self, inputs: Arrays, outs: Outs, place: Array | None, example: Any = None
+    ) -> list[AnyArray]:
         if self.device._reads_host:
-            return super().__call__(inputs, outs, place)
+            return super().__call__(inputs, outs, place, example)
         # Host arrays go to this device with their gaps, so those with wide gaps are copied first.
         compact_outs = tuple(map(_compact, outs))
         compact_inputs = {name: _compact(array) for name, array in inputs.items()}
-        results = super().__call__(compact_inputs, compact_outs, place)
+        results = super().__call__(compact_inputs, compact_outs, place, example)
         for out, result in zip(outs, results, strict=False):
             if out is not result:
                 np.asarray(out)[...] = result
@@ -201,9 +208,10 @@ class DeviceRunner(Runner):
         return replace(call, shortcut=call.program.shortcut(hazards, allocate, wait))
 
     def _run(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None, example: Any
     ) -> list[AnyArray]:
-        results = list(outs or (allocator(s, place)() for s in call.binding.results.values()))
+        specs = call.binding.results.values()
+        results = list(outs or (allocator(spec, place, example)() for spec in specs))
         if call.program and call.plan:
             verbose = log.is_verbose()
             start = time.perf_counter()
@@ -215,9 +223,9 @@ class DeviceRunner(Runner):
         return results
 
 
-def allocator(spec: Spec, place: Array | None) -> Callable[[], AnyArray]:
-    """Makes results beside `place`, or else on the host."""
-    return host_allocator(spec) if place is None else usm.allocator_beside(spec, place)
+def allocator(spec: Spec, place: Array | None, example: Any = None) -> Callable[[], AnyArray]:
+    """Makes results beside `place`, or else on the host for a caller who passed `example`."""
+    return host_allocator(spec, example) if place is None else usm.allocator_beside(spec, place)
 
 
 def _compact(array: AnyArray) -> AnyArray:

@@ -212,3 +212,19 @@ def test_the_same_with_query_planning(python):
     sys.exit(pytest.main([{__file__!r}, "-q", "-k", {chosen!r}]) and "a test failed")
     """
     python(script, DASK_ARRAY__QUERY_PLANNING="True")
+
+
+def test_tasks_ignore_the_one_openmp_thread_of_their_workers(python):
+    script = """
+    import dask.array as da, dnnlpy as dn
+    from dnnlpy._primitives import dispatch
+    from dnnlpy._runtime import machine
+
+    machine.usable_cores = lambda: 7
+    call = dispatch.call
+    dispatch.call = lambda *arguments: print(dn.get_num_threads()) or call(*arguments)
+    dn.max_pool(da.ones((1, 1, 4)), 2, device="reference").compute()
+    print(dn.get_num_threads())
+    """
+    unset = {"DNNLPY_NUM_THREADS": None, "DPCPP_CPU_NUM_CUS": None}
+    assert python(script, OMP_NUM_THREADS="1", **unset).stdout.split() == ["7", "1"]

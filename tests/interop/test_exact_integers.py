@@ -24,3 +24,16 @@ def test_other_values_are_refused(value, wrap, on_device):
 def test_uint64_is_not_rounded_either(value):
     with pytest.raises(ValueError, match=f"holds {value}"):
         dn.asarray(np.uint64([value]), device="reference")
+
+
+def test_an_object_refuses_them_too():
+    pool = dn.Pooling(np.int64([[[1, 2]]]), "max", 2, device="reference")
+    with pytest.raises(ValueError, match="float64 cannot hold"):
+        pool(np.int64([[[1, 2**53 + 1]]]))
+
+
+def test_sums_still_round_them():
+    x = np.int64([[[2**60 + 1]]])
+    assert (
+        dn.avg_pool(x, 1, device="reference") == dn.conv(x, [[[1]]], device="reference") == 2.0**60
+    )

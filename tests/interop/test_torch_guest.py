@@ -44,10 +44,12 @@ def test_arguments_and_results_stay_resizable(dtype, device):
     assert_resizable(x, out, residual, w, bias, scale, row, *results)
 
 
-def test_a_result_is_allocated_by_pytorch_and_not_copied():
-    result = arrays.host_allocator(dn.Spec((2, 3, 4), "bfloat16", "channels_last"), torch.ones(1))()
-    tensor = arrays.like(torch.ones(1), result)
-    assert (tensor.data_ptr(), tensor.stride()) == (result.ctypes.data, (12, 1, 3))
+def test_a_result_is_allocated_by_pytorch_and_not_copied(device, monkeypatch):
+    addresses, like = [], arrays.like
+    monkeypatch.setattr(arrays, "like", lambda x, y: addresses.append(y.ctypes.data) or like(x, y))
+    for _ in range(2):
+        y = dn.max_pool(torch.ones(1, 2, 4), 2, return_indices=True, device=device)
+        assert [tensor.data_ptr() for tensor in y] == addresses[-2:]
 
 
 def test_an_object_follows_tensors_whose_memory_has_moved():

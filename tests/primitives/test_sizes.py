@@ -6,7 +6,7 @@ from small_layer import BIAS, W, X, assert_equal, convolved, ints
 
 import dnnlpy as dn
 from dnnlpy._primitives import arrays
-from dnnlpy._runtime import arena
+from dnnlpy._runtime import arena, machine
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -47,10 +47,10 @@ def test_a_result_too_large_for_memory_is_refused(call):
 
 
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
-    (tmp_path / "none").write_text("max\n")
-    (tmp_path / "small").write_text("1000\n")
-    monkeypatch.setattr(arrays, "_CONTAINER_LIMITS", list(tmp_path.iterdir()))
-    monkeypatch.setattr(arrays, "_memory_bytes", arrays._memory_bytes.__wrapped__)
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "memory.limit_in_bytes").write_text("1000\n")
+    monkeypatch.setattr(machine, "_cgroup_folders", lambda _: [tmp_path])
+    monkeypatch.setattr(arrays, "memory_bytes", machine.memory_bytes.__wrapped__)
     with pytest.raises(MemoryError, match="needs 1004 bytes, and there are 1000"):
         dn.empty(251, "float32")
 
