@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
+from .._long_sums import LongSums
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values
 from .._recipe import kernel_writer
 from .._target import Target
@@ -18,12 +19,13 @@ from . import jobs
 from .source import Source, lanes_below, lanes_within
 from .walk import Lattice, real_span, walks
 
-_VECTORS = 4  # at once, where there are so many: independent sums hide an addition's latency
+_VECTORS = 4  # summed side by side, if the channels allow, to hide an addition's latency
+_BLOCK = 32  # terms of one axis between carries
 
 _Terms = Callable[[list[ir.Expr]], list[ir.Expr]]
 
 
-class _Lanes(NamedTuple):
+class _ChannelLanes(NamedTuple):
     """How a job's vectors lie in the tensors that it sums."""
 
     type: ir.Type
@@ -32,7 +34,9 @@ class _Lanes(NamedTuple):
     ragged: bool
 
     @classmethod
-    def of(cls, problem: WeightGradient, source: Source, channels: int, target: Target) -> "_Lanes":
+    def of(
+        cls, problem: WeightGradient, source: Source, channels: int, target: Target
+    ) -> "_ChannelLanes":
         lanes = target.vector_bytes // problem.sum_type.itemsize
         summed = ir.Type(SCALARS[problem.sum_type], lanes)
         if not source.is_dense:
@@ -45,7 +49,7 @@ class _Lanes(NamedTuple):
         return 1 if self.along_rows else self.vectors * self.type.lanes
 
     def channels(self, k: ir.Builder, block: ir.Expr) -> list[ir.Expr]:
-        """The first of each vector."""
+        """The first channel of each vector."""
         first = block * self.job_channels
         return [k.let("c", first + v * self.type.lanes) for v in range(self.vectors)]
 
@@ -71,21 +75,26 @@ class _Lanes(NamedTuple):
         terms: _Terms,
         outer: tuple[ir.Expr, ...] = (),
     ) -> list[ir.Expr]:
-        """Sums each axis by itself, which keeps long sums accurate."""
+        """Sums each axis by itself and in blocks, which keeps long sums accurate."""
         if len(outer) == len(extents):
             return terms(list(outer))
-        sums = [k.mutable("sum", ir.Const(0, self.type)) for _ in range(self.vectors)]
+        extent = extents[len(outer)]
         step = self.type.lanes if self.along_rows and len(outer) + 1 == len(extents) else 1
-        with k.loop("i", extents[len(outer)], step=step) as i:
-            for total, part in zip(
-                sums, self.sum_over(k, extents, terms, (*outer, i)), strict=True
-            ):
-                k.assign(total, total + part)
+        sums = [k.mutable("sum", ir.Const(0, self.type)) for _ in range(self.vectors)]
+        long_sums = LongSums(k, sums)
+        with k.loop("block", extent, step=_BLOCK * step) as first:
+            long_sums.carry(first > 0)
+            with k.loop("i", ir.minimum(first + _BLOCK * step, extent), first, step) as i:
+                parts = self.sum_over(k, extents, terms, (*outer, i))
+                for total, part in zip(sums, parts, strict=True):
+                    k.assign(total, total + part)
+        long_sums.finish()
         return list(sums)
 
     def store(self, k: ir.Builder, dst: Access, place: Sequence[ir.Value], total: ir.Expr) -> None:
         """The result's first axis is the channels."""
-        (buffer, strides), mask = dst.bind(k), ir.TRUE
+        buffer, strides = dst.bind(k)
+        mask = ir.TRUE
         if self.along_rows:
             first, *rest = (ir.shuffle(total, lane) for lane in range(self.type.lanes))
             total = sum(rest, first)
@@ -97,15 +106,16 @@ class _Lanes(NamedTuple):
 def bias_gradient(problem: WeightGradient, tensors: Tensors, target: Target) -> Launch:
     batch, channels, *spatial = tensors[problem.bias_from].shape
     source = Source.of(problem.bias_from, tensors, 1)
-    lanes = _Lanes.of(problem, source, channels, target)
+    lanes = _ChannelLanes.of(problem, source, channels, target)
     values = stride_values(tensors) | numbered("extent", (batch, *spatial)) | {"channels": channels}
     kernel = _bias_kernel(lanes, source, Access.of("grad_bias", tensors["grad_bias"], 0))
     return jobs.launch(kernel, values, ceil_div(channels, lanes.job_channels), target)
 
 
 def depthwise_gradient(problem: WeightGradient, tensors: Tensors, target: Target) -> Launch:
-    src, grad = Source.of("src", tensors, 1), Source.of("grad", tensors, 1)
-    lanes = _Lanes.of(problem, src, problem.groups, target)
+    src = Source.of("src", tensors, 1)
+    grad = Source.of("grad", tensors, 1)
+    lanes = _ChannelLanes.of(problem, src, problem.groups, target)
     lattice = Lattice.of(problem.batch, problem.axes, False)
     values = stride_values(tensors) | lattice.values([max(axis.dst, 1) for axis in lattice.axes])
     values |= numbered("boxes", (1 for _ in lattice.axes)) | {"channels": problem.groups}
@@ -115,7 +125,7 @@ def depthwise_gradient(problem: WeightGradient, tensors: Tensors, target: Target
 
 
 @kernel_writer
-def _bias_kernel(lanes: _Lanes, source: Source, dst: Access) -> ir.Kernel:
+def _bias_kernel(lanes: _ChannelLanes, source: Source, dst: Access) -> ir.Kernel:
     k = ir.Builder("bias_gradient")
     extents = k.arguments("extent", len(source.access.strides) - 1)
     with jobs.each_job(k, jobs.worker(k)) as job:
@@ -131,12 +141,13 @@ def _bias_kernel(lanes: _Lanes, source: Source, dst: Access) -> ir.Kernel:
 
 
 @kernel_writer
-def _depthwise_kernel(lanes: _Lanes, src: Source, grad: Source, dst: Access) -> ir.Kernel:
+def _depthwise_kernel(lanes: _ChannelLanes, src: Source, grad: Source, dst: Access) -> ir.Kernel:
     k = ir.Builder("depthwise_weight_gradient")
     box = walks(k, ir.index(0), len(dst.strides) - 3)
     with jobs.each_job(k, jobs.worker(k)) as job:
         block, *tap = jobs.unflatten(k, job, (0, *(walk.taps for walk in box[1:])))
-        channels, row = lanes.channels(k, block), box[-1]
+        channels = lanes.channels(k, block)
+        row = box[-1]
         begin, end = real_span(
             k, row.src + tap[-1] * row.tap_step, row.src_step, row.length, row.src_extent
         )

@@ -40,7 +40,7 @@ class Tile(NamedTuple):
     @classmethod
     def fitting(cls, columns: int, summed: DType, target: Target) -> "Tile":
         """The tile that wastes least on so many columns; of equals, the one that loads least."""
-        wide = target.vector_bytes >= 64  # and then there are 32 registers, not 16
+        wide = target.vector_bytes >= 64  # AVX-512 also has 32 registers, where AVX2 has 16
         shapes = ((6, 4), (8, 3), (8, 2), (8, 1)) if wide else ((6, 2), (4, 3), (8, 1))
         tiles = [cls.of(rows, vectors, summed, target) for rows, vectors in shapes]
         return min(
@@ -136,6 +136,11 @@ def _places(tile: Tile, sums: Sums) -> Iterator[tuple[int, ir.Var]]:
 def load_sums(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
     for place, total in _places(tile, sums):
         k.assign(total, ir.load(buffer, at + place, tile.lanes))
+
+
+def add_stored(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
+    for place, total in _places(tile, sums):
+        k.assign(total, ir.load(buffer, at + place, tile.lanes) + total)
 
 
 def store_sums(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:

@@ -60,22 +60,28 @@ def as_3d(weights: Tensor) -> Tensor:
 def pack(
     tensors: Tensors, tile: Tile, merged: bool, zero_points_per_group: int, target: Target
 ) -> Packing:
-    """Of "weights", (groups, out_channels, in_channels, *kernel)."""
+    """Packs "weights", whose axes are (groups, out_channels, in_channels, *kernel)."""
     weights = as_3d(tensors["weights"])
     tensors = {**tensors, "weights": weights}
     groups, columns, channels, *kernel = weights.shape
     run_taps = kernel[2] if merged and tile.depth > 1 else 1
-    segments, words = math.prod(kernel) // run_taps, ceil_div(run_taps * channels, tile.depth)
-    source, ragged = Source.of("weights", tensors, 1), columns % tile.width != 0
+    segments = math.prod(kernel) // run_taps
+    words = ceil_div(run_taps * channels, tile.depth)
+    source = Source.of("weights", tensors, 1)
+    ragged = columns % tile.width != 0
     values = stride_values(tensors) | numbered("segments", (*kernel[:2], kernel[2] // run_taps))
     values |= {"columns": columns, "channels": channels, "run": run_taps * channels}
     values |= {"words": words, "zero_points_per_group": zero_points_per_group}
     fast_taps = _taps_within_channel(weights)
     if fast_taps and tile.depth == 1 and segments * words >= tile.lanes and not source.zero_point:
-        writer, total, part = _by_squares, segments * words, _WORDS_PER_JOB
+        writer = _by_squares
+        total = segments * words
+        part = _WORDS_PER_JOB
         values |= {"taps": fast_taps, "length": total}
     else:
-        writer, total, part = _by_words, words, max(_WORDS_PER_JOB // segments, 1)
+        writer = _by_words
+        total = words
+        part = max(_WORDS_PER_JOB // segments, 1)
     counts = groups, tile.panels(columns), max(ceil_div(total, part), 1)
     values |= numbered("count", counts) | {"part": part}
     run = jobs.launch(
@@ -86,8 +92,9 @@ def pack(
 
 
 def _taps_within_channel(weights: Tensor) -> int:
-    """If a column is one run of memory, the taps that follow each other in it; otherwise 0."""
-    shape, strides = weights.shape[2:], weights.strides[2:]
+    """If each column is one run of memory: how many taps of a channel are adjacent. Else 0."""
+    shape = weights.shape[2:]
+    strides = weights.strides[2:]
     for order, taps in (((0, 1, 2, 3), math.prod(shape[1:])), ((1, 2, 3, 0), 1)):
         steps = (math.prod(shape[j] for j in order[i + 1 :]) for i in range(4))
         if all(
@@ -100,11 +107,15 @@ def _taps_within_channel(weights: Tensor) -> int:
 
 @kernel_writer
 def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
-    """Reads vectors along the columns' runs, and turns them over."""
+    """Reads vectors along the columns' runs, and transposes them."""
     k = ir.Builder("pack_weights")
-    packed, (buffer, strides) = k.buffer(PACKED, tile.scalar), weights.access.bind(k)
-    counts, part, length = k.arguments("count", 3), k.argument("part"), k.argument("length")
-    taps, channels = k.argument("taps", low=1), k.argument("channels")
+    packed = k.buffer(PACKED, tile.scalar)
+    buffer, strides = weights.access.bind(k)
+    counts = k.arguments("count", 3)
+    part = k.argument("part")
+    length = k.argument("length")
+    taps = k.argument("taps", low=1)
+    channels = k.argument("channels")
     with jobs.each_job(k, jobs.worker(k)) as job:
         group, panel, block = jobs.unflatten(k, job, counts)
         end = k.let("end", ir.minimum((block + 1) * part, length))
@@ -130,10 +141,12 @@ def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
 @kernel_writer
 def _by_words(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
     k = ir.Builder("pack_weights")
-    packed, strides = k.buffer(PACKED, tile.scalar), weights.strides(k)
-    counts, segments = k.arguments("count", 3), k.arguments("segments", 3)
+    packed = k.buffer(PACKED, tile.scalar)
+    strides = weights.strides(k)
+    counts = k.arguments("count", 3)
+    segments = k.arguments("segments", 3)
     words, part, channels = (k.argument(name) for name in ("words", "part", "channels"))
-    # Across strided columns, one vector at a time reads few enough streams for the cache's ways.
+    # Strided columns are read one vector at a time, so that their lines fit the cache's ways.
     span = tile.width if weights.is_dense else tile.lanes
     with jobs.each_job(k, jobs.worker(k)) as job, k.loop("left", tile.width, step=span) as left:
         group, panel, block = jobs.unflatten(k, job, counts)
@@ -148,7 +161,9 @@ def _by_words(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
             zero_point = group * k.argument("zero_points_per_group") + column
 
             def element(i: int) -> ir.Expr:
-                tap_in_run, channel, inside = ir.index(0), w, ir.TRUE
+                tap_in_run = ir.index(0)
+                channel = w
+                inside = ir.TRUE
                 if tile.depth > 1:
                     tap_in_run, channel = jobs.unflatten(k, w * tile.depth + i, (0, channels))
                     inside = w * tile.depth + i < k.argument("run")

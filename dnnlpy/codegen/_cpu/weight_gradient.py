@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
+from .._long_sums import BLOCK, BLOCKS_PER_CARRY, carry_stored
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._recipe import kernel_writer
 from .._schedule import Schedule
@@ -21,13 +22,13 @@ from .patch import Patch, Stager, staggered
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, walks
 
-_PIXELS = 256  # in a box; it fixes the order of the sums, so it depends on no device
+_PIXELS = BLOCK  # in a box; this fixes the order of the sums, so it must not depend on the device
 _MAX_ROWS = 576
 _MAX_CHANNELS = 128
 _MAX_COLUMNS = 128
 
 
-class _Variant(NamedTuple):
+class _WeightGradientVariant(NamedTuple):
     rank: int
     tile: Tile
     src: Source
@@ -38,22 +39,24 @@ class _Variant(NamedTuple):
 
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    launches = [channel_sums.bias_gradient(problem, tensors, target)] * (
-        tensors["grad_bias"].size > 0
-    )
+    launches = []
+    if tensors["grad_bias"].size:
+        launches.append(channel_sums.bias_gradient(problem, tensors, target))
     if not tensors["dst"].size:
         return Plan(f"{target.path}:weight_gradient", tuple(launches))
     if problem.in_channels == problem.out_channels == 1:
         launches.append(channel_sums.depthwise_gradient(problem, tensors, target))
         return Plan(f"{target.path}:depthwise_weight_gradient", tuple(launches))
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
-    lattice, kernel = Lattice.of(problem.batch, problem.axes, False), tensors["dst"].shape[3:]
+    lattice = Lattice.of(problem.batch, problem.axes, False)
+    kernel = tensors["dst"].shape[3:]
     most_channels = min(_MAX_ROWS // math.prod(kernel), _MAX_CHANNELS)
     channels = min(
         jobs.even_part(problem.in_channels, most_channels, tile.lanes), problem.in_channels
     )
     taps = jobs.box_of(kernel, _MAX_ROWS // channels)  # so a job stages only what its taps read
-    rows, panels = channels * math.prod(taps), tile.panels(problem.out_channels)
+    rows = channels * math.prod(taps)
+    panels = tile.panels(problem.out_channels)
     counts = [
         problem.groups,
         ceil_div(problem.in_channels, channels),
@@ -72,14 +75,16 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
     sizes = {
         "patch": round_up(patch.size, 64),
         "panels": chunk * _PIXELS * tile.width,
-        "carried": chunk * (rows + tile.rows) * tile.width,
+        "partial": chunk * (rows + tile.rows) * tile.width,
     }
+    boxes = math.prod(lattice.counts(box))
+    sizes["totals"] = sizes["partial"] if boxes > BLOCKS_PER_CARRY else 0
     values = stride_values(tensors) | lattice.values(box) | patch.values | numbered("count", counts)
     values |= {f"{name}_size": size for name, size in sizes.items()}
     values |= {"in_channels": problem.in_channels, "out_channels": problem.out_channels}
     values |= {"channels": channels, "rows": rows, "chunk": chunk} | numbered("taps", taps)
-    values["all_boxes"] = math.prod(lattice.counts(box))
-    variant = _Variant(
+    values["all_boxes"] = boxes
+    variant = _WeightGradientVariant(
         len(problem.axes),
         tile,
         Source.of("src", tensors, 1),
@@ -94,116 +99,151 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
 
 
 @kernel_writer
-def _kernel(variant: _Variant) -> ir.Kernel:
+def _kernel(variant: _WeightGradientVariant) -> ir.Kernel:
     k = ir.Builder("weight_gradient")
-    _Writer(k, variant).write()
+    worker = jobs.worker(k)
+    stage = _WeightGradientStage(k, variant, worker)
+    with jobs.each_job(k, worker) as job:
+        stage.run(job)
     return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
 
 
-class _Writer:
-    def __init__(self, k: ir.Builder, variant: _Variant) -> None:
-        self.k, self.variant, self.tile = k, variant, variant.tile
-        self.worker = jobs.worker(k)
-        self.patch, self.panels, self.carried = (
-            k.buffer(name, self.tile.scalar) for name in ("patch", "panels", "carried")
+class _WeightBlock(NamedTuple):
+    """The weights of one job: `rows` pairs of an input channel and a tap, by `panels` panels."""
+
+    group: ir.Expr
+    first_channel: ir.Expr
+    channels: ir.Expr
+    first_tap: list[ir.Expr]
+    taps: list[ir.Expr]
+    first_row: ir.Expr
+    rows: ir.Expr
+    left: ir.Expr
+    panels: ir.Expr
+
+    @classmethod
+    def of(cls, k: ir.Builder, variant: _WeightGradientVariant, job: ir.Expr) -> "_WeightBlock":
+        counts = k.arguments("count", variant.rank + 4)
+        group, channel_part, *tap_parts, row_part, chunk = jobs.unflatten(k, job, counts)
+
+        def span(part: ir.Expr, size: str, total: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+            """The first element of a part and its length, where the argument `size` is the most."""
+            first = k.let("first", part * k.argument(size))
+            return first, k.let(
+                "length", ir.maximum(ir.minimum(k.argument(size), total - first), 0)
+            )
+
+        first_channel, channels = span(channel_part, "channels", k.argument("in_channels"))
+        tap_spans = [
+            span(part, f"taps{i}", k.argument(f"axis_kernel{i + 1}"))
+            for i, part in enumerate(tap_parts)
+        ]
+        first_tap, taps = map(list, zip(*tap_spans, strict=True))
+        first_row, rows = span(row_part, "rows", math.prod(taps, start=channels))
+        width = variant.tile.width
+        first_panel, panels = span(chunk, "chunk", ir.ceil_div(k.argument("out_channels"), width))
+        left = k.let("left", first_panel * width)
+        return cls(group, first_channel, channels, first_tap, taps, first_row, rows, left, panels)
+
+
+class _WeightGradientStage:
+    def __init__(self, k: ir.Builder, variant: _WeightGradientVariant, worker: ir.Expr) -> None:
+        self.k = k
+        self.variant = variant
+        self.tile = variant.tile
+        self.patch, self.panels, self.partial, self.totals = (
+            k.buffer(name, self.tile.scalar) for name in ("patch", "panels", "partial", "totals")
         )
         self.start = {
-            name: k.let(f"{name}_start", self.worker * k.argument(f"{name}_size"))
-            for name in ("patch", "panels", "carried")
+            name: k.let(f"{name}_start", worker * k.argument(f"{name}_size"))
+            for name in ("patch", "panels", "partial")
         }
         # Where each row lies in the patch and in the result, and each pixel in the patch.
         self.rows = k.allocate("rows", ir.Scalar.S64, _MAX_ROWS + 2 * self.tile.rows)
         self.places = k.allocate("places", ir.Scalar.S64, _MAX_ROWS + 2 * self.tile.rows)
         self.pixels = k.allocate("pixels", ir.Scalar.S64, _PIXELS)
+        if variant.ragged_panels:  # what lay in the spare columns might be slow to multiply
+            self.clear("panels", self.panels)
 
-    def write(self) -> None:
-        k, tile = self.k, self.tile
-        channels, rows, chunk = (k.argument(name) for name in ("channels", "rows", "chunk"))
-        if self.variant.ragged_panels:  # what lay in the spare columns might be slow to multiply
-            self.clear(self.panels)
-        with jobs.each_job(k, self.worker) as job:
-            self.group, channel_block, *tap_blocks, row_block, part = jobs.unflatten(
-                k, job, k.arguments("count", self.variant.rank + 4)
-            )
-            self.choose_taps(tap_blocks)
-            channel = k.let("channel", channel_block * channels)
-            own_channels = k.let(
-                "channels", ir.minimum(channels, k.argument("in_channels") - channel)
-            )
-            left_rows = math.prod(self.taps, start=own_channels) - row_block * rows
-            self.count = k.let("count", ir.maximum(ir.minimum(rows, left_rows), 0))
-            self.left = k.let("left", part * chunk * tile.width)
-            left_panels = ir.ceil_div(k.argument("out_channels") - self.left, tile.width)
-            self.chunk = k.let("chunk", ir.minimum(chunk, left_panels))
-            self.list_rows(channel, row_block * rows)
-            self.clear(self.carried)
-            with k.loop("box", k.argument("all_boxes")) as box_index:
-                batch, *spatial = walks(k, box_index, self.variant.rank)
-                box = [batch] + [
-                    walk._replace(src=walk.src + first * walk.tap_step, taps=taps)
-                    for walk, first, taps in zip(spatial, self.first_tap, self.taps, strict=True)
-                ]
-                Stager(
-                    k, self.variant.src, self.group * k.argument("in_channels") + channel,
-                    own_channels, self.patch, self.start["patch"], tile.lanes,
-                    self.variant.ragged_channels,
-                ).stage(box)  # fmt: skip
-                self.multiply(self.stage_gradient(box))
-            self.finish()
+    def run(self, job: ir.Expr) -> None:
+        k = self.k
+        block = _WeightBlock.of(k, self.variant, job)
+        self.list_rows(block)
+        self.clear("partial", self.partial)
+        with k.loop("box", k.argument("all_boxes")) as number:
+            with k.when((number > 0) & ir.equal(number % BLOCKS_PER_CARRY, 0)):
+                self.carry(begun=number > BLOCKS_PER_CARRY)
+            box = walks(k, number, self.variant.rank)
+            self.stage_source(block, box)
+            self.multiply(block, self.stage_gradient(block, box))
+        self.store(block)
 
-    def choose_taps(self, blocks: list[ir.Expr]) -> None:
-        k, self.first_tap, self.taps = self.k, [], []
-        for i, (block, size) in enumerate(
-            zip(blocks, k.arguments("taps", len(blocks)), strict=True)
-        ):
-            first = k.let("first_tap", block * size)
-            self.first_tap.append(first)
-            self.taps.append(
-                k.let("taps", ir.minimum(size, k.argument(f"axis_kernel{i + 1}") - first))
-            )
+    def clear(self, name: str, buffer: ir.Buffer) -> None:
+        with self.k.loop("i", self.k.argument(f"{name}_size"), step=self.tile.lanes) as i:
+            self.k.store(buffer, self.start[name] + i, ir.Const(0, self.tile.type))
 
-    def clear(self, buffer: ir.Buffer) -> None:
-        with self.k.loop("i", self.k.argument(f"{buffer.name}_size"), step=self.tile.lanes) as i:
-            self.k.store(buffer, self.start[buffer.name] + i, ir.Const(0, self.tile.type))
+    def carry(self, begun: ir.Expr) -> None:
+        lanes = self.tile.lanes
+        with self.k.loop("i", self.k.argument("partial_size"), step=lanes) as i:
+            carry_stored(self.k, self.totals, self.partial, self.start["partial"] + i, lanes, begun)
 
-    def list_rows(self, channel: ir.Expr, first: ir.Expr) -> None:
-        k, axes = self.k, range(1, self.variant.rank + 1)
-        with k.loop("r", self.count + self.tile.rows) as r:
-            c, *tap = jobs.unflatten(k, ir.select(r < self.count, first + r, 0), (0, *self.taps))
-            shift = ir.dot(tap, [k.argument(f"tap_pitch{i}") for i in axes])
-            k.store(self.rows, r, self.start["patch"] + shift + c)
-            tap = [first + t for first, t in zip(self.first_tap, tap, strict=True)]
-            place = ir.dot([self.group, 0, channel + c, *tap], self.variant.dst.bind(k)[1])
-            k.store(self.places, r, place)
+    def list_rows(self, block: _WeightBlock) -> None:
+        k = self.k
+        tap_pitches = [k.argument(f"tap_pitch{i + 1}") for i in range(self.variant.rank)]
+        with k.loop("r", block.rows + self.tile.rows) as r:
+            row = ir.select(r < block.rows, block.first_row + r, 0)
+            c, *tap = jobs.unflatten(k, row, (0, *block.taps))
+            k.store(self.rows, r, self.start["patch"] + ir.dot(tap, tap_pitches) + c)
+            tap = [first + t for first, t in zip(block.first_tap, tap, strict=True)]
+            position = [block.group, 0, block.first_channel + c, *tap]
+            k.store(self.places, r, ir.dot(position, self.variant.dst.bind(k)[1]))
 
-    def stage_gradient(self, box: list[Walk]) -> ir.Expr:
+    def stage_source(self, block: _WeightBlock, box: list[Walk]) -> None:
+        """Stages what the block's taps read for the box."""
+        batch, *spatial = box
+        narrowed = [
+            walk._replace(src=walk.src + first * walk.tap_step, taps=taps)
+            for walk, first, taps in zip(spatial, block.first_tap, block.taps, strict=True)
+        ]
+        channel = block.group * self.k.argument("in_channels") + block.first_channel
+        Stager(
+            self.k, self.variant.src, channel, block.channels, self.patch, self.start["patch"],
+            self.tile.lanes, self.variant.ragged_channels,
+        ).stage([batch, *narrowed])  # fmt: skip
+
+    def stage_gradient(self, block: _WeightBlock, box: list[Walk]) -> ir.Expr:
         """Packs the box's gradients into panels, lists its pixels, and returns their number."""
-        k, tile, grad = self.k, self.tile, self.variant.grad
-        pixel, out_channels = k.mutable("pixel", 0), k.argument("out_channels")
+        k = self.k
+        tile = self.tile
+        out_channels = k.argument("out_channels")
+        pixel = k.mutable("pixel", 0)
         with k.loops("j", [walk.length for walk in box]) as j:
             k.store(self.pixels, pixel, ir.dot(j, k.arguments("result_pitch", len(box))))
             k.assign(pixel, pixel + 1)
         results = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in box]
-        with k.loop("panel", self.chunk) as panel:
-            column = k.let("column", self.left + panel * tile.width)
+        with k.loop("panel", block.panels) as panel:
+            column = k.let("column", block.left + panel * tile.width)
             Stager(
-                k, grad, self.group * out_channels + column,
+                k, self.variant.grad, block.group * out_channels + column,
                 k.let("columns", ir.minimum(tile.width, out_channels - column)), self.panels,
-                self.start["panels"] + panel * (_PIXELS * tile.width), tile.lanes,
-                self.variant.ragged_panels,
+                self.panel_at(panel), tile.lanes, self.variant.ragged_panels,
             ).stage_dense(results, tile.width)  # fmt: skip
         return k.let("pixels", pixel)
 
-    def carried_at(self, panel: ir.Expr, row: ir.Expr) -> ir.Expr:
-        rows = self.k.argument("rows") + self.tile.rows
-        return self.start["carried"] + (panel * rows + row) * self.tile.width
+    def panel_at(self, panel: ir.Expr) -> ir.Expr:
+        return self.start["panels"] + panel * (_PIXELS * self.tile.width)
 
-    def multiply(self, pixels: ir.Expr) -> None:
+    def partial_at(self, panel: ir.Expr, row: ir.Expr) -> ir.Expr:
+        rows = self.k.argument("rows") + self.tile.rows
+        return self.start["partial"] + (panel * rows + row) * self.tile.width
+
+    def multiply(self, block: _WeightBlock, pixels: ir.Expr) -> None:
         """Each box is summed from 0 and then added, which keeps long sums accurate."""
-        k, tile = self.k, self.tile
+        k = self.k
+        tile = self.tile
         with (
-            k.loop("panel", self.chunk) as panel,
-            micro.row_tiles(k, tile, self.count) as (first, height),
+            k.loop("panel", block.panels) as panel,
+            micro.row_tiles(k, tile, block.rows) as (first, height),
         ):
 
             def product(count: int) -> None:
@@ -211,26 +251,29 @@ class _Writer:
                 sums = micro.new_sums(k, tile, count)
                 micro.multiply_add(
                     k, tile, sums, self.patch, rows, self.panels,
-                    k.let("start", self.start["panels"] + panel * (_PIXELS * tile.width)), pixels,
+                    k.let("start", self.panel_at(panel)), pixels,
                     column=lambda step: ir.load(self.pixels, step),
                 )  # fmt: skip
-                micro.add_sums(
-                    k, tile, sums, self.carried, k.let("at", self.carried_at(panel, first))
-                )
+                at = k.let("at", self.partial_at(panel, first))
+                micro.add_sums(k, tile, sums, self.partial, at)
 
             micro.for_height(k, tile, height, product)
 
-    def finish(self) -> None:
-        k, tile, (dst, strides) = self.k, self.tile, self.variant.dst.bind(self.k)
+    def store(self, block: _WeightBlock) -> None:
+        k = self.k
+        tile = self.tile
+        dst, strides = self.variant.dst.bind(k)
+        has_totals = k.argument("all_boxes") > BLOCKS_PER_CARRY
         with (
-            k.loop("panel", self.chunk) as panel,
+            k.loop("panel", block.panels) as panel,
             k.loop("lane", tile.width, step=tile.lanes) as lane,
         ):
-            column = k.let("column", self.left + panel * tile.width + lane)
-            mask = lanes_below(
-                column, tile.lanes, k.argument("out_channels"), self.variant.ragged_panels
-            )
-            with k.group(ir.MASK_GROUP), k.loop("r", self.count) as r:
-                total = ir.load(self.carried, self.carried_at(panel, r) + lane, tile.lanes)
-                at = ir.load(self.places, r) + column * strides[1]
-                k.store(dst, at, ir.cast(total, dst.scalar), strides[1], mask)
+            column = k.let("column", block.left + panel * tile.width + lane)
+            end = k.argument("out_channels")
+            mask = lanes_below(column, tile.lanes, end, self.variant.ragged_panels)
+            with k.group(ir.MASK_GROUP), k.loop("r", block.rows) as r:
+                at = k.let("at", self.partial_at(panel, r) + lane)
+                total = ir.load(self.totals, at, tile.lanes, mask=has_totals)
+                total += ir.load(self.partial, at, tile.lanes)
+                to = ir.load(self.places, r) + column * strides[1]
+                k.store(dst, to, ir.cast(total, dst.scalar), strides[1], mask)

@@ -15,7 +15,7 @@ from .._target import Target
 from . import compensation, window
 from .doubles import Ending, fusion_of
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, Layout, Loader, Operands, Source, Storer
+from .operands import PACKED, ProductLayout, Loader, ProductOperands, LeftMatrix, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
 from .taps import Slide, axis_values
@@ -36,14 +36,16 @@ def plan_convolution(problem: Conv, tensors: Tensors, target: Target, schedule: 
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:
-    axes, groups = problem.axes, problem.groups
-    inner, n = problem.in_channels, problem.out_channels
+    axes = problem.axes
+    groups = problem.groups
+    inner = problem.in_channels
+    n = problem.out_channels
     arithmetic = Arithmetic.of_product(tensors, problem.sum_type, target)
     taps = math.prod(axis.kernel for axis in axes)
     # Folding regroups dpas's sums, so only the weights' shape and type may decide it.
     folded = taps > 1 and not problem.transposed
     folded &= 0 < 2 * round_up(inner, RUN) <= max(arithmetic.fragment_depth, 2 * RUN)
-    layout = Layout.of(arithmetic, tiling, inner, n, folded)
+    layout = ProductLayout.of(arithmetic, tiling, taps, inner, n, folded)
     values = layout.values(groups, taps * layout.padded(inner), inner, n)
 
     zero_point = tensors.get("weight_zero_point")
@@ -52,11 +54,14 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
     packing, size = pack(source, arithmetic.weights, target, values)
 
     phases, pixels = phases_and_pixels(problem)
-    m, matrices = problem.batch * math.prod(pixels), groups * math.prod(phases)
+    m = problem.batch * math.prod(pixels)
+    matrices = groups * math.prod(phases)
     values |= {"m": m, "taps": taps} | numbered("phases", phases) | numbered("pixels", pixels)
     inside = all(a.before <= 0 and (a.dst - 1) * a.stride - a.before < a.src for a in axes)
-    product = _Convolution(
-        Source(Access.of("src", tensors["src"], 1), "src_zero_point" in tensors, arithmetic.src),
+    product = _ConvolutionProduct(
+        LeftMatrix(
+            Access.of("src", tensors["src"], 1), "src_zero_point" in tensors, arithmetic.src
+        ),
         fusion_of(problem.epilogue, tensors, 1, target),
         problem.transposed,
         pointwise=taps == 1 and inside and not problem.transposed,
@@ -70,41 +75,43 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
     )  # fmt: skip
     made = Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
     if product.source.keeps_zero_point:
-        return compensation.with_excess(made, arithmetic, target, taps, matrix_channels=inner)
+        return compensation.with_compensation(made, arithmetic, target, taps, matrix_channels=inner)
     return made
 
 
 @dataclass(frozen=True)
-class _Convolution:
-    source: Source
+class _ConvolutionProduct:
+    source: LeftMatrix
     fusion: Ending
     transposed: bool
     pointwise: bool  # there is one tap, and it never meets padding
 
-    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands:
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands:
         _, (batch_stride, channel_stride, *strides) = self.source.access.bind(k)
-        slides, zero = Slide.each(k, len(strides)), ir.Const(0, k.index_type)
+        slides = Slide.each(k, len(strides))
+        zero = ir.Const(0, k.index_type)
         kernel = [slide.size("kernel") for slide in slides]
         counts: list[Divisor | ir.Expr]
         if self.transposed:
             group, *phases = unravel(k, matrix, [slide.divisor("phases") for slide in slides])
             taps = [s.landing_taps(p, False) for s, p in zip(slides, phases, strict=True)]
-            counts = [ir.maximum(along.turns, 1) for along in taps]
-            terms = k.let("terms", math.prod((t.turns for t in taps), start=zero + 1))
+            counts = [ir.maximum(along.length, 1) for along in taps]
+            terms = k.let("terms", math.prod((t.length for t in taps), start=zero + 1))
         else:
-            group, taps = matrix, [slide.all_taps(zero) for slide in slides]
+            group = matrix
+            taps = [slide.all_taps(zero) for slide in slides]
             counts = [slide.divisor("kernel") for slide in slides]
             terms = zero + 1 if self.pointwise else k.argument("taps")
         first_channel = k.let("channel", group * k.argument("inner"))
 
-        def turns(term: ir.Expr) -> list[ir.Expr]:
+        def tap_numbers(term: ir.Expr) -> list[ir.Expr]:
             return [zero for _ in slides] if self.pointwise else unravel(k, term, counts[1:])
 
         def packed_row(term: ir.Expr) -> ir.Expr:
             if self.transposed:
                 tap: ir.Expr = zero
-                for along, turn, size in zip(taps, turns(term), kernel, strict=True):
-                    tap = tap * size + along.tap(turn)
+                for along, number, size in zip(taps, tap_numbers(term), kernel, strict=True):
+                    tap = tap * size + along.tap(number)
                 term = tap
             return group * k.argument("pitch") + term * k.argument("padded")
 
@@ -120,7 +127,9 @@ class _Convolution:
             ]
 
         def moves(term: ir.Expr) -> list[ir.Expr]:
-            return [turn * along.step for turn, along in zip(turns(term), taps, strict=True)]
+            return [
+                number * along.step for number, along in zip(tap_numbers(term), taps, strict=True)
+            ]
 
         def inside(origins: list[ir.Expr], moved: list[ir.Expr]) -> ir.Expr:
             places = zip(slides, origins, moved, strict=True)
@@ -157,4 +166,4 @@ class _Convolution:
             return store
 
         kept = self.source.keeps_zero_point
-        return Operands(terms, packed_row, loader, storer, is_real=is_real if kept else None)
+        return ProductOperands(terms, packed_row, loader, storer, is_real=is_real if kept else None)

@@ -1,17 +1,18 @@
-"""Many GPUs have no float64. Exact int32 results do without it where they can; the rest refuse."""
+"""Many GPUs have no float64. Exact integer results do without it if they can; the rest refuse."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..._problems.epilogue import Epilogue
 from ..._problems.errors import NoFloat64Error
-from ..._problems.types import BYTES, F64, FLOATS, S32, S64
+from ..._problems.types import BYTES, F32, F64, FLOATS, S32, S64
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._plan import Tensors
 from .._target import Target
 
-_F32, _S64 = ir.Scalar.F32, ir.Scalar.S64
+_F32 = ir.Scalar.F32
+_S64 = ir.Scalar.S64
 _SATURATING = 2.0**40
 
 
@@ -24,15 +25,21 @@ def require_no_float64(tensors: Tensors) -> None:
 
 
 def fusion_of(epilogue: Epilogue, tensors: Tensors, lane_axis: int, target: Target) -> "Ending":
-    if (epilogue.math_type, epilogue.dst_type) == (F64, S32):
-        src, whole = tensors["src"].dtype, epilogue._replace(math_type=S64)
-        if src == S32 and not epilogue.steps:  # an average, which is then rounded in integers
-            return Fusion.of(whole, tensors, lane_axis)
+    """The epilogue, in a form that needs no float64 if it has one."""
+    if epilogue.math_type != F64:
+        return Fusion.of(epilogue, tensors, lane_axis)
+    src = tensors["src"].dtype
+    in_integers = epilogue._replace(math_type=S64)
+    if src not in FLOATS and epilogue.dst_type not in FLOATS and not epilogue.steps:
+        return Fusion.of(in_integers, tensors, lane_axis)  # an average, which is rounded exactly
+    if src in BYTES and epilogue.dst_type == S32 and "weights" in tensors:
         floats = [tensors[n].dtype for n in epilogue.operands if tensors[n].dtype in FLOATS]
         only_adds = all(step.op == "add" for step in epilogue.steps)
-        if src in BYTES and only_adds and len(floats) == 1 and F64 not in floats:
-            return RoundedBias(Fusion.of(whole, tensors, lane_axis))
-    if epilogue.math_type == F64 and not target.fp64:
+        if only_adds and len(floats) == 1 and F64 not in floats:
+            return RoundedBias(Fusion.of(in_integers, tensors, lane_axis))
+    elif src in BYTES and not target.fp64:  # a large average, whose result float32 can hold
+        return Fusion.of(epilogue._replace(math_type=F32), tensors, lane_axis)
+    if not target.fp64:
         raise NoFloat64Error(
             "int32 data is scaled here, which takes float64 to be exact, and this device lacks "
             "it; use float32, or device='cpu'"
@@ -65,11 +72,12 @@ class RoundedBias:
                 bias = k.let("bias", ir.cast(operand, _F32))
             else:
                 total = total + ir.cast(operand, _S64)
-        total, near = k.let("total", total), k.let("near", ir.call("rint", bias))
+        total = k.let("total", total)
+        near = k.let("near", ir.call("rint", bias))
         # `rint` takes a tie to the even side. Added to an odd total, the other side is even.
-        turns = ir.equal(ir.call("fabs", bias - near), 0.5) & ir.unequal(total % 2, 0)
+        flips = ir.equal(ir.call("fabs", bias - near), 0.5) & ir.unequal(total % 2, 0)
         limit = ir.Const(_SATURATING, bias.type)
-        near = ir.call("clamp", ir.select(turns, 2 * bias - near, near), -limit, limit)
+        near = ir.call("clamp", ir.select(flips, 2 * bias - near, near), -limit, limit)
         total = ir.select(ir.unequal(bias, bias), 0, total + ir.cast(near, _S64))
         self.fusion._replace(steps=()).store(k, k.let("total", total), offsets, mask)
 

@@ -7,6 +7,7 @@ from functools import partial
 from ..._problems.problem import Gemm
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
+from .._batches import merge_batch
 from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, numbered, stride_values
 from .._schedule import Schedule
@@ -14,7 +15,7 @@ from .._target import Target
 from . import compensation
 from .doubles import Ending, fusion_of
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, Layout, Loader, Operands, Source, Storer
+from .operands import PACKED, ProductLayout, Loader, ProductOperands, LeftMatrix, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
 from .tiling import Arithmetic, Tiling, ranked
@@ -23,13 +24,16 @@ _MANY_ROWS = 2**20
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    problem, tensors = merge_batch(problem, tensors)
     return plan_tiled(problem, tensors, target, _tiling(problem, target))
 
 
 def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:
     arithmetic = Arithmetic.of_product(tensors, problem.sum_type, target)
-    inner, n, products = problem.k, problem.n, math.prod(problem.batch)
-    layout = Layout.of(arithmetic, tiling, inner, n)
+    inner = problem.k
+    n = problem.n
+    products = math.prod(problem.batch)
+    layout = ProductLayout.of(arithmetic, tiling, problem.terms or 1, inner, n)
 
     weights, steps = _distinct_matrices(tensors["weights"])
     values = layout.values(math.prod(weights.shape[:-2]), layout.padded(inner), inner, n)
@@ -41,8 +45,8 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
     values |= {"m": problem.m, "terms": problem.terms or 0} | stride_values(tensors)
     values |= numbered("batch", problem.batch) | numbered("matrix_step", steps)
     src = Access.of("src", tensors["src"], len(tensors["src"].shape) - 1)
-    product = _Gemm(
-        Source(src, "src_zero_point" in tensors, arithmetic.src),
+    product = _MatrixProduct(
+        LeftMatrix(src, "src_zero_point" in tensors, arithmetic.src),
         fusion_of(problem.epilogue, tensors, len(problem.batch) + 1, target),
         problem.terms is not None,
         frozenset(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
@@ -53,12 +57,12 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
     run = multiply(name, product, layout, index, target, arguments, products)
     made = Plan(path(name, layout, target), (run,), prepare=(packing,), packed={PACKED: size})
     if product.source.keeps_zero_point:
-        return compensation.with_excess(made, arithmetic, target, terms=1, matrix_channels=0)
+        return compensation.with_compensation(made, arithmetic, target, terms=1, matrix_channels=0)
     return made
 
 
 def _tiling(problem: Gemm, target: Target) -> Tiling:
-    """The best of those that share one packed form, which must not depend on the source."""
+    """The best tiling of those that pack B alike, since packing must not depend on the source."""
     best_first = partial(ranked, problem.sum_type, target, steps=len(problem.epilogue.steps))
     packed_for = best_first(1, _MANY_ROWS, problem.n)[0]
     return next(
@@ -80,13 +84,13 @@ def _distinct_matrices(weights: Tensor) -> tuple[Tensor, list[int]]:
 
 
 @dataclass(frozen=True)
-class _Gemm:
-    source: Source
+class _MatrixProduct:
+    source: LeftMatrix
     fusion: Ending
     reduces: bool
     picked: frozenset[str]  # the arrays whose matrices are named by offsets
 
-    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands:
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands:
         _, (*batch_strides, row_stride, inner_stride) = self.source.access.bind(k)
         rank = 0 if self.reduces else len(batch_strides)
         batch = unravel(k, matrix, Divisor.arguments(k, "batch", rank)[1:]) if rank else []
@@ -117,4 +121,4 @@ class _Gemm:
 
         terms = k.argument("terms") if self.reduces else ir.Const(1, k.index_type)
         is_real = (lambda row, term: ir.TRUE) if self.source.keeps_zero_point else None
-        return Operands(terms, packed_row, loader, storer, is_real=is_real)
+        return ProductOperands(terms, packed_row, loader, storer, is_real=is_real)

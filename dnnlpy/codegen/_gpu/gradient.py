@@ -14,7 +14,7 @@ from .._plan import Launch, Plan, Tensors, ceil_div, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, Layout, Loader, Operands, Source, Storer
+from .operands import PACKED, ProductLayout, Loader, ProductOperands, LeftMatrix, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
 from .reduce import PARTIAL, add_slices, channel_sums
@@ -23,6 +23,8 @@ from .tiling import Arithmetic, ranked
 
 _PACKED_ELEMENTS = 2**24  # the gradient is packed piece by piece, so scratch memory is bounded
 _SHORTEST_SLICE = 256
+_LONGEST_PLAIN_SLICE = 1024
+_WORK_GROUPS = 512  # to aim for; were it the device's own count, that would change the sums' bits
 
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -34,7 +36,8 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
     elif tensors["dst"].size:
         more, memory, name = _products(problem, tensors, target)
     else:
-        more, memory = [], {}
+        more = []
+        memory = {}
     sizes = {key: max(scratch.get(key, 0), memory.get(key, 0)) for key in scratch | memory}
     return Plan(name, (*launches, *more), sizes)
 
@@ -42,14 +45,16 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
 def _products(
     problem: WeightGradient, tensors: Tensors, target: Target
 ) -> tuple[list[Launch], dict[str, int], str]:
-    axes, groups, grad = problem.axes, problem.groups, tensors["grad"]
+    axes = problem.axes
+    groups = problem.groups
+    grad = tensors["grad"]
     m = math.prod(axis.kernel for axis in axes) * problem.in_channels
-    n, inner = problem.out_channels, axes[-1].dst
+    n = problem.out_channels
+    inner = axes[-1].dst
     arithmetic = Arithmetic.of(tensors["src"].dtype, grad.dtype, problem.sum_type, target)
-    tiling = ranked(problem.sum_type, target, groups * target.compute_units, m, n, scattered=True)[
-        0
-    ]
-    layout = Layout.of(arithmetic, tiling, inner, n, folded=True)
+    products = groups * target.compute_units  # slicing will fill the device, whatever the tiling
+    tiling = ranked(problem.sum_type, target, products, m, n, scattered=True)[0]
+    layout = ProductLayout.of(arithmetic, tiling, 1, inner, n, folded=True)
     layout = layout._replace(ragged_inner=True, short_inner=0)  # one kernel for every width
 
     terms = problem.batch * math.prod(axis.dst for axis in axes[:-1])
@@ -57,15 +62,18 @@ def _products(
     room = max(_PACKED_ELEMENTS // (groups * round_up(n, tiling.columns)), 1)
     piece = round_up(min(max(length, 1), room), layout.depth)
     tiles = groups * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
-    slices = min(ceil_div(2 * target.compute_units, tiles), ceil_div(piece, _SHORTEST_SLICE))
+    slices = min(ceil_div(_WORK_GROUPS, tiles), ceil_div(piece, _SHORTEST_SLICE))
     values = layout.values(groups, piece, inner, n) | axis_values(axes) | stride_values(tensors)
     values |= {"m": m, "terms": terms, "in_channels": problem.in_channels}
     values["slice"] = round_up(ceil_div(piece, slices), layout.depth)
+    layout = layout._replace(long=values["slice"] > _LONGEST_PLAIN_SLICE)
 
     # (groups, batch, *pixels, out_channels)
     by_group = grad.permute(1, 0, *range(2, 2 + len(axes))).split_first(groups)
     source = Matrices("grad", by_group.permute(0, *range(2, 3 + len(axes)), 1), 1)
-    product = _Gradient(Source(Access.of("src", tensors["src"], 1), False, arithmetic.src))
+    product = _GradientProduct(
+        LeftMatrix(Access.of("src", tensors["src"], 1), False, arithmetic.src)
+    )
     partial = slices * groups * m * n
     launches: list[Launch] = []
     for first in range(0, max(length, 1), piece):
@@ -81,14 +89,15 @@ def _products(
 
 
 @dataclass(frozen=True)
-class _Gradient:
+class _GradientProduct:
     """A row for each tap and input channel, and a term for each line of the gradient."""
 
-    source: Source
+    source: LeftMatrix
 
-    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands:
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands:
         _, (batch_stride, channel_stride, *strides) = self.source.access.bind(k)
-        slides, channels = Slide.each(k, len(strides)), Divisor.argument(k, "in_channels")
+        slides = Slide.each(k, len(strides))
+        channels = Divisor.argument(k, "in_channels")
         part, group = unravel(k, matrix, [Divisor.argument(k, "matrices")])
         first = k.argument("first")
         start = k.let("start", first + part * k.argument("slice"))
@@ -124,4 +133,6 @@ class _Gradient:
             return store
 
         first_row = group * k.argument("pitch") - first
-        return Operands(k.argument("terms"), lambda _: first_row, loader, storer, (start, stop))
+        return ProductOperands(
+            k.argument("terms"), lambda _: first_row, loader, storer, (start, stop)
+        )

@@ -53,9 +53,11 @@ def unravel(k: ir.Builder, flat: ir.Expr, extents: Sequence[Divisor | ir.Expr]) 
     places: list[ir.Expr] = []
     for extent in reversed(extents):
         if isinstance(extent, Divisor):
-            above, size = k.let("above", extent.divide(flat)), extent.value
+            above = k.let("above", extent.divide(flat))
+            size = extent.value
         else:
-            above, size = k.let("above", flat // extent), extent
+            above = k.let("above", flat // extent)
+            size = extent
         places.insert(0, k.let("place", flat - above * size))
         flat = above
     return [flat, *places]
@@ -70,7 +72,8 @@ def work_item(k: ir.Builder, query: str) -> ir.Expr:
 @contextmanager
 def each_element(k: ir.Builder) -> Iterator[ir.Expr]:
     """Shares out the argument `count` of flat indices among all work-items."""
-    start, step = work_item(k, "global_id"), work_item(k, "global_size")
+    start = work_item(k, "global_id")
+    step = work_item(k, "global_size")
     with k.loop("element", k.argument("count"), start, step) as element:
         yield element
 
@@ -95,7 +98,7 @@ def launch_each(recipe: KernelRecipe, values: Values, count: int) -> Launch:
 
 
 def index_type(tensors: Tensors, axes: Sequence[Axis] = (), *counts: int) -> ir.Scalar:
-    """32 bits where the counts and every offset fit, even those that a mask keeps from use."""
+    """32 bits if the counts and all offsets fit, including offsets that a mask keeps unused."""
     reach = [
         max(a.src, a.dst) * a.stride + a.span + abs(a.before) + abs(a.after) + a.dilation
         for a in axes

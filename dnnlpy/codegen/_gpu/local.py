@@ -2,17 +2,20 @@
 
 from ...ir import _dsl as ir
 from .._plan import ceil_div
-from .operands import Walk, multiply_add
+from .operands import TileWalk, multiply_add
 from .tiling import RUN
 
 _NEIGHBOURS = 8  # work-items side by side, whose stores fill 128 bytes of floats
 
 
-def local_tile(walk: Walk, item: ir.Expr) -> None:
-    """Each turn loads the next slices, multiplies the present ones, then swaps them."""
-    k, tiling, scalar = walk.k, walk.layout.tiling, walk.layout.arithmetic.sums
-    stage = _Stage(walk, item)
-    across, down = tiling.columns // tiling.item_columns, tiling.rows // tiling.item_rows
+def local_tile(walk: TileWalk, item: ir.Expr) -> None:
+    """Each step loads the next slices, multiplies the present ones, then swaps them."""
+    k = walk.k
+    tiling = walk.layout.tiling
+    scalar = walk.layout.arithmetic.sums
+    stage = _LocalStager(walk, item)
+    across = tiling.columns // tiling.item_columns
+    down = tiling.rows // tiling.item_rows
     near = min(across, _NEIGHBOURS)
     x = k.let("x", (item % near + item // (near * down) * near) * RUN)
     y = k.let("y", item // near % down * RUN)
@@ -20,6 +23,7 @@ def local_tile(walk: Walk, item: ir.Expr) -> None:
     rows = [y + i * down * RUN for i in range(tiling.item_rows // RUN)]
     zero = ir.Const(0, ir.Type(scalar, RUN))
     sums = [[k.mutable("sum", zero) for _ in columns] for _ in range(tiling.item_rows)]
+    long_sums = walk.long_sums(sums)
 
     start, stop = (k.let("edge", edge) for edge in walk.span())
     half = k.mutable("half", 0)
@@ -27,9 +31,16 @@ def local_tile(walk: Walk, item: ir.Expr) -> None:
         with k.when(at < stop), k.group(ir.MASK_GROUP):
             stage.fetch(at)
         with k.when(at > start):
+            if walk.layout.long:
+                present = at - tiling.depth
+                place = (
+                    (ir.Const(0, at.type), present) if walk.layout.folded else walk.split(present)
+                )
+                long_sums.carry(walk.begins_block(*place))
             left_at, right_at = (k.let("slice", base) for base in stage.bases(1 - half))
             with k.loop("i", tiling.depth, unroll=tiling.depth) as i:
-                left_row, right_row = left_at + i * stage.pitch, right_at + i * tiling.columns
+                left_row = left_at + i * stage.pitch
+                right_row = right_at + i * tiling.columns
                 a = [k.let("a", ir.load(stage.left, left_row + row, RUN)) for row in rows]
                 b = [k.let("b", ir.load(stage.right, right_row + col, RUN)) for col in columns]
                 for r, row_sums in enumerate(sums):
@@ -40,15 +51,18 @@ def local_tile(walk: Walk, item: ir.Expr) -> None:
         k.run("dn_barrier")
         k.assign(half, 1 - half)
 
+    long_sums.finish()
     for r, row_sums in enumerate(sums):
         walk.store(rows[r // RUN] + r % RUN, columns, row_sums)
 
 
-class _Stage:
+class _LocalStager:
     """Moves slices from global memory through registers into one half of local memory."""
 
-    def __init__(self, walk: Walk, item: ir.Expr) -> None:
-        k, tiling, scalar = walk.k, walk.layout.tiling, walk.layout.arithmetic.sums
+    def __init__(self, walk: TileWalk, item: ir.Expr) -> None:
+        k = walk.k
+        tiling = walk.layout.tiling
+        scalar = walk.layout.arithmetic.sums
         self.walk = walk
         self.pitch = tiling.rows + RUN  # spreads the transposing stores over the banks
         self.left = k.allocate("left", scalar, 2 * tiling.depth * self.pitch, "local")
@@ -87,7 +101,8 @@ class _Stage:
             walk.k.assign(staged, ir.load(packed, panel + place, RUN, mask=exists))
 
     def keep(self, half: ir.Expr) -> None:
-        k, (left_at, right_at) = self.walk.k, self.bases(half)
+        k = self.walk.k
+        left_at, right_at = self.bases(half)
         for row, exists, staged in self.rows:
             for lane in range(RUN):
                 at = left_at + (self.run + lane) * self.pitch + row

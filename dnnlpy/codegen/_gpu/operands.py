@@ -1,8 +1,8 @@
 """A product as its tiles see it.
 
-Each sum runs over `terms` (taps, or the matrices of a batch), and in each over `inner` neighbours
-(channels), which zeros pad to `padded`. The left matrix is gathered by a loader as the kernel
-runs. The right one is packed beforehand.
+Each sum runs over `terms` (taps, or the matrices of a batch), and within a term over `inner`
+elements (channels), which are padded with zeros to `padded`. A loader gathers the left matrix as
+the kernel runs. The right one is packed beforehand.
 """
 
 from collections.abc import Callable
@@ -11,17 +11,20 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._instructions import general
+from .._long_sums import BLOCK, LongSums
 from .._plan import ceil_div, round_up
 from .index import Divisor, unravel
 from .tiling import RUN, Arithmetic, Tiling
 
 PACKED = "packed"
+# Longer sums of floats are taken in blocks. That doubles their registers, so shorter ones are not.
+LONGEST_PLAIN_SUM = 8192
 
 Loader = Callable[[ir.Expr, ir.Expr, int, ir.Expr], ir.Expr]  # of term, inner, lanes and mask
 Storer = Callable[[ir.Expr, ir.Expr, ir.Expr], None]  # of column, sums and mask
 
 
-class Operands(NamedTuple):
+class ProductOperands(NamedTuple):
     """One matrix product in a kernel. `loader` and `storer` take a row of the result."""
 
     terms: ir.Expr
@@ -29,28 +32,36 @@ class Operands(NamedTuple):
     loader: Callable[[ir.Expr], Loader]
     storer: Callable[[ir.Expr], Storer]
     span: tuple[ir.Expr, ir.Expr] | None = None  # the part of a folded sum to take, if not all
-    # Whether a row's term is no padding. Given where the loader leaves the zero point in.
+    # Whether a row's term is real, not padding. It is given if the sums need compensation.
     is_real: Callable[[ir.Expr, ir.Expr], ir.Expr] | None = None
 
 
-class Layout(NamedTuple):
+class ProductLayout(NamedTuple):
     """What a kernel knows of its product's shape."""
 
     arithmetic: Arithmetic
     tiling: Tiling
-    folded: bool  # terms are so short that one turn takes several
+    folded: bool  # terms are so short that one step takes several
     ragged_inner: bool
     ragged_columns: bool
     short_inner: int = 0  # `inner`, where it is folded and one run holds it
+    long: bool = False  # its sums are taken in blocks
 
     @classmethod
     def of(
-        cls, arithmetic: Arithmetic, tiling: Tiling, inner: int, n: int, folded: bool = False
-    ) -> "Layout":
-        # A byte that is known to be 0 would hide dp4a's pattern from the compiler.
+        cls,
+        arithmetic: Arithmetic,
+        tiling: Tiling,
+        terms: int,
+        inner: int,
+        n: int,
+        folded: bool = False,
+    ) -> "ProductLayout":
+        # The compiler finds dp4a by its pattern, which a byte known to be 0 would break.
         by_pattern = arithmetic.instruction.depth > 1 and not arithmetic.instruction.is_collective
         short = folded and inner <= RUN and not by_pattern
-        layout = cls(arithmetic, tiling, folded, False, False, inner * short)
+        long = arithmetic.sums.is_float and terms * inner > LONGEST_PLAIN_SUM
+        layout = cls(arithmetic, tiling, folded, False, False, inner * short, long)
         ragged = inner != layout.padded(inner)
         return layout._replace(ragged_inner=ragged, ragged_columns=n % layout.store_lanes != 0)
 
@@ -76,6 +87,7 @@ class Layout(NamedTuple):
         return {
             "inner": inner,
             "padded": self.padded(inner),
+            "block_terms": 2 ** (max(BLOCK // max(inner, 1), 1).bit_length() - 1),
             "n": n,
             "blocks": ceil_div(n, self.tiling.columns),
             "columns": self.tiling.columns,
@@ -86,12 +98,12 @@ class Layout(NamedTuple):
         }
 
 
-class Walk(NamedTuple):
-    """The way along one tile's sums, and the rest that both kinds of tile share."""
+class TileWalk(NamedTuple):
+    """What both kinds of tile share: the way along their sums, their loads and their stores."""
 
     k: ir.Builder
-    layout: Layout
-    operands: Operands
+    layout: ProductLayout
+    operands: ProductOperands
     first_row: ir.Expr
     block: ir.Expr
 
@@ -109,6 +121,18 @@ class Walk(NamedTuple):
         term, inner = unravel(self.k, at, [Divisor.argument(self.k, "padded")])
         return term, inner
 
+    def long_sums(self, sums: list[list[ir.Var]]) -> LongSums:
+        return LongSums(self.k, [total for row in sums for total in row], self.layout.long)
+
+    def begins_block(self, term: ir.Expr, inner: ir.Expr) -> ir.Expr:
+        """Whether a block of a long sum begins here. No tiling moves these places.
+
+        A folded sum counts as one term. Otherwise a block is part of a term, or `block_terms`
+        whole ones, which is a power of two.
+        """
+        at_term = ir.equal(term & (self.k.argument("block_terms") - 1), 0)
+        return ir.equal(inner % BLOCK, 0) & (ir.TRUE if self.layout.folded else at_term)
+
     def clamped(self, row: ir.Expr) -> ir.Expr:
         """Rows past the last repeat it, so that their loads need no mask."""
         return self.k.let("row", ir.minimum(self.first_row + row, self.k.argument("m") - 1))
@@ -120,14 +144,15 @@ class Walk(NamedTuple):
         return loader(term, inner, lanes, mask)
 
     def packed(self, term: ir.Expr, inner: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
-        """Where the tile's columns lie for the turn that begins there."""
+        """Where the tile's columns lie for the step that begins there."""
         row = self.block * self.k.argument("packed_rows") + self.operands.packed_row(term) + inner
         buffer = self.k.buffer(PACKED, self.layout.arithmetic.weights)
         return buffer, self.k.let("panel", row * self.layout.tiling.columns)
 
     def store(self, row: ir.Expr, columns: list[ir.Value], sums: list[ir.Var]) -> None:
         """Stores a row's vectors of sums, which begin at those columns of the tile."""
-        k, row = self.k, self.k.let("row", self.first_row + row)
+        k = self.k
+        row = self.k.let("row", self.first_row + row)
         with k.when(row < k.argument("m")):
             storer = self.operands.storer(row)
             for offset, value in zip(columns, sums, strict=True):
@@ -137,7 +162,7 @@ class Walk(NamedTuple):
                     storer(column, value, mask if self.layout.ragged_columns else ir.TRUE)
 
 
-class Source(NamedTuple):
+class LeftMatrix(NamedTuple):
     """The left matrix's array, and the type that the instruction takes it in."""
 
     access: Access
@@ -146,7 +171,7 @@ class Source(NamedTuple):
 
     @property
     def keeps_zero_point(self) -> bool:
-        """An instruction that takes bytes gets them as they are; the sums are corrected after."""
+        """An instruction that takes bytes gets them as stored, and the sums are compensated."""
         return self.has_zero_point and self.scalar.size == 1
 
     def load(

@@ -17,7 +17,7 @@ from .operands import PACKED
 
 
 class Matrices(NamedTuple):
-    """A view (*matrices, *terms, inner, n) of the array `name`, with so many axes of matrices."""
+    """A view (*matrices, *terms, inner, n) of the array `name`. `rank` axes count the matrices."""
 
     name: str
     view: Tensor
@@ -30,7 +30,7 @@ def pack(
 ) -> tuple[Launch, int]:
     """The launch that packs the rows from `first` on, and the bytes that it fills.
 
-    `values` are those of a `Layout`.
+    `values` are those of a `ProductLayout`.
     """
     name, view, rank, zero_point = source
     count = int(values["blocks"] * values["packed_rows"] * values["columns"])
@@ -55,7 +55,8 @@ def _kernel(
     index: ir.Scalar,
     items: int,
 ) -> ir.Kernel:
-    k, (given, packed) = ir.Builder("pack", index), scalars
+    k = ir.Builder("pack", index)
+    given, packed = scalars
     matrices, slices, columns, interleave, padded = (
         Divisor.argument(k, size)
         for size in ("matrices", "slices", "columns", "interleave", "padded")

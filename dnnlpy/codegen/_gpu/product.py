@@ -9,33 +9,34 @@ from .._recipe import kernel_writer
 from .._target import Target
 from .index import LIBRARY, Divisor, launch, unravel, work_item
 from .local import local_tile
-from .operands import Layout, Operands, Walk
+from .operands import ProductLayout, ProductOperands, TileWalk
 from .subgroup import sub_group_tile
 
 
 class Product(Hashable, Protocol):
     """All that is compiled into a kernel about where its matrices come from and go."""
 
-    def operands(self, k: ir.Builder, matrix: ir.Expr) -> Operands: ...
+    def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands: ...
 
 
 def multiply(
     name: str,
     product: Product,
-    layout: Layout,
+    layout: ProductLayout,
     index: ir.Scalar,
     target: Target,
     values: Values,
     matrices: int,
 ) -> Launch:
-    """So many products, each with the rows `m` of `values`, which also has the layout's."""
+    """Launches `matrices` products. `values` holds the layout's, and `m`, the rows of each."""
     bands = ceil_div(int(values["m"]), layout.tiling.rows)
     kernel = _kernel(name, product, layout, index)
     return launch(kernel, {**values, "bands": bands}, matrices * bands * int(values["blocks"]))
 
 
-def path(name: str, layout: Layout, target: Target) -> str:
-    arithmetic, tiling = layout.arithmetic, layout.tiling
+def path(name: str, layout: ProductLayout, target: Target) -> str:
+    arithmetic = layout.arithmetic
+    tiling = layout.tiling
     tile = f"subgroup{arithmetic.sub_group}" if arithmetic.sub_group else "local"
     emulated = "-emulated" * (arithmetic.instruction.feature in target.emulated)
     return (
@@ -45,19 +46,23 @@ def path(name: str, layout: Layout, target: Target) -> str:
 
 
 @kernel_writer
-def _kernel(name: str, product: Product, layout: Layout, index: ir.Scalar) -> ir.Kernel:
-    k, arithmetic, tiling = ir.Builder(name, index), layout.arithmetic, layout.tiling
-    # Neighbouring work-groups share their rows, which so stay in the cache.
+def _kernel(name: str, product: Product, layout: ProductLayout, index: ir.Scalar) -> ir.Kernel:
+    k = ir.Builder(name, index)
+    arithmetic = layout.arithmetic
+    tiling = layout.tiling
+    # Neighbouring work-groups share their rows, so those stay in the cache.
     extents = [Divisor.argument(k, "bands"), Divisor.argument(k, "blocks")]
     matrix, band, block = unravel(k, work_item(k, "group_id"), extents)
-    walk = Walk(k, layout, product.operands(k, matrix), k.let("first", band * tiling.rows), block)
+    walk = TileWalk(
+        k, layout, product.operands(k, matrix), k.let("first", band * tiling.rows), block
+    )
     item = work_item(k, "local_id")
     (sub_group_tile if arithmetic.sub_group else local_tile)(walk, item)
 
     libraries = [LIBRARY]
     if arithmetic.sub_group:
         libraries.append("gpu_subgroup.cl")
-    sums = tiling.item_rows * tiling.item_columns * arithmetic.sums.size // 4
+    sums = tiling.item_rows * tiling.item_columns * arithmetic.sums.size // 4 * (1 + layout.long)
     return k.finish(
         work_group=(tiling.items, 1, 1),
         sub_group=arithmetic.sub_group,

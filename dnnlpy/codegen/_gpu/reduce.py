@@ -5,6 +5,7 @@ import math
 from ..._problems.problem import WeightGradient
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
+from .._long_sums import LongSums
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values, strides_of
 from .._recipe import kernel_writer
 from .._target import Target
@@ -17,7 +18,7 @@ _MOST_SLICES = 1024
 
 
 def add_slices(name: str, view: Tensor, slices: int, sums: ir.Scalar, target: Target) -> Launch:
-    """Fills a result from dense slices that have the shape of this view of it."""
+    """Fills the array `name` with the sum of dense slices, each of the shape of `view`."""
     index = index_type({name: view}, (), slices * view.size)
     kernel = _adder(name, len(view.shape), sums, SCALARS[view.dtype], index, element_group(target))
     values = {"slices": slices} | numbered("extent", view.shape) | numbered("step", view.strides)
@@ -28,12 +29,15 @@ def channel_sums(
     problem: WeightGradient, tensors: Tensors, target: Target, result: str
 ) -> tuple[list[Launch], dict[str, int]]:
     """Launches and scratch for "grad_bias", or for the "dst" of a depthwise convolution."""
-    view, rank, sums = tensors[result], len(problem.axes), SCALARS[problem.sum_type]
+    view = tensors[result]
+    rank = len(problem.axes)
+    sums = SCALARS[problem.sum_type]
     if not view.size:
         return [], {}
     names: tuple[str, ...] = (problem.bias_from,)
     if result == "dst":
-        names, view = ("grad", "src"), view.permute(*range(3, 3 + rank), 0)
+        names = ("grad", "src")
+        view = view.permute(*range(3, 3 + rank), 0)
     batch, channels, *pixels = tensors[names[0]].shape
     length = batch * math.prod(pixels)
     slices = min(math.isqrt(length) + 1, _MOST_SLICES)
@@ -57,9 +61,12 @@ def _adder(
     k = ir.Builder(f"add_{name}", index)
     with each_element(k) as at:
         total = k.mutable("total", ir.Const(0, ir.Type(sums)))
+        long_sum = LongSums(k, [total])
         with k.loop("part", k.argument("slices")) as part:
             value = ir.load(k.buffer(PARTIAL, sums), part * k.argument("count") + at)
             k.assign(total, total + value)
+            long_sum.carry()
+        long_sum.finish()
         position = unravel(k, at, Divisor.arguments(k, "extent", rank)[1:])
         offset = ir.dot(position, k.arguments("step", rank))
         k.store(k.buffer(name, result), offset, ir.cast(total, result))
@@ -74,7 +81,7 @@ def _summer(
     index: ir.Scalar,
     items: int,
 ) -> ir.Kernel:
-    """Sums the first array by channel; with a second, times what each tap meets of that."""
+    """Sums the first array by channel. With a second, it sums their products for each tap."""
     k = ir.Builder("_".join(["sum", *(name for name, _ in factors)]), index)
     slides = Slide.each(k, rank)
 
@@ -91,6 +98,7 @@ def _summer(
         extents = [*kernel, Divisor.argument(k, "channels")] if len(factors) > 1 else []
         *taps, channel = unravel(k, within, extents)
         total = k.mutable("total", ir.Const(0, ir.Type(sums)))
+        long_sum = LongSums(k, [total])
         with k.loop("flat", stop, start) as flat:
             image, *pixel = unravel(k, flat, [slide.divisor("pixels") for slide in slides])
             value = k.let("value", read(0, [image, channel, *pixel]))
@@ -101,5 +109,7 @@ def _summer(
                     k.assign(total, ir.fma(value, read(1, [image, channel, *places]), total))
             else:
                 k.assign(total, total + value)
+            long_sum.carry()
+        long_sum.finish()
         k.store(k.buffer(PARTIAL, sums), at, total)
     return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))

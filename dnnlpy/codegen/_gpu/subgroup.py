@@ -7,22 +7,27 @@ word by word, with each weight broadcast from the work-item that holds it.
 
 from ...ir import _dsl as ir
 from . import compensation
-from .operands import Walk
+from .operands import TileWalk
 from .tiling import FRAGMENT_BYTES, FRAGMENT_COLUMNS, RUN, Arithmetic
 
 _WORDS = FRAGMENT_BYTES // 4
-_S32, _U32 = ir.Scalar.S32, ir.Scalar.U32
+_S32 = ir.Scalar.S32
+_U32 = ir.Scalar.U32
 _LONGEST_LOAD = 16  # in bytes
 
 
-def sub_group_tile(walk: Walk, item: ir.Expr) -> None:
-    k, layout, tiling = walk.k, walk.layout, walk.layout.tiling
-    arithmetic, depth = layout.arithmetic, layout.depth
+def sub_group_tile(walk: TileWalk, item: ir.Expr) -> None:
+    k = walk.k
+    layout = walk.layout
+    tiling = walk.layout.tiling
+    arithmetic = layout.arithmetic
+    depth = layout.depth
     rows = [item + i * tiling.items for i in range(tiling.item_rows)]
     loaders = [walk.operands.loader(walk.clamped(row)) for row in rows]
     columns: list[ir.Value] = [*range(0, tiling.columns, FRAGMENT_COLUMNS)]
     zero = ir.Const(0, ir.Type(arithmetic.sums, FRAGMENT_COLUMNS))
     sums = [[k.mutable("sum", zero) for _ in columns] for _ in rows]
+    long_sums = walk.long_sums(sums)
     lanes = RUN if layout.folded else _LONGEST_LOAD // arithmetic.src.size
     offsets = range(0, depth, lanes)
 
@@ -39,15 +44,20 @@ def sub_group_tile(walk: Walk, item: ir.Expr) -> None:
     if layout.folded:
         start, stop = walk.span()
         with k.loop("at", stop, start, depth) as at, k.group(ir.MASK_GROUP):
+            if layout.long:
+                long_sums.carry(walk.begins_block(ir.Const(0, at.type), at))
             runs = [walk.split(at + offset) for offset in offsets]
             step(runs, *walk.packed(ir.Const(0, at.type), at))
     else:
         with k.loop("term", walk.operands.terms) as term, k.group(ir.MASK_GROUP):
             with k.loop("inner", k.argument("padded"), step=depth) as inner:
+                if layout.long:
+                    long_sums.carry(walk.begins_block(term, inner))
                 step([(term, inner + offset) for offset in offsets], *walk.packed(term, inner))
 
+    long_sums.finish()
     for row, row_sums in zip(rows, sums, strict=True):
-        compensation.correct(walk, row, row_sums)
+        compensation.compensate(walk, row, row_sums)
         walk.store(row, columns, row_sums)
 
 

@@ -10,19 +10,19 @@ from .index import Divisor
 
 
 class Taps(NamedTuple):
-    """Along one axis, turn i of `turns` takes tap `first + i * period` at `origin + i * step`."""
+    """Along one axis, the i-th of `length` taps is `first + i * period`, at `origin + i * step`."""
 
-    turns: ir.Expr
+    length: ir.Expr
     first: ir.Expr
     period: ir.Expr
     origin: ir.Expr
     step: ir.Expr
 
-    def tap(self, turn: ir.Expr) -> ir.Expr:
-        return self.first + turn * self.period
+    def tap(self, i: ir.Expr) -> ir.Expr:
+        return self.first + i * self.period
 
-    def place(self, turn: ir.Expr) -> ir.Expr:
-        return self.origin + turn * self.step
+    def place(self, i: ir.Expr) -> ir.Expr:
+        return self.origin + i * self.step
 
 
 class Slide(NamedTuple):
@@ -56,17 +56,20 @@ class Slide(NamedTuple):
         return Taps(self.size("kernel"), zero, one, self.origin(window), self.size("dilation"))
 
     def real_taps(self, window: ir.Expr) -> Taps:
-        """Those of a pooling window that meet no padding."""
+        """The taps of a pooling window that meet no padding."""
         taps = self.all_taps(window)
         first = self.k.let("first", self.taps_below(taps.origin, 0))
         count = self.k.let("count", self.taps_below(taps.origin, self.size("end")) - first)
-        return taps._replace(turns=count, first=first, origin=taps.place(first))
+        return taps._replace(length=count, first=first, origin=taps.place(first))
 
     def landing_taps(self, result: ir.Expr, real_only: bool) -> Taps:
-        """Transposed: those that land on `result`, from inside the source or from anywhere."""
-        k, stride, dilation = self.k, self.size("stride"), self.size("dilation")
+        """The transposed taps that land on `result`. `real_only` leaves out those from padding."""
+        k = self.k
+        stride = self.size("stride")
+        dilation = self.size("dilation")
         reach = k.let("reach", result + self.size("before"))
-        low, high = ir.Const(0, reach.type), self.size("kernel")
+        low = ir.Const(0, reach.type)
+        high = self.size("kernel")
         start: ir.Expr = low
         if real_only:
             start = self.taps_below((self.size("src") - 1) * stride, reach)

@@ -14,7 +14,7 @@ from .._types import SCALARS
 RUN = 4  # the fewest neighbours in a sum that are loaded together
 FRAGMENT_COLUMNS = 8  # a sub-group's instruction takes 8 columns of 32 bytes each
 FRAGMENT_BYTES = 32
-_MANY_STEPS = 12  # with more, only the smallest tile builds quickly
+_MANY_STEPS = 12  # with a longer epilogue, only the smallest tile builds quickly
 
 
 def _sub_group(sums: DType, target: Target) -> int:
@@ -56,9 +56,9 @@ class Arithmetic(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A work-group's and a work-item's share of the result, and the terms of one turn.
+    """A work-group's and a work-item's share of the result, and the depth of one step.
 
-    A sub-group tile has the depth of its instruction, which 0 stands for.
+    The depth is 0 for a sub-group tile, whose steps take one fragment.
     """
 
     rows: int
@@ -131,7 +131,7 @@ def ranked(
     """The usual tilings that fit the device, the quickest for such products first.
 
     `steps` are the epilogue's, whose code is repeated for each of a work-item's results.
-    `scattered` rows take so much index arithmetic that a sub-group's items can hold one each.
+    `scattered` rows take so much index arithmetic that a work-item has registers for only one.
     """
     sub_group = _sub_group(sums, target)
     speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
@@ -140,8 +140,8 @@ def ranked(
         groups = matrices * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
         # Intel counts vector engines, which run one sub-group each; others count whole cores.
         parts = tiling.items // sub_group if sub_group else 1
-        turns = ceil_div(groups * parts, target.compute_units)
-        return turns * tiling.rows * tiling.columns / parts / speeds[tiling]
+        waves = ceil_div(groups * parts, target.compute_units)
+        return waves * tiling.rows * tiling.columns / parts / speeds[tiling]
 
     usual = [tiling for tiling in speeds if not (sub_group and scattered and tiling.item_rows > 1)]
     if steps > _MANY_STEPS:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..._problems.problem import Conv, Pool
 from ...ir import _dsl as ir
 from .._epilogue import Access, parameter_values
+from .._long_sums import BLOCK, LongSums
 from .._plan import Launch, Plan, Tensors, numbered, stride_values
 from .._recipe import kernel_writer
 from .._schedule import Schedule
@@ -15,26 +16,28 @@ from .._target import Target
 from .._types import SCALARS
 from .doubles import Ending, fusion_of
 from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
-from .operands import PACKED, Source, multiply_add
+from .operands import PACKED, LeftMatrix, multiply_add
 from .pack import Matrices, pack
 from .taps import Slide, Taps, axis_values
 from .tiling import RUN
 
 
-class _Variant(NamedTuple):
+class _WindowVariant(NamedTuple):
     kind: str  # "depthwise", "max" or "avg"
     transposed: bool
-    source: Source
+    source: LeftMatrix
     fusion: Ending
     indices: Access | None
     channels_last: bool  # the order in which work-items take the result
+    long: bool  # its sums are compensated
     lanes: int
     index_type: ir.Scalar
     items: int
 
 
 def depthwise(problem: Conv, tensors: Tensors, target: Target) -> Plan:
-    rank, channels = len(problem.axes), problem.groups
+    rank = len(problem.axes)
+    channels = problem.groups
     taps = math.prod(axis.kernel for axis in problem.axes)
     zero_point = tensors.get("weight_zero_point")
     view = tensors["weights"].permute(*range(3, 3 + rank), 1, 0)
@@ -65,16 +68,18 @@ def _launch(
     target: Target,
     values: dict[str, int],
 ) -> Launch:
-    dst, src = tensors["dst"], Access.of("src", tensors["src"], 1)
+    dst = tensors["dst"]
+    src = Access.of("src", tensors["src"], 1)
     channels_last = dst.layout == "channels_last"
     lanes = RUN if channels_last and dst.shape[1] % RUN == 0 else 1
-    variant = _Variant(
+    variant = _WindowVariant(
         kind,
         transposed,
-        Source(src, "src_zero_point" in tensors, SCALARS[problem.sum_type]),
+        LeftMatrix(src, "src_zero_point" in tensors, SCALARS[problem.sum_type]),
         fusion_of(problem.epilogue, tensors, 1, target),
         Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None,
         channels_last,
+        kind != "max" and math.prod(axis.kernel for axis in problem.axes) > BLOCK,
         lanes,
         index_type(tensors, problem.axes),
         element_group(target),
@@ -85,16 +90,19 @@ def _launch(
 
 
 @kernel_writer
-def _kernel(variant: _Variant) -> ir.Kernel:
+def _kernel(variant: _WindowVariant) -> ir.Kernel:
     k = ir.Builder(variant.kind + "_window", variant.index_type)
     slides = Slide.each(k, len(variant.source.access.strides) - 2)
-    vectors, extents = Divisor.argument(k, "vectors"), [slide.divisor("dst") for slide in slides]
+    vectors = Divisor.argument(k, "vectors")
+    extents = [slide.divisor("dst") for slide in slides]
     with each_element(k) as at:
         if variant.channels_last:
             image, *pixel, vector = unravel(k, at, [*extents, vectors])
         else:
             image, vector, *pixel = unravel(k, at, [vectors, *extents])
-        window = _Window(k, variant, slides, image, k.let("channel", vector * variant.lanes), pixel)
+        window = _WindowReader(
+            k, variant, slides, image, k.let("channel", vector * variant.lanes), pixel
+        )
         if variant.kind == "depthwise":
             result = window.weighted_sum()
         elif variant.transposed:
@@ -105,17 +113,19 @@ def _kernel(variant: _Variant) -> ir.Kernel:
     return k.finish(work_group=(variant.items, 1, 1), reserved_regs=32, libraries=(LIBRARY,))
 
 
-class _Window(NamedTuple):
+class _WindowReader(NamedTuple):
     k: ir.Builder
-    variant: _Variant
+    variant: _WindowVariant
     slides: list[Slide]
     image: ir.Expr
     channel: ir.Expr
     pixel: list[ir.Expr]
 
     def weighted_sum(self) -> ir.Expr:
-        k, lanes, total = self.k, self.variant.lanes, self._running(0)
-        with self._each_tap() as (tap, places):
+        k = self.k
+        lanes = self.variant.lanes
+        total = self._running(0)
+        with self._each_tap(total) as (tap, places):
             # Going forward, padding is a 0 that is multiplied like any element.
             inside = ir.all_of(map(Slide.holds, self.slides, places))
             value = self._read(places, ir.TRUE if self.variant.transposed else inside)
@@ -125,7 +135,9 @@ class _Window(NamedTuple):
         return total
 
     def maximum(self) -> ir.Expr:
-        k, scalar, indices = self.k, self.variant.source.access.scalar, self.variant.indices
+        k = self.k
+        scalar = self.variant.source.access.scalar
+        indices = self.variant.indices
         best = self._running(-math.inf if scalar.is_float else scalar.limits[0])
         found = k.mutable("found", ir.Const(-1, ir.Type(self.variant.index_type, best.type.lanes)))
         with self._each_tap() as (_, places):
@@ -142,13 +154,15 @@ class _Window(NamedTuple):
 
     def average(self) -> ir.Expr:
         total = self._running(0)
-        with self._each_tap() as (_, places):
+        with self._each_tap(total) as (_, places):
             self.k.assign(total, total + self._read(places))
         return self._divided(total, self.pixel)
 
     def gradient(self) -> ir.Expr:
-        k, indices, total = self.k, self.variant.indices, self._running(0)
-        with self._each_tap() as (_, windows):
+        k = self.k
+        indices = self.variant.indices
+        total = self._running(0)
+        with self._each_tap(total) as (_, windows):
             share = self._read(windows)
             if indices:
                 buffer, strides = indices.bind(k)
@@ -163,11 +177,17 @@ class _Window(NamedTuple):
         return ir.select(uncropped, total, 0)
 
     @contextmanager
-    def _each_tap(self) -> Iterator[tuple[list[ir.Expr], list[ir.Expr]]]:
-        """Loops over the taps, giving each one's coordinates in the kernel and in the source."""
+    def _each_tap(self, *sums: ir.Var) -> Iterator[tuple[list[ir.Expr], list[ir.Expr]]]:
+        """Loops over the taps, giving each one's coordinates in the kernel and in the source.
+
+        It keeps the `sums` accurate, to which the loop's body adds.
+        """
+        long_sums = LongSums(self.k, sums, self.variant.long)
         taps = list(map(self._taps, self.slides, self.pixel))
-        with self.k.loops("turn", [along.turns for along in taps]) as turns:
-            yield list(map(Taps.tap, taps, turns)), list(map(Taps.place, taps, turns))
+        with self.k.loops("tap", [along.length for along in taps]) as numbers:
+            yield list(map(Taps.tap, taps, numbers)), list(map(Taps.place, taps, numbers))
+            long_sums.carry()
+        long_sums.finish()
 
     def _taps(self, slide: Slide, at: ir.Expr) -> Taps:
         if self.variant.transposed:
