@@ -91,3 +91,33 @@ def test_int32_accumulates_without_a_float(device):
         np.ones((1, 2, 2), np.int8), np.ones((1, 2, 2), np.int8), beta=1, out=out, device=device
     )
     assert (out == 2**30 + 3).all()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "added"),
+    [
+        ((2, 3, 5, 16), (16, 16), (2, 3, 5, 16)),
+        ((4, 1, 16), (16, 16), (16,)),
+        ((2, 3, 5, 16), (16, 16), (5, 16)),
+        ((2, 3, 5, 16), (2, 1, 16, 16), (2, 1, 1, 16)),
+        ((2, 3, 1, 16), (2, 3, 16, 16), (16,)),
+        ((5, 16), (1, 3, 16, 16), (16,)),
+    ],
+)
+def test_batch_axes_merge_only_where_every_array_allows(device, a, b, added):
+    a, b, added = (whole_numbers(shape, seed=i) for i, shape in enumerate((a, b, added)))
+    options = {"post_ops": [dn.post.add(added)], "device": device}
+    assert_same(dn.matmul(a, b, **options), a @ b + added)
+    assert_same(dn.Matmul(a, b, **options)(a), a @ b + added)
+
+
+def test_a_linear_layer_needs_no_build_for_a_new_batch_or_length(device):
+    b = whole_numbers((32, 64))
+    layer = dn.Matmul(np.ones((2, 9, 32), "f"), b, device=device)
+    layer(np.ones((2, 9, 32), "f"))
+    before = dn.cache_info()
+    for shape in (1, 1, 32), (1, 700, 32), (5, 1, 32), (3, 41, 32):
+        a = whole_numbers(shape)
+        assert_same(layer(a), a @ b)
+    after = dn.cache_info()
+    assert (after.builds, after.disk_hits) == (before.builds, before.disk_hits)

@@ -15,7 +15,7 @@ from .._target import Target
 from . import compensation, window
 from .doubles import Ending, fusion_of
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, ProductLayout, Loader, ProductOperands, LeftMatrix, Storer
+from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
 from .taps import Slide, axis_values

@@ -14,7 +14,7 @@ from .._plan import Launch, Plan, Tensors, ceil_div, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, ProductLayout, Loader, ProductOperands, LeftMatrix, Storer
+from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
 from .reduce import PARTIAL, add_slices, channel_sums
