@@ -24,9 +24,12 @@ from ._functional.layers import (
     max_pool_backward,
 )
 from ._functional.reductions import group_norm, layer_norm, reduce, softmax
+from ._load import load
+from ._model.function import compile
+from ._model.model import Model
 from ._primitives.arrays import asarray, empty
 from ._primitives.objects import Brgemm, Convolution, ConvolutionTranspose, Matmul, Pooling
-from ._problems.errors import BuildError, DeviceError, FallbackWarning
+from ._problems.errors import BuildError, DeviceError, FallbackWarning, UnsupportedError
 from ._problems.quant import Quant
 from ._problems.tensor import Spec
 from ._runtime import loader as _loader
@@ -47,6 +50,7 @@ __all__ = [
     "matmul", "max_pool", "max_pool_backward", "post", "reduce", "softmax", "synchronize", "tuning",
 ]  # fmt: skip
 __all__ += ["get_num_threads", "set_num_threads"]
+__all__ += ["Model", "UnsupportedError", "compile", "load"]
 
 _loader.register_cpu_runtime()
 

@@ -1,5 +1,6 @@
 """A call's way from users' arrays to a runner on the right device, and back."""
 
+import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,6 +29,18 @@ MAX_FUNCTION_CALLS = 4096
 Render = Callable[[Iterable[Kernel], Target], str]
 
 
+class Placeholder(abc.ABC):
+    """Stands for an array in a traced function. A call that gets one is recorded, and not run."""
+
+    @abc.abstractmethod
+    def record(self, operation: Operation, named: Mapping[str, Any], out: Any) -> Any:
+        """Placeholders for the call's results."""
+
+
+def placeholder_in(named: Named) -> Placeholder | None:
+    return next((obj for obj in named.values() if isinstance(obj, Placeholder)), None)
+
+
 class _Capture(NamedTuple):
     target: Target
     render: Render
@@ -53,6 +66,8 @@ def call(operation: Operation, named: Named, out: Any, device: Any, example: Any
         if result is not None:
             compiler.counts["hits"] += 1
             return result
+    if (traced := placeholder_in(named)) is not None:
+        return traced.record(operation, named, out)
     inputs = take(named, operation)
     outs = arrays.writable(out)
     runner = runner_for(operation, locate(device, (*inputs.values(), *outs)), context)

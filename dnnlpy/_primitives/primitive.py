@@ -111,6 +111,8 @@ class Primitive:
 
     def _call(self, named: Named, operands: tuple[Any, ...], out: Any, example: Any) -> Any:
         named = named | self._named_operands(operands)
+        if (traced := dispatch.placeholder_in(named)) is not None:
+            return traced.record(self._operation, named | self._runner.constants, out)
         inputs = dispatch.take(named, self._operation)
         self._require_like_example(inputs["src"])
         out = self._out if out is None else out

@@ -17,6 +17,16 @@ class NoFloat64Error(DeviceError):
     """The problem takes float64, which the device lacks."""
 
 
+class UnsupportedError(ValueError):
+    """A model has operators, attributes or types that dnnlpy lacks. The message lists them."""
+
+    __module__ = "dnnlpy"
+
+
+class IndexRangeError(IndexError, ValueError):
+    """A model's index, such as a token of an embedding, is outside its axis."""
+
+
 class FallbackWarning(RuntimeWarning):
     """There is no SYCL device, so the NumPy reference runs in its place."""
 

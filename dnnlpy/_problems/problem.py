@@ -5,6 +5,7 @@ more, each with the shape of "dst". One of them may be "dst" itself, so every re
 most once, just before it is written.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -23,6 +24,11 @@ class Problem:
         """Whether its epilogue reads what "dst" held before the call."""
         epilogue: Epilogue | None = getattr(self, "epilogue", None)
         return epilogue is not None and PREVIOUS in epilogue.operands
+
+    @property
+    def multiply_adds(self) -> int:
+        """How many a direct sum takes, where they are what the problem's time goes to."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,11 @@ class Conv(Problem):
     def depthwise(self) -> bool:
         return self.groups > 1 and self.in_channels == self.out_channels == 1
 
+    @property
+    def multiply_adds(self) -> int:
+        taps = math.prod((a.src if self.transposed else a.dst) * a.kernel for a in self.axes)
+        return self.batch * self.groups * self.in_channels * self.out_channels * taps
+
 
 @dataclass(frozen=True)
 class WeightGradient(Problem):
@@ -68,6 +79,11 @@ class WeightGradient(Problem):
     axes: tuple[Axis, ...]
     sum_type: DType
     bias_from: str
+
+    @property
+    def multiply_adds(self) -> int:
+        taps = math.prod(axis.dst * axis.kernel for axis in self.axes)
+        return self.batch * self.groups * self.in_channels * self.out_channels * taps
 
 
 @dataclass(frozen=True)
@@ -87,6 +103,11 @@ class Gemm(Problem):
     terms: int | None
     sum_type: DType
     epilogue: Epilogue
+
+    @property
+    def multiply_adds(self) -> int:
+        products = math.prod(self.batch) if self.terms is None else self.terms
+        return products * self.m * self.n * self.k
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,157 @@
+"""Values, the nodes that compute them, and graphs. All are immutable: a pass makes a new graph."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._problems.tensor import Spec, dense
+from .._problems.types import S32, DType
+from .views import View
+
+SMALL = 256  # elements: constants up to this size are shared by content, and kept once computed
+
+Results = Mapping[str, tuple[tuple[int, ...], DType]]  # the shape and type of each
+
+_serials = itertools.count()
+# Equal constants are one object, so a model's plans for different shapes share their weights.
+_constants: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+class Value:
+    """An array: the result `name` of a node, or with no node an input or given `data`."""
+
+    __slots__ = ("__weakref__", "data", "dtype", "is_constant", "name", "node", "shape")
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DType, node: "Node | None" = None, name: str = "dst"
+    ) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.node = node
+        self.name = name
+        self.is_constant: bool = node is not None and node.is_constant
+        self.data: NDArray[Any] | None = None  # of a constant, where it is at hand
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operation(self) -> Any:
+        return self.node and self.node.operation
+
+    def __getitem__(self, name: str) -> "Value":
+        """The input of that name of the node that computes this value."""
+        assert self.node is not None
+        return self.node.inputs[name]
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Node:
+    """An operation of `_problems`, or a view, on named inputs. Nodes run in order of `serial`."""
+
+    __slots__ = ("__weakref__", "inputs", "is_constant", "operation", "results", "serial")
+
+    def __init__(self, operation: Any, inputs: Mapping[str, Value], results: Results) -> None:
+        self.operation = operation
+        self.inputs = inputs
+        self.results = results
+        self.is_constant = all(value.is_constant for value in inputs.values())
+        self.serial = next(_serials)
+
+    def result(self, name: str = "dst") -> Value:
+        """The one value of that name. A node does not hold it, so that a graph has no cycle."""
+        found: Value | None = _results.get((self.serial, name))
+        if found is None:
+            found = _results[self.serial, name] = Value(*self.results[name], self, name)
+        return found
+
+
+_results: WeakValueDictionary[tuple[int, str], Value] = WeakValueDictionary()
+
+# A gather stores 1 here when an index is out of range. Each call of a model brings its own.
+FAULT = Value((1,), S32)
+
+
+def constant(data: NDArray[Any]) -> Value:
+    """A value that holds this very array, which nobody may change afterwards."""
+    value = Value(data.shape, data.dtype)
+    value.is_constant = True
+    value.data = data
+    if data.size > SMALL:
+        return value
+    shared: Value = _constants.setdefault((data.shape, data.dtype, data.tobytes()), value)
+    return shared
+
+
+def scalar(number: float, dtype: DType) -> Value:
+    return constant(np.array(number, dtype))
+
+
+def node_of(operation: Any, inputs: Mapping[str, Value]) -> Node:
+    """Checks the inputs by the operation's shape rule, and raises as a function call would."""
+    is_constant = all(value.is_constant for value in inputs.values())
+    key = identity(operation, inputs) if is_constant else None
+    if key and (found := _constants.get(key)) is not None:
+        node: Node = found
+        return node
+    node = Node(operation, inputs, _results_of(operation, inputs))
+    if key:
+        _constants[key] = node
+    return node
+
+
+def _results_of(operation: Any, inputs: Mapping[str, Value]) -> Results:
+    if isinstance(operation, View):
+        return {"dst": (operation.shape, inputs["src"].dtype)}
+    tensors = {name: dense(Spec(value.shape, value.dtype)) for name, value in inputs.items()}
+    specs = operation.describe(tensors).results
+    return {name: (spec.shape, spec.dtype) for name, spec in specs.items()}
+
+
+def apply(operation: Any, **inputs: Value) -> Value:
+    """The result "dst" of an operation."""
+    return node_of(operation, inputs).result()
+
+
+def identity(operation: Any, inputs: Mapping[str, Value]) -> tuple[Any, ...]:
+    """Equal for nodes that compute the same. The text tells -0.0 from 0.0, which `==` does not."""
+    return type(operation), repr(operation), *inputs, *map(id, inputs.values())
+
+
+def nodes_behind(values: Iterable[Value], follows: Callable[[Value], bool]) -> list[Node]:
+    """The nodes that these values need, in order, through the values for which `follows` holds."""
+    found: dict[int, Node] = {}
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.node and value.node.serial not in found and follows(value):
+            found[value.node.serial] = value.node
+            pending += value.node.inputs.values()
+    return [found[serial] for serial in sorted(found)]
+
+
+class Graph(NamedTuple):
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    def nodes(self) -> list[Node]:
+        """Those that run in every call, in order. The others are folded into constants."""
+        return nodes_behind(self.outputs, lambda value: not value.is_constant)
+
+    def uses(self, nodes: Iterable[Node]) -> Counter[Value]:
+        """How many of these nodes read each value. Being an output counts as one more."""
+        read = (value for node in nodes for value in set(node.inputs.values()))
+        return Counter(itertools.chain(read, self.outputs))

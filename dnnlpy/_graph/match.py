@@ -1,0 +1,90 @@
+"""Questions that passes ask about how a value is computed."""
+
+import math
+from collections.abc import Iterator
+
+from .._problems.elementwise import Elementwise
+from .._problems.epilogue import Step
+from .._problems.types import FLOATS
+from .evaluate import data_of
+from .graph import Value
+from .ops import unexpanded
+
+
+def only_step(value: Value) -> Step | None:
+    """The step of a value that is one step on floats."""
+    operation = value.operation
+    if isinstance(operation, Elementwise) and len(operation.post_ops) == 1:
+        return operation.post_ops[0] if value["src"].dtype in FLOATS else None
+    return None
+
+
+def arguments(value: Value, op: str) -> tuple[Value, ...]:
+    """The source and operands of a value that is this one step and no cast, or else nothing."""
+    step = only_step(value)
+    if step is None or step.op != op or value.dtype != value["src"].dtype:
+        return ()
+    return tuple(unexpanded(value[name]) for name in ("src", *step.operands))
+
+
+def either_way(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
+    """The two arguments of an addition or a multiplication, in both orders."""
+    if found := arguments(value, op):
+        yield found[0], found[1]
+        yield found[1], found[0]
+
+
+def number(value: Value) -> float | None:
+    """The one element of a constant."""
+    value = unexpanded(value)
+    return float(data_of(value).item()) if value.is_constant and value.size == 1 else None
+
+
+def is_about(found: float | None, wanted: float, like: Value) -> bool:
+    """Whether `found` is `wanted`, but for a few roundings to float32, or to `like`'s type."""
+    tolerance = 2**-50 if like.dtype.itemsize == 8 else 2**-22
+    return found is not None and math.isclose(found, wanted, rel_tol=tolerance)
+
+
+def scaled(value: Value) -> tuple[Value, float]:
+    """`x` and `c` where the value is `x` times or over moderate numbers, which come to `c`."""
+    factor = 1.0
+    while True:
+        choices = [(x, number(c), 1) for x, c in either_way(value, "mul")]
+        if quotient := arguments(value, "div"):
+            choices.append((quotient[0], number(quotient[1]), -1))
+        for x, c, power in choices:
+            if c and x.shape == value.shape and all(2**-30 < abs(n) < 2**30 for n in (c, factor)):
+                value = x
+                factor *= c**power
+                break
+        else:
+            return value, factor
+
+
+def shifted(value: Value) -> tuple[Value, float] | None:
+    """`x` and `c` where the value is `x` plus the number `c`."""
+    for x, addend in either_way(value, "add"):
+        if (c := number(addend)) is not None and x.shape == value.shape:
+            return x, c
+    return None
+
+
+def power_of(value: Value, exponent: int) -> Value | None:
+    """`x` where the value is its square or its cube, however that is written."""
+    if (found := arguments(value, "power")) and number(found[1]) == exponent:
+        return found[0]
+    if exponent == 2 and (found := arguments(value, "square")):
+        return found[0]
+    for rest, x in either_way(value, "mul"):
+        if (rest if exponent == 2 else power_of(rest, 2)) is x:
+            return x
+    return None
+
+
+def is_bare(value: Value, kind: type) -> bool:
+    """Whether it is the result of that kind of operation, with no post-op and no conversion."""
+    operation = value.operation
+    if not isinstance(operation, kind) or value.dtype != value["src"].dtype:
+        return False
+    return not (getattr(operation, "post_ops", ()) or getattr(operation, "pre_ops", ()))

@@ -1,0 +1,67 @@
+"""Recognises GELU and SiLU that an exporter wrote out in pieces."""
+
+import math
+
+from ..._problems.types import F32, F64
+from .. import ops
+from ..graph import Graph, Value
+from ..match import arguments, either_way, is_about, power_of, scaled, shifted
+from ..rewrite import IsPrivate, rewrite
+
+
+def recognise_activations(graph: Graph) -> Graph:
+    """One step is cheaper than its pieces, and does not cancel for large negative values."""
+    return rewrite(graph, _activation)
+
+
+def _activation(value: Value, _: IsPrivate) -> Value | None:
+    if value.dtype not in (F32, F64):  # in halves, the pieces round on the way
+        return None
+    factors, coefficient = _factors(value)
+    if len(factors) != 2:
+        return None
+    for x, gate in (factors, factors[::-1]):
+        if (x.shape, x.dtype) != (value.shape, value.dtype):
+            continue
+        if coefficient == 1 and (found := arguments(gate, "logistic")):
+            inner, alpha = (x, 1.0) if found[0] is x else scaled(found[0])
+            if inner is x:
+                return ops.step("swish", x, alpha=alpha)
+        if coefficient == 0.5 and (op := _gelu_gated_by(gate, x)):
+            return ops.step(op, x)
+    return None
+
+
+def _factors(value: Value) -> tuple[list[Value], float]:
+    """A product's two factors that are no numbers, and what its numbers come to."""
+    value, coefficient = scaled(value)
+    pair = arguments(value, "mul")
+    if not pair:
+        return [value], coefficient
+    # A half may sit on either factor. Any other number there belongs to the factor itself.
+    parts = [found if (found := scaled(part))[1] == 0.5 else (part, 1.0) for part in pair]
+    return [part for part, _ in parts], coefficient * parts[0][1] * parts[1][1]
+
+
+def _gelu_gated_by(gate: Value, x: Value) -> str | None:
+    """The kind of GELU for which `gate` is twice the probability that goes with `x`."""
+    curve, shift = shifted(gate) or (gate, 0.0)
+    if shift != 1:
+        return None
+    if found := arguments(curve, "erf"):
+        return "gelu_erf" if _is_multiple(found[0], x, math.sqrt(0.5)) else None
+    if found := arguments(curve, "tanh"):
+        polynomial, factor = scaled(found[0])
+        for linear, cubic in either_way(polynomial, "add"):
+            cube, weight = scaled(cubic)
+            constants = is_about(factor, math.sqrt(2 / math.pi), x) and is_about(
+                weight, 0.044715, x
+            )
+            if constants and linear is x and power_of(cube, 3) is x:
+                return "gelu_tanh"
+    return None
+
+
+def _is_multiple(value: Value, x: Value, factor: float) -> bool:
+    (base, found), (own_base, own) = scaled(value), scaled(x)
+    return base is own_base and is_about(found / own, factor, x)

@@ -1,0 +1,84 @@
+"""Recognises attention that an exporter wrote out as two products around a softmax."""
+
+import math
+
+from ..._problems.attention import Attention
+from ..._problems.gemm import Matmul
+from ..._problems.norm import Softmax
+from ..._problems.types import BOOL, F32, F64
+from .. import ops
+from ..graph import Graph, Value, apply
+from ..match import arguments, either_way, is_bare, number, only_step, scaled
+from ..rewrite import IsPrivate, rewrite
+from ..views import Transpose
+
+
+def recognise_attention(graph: Graph) -> Graph:
+    """The scores then never leave the cache, and memory is linear in the length."""
+    return rewrite(graph, _attention)
+
+
+def _attention(value: Value, is_private: IsPrivate) -> Value | None:
+    if not _is_product(value) or not is_private(value["src"]):
+        return None
+    softmax, undefined_rows = _without_nan_guard(value["src"])
+    if not is_bare(softmax, Softmax) or softmax.operation.log:
+        return None
+    if softmax.operation.axis != softmax.rank - 1 or not softmax.size:
+        return None
+    if undefined_rows == "nan" and not is_private(softmax):
+        return None
+    for scores, mask in _readings(softmax["src"]):
+        product, scale = scaled(scores)
+        if not (_is_product(product) and is_private(product)) or product.shape != softmax.shape:
+            continue
+        queries, query_scale = _unscaled(product["src"])
+        keys, key_scale = _unscaled(product["weights"])
+        operation = Attention(
+            ops.DEFAULT, (), scale * query_scale * key_scale, False, undefined_rows
+        )
+        named = {"keys": ops.swap_last_axes(keys), "values": value["weights"]}
+        return apply(operation, src=queries, **named, **({"mask": mask} if mask else {}))
+    return None
+
+
+def _is_product(value: Value) -> bool:
+    """Of two arrays of matrices, and nothing else. In halves, the pieces would round."""
+    if not is_bare(value, Matmul) or value.dtype not in (F32, F64):
+        return False
+    assert value.node is not None
+    factors = value.node.inputs.values()
+    return len(factors) == 2 and all(f.rank >= 2 and f.dtype == value.dtype for f in factors)
+
+
+def _without_nan_guard(weights: Value) -> tuple[Value, str]:
+    """Looks through `where(isnan(p), 0, p)`, by which exporters keep a fully masked row at 0."""
+    if found := arguments(weights, "select"):
+        zero, kept, condition = found
+        test = only_step(condition)
+        finds_nan = test and test.op == "isnan" and condition["src"] is kept
+        if finds_nan and number(zero) == 0 and kept.shape == weights.shape:
+            return kept, "zero"
+    return weights, "nan"
+
+
+def _readings(logits: Value) -> list[tuple[Value, Value | None]]:
+    """The ways to read a softmax's source as scores and a mask."""
+    readings: list[tuple[Value, Value | None]] = [(logits, None)]
+    readings += [pair for pair in either_way(logits, "add") if pair[1].dtype == logits.dtype]
+    if (found := arguments(logits, "select")) and found[2].dtype == BOOL:
+        if_true, if_false, condition = found
+        if number(if_false) == -math.inf:
+            readings.append((if_true, condition))
+        elif number(if_true) == -math.inf:
+            readings.append((if_false, ops.step("eq", condition, 0)))
+    return readings
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    """Takes the numbers out of a factor, from before and after its transposition."""
+    value, factor = scaled(value)
+    if not isinstance(value.operation, Transpose):
+        return value, factor
+    source, inner = scaled(value["src"])
+    return ops.transpose(source, value.operation.order), factor * inner

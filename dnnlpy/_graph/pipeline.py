@@ -1,0 +1,48 @@
+"""The order of the graph's passes."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from .graph import Graph
+from .passes.activations import recognise_activations
+from .passes.affine import fold_affine
+from .passes.algorithms import choose_algorithms
+from .passes.fuse import fuse_chains
+from .passes.lift import lift_above_views
+from .passes.norms import recognise_norms
+from .passes.padding import fold_padding
+from .passes.prologues import fuse_prologues
+from .passes.siblings import merge_siblings
+from .passes.simplify import simplify
+from .settings import Settings
+
+
+def stages(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph]]:
+    """The graph as it was written, and then after each pass, by the pass's name."""
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        # First, since the patterns ask whether two values are the same object.
+        "simplify": simplify,
+        # Patterns are matched while each node is still one step.
+        "recognise_norms": recognise_norms,
+        "recognise_activations": recognise_activations,
+        "fold_padding": fold_padding,
+        # Before any weight is scaled, which would hide that it only counts.
+        "choose_algorithms": partial(choose_algorithms, algorithm=settings.algorithm),
+        # Before folding and fusing, which need a step to stand right after its layer.
+        "lift_above_views": lift_above_views,
+        "fold_affine": fold_affine,
+        "fuse_chains": fuse_chains,
+        # These compare or absorb whole epilogues.
+        "fuse_prologues": fuse_prologues,
+        "merge_siblings": merge_siblings,
+    }
+    yield "written", graph
+    for name, run in passes.items():
+        graph = run(graph)
+        yield name, graph
+
+
+def optimise(graph: Graph, settings: Settings) -> Graph:
+    for _, later in stages(graph, settings):
+        graph = later
+    return graph

@@ -1,0 +1,58 @@
+"""How a pass makes a new graph from an old one, node by node and in the same order."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from .graph import Graph, Node, Value
+
+Renamed = Callable[[Value], Value]
+IsPrivate = Callable[[Value], bool]
+
+
+def rebuild(graph: Graph, visit: Callable[[Node, Renamed], Value | None]) -> Graph:
+    """`visit` gets each old node, and what the earlier values have become.
+
+    It gives the value that stands for the node's result "dst", or None to keep the node.
+    """
+    new: dict[Value, Value] = {}
+
+    def renamed(value: Value) -> Value:
+        return new.get(value, value)
+
+    for node in graph.nodes():
+        if (replacement := visit(node, renamed)) is not None:
+            new[node.result()] = replacement
+            continue
+        copy = copy_of(node, renamed)
+        new.update((node.result(name), copy.result(name)) for name in node.results)
+    return Graph(graph.inputs, tuple(map(renamed, graph.outputs)))
+
+
+def rewrite(graph: Graph, rule: Callable[[Value, IsPrivate], Value | None]) -> Graph:
+    """`rule` gets each new value that is its node's only result, and may give an equal one.
+
+    It also gets a test of whether a value has only one reader. That only decides whether a
+    rewrite pays: the other readers of a value always keep it.
+    """
+    old_uses = graph.uses(graph.nodes())
+    uses: Counter[Value] = Counter()
+
+    def is_private(value: Value) -> bool:
+        return uses[value] <= 1
+
+    def visit(node: Node, renamed: Renamed) -> Value | None:
+        if len(node.results) > 1:
+            return None
+        old, value = node.result(), copy_of(node, renamed).result()
+        value = rule(value, is_private) or value
+        assert (value.shape, value.dtype) == (old.shape, old.dtype)
+        # Where the rule gave an earlier value, this node has stopped being one of its readers.
+        uses[value] += old_uses[old] - (value in uses)
+        return value
+
+    return rebuild(graph, visit)
+
+
+def copy_of(node: Node, renamed: Renamed) -> Node:
+    inputs = {name: renamed(value) for name, value in node.inputs.items()}
+    return Node(node.operation, inputs, node.results)

@@ -1,0 +1,75 @@
+"""What a front end gives to `Model`, and how a call's arguments are checked against it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .._graph.graph import Value
+from .._primitives import arrays
+from .._problems import types
+from .._problems.types import DType
+from .._runtime.array import AnyArray, Array
+
+
+class Port(NamedTuple):
+    """An input or an output. A free size is a name or None, and so is what is not known at all."""
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: DType | None
+
+
+class ModelSource(Protocol):
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    # The inputs whose elements decide shapes. They are written as constants.
+    host_inputs: frozenset[str]
+
+    def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
+        """The graph's outputs, for a `Value` of each input."""
+
+
+def by_name(
+    ports: Mapping[str, Port], positional: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments in the order of the ports."""
+    if len(positional) == len(ports) and not named:
+        return dict(zip(ports, positional, strict=True))
+    listed = ", ".join(map(repr, ports)) or "none"
+    if len(positional) > len(ports):
+        raise TypeError(f"{len(positional)} arguments were given; the model's inputs are {listed}")
+    given = dict(zip(ports, positional, strict=False))
+    for name in named:
+        if name not in ports:
+            raise TypeError(f"the model has no input {name!r}; its inputs are {listed}")
+        if name in given:
+            raise TypeError(f"the input {name!r} is given both by position and by name")
+    given |= named
+    if missing := [name for name in ports if name not in given]:
+        raise TypeError(f"the input {missing[0]!r} is missing; the model's inputs are {listed}")
+    return {name: given[name] for name in ports}
+
+
+def take(name: str, obj: Any, dtype: DType | None) -> AnyArray:
+    """An array that kernels can read. Only lists and numbers are converted to the port's type."""
+    label = f"the input {name!r}"
+    array = arrays.view(label, obj)
+    is_untyped = type(obj) in (list, tuple, bool, int, float)
+    if is_untyped and dtype is not None and np.can_cast(array.dtype, dtype, "same_kind"):
+        return np.array(obj, dtype)
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    types.require(label, native, types.STORED if dtype is None else (dtype,))
+    if isinstance(array, Array) or (array.dtype.isnative and array.flags.aligned):
+        return array
+    return array.astype(native)
+
+
+def check_shapes(ports: Mapping[str, Port], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Exporters reuse a size's name for sizes that may differ, so names bind nothing."""
+    for name, shape in shapes.items():
+        wanted = ports[name].shape if name in ports else None
+        if wanted is None:
+            continue
+        pairs = zip(wanted, shape, strict=False)
+        if len(wanted) != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise ValueError(f"the input {name!r} has shape {shape}; the model takes {wanted}")

@@ -1,0 +1,189 @@
+"""The arrays that a traced function works on. What is done to them is written into a graph."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._graph import ops
+from .._graph.graph import Value, constant, node_of, scalar
+from .._primitives import arrays, dispatch
+from .._problems import arguments, types
+from .._problems.epilogue import PREVIOUS
+from .._problems.problem import Operation
+from .._problems.types import BOOL, FLOATS, DType
+
+_ON_BOOLEANS = {"add": "max", "bit_or": "max", "bit_and": "mul", "bit_xor": "ne"}
+
+
+class Trace:
+    """Turns arrays from outside into constants, which are copies."""
+
+    def __init__(self, earlier: "Trace | None") -> None:
+        # By the array's id. Sharing a copy with the trace before shares its packed form too.
+        self._copies: dict[int, Value] = {}
+        self._earlier = earlier._copies if earlier else {}
+
+    def value(self, name: str, obj: Any, read: Callable[[str, Any], Any] = arrays.view) -> Value:
+        if isinstance(obj, Traced):
+            if obj._trace is not self:
+                raise ValueError(f"{name} was kept from another trace of a compiled function")
+            return obj._value
+        array = np.asarray(read(name, obj))
+        types.require(name, array.dtype, types.STORED)
+        known = self._copies.get(id(obj)) or self._earlier.get(id(obj))
+        if known is None or known.data is None or not _same_bits(known.data, array):
+            known = constant(np.array(array, order="C"))
+        self._copies[id(obj)] = known
+        return known
+
+
+def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    bits = f"u{a.dtype.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+
+
+def _binary(op: str, ufunc: np.ufunc, is_reflected: bool = False) -> Callable[..., "Traced"]:
+    def method(self: "Traced", other: Any) -> "Traced":
+        is_number = type(other) in (int, float)  # as in NumPy, it adapts to the array's type
+        pair = [self._value, other if is_number else self._trace.value("an operand", other)]
+        pair = pair[::-1] if is_reflected else pair
+        kinds = [each.dtype if isinstance(each, Value) else type(each) for each in pair]
+        dtype = ufunc.resolve_dtypes((*kinds, None))[0]
+        types.require("the result", dtype, types.STORED)
+        a, b = (ops.cast(v, dtype) if isinstance(v, Value) else scalar(v, dtype) for v in pair)
+        return self._like(ops.step(_ON_BOOLEANS.get(op, op) if dtype == BOOL else op, a, b))
+
+    return method
+
+
+def _arithmetic(op: str, ufunc: np.ufunc) -> tuple[Callable[..., "Traced"], ...]:
+    return _binary(op, ufunc), _binary(op, ufunc, is_reflected=True)
+
+
+class Traced(dispatch.Placeholder):
+    """An argument of a function that `dnnlpy.compile` traces. Its operators are NumPy's."""
+
+    __array_ufunc__ = None  # so that `array + traced` is left to this class
+
+    def __init__(self, value: Value, trace: Trace) -> None:
+        self._value = value
+        self._trace = trace
+        self.shape = value.shape
+        self.dtype = value.dtype
+        self.ndim = value.rank
+        self.size = value.size
+
+    def _like(self, value: Value) -> "Traced":
+        return Traced(value, self._trace)
+
+    def record(self, operation: Operation, named: Mapping[str, Any], out: Any) -> Any:
+        reads_out = any(PREVIOUS in step.operands for step in getattr(operation, "post_ops", ()))
+        if out is not None or reads_out or getattr(operation, "beta", 0):
+            raise ValueError("a traced function cannot use out, nor a sum or a beta that reads it")
+        inputs: dict[str, Value] = {}
+        for name, obj in named.items():
+            read: Any = arrays.readable if inputs else arrays.source
+            read = arrays.stored if getattr(operation, "keeps_types", False) else read
+            inputs[name] = self._trace.value(dispatch.label(name, operation.names), obj, read)
+        node = node_of(operation, inputs)
+        results = tuple(self._like(node.result(name)) for name in node.results)
+        return results if len(results) > 1 else results[0]
+
+    __add__, __radd__ = _arithmetic("add", np.add)
+    __sub__, __rsub__ = _arithmetic("sub", np.subtract)
+    __mul__, __rmul__ = _arithmetic("mul", np.multiply)
+    __truediv__, __rtruediv__ = _arithmetic("div", np.divide)
+    __floordiv__, __rfloordiv__ = _arithmetic("floor_div", np.floor_divide)
+    __mod__, __rmod__ = _arithmetic("mod", np.remainder)
+    __pow__, __rpow__ = _arithmetic("power", np.power)
+    __and__, __rand__ = _arithmetic("bit_and", np.bitwise_and)
+    __or__, __ror__ = _arithmetic("bit_or", np.bitwise_or)
+    __xor__, __rxor__ = _arithmetic("bit_xor", np.bitwise_xor)
+    __lt__ = _binary("lt", np.less)
+    __le__ = _binary("le", np.less_equal)
+    __gt__ = _binary("gt", np.greater)
+    __ge__ = _binary("ge", np.greater_equal)
+    __eq__ = _binary("eq", np.equal)  # type: ignore[assignment]
+    __ne__ = _binary("ne", np.not_equal)  # type: ignore[assignment]
+
+    def __neg__(self) -> "Traced":
+        np.negative.resolve_dtypes((self.dtype, None))  # refuses booleans
+        return self._like(ops.step("neg", self._value))
+
+    def __pos__(self) -> "Traced":
+        return self
+
+    def __abs__(self) -> "Traced":
+        return self._like(ops.step("abs", self._value))
+
+    def __invert__(self) -> Any:
+        return self ^ ~np.zeros((), self.dtype)
+
+    def __matmul__(self, other: Any) -> "Traced":
+        return self._product(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Traced":
+        return self._product(other, self)
+
+    def _product(self, *factors: Any) -> "Traced":
+        a, b = (self._trace.value("a factor of @", each) for each in factors)
+        dtype = a.dtype if a.dtype == b.dtype else np.result_type(a.dtype, b.dtype)
+        types.require("the result of @", dtype, FLOATS)
+        return self._like(ops.matmul(ops.cast(a, dtype), ops.cast(b, dtype)))
+
+    def reshape(self, *shape: Any) -> "Traced":
+        return self._like(ops.reshape(self._value, _integers("shape", shape)))
+
+    def transpose(self, *axes: Any) -> "Traced":
+        is_default = not axes or axes[0] is None
+        order = range(self.ndim)[::-1] if is_default else _integers("axes", axes)
+        return self._like(ops.transpose(self._value, order))
+
+    @property
+    def T(self) -> "Traced":
+        return self.transpose()
+
+    def astype(self, dtype: Any) -> "Traced":
+        wanted: DType = types.parse(dtype, types.STORED)
+        return self._like(ops.cast(self._value, wanted))
+
+    def __getitem__(self, index: Any) -> "Traced":
+        parts = list(index) if isinstance(index, tuple) else [index]
+        for part in parts:
+            is_basic = part is None or part is ... or isinstance(part, slice | int | np.integer)
+            if not is_basic or isinstance(part, bool):
+                raise TypeError(f"a traced array takes only basic slices, not {part!r}")
+        # NumPy checks the index and gives the result's shape, on an array that holds no memory.
+        shape = np.broadcast_to(False, self.shape)[index].shape
+        parts = [part for part in parts if part is not None]
+        if ... in parts:
+            at = parts.index(...)
+            parts[at : at + 1] = [slice(None)] * (self.ndim - len(parts) + 1)
+        value = self._value
+        for axis, part in enumerate(parts):
+            cut = part if isinstance(part, slice) else slice(part, operator.index(part) + 1 or None)
+            value = ops.cut(value, axis, cut)
+        return self._like(ops.reshape(value, shape))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a traced scalar has no length")
+        return self.shape[0]
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("a traced array has no elements yet; use dnnlpy's functions on it")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a traced array has no elements yet, so a function cannot branch on it")
+
+    def __repr__(self) -> str:
+        return f"<traced array {self._value}>"
+
+
+def _integers(name: str, given: tuple[Any, ...]) -> list[int]:
+    """Given one by one, or as one sequence."""
+    values = given[0] if len(given) == 1 and arguments.is_sequence(given[0]) else given
+    return [arguments.integer(name, value) for value in values]

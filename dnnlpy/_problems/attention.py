@@ -1,0 +1,88 @@
+"""Scaled dot-product attention: from options and shapes to its problem."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import types
+from .epilogue import Chain, Epilogue, fuse, operand_views
+from .problem import Description, Problem
+from .result import Result
+from .tensor import Spec, Tensor
+from .types import BOOL, F32, F64, FLOATS, DType
+
+
+@dataclass(frozen=True)
+class AttentionProblem(Problem):
+    """`softmax(scale * src @ keys.T + mask) @ values`, for each matrix of a batch.
+
+    "src" is (*batch, queries, depth), "keys" (*batch, keys, depth), "values" (*batch, keys, width)
+    and "dst" (*batch, queries, width). The optional "mask" is (*batch, queries, keys). A boolean
+    one replaces the score by -inf where it is false, as `is_causal` does for each key past the
+    query's own number.
+
+    A row's softmax is undefined if all its scores are -inf, or one is NaN or +inf. Its weights are
+    then NaN if `undefined_rows` is "nan", and 0 if it is "zero". With "masked_zero" they are 0 in
+    the first case and NaN in the others, as in PyTorch.
+    """
+
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    scale: float
+    is_causal: bool
+    undefined_rows: str
+    sum_type: DType
+    epilogue: Epilogue
+
+    @property
+    def multiply_adds(self) -> int:
+        return int(np.prod(self.batch)) * self.queries * self.keys * (self.depth + self.width)
+
+
+@dataclass(frozen=True)
+class Attention:
+    result: Result
+    post_ops: Chain
+    scale: float
+    is_causal: bool
+    undefined_rows: str = "masked_zero"
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": "q", "keys": "k", "values": "v"}
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        q, k, v = (inputs[name] for name in self.names)
+        shapes = f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+        for name, label in self.names.items():
+            types.require(label, inputs[name].dtype, FLOATS)
+        if min(len(each.shape) for each in (q, k, v)) < 2:
+            raise ValueError(f"{shapes}; each must have at least two axes")
+        if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+            raise ValueError(f"{shapes}; k must have as many columns as q, and as many rows as v")
+        try:
+            batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+        except ValueError:
+            raise ValueError(f"{shapes}; their batch axes must broadcast") from None
+        queries, depth = q.shape[-2:]
+        keys, width = v.shape[-2:]
+        views = {
+            name: inputs[name].broadcast((*batch, *inputs[name].shape[-2:]), label)
+            for name, label in self.names.items()
+        }
+        if "mask" in inputs:
+            types.require("mask", inputs["mask"].dtype, (BOOL, *FLOATS))
+            views["mask"] = inputs["mask"].broadcast((*batch, queries, keys), "mask")
+        shape = (*batch, queries, width)
+        summed = F64 if q.dtype == F64 else F32
+        epilogue = fuse(inputs, self.post_ops, summed, self.result.type(inputs, q.dtype))
+        views |= operand_views(epilogue, inputs, shape, channel_axis=len(shape) - 1)
+        problem = AttentionProblem(
+            batch, queries, keys, depth, width, self.scale, self.is_causal, self.undefined_rows,
+            summed, epilogue,
+        )  # fmt: skip
+        return Description(problem, views, {"dst": Spec(shape, epilogue.dst_type)})
