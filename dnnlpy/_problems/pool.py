@@ -1,5 +1,6 @@
 """Pooling and its gradients: from options and shapes to problems."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,9 +13,12 @@ from .tensor import Tensor
 from .types import BYTES, F32, F64, S32, S64, DType
 from .window import Axis, Window
 
+# A 32-bit sum is divided in float32. Up to so many bytes, that still rounds to the right integer.
+_MAX_NARROW_TAPS = 2**15
+
 
 @dataclass(frozen=True)
-class _Layer:
+class _PoolingLayer:
     kind: str
     kernel: Ints
     window: Window
@@ -26,15 +30,16 @@ class _Layer:
         axes = self.window.axes(src[2:], self.kernel)
         return axes, (*src[:2], *(axis.dst for axis in axes))
 
-    def sum_type(self, src: DType) -> DType:
-        """A type that holds a window's maximum, or its sum, of integers exactly."""
-        if src in BYTES or (src == S32 and self.kind == "max"):
-            return S32
-        return {F64: F64, S32: S64}.get(src, F32)
+    def sum_type(self, src: DType, axes: tuple[Axis, ...]) -> DType:
+        """The type of a window's maximum or sum. For integers it holds that exactly."""
+        if src in types.FLOATS:
+            return F64 if src == F64 else F32
+        few_bytes = src in BYTES and math.prod(axis.kernel for axis in axes) <= _MAX_NARROW_TAPS
+        return S32 if self.kind == "max" or few_bytes else S64
 
 
 @dataclass(frozen=True)
-class Forward(_Layer):
+class Forward(_PoolingLayer):
     post_ops: tuple[Step, ...]
     return_indices: bool
     src_name: str = "x"
@@ -47,7 +52,8 @@ class Forward(_Layer):
         src = inputs["src"]
         axes, shape = self.geometry(src.shape, self.src_name)
         types.require(self.src_name, src.dtype, types.RESULTS)
-        summed, dtype = self.sum_type(src.dtype), self.result.type(inputs, src.dtype)
+        summed = self.sum_type(src.dtype, axes)
+        dtype = self.result.type(inputs, src.dtype)
         pooled = {S32: F32, S64: F64}.get(summed, summed) if self.kind == "avg" else summed
         epilogue = fuse(inputs, self.post_ops, pooled, dtype)
         problem = Pool(
@@ -61,7 +67,7 @@ class Forward(_Layer):
 
 
 @dataclass(frozen=True)
-class Backward(_Layer):
+class Backward(_PoolingLayer):
     src_shape: tuple[int, ...]
 
     @property
@@ -78,7 +84,8 @@ class Backward(_Layer):
             views["indices"] = inputs["indices"]
             require_shape("indices", views["indices"].shape, shape)
             types.require("indices", views["indices"].dtype, (S64, S32))
-        summed, dtype = self.sum_type(grad.dtype), self.result.type(inputs, grad.dtype)
+        summed = self.sum_type(grad.dtype, axes)
+        dtype = self.result.type(inputs, grad.dtype)
         problem = Pool(
             self.kind, shape[0], shape[1], tuple(axis.reversed() for axis in axes),
             self.count_padding, True, summed, fuse({}, (), summed, dtype),

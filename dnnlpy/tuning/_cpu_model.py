@@ -10,20 +10,18 @@ from collections.abc import Iterator
 
 from .._problems.problem import Conv
 from .._problems.types import F32
-from ..codegen._cpu import direct, winograd
-from ..codegen._cpu.bilinear import is_stable, minimal_filter
+from ..codegen._cpu import blocked_sums, direct, winograd
+from ..codegen._cpu.bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu.jobs import even_part
 from ..codegen._cpu.microkernel import Tile
-from ..codegen._cpu.winograd_kernel import Form
 from ..codegen._plan import ceil_div
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 
 _MIN_AUTO_CHANNELS = 32
 _DEPTHWISE_ELEMENTS = 7168
-_TRANSFORM = 3.0  # for each vector that a stage of a transform loads or stores
 _STREAM = 0.25  # for each byte of weights from beyond the core's caches
-_SHORT_SUMS = 1.15  # a transformed product has short sums and few rows, so runs further from peak
+_SHORT_SUMS = 1.15  # Winograd's products have short sums and few rows, and so run slower
 _PACK = 0.3  # for each byte of weights that a single call packs
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
@@ -71,8 +69,11 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
 
 def _allows_winograd(problem: Conv) -> bool:
     fewest = {"auto": _MIN_AUTO_CHANNELS, "winograd": 1}.get(problem.algorithm, math.inf)
+    # Winograd does not sum in blocks, so a long sum is left to the direct kernel.
+    most = math.inf if problem.algorithm == "winograd" else blocked_sums.LONGEST_PLAIN_PRODUCT
     return (
-        min(problem.in_channels, problem.out_channels) >= fewest
+        problem.in_channels <= most
+        and min(problem.in_channels, problem.out_channels) >= fewest
         and problem.sum_type == F32
         and not (problem.transposed or problem.depthwise)
         and all(axis.span == axis.kernel <= 7 and axis.stride <= 2 for axis in problem.axes)
@@ -93,17 +94,18 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     taps = math.prod(axis.kernel for axis in problem.axes)
     panel = taps * problem.in_channels * tile.width * tile.staged.size
-    if tile.vectors > 2 and panel > target.cache_bytes // 2:  # every tile reads it again
+    if tile.vectors > 2 and panel > target.cache_bytes // 2:  # each tile reads all of it
         tile = tile._replace(rows=8 if target.vector_bytes >= 64 else 6, vectors=2)
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
-    most = direct.MAX_BLOCK if pixel <= 64 else 112  # few channels make staging's halo count
+    most = direct.MAX_BLOCK if pixel <= 64 else 112  # with few channels, staging the halo is dear
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
     return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
 
 
 def _depthwise(problem: Conv, target: Target) -> Schedule:
     """As many vectors as the registers hold sums for. A box's rows fit the first-level cache."""
-    lanes, last = target.vector_bytes // problem.sum_type.itemsize, problem.axes[-1]
+    lanes = target.vector_bytes // problem.sum_type.itemsize
+    last = problem.axes[-1]
     room = (10 if target.vector_bytes < 64 else 14) // min(ceil_div(last.kernel, last.stride), 7)
     vectors = 2 if room >= 2 and problem.groups > lanes else 1
     if last.kernel == 3 and last.stride == 2 and problem.groups % (4 * lanes) == 0:
@@ -121,12 +123,11 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
         for a in problem.axes
     ]
     for results in itertools.product(*sizes):
-        forms = tuple((m, a.kernel, a.stride) for m, a in zip(results, problem.axes, strict=True))
+        pairs = zip(results, problem.axes, strict=True)
+        forms = tuple(Form(size, axis.kernel, axis.stride) for size, axis in pairs)
         if not _is_accurate(problem, forms):
             continue
-        tiles = problem.batch * math.prod(
-            ceil_div(a.dst, m) for a, m in zip(problem.axes, results, strict=True)
-        )
+        tiles = math.prod(winograd.tile_counts(problem, forms))
         block = even_part(tiles, 5 * tile.rows) if reused else 4 * tile.rows
         rows = max(even_part(block, tile.rows), 2)
         names = dict(zip(winograd.TILE_NAMES, (1, 1, *results)[-3:], strict=True))
@@ -139,21 +140,21 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
     if problem.depthwise:
         return 0
     tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
-    columns, channels = tile.panels(problem.out_channels) * tile.width, problem.in_channels
+    columns = tile.panels(problem.out_channels) * tile.width
+    channels = problem.in_channels
     if schedule.algorithm == "direct":
         units = problem.batch * math.prod(axis.dst for axis in problem.axes)
         points = stored = math.prod(axis.kernel for axis in problem.axes)
-        moved, slowdown = 0.0, 1.0
+        moved = 0.0
+        slowdown = 1.0
     else:
         forms = winograd.forms_of(problem, schedule)
         filters = [minimal_filter(*form) for form in forms]
-        units = problem.batch * math.prod(
-            ceil_div(a.dst, form[0]) for a, form in zip(problem.axes, forms, strict=True)
-        )
+        units = math.prod(winograd.tile_counts(problem, forms))
         points = math.prod(f.products for f in filters)
         stored = math.prod(len(f.weights) for f in filters)
         slowdown = _SHORT_SUMS
-        moved = _TRANSFORM * points * len(forms) * (channels + columns) / tile.lanes
+        moved = winograd.TRANSFORM_COST * points * len(forms) * (channels + columns) / tile.lanes
     block = even_part(units, schedule.get("block"))
     rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
     size = stored * channels * columns * 4

@@ -76,3 +76,28 @@ def test_other_vector_widths_and_many_cores(monkeypatch, vector_bytes):
     ]
     for call in calls:
         assert_same(call(device="cpu"), call(device="reference"))
+
+
+@pytest.mark.parametrize(
+    ("weights", "groups", "algorithm", "dtype"),
+    [
+        ((250, 256, 3, 3), 1, "direct", "float32"),
+        ((250, 256, 3, 3), 1, "winograd", "float32"),
+        ((512, 128, 3, 3), 2, "direct", "int8"),
+    ],
+)
+def test_slices_of_panels_change_no_bit(weights, groups, algorithm, dtype):
+    x = placed((20 * normal((1, 256, 9, 9))).astype(dtype), "channels_last")
+    w = (20 * normal(weights, seed=1)).astype(dtype)
+    if algorithm == "winograd":
+        w[70, 0, 0, 0] = np.inf  # only this channel's vector is computed again
+    options = {"padding": 1, "groups": groups, "algorithm": algorithm, "device": "cpu"}
+    with threads.exactly(1):
+        op = dn.Convolution(x, w, **options)
+        expected = op(x)
+        whole_panels = op.source
+    with threads.exactly(64):
+        assert_same(op(x), expected)
+        assert op.jobs >= 32
+        is_sliced = dn.Convolution(x, w, **options).source != whole_panels
+    assert is_sliced

@@ -10,8 +10,10 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 from ...ir import _dsl as ir
+from .jobs import flatten
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 MAX_POINTS = 8  # in one phase; with more, float32 loses too many digits
@@ -25,11 +27,29 @@ _PAIRS = {
 }
 
 
+class Form(NamedTuple):
+    """One axis of a tile."""
+
+    results: int
+    taps: int
+    stride: int
+
+    @property
+    def span(self) -> int:
+        """How many source elements a tile reads."""
+        return (self.results - 1) * self.stride + self.taps
+
+    @property
+    def advance(self) -> int:
+        """How far the next tile's source starts from this one's."""
+        return self.results * self.stride
+
+
 @dataclass(frozen=True)
 class Bilinear:
-    inputs: Matrix  # products by source elements
-    weights: Matrix  # by taps. Products past its last row all use that row.
-    output: Matrix  # results by products
+    inputs: Matrix  # a row for each product, and a column for each source element
+    weights: Matrix  # a column for each tap; products past its last row all use that row
+    output: Matrix  # a row for each result, and a column for each product
 
     @property
     def products(self) -> int:
@@ -50,12 +70,15 @@ def is_stable(results: int, taps: int, stride: int) -> bool:
 
 @functools.cache
 def minimal_filter(results: int, taps: int, stride: int) -> Bilinear:
-    span, zero = (results - 1) * stride + taps, Fraction(0)
+    span = Form(results, taps, stride).span
+    zero = Fraction(0)
 
     def spread(row: Sequence[Fraction], phase: int, length: int) -> tuple[Fraction, ...]:
         return tuple(row[i // stride] if i % stride == phase else zero for i in range(length))
 
-    inputs, weights, columns = [], [], []
+    inputs = []
+    weights = []
+    columns = []
     for phase in range(stride):
         for x, w, y in _dense(results, len(range(phase, taps, stride))):
             inputs.append(spread(x, phase, span))
@@ -96,7 +119,8 @@ def _unit(i: int, length: int) -> list[Fraction]:
 
 def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
     """The coefficients of the monic polynomial, lowest first."""
-    terms, zero = [Fraction(1)], Fraction(0)
+    terms = [Fraction(1)]
+    zero = Fraction(0)
     for root in roots:
         terms = [
             low - root * high for low, high in zip([zero, *terms], [*terms, zero], strict=True)
@@ -106,13 +130,12 @@ def _with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
 
 def transform(k: ir.Builder, matrix: Matrix, values: Sequence[ir.Expr]) -> list[ir.Expr]:
     """`matrix @ values`. Rows or columns that differ only in signs share their sums."""
-    values, columns = list(values), [list(column) for column in zip(*matrix, strict=True)]
+    values = list(values)
+    columns = [list(column) for column in zip(*matrix, strict=True)]
     for i, even, odd in _mirrored(columns):
         a, b = values[i : i + 2]
-        values[i : i + 2], columns[i : i + 2] = (
-            (k.let("even", a + b), k.let("odd", a - b)),
-            (even, odd),
-        )
+        values[i : i + 2] = k.let("even", a + b), k.let("odd", a - b)
+        columns[i : i + 2] = even, odd
     rows = [list(row) for row in zip(*columns, strict=True)]
     results = [_combination(row, values) for row in rows]
     for i, even, odd in _mirrored(rows):
@@ -124,11 +147,15 @@ def transform(k: ir.Builder, matrix: Matrix, values: Sequence[ir.Expr]) -> list[
 
 
 def _mirrored(lines: list[list[Fraction]]) -> list[tuple[int, list[Fraction], list[Fraction]]]:
-    """Where lines i and i + 1 are even + odd and even - odd, with no place in both parts."""
+    """Each (i, even, odd) for which lines i and i + 1 are even + odd and even - odd.
+
+    At each place, one of the two parts is 0.
+    """
     found: list[tuple[int, list[Fraction], list[Fraction]]] = []
     for i in range(len(lines) - 1):
         pairs = list(zip(lines[i], lines[i + 1], strict=True))
-        even, odd = [(a + b) / 2 for a, b in pairs], [(a - b) / 2 for a, b in pairs]
+        even = [(a + b) / 2 for a, b in pairs]
+        odd = [(a - b) / 2 for a, b in pairs]
         free = not found or found[-1][0] < i - 1
         if free and any(even) and any(odd) and all(abs(a) == abs(b) for a, b in pairs):
             found.append((i, even, odd))
@@ -152,23 +179,22 @@ Reader = Callable[[list[ir.Expr], ir.Expr], ir.Expr]
 Writer = Callable[[list[ir.Expr], ir.Expr, ir.Expr], None]
 
 
-class Stages:
-    """Applies a matrix along each axis of a tile in turn, through small private buffers.
+class TileTransform(NamedTuple):
+    """Applies a matrix along each axis of a tile in turn, through small private buffers."""
 
-    Each place of the tile holds up to `width` channels.
-    """
-
-    def __init__(
-        self, k: ir.Builder, matrices: Sequence[Matrix], vector: ir.Type, width: int
-    ) -> None:
-        self.k, self.matrices, self.vector, self.width = k, matrices, vector, width
+    k: ir.Builder
+    matrices: Sequence[Matrix]
+    vector: ir.Type
+    width: int  # the most channels at each place of the tile
 
     def run(self, read: Reader, write: Writer, channels: ir.Value) -> None:
         """`read` and `write` take a place's coordinates and a first channel."""
-        k, shape = self.k, [len(matrix[0]) for matrix in self.matrices]
+        k = self.k
+        shape = [len(matrix[0]) for matrix in self.matrices]
         for axis, matrix in reversed(list(enumerate(self.matrices))):
-            taken, shape[axis] = shape[axis], len(matrix)
-            following, store = self._buffer(tuple(shape)) if axis else (read, write)
+            taken = shape[axis]
+            shape[axis] = len(matrix)
+            read_back, store = self._buffer(tuple(shape)) if axis else (read, write)
             with k.loops("place", shape[:axis] + shape[axis + 1 :]) as rest, k.group(ir.MASK_GROUP):
                 with k.loop("c", channels, step=self.vector.lanes) as c:
                     places = [
@@ -178,19 +204,15 @@ class Stages:
                     values = [k.let("x", read(place, c)) for place in places[:taken]]
                     for place, value in zip(places, transform(k, matrix, values), strict=False):
                         store(place, c, value)
-            read = following
+            read = read_back
 
     def _buffer(self, shape: tuple[int, ...]) -> tuple[Reader, Writer]:
-        buffer = self.k.allocate("stage", self.vector.scalar, math.prod(shape) * self.width)
-        return (
-            lambda place, c: ir.load(
-                buffer, flat(place, shape) * self.width + c, self.vector.lanes
-            ),
-            lambda place, c, value: self.k.store(
-                buffer, flat(place, shape) * self.width + c, value
-            ),
-        )
+        buffer = self.k.allocate("partial", self.vector.scalar, math.prod(shape) * self.width)
 
+        def read(place: list[ir.Expr], c: ir.Expr) -> ir.Expr:
+            return ir.load(buffer, flatten(place, shape) * self.width + c, self.vector.lanes)
 
-def flat(place: Sequence[ir.Expr], shape: Sequence[int]) -> ir.Expr:
-    return ir.dot(place, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
+        def write(place: list[ir.Expr], c: ir.Expr, value: ir.Expr) -> None:
+            self.k.store(buffer, flatten(place, shape) * self.width + c, value)
+
+        return read, write

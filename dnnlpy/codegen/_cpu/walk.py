@@ -15,8 +15,12 @@ from . import jobs
 
 
 class Walk(NamedTuple):
-    """Along one axis: result `dst + j * dst_step`, for j below `length`, takes its tap t below
-    `taps` from source `src + j * src_step + t * tap_step` and weight `weight + t * weight_step`."""
+    """One axis of a box, inside a kernel.
+
+    Result j, for j below `length`, lies at `dst + j * dst_step`. Its tap t, for t below `taps`,
+    multiplies element `src + j * src_step + t * tap_step` by weight `weight + t * weight_step`.
+    An element below 0, or from `src_extent` on, is padding.
+    """
 
     length: ir.Expr
     dst: ir.Expr
@@ -31,9 +35,17 @@ class Walk(NamedTuple):
 
     @classmethod
     def over(cls, first: ir.Expr, length: ir.Value, extent: ir.Expr) -> "Walk":
-        """Of a kernel of one: each result takes the element at its own place."""
+        """The walk of a kernel of one tap: each result takes the element at its own place."""
         one = ir.index(1)
         return cls(ir.index(length), first, one, first, one, one, one, ir.index(0), one, extent)
+
+    @property
+    def window(self) -> ir.Expr:
+        """How many source elements lie from the first that it reads to the last."""
+        return (self.length - 1) * self.src_step + (self.taps - 1) * self.tap_step + 1
+
+    def result(self, j: ir.Value) -> ir.Expr:
+        return self.dst + j * self.dst_step
 
     def holds(self, coordinate: ir.Expr) -> ir.Expr:
         """Whether that source element is real, and not padding."""
@@ -43,16 +55,16 @@ class Walk(NamedTuple):
 def real_span(
     k: ir.Builder, first: ir.Expr, step: ir.Value, count: ir.Expr, extent: ir.Expr
 ) -> tuple[ir.Expr, ir.Expr]:
-    """Of `count` elements, `step` apart from `first` on: the first real one, and their end."""
+    """Which of `count` elements, `step` apart from `first` on, are real, as (begin, end)."""
     begin, end = (ir.ceil_div(ir.maximum(edge - first, 0), step) for edge in (0, extent))
     return k.let("begin", ir.minimum(begin, count)), k.let("end", ir.minimum(end, count))
 
 
 class Lattice(NamedTuple):
-    """The host's side of the walks. `steps` are the axes as one phase sees them."""
+    """Cuts the results into boxes when planning, and gives the arguments that `walks` reads."""
 
     axes: tuple[Axis, ...]
-    steps: tuple[Axis, ...]
+    steps: tuple[Axis, ...]  # the axes of the forward convolution that one phase is
     phases: tuple[int, ...]
     transposed: bool
 
@@ -61,12 +73,13 @@ class Lattice(NamedTuple):
         axes = (Axis(batch, batch, 1, 1, 1, 0, 0), *axes)
         if not transposed:
             return cls(axes, axes, (1,) * len(axes), transposed)
-        return cls(
-            axes, tuple(map(_phase, axes)), tuple(min(a.stride, a.dst) for a in axes), transposed
-        )
+        phases = tuple(min(axis.stride, axis.dst) for axis in axes)
+        return cls(axes, tuple(map(_phase, axes)), phases, transposed)
 
     def box(self, budget: int) -> tuple[int, ...]:
-        """Where a transposed kernel far outgrows the source, distant results share no real tap."""
+        """The extents of a box of at most `budget` results."""
+        # Where a transposed kernel is far longer than the source, distant results share no real
+        # tap. A box that held them would multiply mostly padding.
         extents = [
             min(a.dst, a.src) if self.transposed and a.kernel > 2 * a.src else a.dst
             for a in self.steps
@@ -74,7 +87,7 @@ class Lattice(NamedTuple):
         return jobs.box_of(extents, budget)
 
     def seen_by(self, box: Sequence[int]) -> list[Axis]:
-        """The steps, with as many taps as one box may take."""
+        """The steps, with no more taps than one box can take."""
         if not self.transposed:
             return list(self.steps)
         return [
@@ -83,14 +96,18 @@ class Lattice(NamedTuple):
         ]
 
     def counts(self, box: Sequence[int]) -> list[int]:
+        """How many boxes lie along each axis."""
         parts = zip(self.steps, box, self.phases, strict=True)
         return [ceil_div(axis.dst, size) * phases for axis, size, phases in parts]
 
     def values(self, box: Sequence[int]) -> dict[str, int]:
         values = numbered("box", box) | numbered("boxes", self.counts(box))
-        values |= numbered("phases", self.phases) | numbered("period", map(_period, self.axes))
-        for field in Axis._fields:
+        for field in Axis._fields:  # the padding becomes "axis_before1" and so on
             values |= numbered(f"axis_{field}", (getattr(axis, field) for axis in self.axes))
+        if self.transposed:
+            values |= numbered("phases", self.phases)
+            values |= numbered("period", map(_period, self.axes))
+            values |= numbered("inverse", map(_inverse, self.axes))
         return values
 
 
@@ -108,6 +125,11 @@ def _phase(axis: Axis) -> Axis:
     )
 
 
+def _inverse(axis: Axis) -> int:
+    """The inverse of minus the period, modulo the distance between a phase's taps."""
+    return pow(-_period(axis), -1, _phase(axis).dilation)
+
+
 def walks(k: ir.Builder, box_index: ir.Expr, rank: int, transposed: bool = False) -> list[Walk]:
     """The walks of one box, along the batch and `rank` spatial axes."""
     places = jobs.unflatten(k, box_index, k.arguments("boxes", rank + 1))
@@ -117,35 +139,33 @@ def walks(k: ir.Builder, box_index: ir.Expr, rank: int, transposed: bool = False
 
 
 def _forward(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
-    zero, one, box = ir.index(0), ir.index(1), k.argument(f"box{i}")
+    box = k.argument(f"box{i}")
     first = k.let("first", place * box)
     count = k.let("count", ir.minimum(box, k.argument(f"axis_dst{i}") - first))
-    extent = k.argument(f"axis_src{i}")
+    walk = Walk.over(first, count, k.argument(f"axis_src{i}"))
     if i == 0:
-        return Walk.over(first, count, extent)
+        return walk
     stride, taps, dilation, before = _geometry(k, i)
     src = k.let("src", first * stride - before)
-    return Walk(count, first, one, src, stride, taps, dilation, zero, one, extent)
+    return walk._replace(src=src, src_step=stride, taps=taps, tap_step=dilation)
 
 
 def _transposed(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
-    stride, kernel, dilation, before = _geometry(k, i)
-    box, period = k.argument(f"box{i}"), k.argument(f"period{i}")
+    stride, _, dilation, before = _geometry(k, i)
+    box = k.argument(f"box{i}")
+    period = k.argument(f"period{i}")
+    extent = k.argument(f"axis_src{i}")
     block, phase = jobs.unflatten(k, place, (0, k.argument(f"phases{i}")))
     first = k.let("first", phase + block * box * stride)
     left = ir.maximum(ir.ceil_div(k.argument(f"axis_dst{i}") - first, stride), 0)
-    # The taps run from last to first, so that the source runs forwards.
-    last = k.mutable("last_tap", -1)
-    with k.loop("tap", kernel, start=ir.maximum(kernel - period, 0)) as tap:
-        with k.when(ir.equal((first + before - tap * dilation) % stride, 0)):
-            k.assign(last, tap)
-    count, extent = k.let("count", ir.minimum(box, left)), k.argument(f"axis_src{i}")
-    src = k.let("src", (first + before - last * dilation) // stride)
+    count = k.let("count", ir.minimum(box, left))
     tap_step = k.let("tap_step", dilation // (stride // period))
+    # The taps run from last to first, so that the source runs forwards.
+    last = _last_tap(k, i, first + before, tap_step)
+    src = k.let("src", (first + before - last * dilation) // stride)
     # Taps that meet no real element from any result of the box are left out.
-    begin, end = real_span(
-        k, src + count - 1, tap_step, (last + period) // period, extent + count - 1
-    )
+    taps = (last + period) // period
+    begin, end = real_span(k, src + count - 1, tap_step, taps, extent + count - 1)
     return Walk(
         length=count,
         dst=first,
@@ -158,6 +178,24 @@ def _transposed(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
         weight_step=k.let("weight_step", -period),
         src_extent=extent,
     )
+
+
+def _last_tap(k: ir.Builder, i: int, reach: ir.Expr, tap_step: ir.Expr) -> ir.Expr:
+    """The last tap t for which the stride divides `reach - t * dilation`, or else -1.
+
+    Divided by the greatest common divisor of stride and dilation, the first such tap solves
+    `t * tap_step = rest + m * period`. Taken modulo `tap_step`, that gives m.
+    """
+    stride, kernel, _, _ = _geometry(k, i)
+    period = k.argument(f"period{i}")
+    common = k.let("common", stride // period)
+    remainder = k.let("remainder", (reach % stride + stride) % stride)
+    rest = k.let("rest", remainder // common)
+    m = k.let("m", rest % tap_step * k.argument(f"inverse{i}") % tap_step)
+    # This is (rest + m * period) / tap_step, in a form that stays within 64 bits.
+    first = k.let("first_tap", period // tap_step * m + (rest + period % tap_step * m) // tap_step)
+    exists = ir.equal(rest * common, remainder) & (first < kernel)
+    return k.let("last_tap", ir.select(exists, kernel - 1 - (kernel - 1 - first) % period, -1))
 
 
 def _geometry(k: ir.Builder, i: int) -> list[ir.Expr]:

@@ -1,6 +1,11 @@
-"""Plans a Winograd convolution: the weights' transform, once, and then one launch a call."""
+"""Plans a Winograd convolution: the weights' transform, once, and then one launch a call.
+
+A job is a block of tiles and one panel of output channels.
+"""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
@@ -9,87 +14,133 @@ from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
-from . import jobs, planes
-from .bilinear import Stages, flat, minimal_filter
+from . import cuts, jobs, planes
+from .bilinear import Form, TileTransform, minimal_filter
 from .microkernel import Tile
 from .pack import PACKED
 from .patch import staggered
 from .source import Source, lanes_below
-from .winograd_kernel import Form, Variant, kernel, windows
+from .winograd_kernel import kernel
+from .winograd_tiles import WinogradVariant
 
 MAX_BLOCK = 96
 TILE_NAMES = ("tile_d", "tile_h", "tile_w")
-_STAGGER = 16  # words between the points' planes, which would else share their cache sets
+TRANSFORM_COST = 3.0  # multiply-adds, for each vector that a pass of a transform loads or stores
+_STAGGER = 16  # words between the points' planes, which would otherwise share their cache sets
 
 
 def forms_of(problem: Conv, schedule: Schedule) -> tuple[Form, ...]:
-    names = TILE_NAMES[-len(problem.axes) :]
-    return tuple(
-        (schedule.get(n), a.kernel, a.stride) for n, a in zip(names, problem.axes, strict=True)
-    )
+    pairs = zip(TILE_NAMES[-len(problem.axes) :], problem.axes, strict=True)
+    return tuple(Form(schedule.get(name), axis.kernel, axis.stride) for name, axis in pairs)
+
+
+def tile_counts(problem: Conv, forms: tuple[Form, ...]) -> list[int]:
+    """How many tiles lie along the batch and each axis."""
+    pairs = zip(problem.axes, forms, strict=True)
+    return [problem.batch, *(ceil_div(axis.dst, form.results) for axis, form in pairs)]
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
-    forms, axes, channels = forms_of(problem, schedule), problem.axes, problem.in_channels
-    filters = [minimal_filter(*form) for form in forms]
-    points = math.prod(f.products for f in filters)
-    panel_size = math.prod(len(f.weights) for f in filters) * (channels + 1) * tile.width
-    tiles = [
-        problem.batch,
-        *(ceil_div(a.dst, form[0]) for a, form in zip(axes, forms, strict=True)),
-    ]
-    block, panels = (
-        jobs.even_part(math.prod(tiles), schedule.get("block")),
-        tile.panels(problem.out_channels),
+    variant = WinogradVariant(
+        forms=forms_of(problem, schedule),
+        tile=tile,
+        slices=1,
+        src=Source.of("src", tensors, 1),
+        weights=Source.of("weights", tensors, 1),
+        fusion=planes.fusion_for(problem.epilogue, tensors),
+        ragged_channels=problem.in_channels % tile.lanes != 0,
+        ragged_panels=problem.out_channels % tile.width != 0,
     )
-    pitch = round_up(channels, tile.lanes)
-    per_point = {
-        "transformed": (block + tile.rows) * pitch + _STAGGER,
-        "products": (block + tile.rows) * tile.width + _STAGGER,
+    cut = cuts.quickest(_cuts(problem, variant, schedule.get("block")), target)
+    layout = _scratch_layout(problem, cut.choice)
+    values = stride_values(tensors) | _arguments(problem, cut.choice) | layout
+    parameters = parameter_values(problem.epilogue)
+    run = jobs.launch(kernel(cut.choice.variant), values | parameters, cut.jobs, target)
+    scratch = {
+        name: run.groups[0] * layout[f"{name}_size"] * tile.scalar.size
+        for name in ("transformed", "products", "patch", "sums")
+        if f"{name}_size" in layout
     }
-    rate = tile.prefetch_rate(ceil_div(block, tile.rows))
-    values = stride_values(tensors) | numbered("tiles", tiles)
-    values |= {f"{name}_plane": size for name, size in per_point.items()}
+    packer = _weights_kernel(
+        variant.forms, tile._replace(rows=0), variant.weights, variant.ragged_panels
+    )
+    panels = problem.groups * tile.panels(problem.out_channels)
+    return Plan(
+        f"{target.path}:winograd_{'x'.join(str(form.results) for form in variant.forms)}",
+        (run,),
+        scratch,
+        (jobs.launch(packer, values, panels, target),),
+        {PACKED: panels * values["panel_size"] * tile.scalar.size},
+    )
+
+
+class _Blocking(NamedTuple):
+    variant: WinogradVariant
+    block: int  # tiles in a job
+
+
+def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.Cut[_Blocking]]:
+    """Ways to cut the work. The schedule's own is first."""
+    tiles = math.prod(tile_counts(problem, whole.forms))
+    points = math.prod(whole.points)
+    for slices in cuts.slicings(whole.tile):
+        tile = cuts.sliced(whole.tile, slices)
+        ragged = problem.out_channels % tile.width != 0
+        variant = whole._replace(tile=tile, slices=slices, ragged_panels=ragged)
+        panels = problem.groups * tile.panels(problem.out_channels)
+        for block in cuts.distinct(jobs.even_part(tiles, n) for n in cuts.smaller(most)):
+            per_channel = block * TRANSFORM_COST * len(whole.forms) / tile.lanes / 2
+            product = cuts.product_cycles(tile, block, problem.in_channels)
+            yield cuts.Cut(
+                _Blocking(variant, block),
+                jobs=ceil_div(tiles, block) * panels,
+                cycles=points * (product + per_channel * tile.width),
+                setup=points * per_channel * problem.in_channels,
+                sharing=panels // problem.groups,
+                sliced=slices > 1,
+            )
+
+
+def _arguments(problem: Conv, blocking: _Blocking) -> dict[str, int]:
+    variant, block = blocking
+    tile = variant.tile
+    tiles = tile_counts(problem, variant.forms)
+    values = numbered("tiles", tiles)
     for field in ("src", "dst", "before"):
-        values |= numbered(f"axis_{field}", (getattr(axis, field) for axis in axes))
-    values |= {"in_channels": channels, "out_channels": problem.out_channels, "pitch": pitch}
-    values |= {"groups": problem.groups, "panels": panels, "panel_size": panel_size, "rate": rate}
-    values |= {"block": block, "all_tiles": math.prod(tiles)}
-    weights, ragged_panels = (
-        Source.of("weights", tensors, 1),
-        problem.out_channels % tile.width != 0,
-    )
-    variant = Variant(
-        forms,
-        tile,
-        Source.of("src", tensors, 1),
-        weights,
-        planes.fusion_for(problem.epilogue, tensors),
-        ragged_channels=channels % tile.lanes != 0,
-        ragged_panels=ragged_panels,
-    )
-    sizes = {name: points * size for name, size in per_point.items()}
-    longest_run = min(block, tiles[-1])
+        values |= numbered(f"axis_{field}", (getattr(axis, field) for axis in problem.axes))
+    packed_width = tile.width * variant.slices
+    return values | {
+        "in_channels": problem.in_channels,
+        "out_channels": problem.out_channels,
+        "groups": problem.groups,
+        "panels": tile.panels(problem.out_channels),
+        "packed_panels": ceil_div(problem.out_channels, packed_width),
+        "panel_size": math.prod(variant.stored_points) * (problem.in_channels + 1) * packed_width,
+        "rate": tile.prefetch_rate(ceil_div(block, tile.rows)),
+        "block": block,
+        "all_tiles": math.prod(tiles),
+    }
+
+
+def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
+    """The arguments that lay out a worker's buffers, in elements. A buffer's own is NAME_size."""
+    variant, block = blocking
+    tile = variant.tile
+    pitch = round_up(problem.in_channels, tile.lanes)
+    values = {"pitch": pitch}
+    for name, row in (("transformed", pitch), ("products", tile.width)):
+        values[f"{name}_plane"] = (block + tile.rows) * row + _STAGGER
+        values[f"{name}_size"] = math.prod(variant.points) * values[f"{name}_plane"]
+    longest_run = min(block, tile_counts(problem, variant.forms)[-1])
     if not variant.src.is_dense:
         values["pixel"] = staggered(pitch)
-        values["patch_size"] = math.prod(windows(forms, longest_run)) * values["pixel"]
-        sizes["patch"] = values["patch_size"]
+        values["patch_size"] = math.prod(variant.windows(longest_run)) * values["pixel"]
     if variant.fusion.along_rows:
-        values["sums_pitch"] = (
-            round_up(longest_run * forms[-1][0], tile.lanes) * tile.width + _STAGGER
-        )
-        sizes["sums"] = math.prod(form[0] for form in forms[:-1]) * values["sums_pitch"]
-    count = ceil_div(math.prod(tiles), block) * problem.groups * panels
-    run = jobs.launch(kernel(variant), values | parameter_values(problem.epilogue), count, target)
-    packer = _weights_kernel(forms, tile._replace(rows=0), weights, ragged_panels)
-    return Plan(
-        f"{target.path}:winograd_{'x'.join(str(form[0]) for form in forms)}",
-        (run,),
-        {name: run.groups[0] * size * 4 for name, size in sizes.items()},
-        (jobs.launch(packer, values, problem.groups * panels, target),),
-        {PACKED: problem.groups * panels * panel_size * 4},
-    )
+        *outer, last = variant.results
+        values["sums_pitch"] = round_up(longest_run * last, tile.lanes) * tile.width + _STAGGER
+        values["sums_size"] = math.prod(outer) * values["sums_pitch"]
+    return values
 
 
 @kernel_writer
@@ -97,10 +148,12 @@ def _weights_kernel(
     forms: tuple[Form, ...], tile: Tile, weights: Source, ragged: bool
 ) -> ir.Kernel:
     """Packs to [group][panel][point][channel][column]. A spare channel staggers the points."""
-    k, matrices = ir.Builder("winograd_weights"), [minimal_filter(*form).weights for form in forms]
-    packed, channels = k.buffer(PACKED, tile.scalar), k.argument("in_channels")
+    k = ir.Builder("winograd_weights")
+    matrices = [minimal_filter(*form).weights for form in forms]
+    packed = k.buffer(PACKED, tile.scalar)
+    channels = k.argument("in_channels")
     with jobs.each_job(k, jobs.worker(k)) as job, k.loop("channel", channels) as channel:
-        group, panel = jobs.unflatten(k, job, (0, k.argument("panels")))
+        group, panel = jobs.unflatten(k, job, (0, k.argument("packed_panels")))
 
         def read(tap: list[ir.Expr], lane: ir.Expr) -> ir.Expr:
             column = panel * tile.width + lane
@@ -109,10 +162,10 @@ def _weights_kernel(
             return weights.read(k, at, tile.type, lanes_mask=mask)
 
         def write(point: list[ir.Expr], lane: ir.Expr, value: ir.Expr) -> None:
-            row = flat(point, [len(matrix) for matrix in matrices]) * (channels + 1) + channel
+            row = jobs.flatten(point, list(map(len, matrices))) * (channels + 1) + channel
             at = k.let("at", job * k.argument("panel_size") + row * tile.width + lane)
             k.store(packed, at, value)
             k.run("dn_prefetch_far", ir.address(packed, at + tile.width))
 
-        Stages(k, matrices, tile.type, tile.width).run(read, write, tile.width)
+        TileTransform(k, matrices, tile.type, tile.width).run(read, write, tile.width)
     return jobs.finish(k, tile.lanes)

@@ -1,0 +1,82 @@
+"""Long sums of floats, taken in blocks.
+
+A running float32 sum loses more of each term as it grows, and at last stalls. So a long one starts
+again from 0 at each block of terms, and the blocks' sums are added in float64. A term's block
+follows from its place in the window alone, so no cut of the work changes a bit of the result.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ..._problems.problem import Conv
+from ..._problems.types import FLOATS
+from ...ir import _dsl as ir
+from .walk import Lattice
+
+LONGEST_PLAIN_PRODUCT = 3 * 3 * 512  # terms of a convolution's sum that need no blocks
+PRODUCT_BLOCK = 128
+
+
+def is_long(problem: Conv) -> bool:
+    """Whether a convolution sums in blocks. That follows from its weights' shape and its steps."""
+    lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
+    terms = problem.in_channels * math.prod(axis.kernel for axis in lattice.steps)
+    return problem.sum_type in FLOATS and terms > LONGEST_PLAIN_PRODUCT
+
+
+class BlockedSums:
+    """Watches over registers of sums that start at 0. Unless they are `long` it writes nothing."""
+
+    def __init__(self, k: ir.Builder, sums: Sequence[ir.Var], block: int, long: bool) -> None:
+        self.k = k
+        self.sums = sums
+        self.block = block
+        self.long = long
+        if long:
+            lanes = sums[0].type.lanes
+            self.current = k.mutable("current_block", 0)
+            self.totals = k.allocate("totals", ir.Scalar.F64, len(sums) * lanes)
+            for i in range(len(sums)):
+                k.store(self.totals, i * lanes, ir.Const(0, ir.Type(ir.Scalar.F64, lanes)))
+
+    def reach(self, term: ir.Expr) -> None:
+        """Comes before the term of this number is added. It ends the block before, if need be."""
+        if not self.long:
+            return
+        k = self.k
+        block = k.let("block", term // self.block)
+        with k.when(ir.unequal(block, self.current)):
+            k.assign(self.current, block)
+            for i, partial in enumerate(self.sums):
+                k.store(self.totals, i * partial.type.lanes, self._total(i))
+                k.assign(partial, 0)
+
+    @contextmanager
+    def pieces(self, first: ir.Expr, count: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """Cuts `count` terms from number `first` on where blocks end, and loops over the pieces.
+
+        It gives how many of the terms come before a piece, and how many are in it.
+        """
+        if not self.long:
+            yield ir.index(0), count
+            return
+        k = self.k
+        done = k.mutable("done", 0)
+        with k.repeat_while(done < count):
+            before = k.let("before", done)
+            self.reach(first + before)
+            room = self.block - (first + before) % self.block
+            length = k.let("length", ir.minimum(count - before, room))
+            yield before, length
+            k.assign(done, before + length)
+
+    def finish(self) -> None:
+        """Leaves the whole sums in the registers."""
+        if self.long:
+            for i, partial in enumerate(self.sums):
+                self.k.assign(partial, ir.cast(self._total(i), partial.type.scalar))
+
+    def _total(self, i: int) -> ir.Expr:
+        lanes = self.sums[i].type.lanes
+        return ir.load(self.totals, i * lanes, lanes) + ir.cast(self.sums[i], ir.Scalar.F64)

@@ -1,0 +1,205 @@
+"""The kernel of a depthwise convolution: a loop over jobs, around one stage.
+
+Lanes run along the channels. Sums run over the last axis's taps, and within each over the other
+axes' in row-major order. A packed integer weight is a pair whose second half is 0, so it can be
+multiplied by a whole 32-bit element.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...ir import _dsl as ir
+from .._epilogue import Fusion
+from .._plan import ceil_div
+from .._recipe import kernel_writer
+from . import jobs
+from .blocked_sums import PRODUCT_BLOCK, BlockedSums
+from .microkernel import Tile
+from .pack import PACKED
+from .source import Source, lanes_below
+from .walk import Walk, walks
+
+
+class Sliding(NamedTuple):
+    """A small kernel whose taps are written out."""
+
+    kernel: tuple[int, ...]
+    stride: int  # along the last axis
+
+
+class DepthwiseVariant(NamedTuple):
+    rank: int
+    transposed: bool
+    tile: Tile
+    sliding: Sliding | None
+    src: Source
+    fusion: Fusion
+    ragged: bool  # the channels do not fill the last panel
+    long: bool  # it sums in blocks
+    padded: bool = False  # "src" holds its own padding, so that no load needs a test
+
+
+@kernel_writer
+def kernel(variant: DepthwiseVariant) -> ir.Kernel:
+    k = ir.Builder("depthwise")
+    stage = DepthwiseStage(k, variant)
+    chunk = k.argument("chunk")
+    with jobs.each_job(k, jobs.worker(k)) as job:
+        box_index, part = jobs.unflatten(k, job, (0, k.argument("chunks", low=1)))
+        box = walks(k, box_index, variant.rank, variant.transposed)
+        end = k.let("end", ir.minimum((part + 1) * chunk, k.argument("channels")))
+        with k.loop("c", end, start=part * chunk, step=variant.tile.width) as c:
+            stage.compute(box, c)
+    return jobs.finish(k, variant.tile.lanes, reserved_regs=6)
+
+
+class DepthwiseStage(NamedTuple):
+    """It reads its source in place. `DirectStage` says what a shift is."""
+
+    k: ir.Builder
+    variant: DepthwiseVariant
+
+    def compute(
+        self, box: list[Walk], c: ir.Expr, src_shift: ir.Value = 0, dst_shift: ir.Value = 0
+    ) -> None:
+        """The box's results, in one panel of channels from `c` on."""
+        k, variant = self
+        with k.group(ir.MASK_GROUP):
+            taps = range(math.prod(variant.sliding.kernel) if variant.sliding else 0)
+            weights = [_weights(k, variant.tile, c, tap) for tap in taps]
+            with k.loops("j", [walk.length for walk in box[:-1]]) as j:
+                row = _ResultRow(k, variant, box, j, c, src_shift, dst_shift)
+                if variant.sliding:
+                    row.slide(variant.sliding, weights)
+                else:
+                    row.tiles()
+
+
+def _weights(k: ir.Builder, tile: Tile, c: ir.Expr, tap: ir.Value) -> list[ir.Expr]:
+    packed = k.buffer(PACKED, tile.scalar)
+    at = c * k.argument("panel_words") + tap * tile.width
+    lanes = range(0, tile.width, tile.lanes)
+    return [k.let("w", ir.load(packed, at + lane, tile.lanes)) for lane in lanes]
+
+
+class _SourceRow(NamedTuple):
+    start: ir.Expr
+    is_real: ir.Expr  # and not padding
+
+
+class _ResultRow(NamedTuple):
+    """One row of a box, in the channels of one panel."""
+
+    k: ir.Builder
+    variant: DepthwiseVariant
+    box: list[Walk]
+    j: list[ir.Expr]  # its place in the box, along all axes but the last
+    c: ir.Expr
+    src_shift: ir.Value
+    dst_shift: ir.Value
+
+    @property
+    def lanes(self) -> range:
+        """The first lane of each of the panel's vectors."""
+        return range(0, self.variant.tile.width, self.variant.tile.lanes)
+
+    def zeros(self, name: str) -> list[ir.Var]:
+        return [self.k.mutable(name, ir.Const(0, self.variant.tile.type)) for _ in self.lanes]
+
+    def mask(self, lane: int) -> ir.Expr:
+        channels = self.k.argument("channels")
+        return lanes_below(self.c + lane, self.variant.tile.lanes, channels, self.variant.ragged)
+
+    def source_row(self, tap: Sequence[ir.Value]) -> _SourceRow:
+        """The row under one tap of the other axes."""
+        outer = self.box[1:-1]
+        n, *first = (
+            walk.src + i * walk.src_step for walk, i in zip(self.box, self.j, strict=False)
+        )
+        place = [x + t * walk.tap_step for walk, x, t in zip(outer, first, tap, strict=True)]
+        start = ir.dot([n, self.c, *place, 0], self.variant.src.strides(self.k)) + self.src_shift
+        return _SourceRow(self.k.let("line", start), ir.all_of(map(Walk.holds, outer, place)))
+
+    def read(self, row: _SourceRow, x: ir.Expr, inside: bool = False) -> list[ir.Expr]:
+        """Element `x` of the row, or 0 in the padding. The caller may know that it is `inside`."""
+        k = self.k
+        src = self.variant.src
+        strides = src.strides(k)
+        values = self.zeros("x")
+        with k.when(ir.TRUE if inside or self.variant.padded else self.holds(row, x)):
+            for lane, value in zip(self.lanes, values, strict=True):
+                at = row.start + x * strides[-1] + lane * strides[1]
+                k.assign(value, src.read(k, at, value.type, self.c + lane, self.mask(lane)))
+        return list(values)
+
+    def holds(self, row: _SourceRow, x: ir.Expr) -> ir.Expr:
+        return row.is_real & self.box[-1].holds(x)
+
+    def add(self, sums: Sequence[ir.Var], values: list[ir.Expr], weights: list[ir.Expr]) -> None:
+        for total, value, weight in zip(sums, values, weights, strict=True):
+            self.k.assign(total, self.variant.tile.instruction(value, weight, total))
+
+    def store(self, j: ir.Expr, sums: Sequence[ir.Expr]) -> None:
+        fusion = self.variant.fusion
+        n, *spatial = map(Walk.result, self.box, [*self.j, j])
+        for lane, total in zip(self.lanes, sums, strict=True):
+            offsets = fusion.offsets(self.k, [n, self.c + lane, *spatial])
+            offsets["dst"] += self.dst_shift
+            fusion.store(self.k, total, offsets, self.mask(lane))
+
+    def slide(self, sliding: Sliding, weights: list[list[ir.Expr]]) -> None:
+        """Loads each column of the source once, for all the unfinished results that it meets."""
+        k = self.k
+        walk = self.box[-1]
+        (*outer_kernel, width), stride = sliding
+        rows = [self.source_row(tap) for tap in itertools.product(*map(range, outer_kernel))]
+        pending = [self.zeros("sum") for _ in range(ceil_div(width, stride))]
+
+        def take(first: ir.Expr, columns: range, inside: bool = False) -> None:
+            for column, (i, row) in itertools.product(columns, enumerate(rows)):
+                values = self.read(row, first + column, inside)
+                for sums, tap in zip(pending, range(column, -1, -stride), strict=False):
+                    self.add(sums, values, weights[i * width + tap])
+
+        take(walk.src, range(width - stride))
+        new_columns = range(width - stride, width)
+        all_real = k.let("real", ir.all_of(row.is_real for row in rows))
+        with k.loop("j", walk.length) as j:
+            first = k.let("first", walk.src + j * stride)
+            inside = walk.holds(first + new_columns[0]) & (first + width <= walk.src_extent)
+            with k.when(ir.TRUE if self.variant.padded else all_real & inside):
+                take(first, new_columns, inside=True)
+            with k.otherwise():
+                take(first, new_columns)
+            self.store(j, pending[0])
+            for sums, later in itertools.pairwise(pending):
+                for total, value in zip(sums, later, strict=True):
+                    k.assign(total, value)
+            for total in pending[-1]:
+                k.assign(total, 0)
+
+    def tiles(self) -> None:
+        """For any kernel: a few results at a time, which share each load of a weight."""
+        k = self.k
+        tile = self.variant.tile
+        _, *outer, walk = self.box
+        kernel = [k.argument(f"axis_kernel{i + 1}") for i in range(self.variant.rank)]
+        with k.loop("j", walk.length, step=tile.rows) as j:
+            pixels = [self.zeros("sum") for _ in range(tile.rows)]
+            registers = [total for sums in pixels for total in sums]
+            blocks = BlockedSums(k, registers, PRODUCT_BLOCK, self.variant.long)
+            with k.loops("tap", [each.taps for each in (walk, *outer)]) as (last, *tap):
+                steps = zip(self.box[1:], [*tap, last], strict=True)
+                place = [each.weight + t * each.weight_step for each, t in steps]
+                blocks.reach(jobs.flatten([place[-1], *place[:-1]], [kernel[-1], *kernel[:-1]]))
+                row = self.source_row(tap)
+                weights = _weights(k, tile, self.c, jobs.flatten(place, kernel))
+                for p, sums in enumerate(pixels):
+                    x = walk.src + (j + p) * walk.src_step + last * walk.tap_step
+                    self.add(sums, self.read(row, x), weights)
+            blocks.finish()
+            for p, sums in enumerate(pixels):
+                with k.when(j + p < walk.length):
+                    self.store(j + p, sums)
