@@ -73,4 +73,4 @@ class Constants(Mapping[Any, Array]):
 
 
 def _dense_data(value: Any) -> Any:
-    return np.require(data_of(value), requirements="CA")
+    return np.require(data_of(value), requirements=("C", "A"))

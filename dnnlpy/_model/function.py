@@ -27,7 +27,7 @@ class FunctionSource:
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that `*rest` takes are named "rest[0]" and so on."""
-        given = {}
+        given: dict[str, Any] = {}
         for name, value in self.signature.bind(*positional, **named).arguments.items():
             kind = self.signature.parameters[name].kind
             if kind is inspect.Parameter.VAR_POSITIONAL:

@@ -81,7 +81,7 @@ class Traced(dispatch.Placeholder):
 
     def record(self, operation: Operation, named: Mapping[str, Any], out: Any) -> Any:
         reads_out = any(PREVIOUS in step.operands for step in getattr(operation, "post_ops", ()))
-        if out is not None or reads_out or getattr(operation, "beta", 0):
+        if out is not None or reads_out or getattr(operation, "beta", 0) != 0:
             raise ValueError("a traced function cannot use out, nor a sum or a beta that reads it")
         inputs: dict[str, Value] = {}
         for name, obj in named.items():
