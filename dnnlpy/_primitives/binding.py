@@ -1,11 +1,11 @@
 """An operation bound to the geometry of one call's arrays: checked once, then run many times."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import _operations
 from .._problems.epilogue import PREVIOUS
-from .._problems.problem import Operation, Problem
+from .._problems.problem import Conv, Operation, Problem
 from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import S32, S64
 from ..codegen._schedule import Schedule
@@ -28,7 +28,10 @@ class Binding:
         return "weights" in self.tensors and getattr(self.problem, "sum_type", S64) == S32
 
     def schedule(self, target: Target, reused: bool) -> Schedule:
-        return _operations.schedule(self.problem, self.tensors, target, reused)
+        problem = self.problem
+        if isinstance(problem, Conv) and problem.batch == 0:  # an object keeps it for other batches
+            problem = replace(problem, batch=1)
+        return _operations.schedule(problem, self.tensors, target, reused)
 
 
 def bind(operation: Operation, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:

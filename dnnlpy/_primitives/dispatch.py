@@ -106,7 +106,7 @@ def runner_for(operation: Operation, device: Device | None, context: Any) -> Run
 
 def finish(runner: Runner, inputs: Arrays, outs: Outs, out: Any, example: Any) -> Any:
     first = next(iter(inputs.values()))
-    results = runner(inputs, outs, first if isinstance(first, Array) else None, example)
+    results = runner(inputs, outs, first if isinstance(first, Array) else example)
     if outs:
         _wait_for_dpnp(out, results[0])
         return out

@@ -1,6 +1,7 @@
 """From a call's keywords to an operation, and to the arrays that those keywords bring along."""
 
 import functools
+import math
 import reprlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -20,24 +21,35 @@ from . import arrays
 
 Named = dict[str, Any]
 _Parser = TypeVar("_Parser", bound=Callable[..., Any])
-_PLAIN = {int, bool, float, str, type, type(None), *(type(dtype) for dtype in types.READABLE)}
+_PLAIN = {int, bool, str, type, type(None), *(type(dtype) for dtype in types.READABLE)}
+MAX_PARSED = 256  # for each parser
 
 
 def _remembered(parse: _Parser) -> _Parser:
-    """Checks the same keywords only once, where equal ones cannot differ in their validity."""
-    cached = functools.lru_cache(maxsize=256, typed=True)(parse)
+    """Parses the same keywords only once, where equal values of one type cannot differ."""
+    cached = functools.lru_cache(maxsize=MAX_PARSED, typed=True)(parse)
 
     def parser(steps: tuple[Step, ...], **keywords: Any) -> Any:
         for value in keywords.values():
-            if type(value) not in _PLAIN and not _holds_ints(value):
+            if type(value) not in _PLAIN and not _is_safe_key(value):
+                return parse(steps, **keywords)
+        for step in steps:
+            if _is_minus_zero(step.alpha) or _is_minus_zero(step.beta):
                 return parse(steps, **keywords)
         return cached(steps, **keywords)
 
-    return cast(_Parser, parser)
+    return cast(_Parser, functools.wraps(cached, updated=())(parser))
 
 
-def _holds_ints(value: Any) -> bool:
-    return type(value) is tuple and {int}.issuperset(map(type, value))
+def _is_safe_key(value: Any) -> bool:
+    """Python takes (True,) and (1.0,) for (1,), and -0.0 for 0.0."""
+    if type(value) is tuple:
+        return {int}.issuperset(map(type, value))
+    return type(value) is float and not _is_minus_zero(value)
+
+
+def _is_minus_zero(value: float) -> bool:
+    return value == 0 and math.copysign(1, value) < 0
 
 
 def post_op_steps(post_ops: Any) -> tuple[tuple[Step, ...], Named]:

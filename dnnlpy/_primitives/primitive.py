@@ -21,6 +21,7 @@ from ..tuning import ConvKey
 from ..tuning._choose import key_of
 from . import arrays, dispatch, options
 from .calls import CallCache, PreparedCall
+from .counting import exact_if_counting
 from .options import Named
 from .runner import DeviceRunner, ReferenceRunner, Runner
 
@@ -74,19 +75,19 @@ class Primitive:
 
     def _install(self, weights: dict[str, AnyArray], previous: Runner | None) -> None:
         """Calls on other threads see either the old weights or the new, whole."""
-        runner: Runner
+        host = {name: np.asarray(array, order="C") for name, array in weights.items()}
+        operation = exact_if_counting(self._operation, host["weights"]) if host else self._operation
         calls = CallCache(MAX_OBJECT_CALLS)
+        runner: Runner
         if self._device is None:
-            copies = {name: np.array(array, order="C") for name, array in weights.items()}
-            runner = ReferenceRunner(self._operation, copies)
+            runner = ReferenceRunner(operation, {name: a.copy() for name, a in host.items()})
         else:
             own = discovery.own_device(self._device._stream)
-            resident = {n: usm.upload(np.asarray(a, order="C"), own) for n, a in weights.items()}
+            resident = {name: usm.upload(array, own) for name, array in host.items()}
             target = previous.target if previous else self._device.target
-            schedule = getattr(previous, "schedule", None)
-            runner = DeviceRunner(
-                self._operation, resident, self._device, target, calls, None, schedule
-            )
+            runner = DeviceRunner(operation, resident, self._device, target, calls)
+            if isinstance(previous, DeviceRunner) and previous.operation == operation:
+                runner.schedule = previous.schedule
         self._example_call = self._prepare_example(runner)
         self._calls = calls
         self._runner = runner
@@ -208,7 +209,8 @@ class Weighted(Primitive):
     def set_weights(self, w: Any, bias: Any = None) -> None:
         """Copies and packs new weights of the same shape. Without `bias`, the present one stays.
 
-        Nothing is built, unless a first bias or a type that the old one cannot hold calls for it.
+        Nothing is built, except for a first bias, a type that the old one cannot hold, or the
+        direct sum that `"auto"` takes while all weights are -1, 0 or 1.
         """
         old = self._runner.constants
         new = self._readable(options.weights(w, bias, None))

@@ -1,7 +1,6 @@
 """Runs one operation, on a device or on the reference, for arrays of any geometry."""
 
 import abc
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -41,21 +40,16 @@ class Runner(abc.ABC):
         self.constants = dict(constants or {})
         self.reused = constants is not None
 
-    def __call__(
-        self, inputs: Arrays, outs: Outs, place: Array | None, example: Any = None
-    ) -> list[AnyArray]:
-        """Results go to `outs`, else to new arrays beside `place`, else to the host.
-
-        New arrays on the host suit the kind of `example`, so that handing them back copies nothing.
-        """
-        call = self._call_for(inputs, outs, place)
+    def __call__(self, inputs: Arrays, outs: Outs, place: Any) -> list[AnyArray]:
+        """Results go to `outs`, else to new arrays from `allocator(spec, place)`."""
+        call = self._call_for(inputs, outs)
         if len(outs) == 2 and _share_memory(outs[0], outs[1]):
             raise ValueError("the two arrays of out overlap")
         for result, name, distances, may_coincide in call.hazards:
             distance = _distance(outs[result], inputs[name])
             if distance in distances and not (may_coincide and distance == 0):
                 return self(inputs | {name: _snapshot(inputs[name])}, outs, place)
-        return self._run(call, inputs, outs, place, example)
+        return self._run(call, inputs, outs, place)
 
     def bind(self, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
         constants = {name: geometry(array) for name, array in self.constants.items()}
@@ -72,7 +66,7 @@ class Runner(abc.ABC):
                 hazards.append(Hazard(i, name, _collisions(out, tensor), same_view))
         return PreparedCall(binding, hazards, *self._compile(binding, list(inputs)))
 
-    def _call_for(self, inputs: Arrays, outs: Outs, place: Array | None) -> PreparedCall:
+    def _call_for(self, inputs: Arrays, outs: Outs) -> PreparedCall:
         tensors = {name: geometry(array) for name, array in inputs.items()}
         views = [geometry(out) for out in outs]
         binding = self.bind(tensors, views)
@@ -86,7 +80,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def _run(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None, example: Any
+        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Any
     ) -> list[AnyArray]: ...
 
 
@@ -98,9 +92,7 @@ class ReferenceRunner(Runner):
             binding.schedule(self.target, self.reused)  # refuses what the CPU device would
         return ()
 
-    def _run(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None, example: Any
-    ) -> list[AnyArray]:
+    def _run(self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Any) -> list[AnyArray]:
         binding = call.binding
         if any(isinstance(array, Array) for array in (*inputs.values(), *outs)):
             host_inputs: Arrays = {name: np.asarray(array) for name, array in inputs.items()}
@@ -115,7 +107,7 @@ class ReferenceRunner(Runner):
             if not binding.is_empty:
                 views = {name: _viewed(arrays[name], t) for name, t in binding.tensors.items()}
                 run_reference(binding.problem, views)
-        if outs or place is None:
+        if outs or not isinstance(place, Array):
             return list(outs or host)
         return [usm.upload(np.asarray(values), place.device, place.usm_type) for values in host]
 
@@ -131,40 +123,36 @@ class DeviceRunner(Runner):
         target: Target,
         calls: CallCache,
         context: Any = None,
-        schedule: Schedule | None = None,
     ) -> None:
         super().__init__(operation, constants)
         self.device = device
         self.target = target
-        self.schedule = schedule  # a primitive object keeps its first, which fixes the packing
+        self.schedule: Schedule | None = None  # an object keeps its first, which fixes the packing
         self._calls = calls
         self._context = context
         self._packed: dict[str, Array] | None = None
-        self._packing = threading.RLock()
 
-    def __call__(
-        self, inputs: Arrays, outs: Outs, place: Array | None, example: Any = None
-    ) -> list[AnyArray]:
+    def __call__(self, inputs: Arrays, outs: Outs, place: Any) -> list[AnyArray]:
         if self.device._reads_host:
-            return super().__call__(inputs, outs, place, example)
+            return super().__call__(inputs, outs, place)
         # Host arrays go to this device with their gaps, so those with wide gaps are copied first.
         compact_outs = tuple(map(_compact, outs))
         compact_inputs = {name: _compact(array) for name, array in inputs.items()}
-        results = super().__call__(compact_inputs, compact_outs, place, example)
+        results = super().__call__(compact_inputs, compact_outs, place)
         for out, result in zip(outs, results, strict=False):
             if out is not result:
                 np.asarray(out)[...] = result
         return list(outs or results)
 
-    def _call_for(self, inputs: Arrays, outs: Outs, place: Array | None) -> PreparedCall:
+    def _call_for(self, inputs: Arrays, outs: Outs) -> PreparedCall:
         workers = threads.get_num_threads()
         key = self._calls.key((workers, self._context, tuple(inputs)), inputs.values(), outs)
         if call := self._calls.get(key):
             compiler.counts["hits"] += bool(call.program and not self.reused)
             return call
         with threads.exactly(workers):  # even if another thread sets their number meanwhile
-            call = super()._call_for(inputs, outs, place)
-        call = self._with_shortcut(call, inputs, outs, place)
+            call = super()._call_for(inputs, outs)
+        call = self._with_shortcut(call, inputs, outs)
         self._calls.add(key, call)
         return call
 
@@ -173,16 +161,15 @@ class DeviceRunner(Runner):
             self.target = vnni.completed(self.target, self.device)
         target = with_threads(self.target)
         schedule = self.schedule or binding.schedule(target, self.reused)
+        if self.reused:
+            self.schedule = schedule
         if binding.is_empty:
             return ()
-        with self._packing:
-            schedule = self.schedule or schedule
-            made = plan(binding.problem, binding.tensors, target, schedule)
-            arguments = [*names, *binding.results]
-            places = {name: Place(name) for name in (*arguments, *self.constants)}
-            if self.reused and self._packed is None:
-                self._packed = pack(self.device, target, PlacedPlan(made, places), self.constants)
-                self.schedule = schedule
+        made = plan(binding.problem, binding.tensors, target, schedule)
+        arguments = [*names, *binding.results]
+        places = {name: Place(name) for name in (*arguments, *self.constants)}
+        if self.reused and self._packed is None:
+            self._packed = pack(self.device, target, PlacedPlan(made, places), self.constants)
         constants = self.constants | (self._packed or {})
         placed = PlacedPlan(made, places | {name: Place(name) for name in constants})
         program = Program(
@@ -190,9 +177,7 @@ class DeviceRunner(Runner):
         )
         return made, program
 
-    def _with_shortcut(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None
-    ) -> PreparedCall:
+    def _with_shortcut(self, call: PreparedCall, inputs: Arrays, outs: Outs) -> PreparedCall:
         """A call can take one if it has one result, and needs no staging, fence or report."""
         given = [*inputs.values(), *outs]
         if not call.program or len(call.binding.results) > 1 or log.is_verbose():
@@ -203,15 +188,13 @@ class DeviceRunner(Runner):
             (list(inputs).index(name), distances.start, distances.stop, may_coincide)
             for _, name, distances, may_coincide in call.hazards
         ]
-        allocate = None if outs else allocator(call.binding.results["dst"], place)
+        # A shortcut is taken for bare arrays only, even if this call's were a tensor's views.
+        allocate = None if outs else allocator(call.binding.results["dst"], given[0])
         wait = not all(isinstance(array, Array) for array in given)
         return replace(call, shortcut=call.program.shortcut(hazards, allocate, wait))
 
-    def _run(
-        self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Array | None, example: Any
-    ) -> list[AnyArray]:
-        specs = call.binding.results.values()
-        results = list(outs or (allocator(spec, place, example)() for spec in specs))
+    def _run(self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Any) -> list[AnyArray]:
+        results = list(outs or (allocator(s, place)() for s in call.binding.results.values()))
         if call.program and call.plan:
             verbose = log.is_verbose()
             start = time.perf_counter()
@@ -223,9 +206,11 @@ class DeviceRunner(Runner):
         return results
 
 
-def allocator(spec: Spec, place: Array | None, example: Any = None) -> Callable[[], AnyArray]:
-    """Makes results beside `place`, or else on the host for a caller who passed `example`."""
-    return host_allocator(spec, example) if place is None else usm.allocator_beside(spec, place)
+def allocator(spec: Spec, place: Any) -> Callable[[], AnyArray]:
+    """Makes results beside `place` if that is an `Array`, else on the host and of its kind."""
+    if isinstance(place, Array):
+        return usm.allocator_beside(spec, place)
+    return host_allocator(spec, place)
 
 
 def _compact(array: AnyArray) -> AnyArray:

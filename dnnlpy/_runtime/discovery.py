@@ -10,7 +10,7 @@ from typing import Any
 from .._problems.errors import DeviceError, FallbackWarning
 from ..codegen._arch import Arch
 from ..codegen._target import Target, arch_of, target_of
-from . import loader, ocloc, threads
+from . import loader, machine, ocloc, threads
 from .facts import opencl_twin
 from .stream import Stream, stream_of
 
@@ -74,7 +74,21 @@ def _target(stream: Stream, forced: str) -> Target:
         raise ValueError(
             f"DNNLPY_ARCH is {forced!r}; it must be one of {', '.join(Arch.__members__)}"
         )
+    if stream.facts.is_cpu:
+        _warn_without_fma()
     return target_of(stream.facts, Arch[forced.lower()] if forced else None)
+
+
+@functools.cache
+def _warn_without_fma() -> None:
+    """The runtime can also be told to compile for an older CPU than it runs on."""
+    older = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") in ("corei7", "corei7-avx")
+    if older or "fma" not in machine.cpu_features().split():
+        message = (
+            "the CPU device has no FMA instructions, so each multiply-add is emulated, and "
+            "dnnlpy runs hundreds of times slower; a virtual machine may be hiding them"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=_users_level())
 
 
 def with_threads(target: Target) -> Target:

@@ -16,10 +16,11 @@ from ..codegen._recipe import KernelRecipe
 from ..codegen._signature import KernelSignature
 from ..codegen._target import Target
 from ..ir._pipeline import disabled_passes
-from . import cache, compiler, loader
+from . import cache, compiler, loader, threads
 from .discovery import Device
 
 MAX_KERNELS = 256  # in memory; one that is in use lives on after it is evicted
+_LOADS_FOR_A_THREAD = 4
 
 Progress = Callable[[int, int], None]
 
@@ -43,32 +44,50 @@ def load_all(
     """`on_build(done, total)` counts the kernels that are neither in memory nor on disk."""
     loader.require_unforked()
     target = replace(target, compute_units=1)  # no kernel's text depends on their number
-    wanted = dict.fromkeys(recipes)
-    loaded = {}
-    for recipe in wanted:
-        if kernel := _remembered(device, target, recipe, _stored):
-            loaded[recipe] = kernel
-    missing = [recipe for recipe in wanted if recipe not in loaded]
+    keys = {recipe: (device._stream, device._takes_spirv, target, recipe) for recipe in recipes}
+    found = {recipe: _in_memory(key) for recipe, key in keys.items()}
+    missing = [recipe for recipe, kernel in found.items() if kernel is None]
+    for recipe, kernel in zip(missing, _all_stored(device, target, missing), strict=True):
+        found[recipe] = kernel and _remember(keys[recipe], kernel)
+    loaded = {recipe: kernel for recipe, kernel in found.items() if kernel}
+    missing = [recipe for recipe in missing if recipe not in loaded]
     for done, recipe in enumerate(missing, 1):
-        loaded[recipe] = _remembered(device, target, recipe, _built)
+        with _lock:  # another thread may be building the same kernel
+            key = keys[recipe]
+            loaded[recipe] = _in_memory(key) or _remember(key, _built(device, target, recipe))
         if on_build:
             on_build(done, len(missing))
     return loaded
 
 
-def _remembered(
-    device: Device, target: Target, recipe: KernelRecipe, make: Callable[..., Any]
-) -> Any:
-    key = (device._stream, device._takes_spirv, target, recipe)
+def _in_memory(key: Hashable) -> LoadedKernel | None:
     with _lock:
         if kernel := _kernels.get(key):
             compiler.counts["hits"] += 1
             _kernels.move_to_end(key)
-        elif kernel := make(device, target, recipe):
-            _kernels[key] = kernel
-            if len(_kernels) > MAX_KERNELS:
-                _kernels.popitem(last=False)
+        return kernel
+
+
+def _remember(key: Hashable, kernel: LoadedKernel) -> LoadedKernel:
+    with _lock:
+        _kernels[key] = kernel
+        if len(_kernels) > MAX_KERNELS:
+            _kernels.popitem(last=False)
     return kernel
+
+
+def _all_stored(
+    device: Device, target: Target, recipes: list[KernelRecipe]
+) -> list[LoadedKernel | None]:
+    """The driver takes about 10 ms to load a binary, so a model's are loaded side by side."""
+    load = functools.partial(_stored, device, target)
+    workers = min(len(recipes) // _LOADS_FOR_A_THREAD, threads.get_num_threads())
+    if workers < 2:
+        return list(map(load, recipes))
+    from concurrent.futures import ThreadPoolExecutor  # not needed at import
+
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(load, recipes))
 
 
 def _stored(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel | None:
