@@ -169,6 +169,14 @@ def test_pickles_of_every_class_and_of_the_first_format():
     assert_alike(pickle.loads(Path(__file__).with_name("format1.pickle").read_bytes()), originals)
 
 
+def test_released_pickles_with_post_ops_and_quantisation_give_their_old_results():
+    """The file is from release 0.1.0: an object of each class, with a source and its result."""
+    stored = pickle.loads(Path(__file__).with_name("format1_quantised.pickle").read_bytes())
+    assert len({type(op) for op, _, _ in stored}) == 5
+    for op, src, expected in stored:
+        assert_equal(op(src), expected)
+
+
 def test_a_pickle_holds_the_present_weights_and_the_options_as_they_were():
     padding = [1]
     op = dn.Convolution(X, W, BIAS, padding=padding, post_ops=[dn.post.add(dn.asarray(X))])

@@ -1,14 +1,20 @@
+import dataclasses
 import errno
 import os
 import stat
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
+from unittest import mock
 
+import numpy as np
 import pytest
 from small_layer import BIAS, W, X, assert_equal, convolved
 
 import dnnlpy as dn
-from dnnlpy._runtime import cache, compiler, discovery, kernels
+from dnnlpy._primitives import dispatch
+from dnnlpy._runtime import cache, compiler, discovery, kernels, threads
+from dnnlpy.codegen._recipe import KernelRecipe
 
 SOURCE = "kernel void one(global int *p) { *p = 1; }"
 
@@ -41,6 +47,67 @@ def test_a_kernel_is_built_once(fetch, monkeypatch, capsys):
     monkeypatch.setenv("DNNLPY_VERBOSE", "1")
     assert [fetch(), fetch()] == ["builds", "disk_hits"]
     assert capsys.readouterr().err.count("dnnlpy: built one") == 1
+
+
+def test_a_warm_start_writes_no_ir(device, folder, monkeypatch):
+    def start():
+        """Loads a layer's kernels as a new process would, and tells how many texts it emitted."""
+        monkeypatch.setattr(kernels, "_kernels", OrderedDict())
+        with mock.patch.object(kernels, "program", wraps=kernels.program) as emit:
+            assert_equal(dn.Convolution(X, W, BIAS, padding=1, device=device)(X), convolved(X))
+        return emit.call_count
+
+    count, builds = start(), dn.cache_info().builds
+    assert count == cache.usage()[1] > 0
+    with mock.patch.object(KernelRecipe, "kernel", None):
+        assert start() == 0
+    monkeypatch.setattr(kernels, "_sources_digest", lambda: "another release")
+    assert (start(), dn.cache_info().builds) == (count, builds)  # their texts are the same
+    monkeypatch.setattr(kernels, "disabled_passes", lambda: {"hoist_exprs"})
+    assert start() == count
+    for path in folder.glob("[0-9a-f]*.bin"):  # the recipes' entries now lead nowhere
+        path.unlink()
+    assert (start(), dn.cache_info().builds) == (count, builds + count)
+
+
+def test_many_binaries_load_side_by_side(device, monkeypatch):
+    found = discovery.resolve(device)
+    plan = dn.Convolution(X, W, BIAS, padding=1, device=device)._example_call.plan
+    recipes = [launch.recipe for launch in plan.prepare + plan.launches]
+    monkeypatch.setattr(kernels, "_kernels", OrderedDict())
+    kernels.load_all(found, found.target, recipes)
+    with threads.exactly(2):
+        loaded = kernels._all_stored(
+            found, dataclasses.replace(found.target, compute_units=1), recipes * 8
+        )
+    assert [kernel.signature.name for kernel in loaded] == [r.kernel.name for r in recipes] * 8
+
+
+@pytest.mark.parametrize("arch", [dn.Arch.cpu, dn.Arch.xe_hpg])
+def test_a_variants_text_is_complete_and_the_same_in_every_process(arch):
+    def check(value):
+        if dataclasses.is_dataclass(value):
+            assert all(f"{field.name}=" in repr(value) for field in dataclasses.fields(value))
+            check(tuple(getattr(value, field.name) for field in dataclasses.fields(value)))
+        elif isinstance(value, tuple):
+            for part in value:
+                check(part)
+        else:
+            assert isinstance(value, int | float | str | Enum | np.dtype | None), value
+
+    x, w = np.ones((1, 64, 30, 30), "f"), np.ones((64, 64, 3, 3), "f")
+    with mock.patch.object(dispatch, "plan", wraps=dispatch.plan) as plan:
+        with dispatch.capture_source(arch, lambda *_: ""):
+            for dtype in ("float32", "int8"):
+                dn.conv(x.astype(dtype), w.astype(dtype), post_ops=[dn.post.relu()])
+                dn.conv(x.astype(dtype), w[:, :1].astype(dtype), groups=64)
+                dn.matmul(x.astype(dtype), x.astype(dtype))
+                dn.max_pool(x.astype(dtype), 2)
+            dn.conv_backward_weights(x, x, w.shape, padding=1)
+    assert plan.call_count == 9
+    for call in plan.call_args_list:
+        made = dispatch.plan(*call.args)
+        check((call.args[2], *(launch.recipe.variant for launch in made.prepare + made.launches)))
 
 
 def test_the_driver_never_sees_a_damaged_entry(folder):

@@ -106,7 +106,7 @@ def test_objects_and_remembered_calls_follow_it_and_keep_their_bits():
         (lambda: dn.matmul(A, A, device="cpu"), dispatch._calls),
     ]
     expected = [call().tobytes() for call, _ in calls]
-    for n in (3, 5):
+    for n in (2, 3):
         dn.set_num_threads(n)
         assert [call().tobytes() for call, _ in calls] == expected
         for _, cache in calls:
