@@ -126,7 +126,7 @@ class Model:
 def _new_results(compiled: CompiledGraph, call: ModelCall) -> list[AnyArray]:
     first = None if call.example is None else _resident(call.example)
     specs = (Spec(tensor.shape, tensor.dtype) for tensor in compiled.outputs)
-    return [allocator(spec, first, call.example)() for spec in specs]
+    return [allocator(spec, first or call.example)() for spec in specs]
 
 
 def _resident(obj: Any) -> Array | None:
