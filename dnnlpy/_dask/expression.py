@@ -20,6 +20,7 @@ class _WrittenTasks(ArrayExpr):
     """The inputs follow the parameters. The planner may replace them, which renames this node."""
 
     _parameters = ["label", "token", "write", "chunks", "meta"]  # noqa: RUF012
+    operand: Callable[[str], Any]
 
     @property
     def _meta(self) -> Any:

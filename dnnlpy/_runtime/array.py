@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .._problems import arguments
 from .._problems.tensor import Spec, Tensor, dense_strides, tensor_of
 from .._problems.types import DType
-from . import discovery, dlpack, loader
+from . import discovery, dlpack, dpctl_memory, loader
 from .discovery import Device
 from .stream import stream_of
 
@@ -83,7 +83,7 @@ class Array:
         self._lend()
         view = _element_view(self)
         low = view.span[0]
-        return _interface(self._pointer + low, self.sycl_queue, not self._writable) | {
+        return dpctl_memory.interface(self._pointer + low, self.sycl_queue, not self._writable) | {
             "offset": -low // self.dtype.itemsize,
             "shape": self.shape,
             "strides": view.strides,
@@ -255,7 +255,7 @@ def borrow(obj: Any) -> Array:
     if type(obj).__module__.startswith("dpnp"):
         usm_type = obj.usm_type
     else:  # dpctl checks that this is USM of that context
-        found = _dpctl_memory(start, queue, obj)
+        found = dpctl_memory.at(start, queue, obj)
         usm_type = found.get_usm_type()
         queue = queue if isinstance(queue, dpctl.SyclQueue) else found.sycl_queue
         read_only = read_only and not isinstance(obj, type(found))  # dpctl's flag means writable
@@ -269,10 +269,10 @@ def usm_ndarray(array: Array) -> Any:
     """dpnp's array on the same memory, which counts as lent from now on."""
     array._memory.lent = True
     view = _element_view(array)
-    buffer = _shared_allocation(array._memory.owner)
+    buffer = dpctl_memory.co_owner(array._memory.owner)
     if buffer is None:
         low, high = view.span
-        buffer = _dpctl_memory(array._pointer + low, array.sycl_queue, array, max(high - low, 1))
+        buffer = dpctl_memory.at(array._pointer + low, array.sycl_queue, array, max(high - low, 1))
     offset = (array._pointer - buffer._pointer) // view.dtype.itemsize
     loader.native().set_queue(buffer, array.sycl_queue)
     shared = sys.modules["dpnp"].tensor.usm_ndarray(
@@ -283,18 +283,6 @@ def usm_ndarray(array: Array) -> Any:
     return shared
 
 
-def _shared_allocation(owner: Any) -> Any:
-    """A new dpctl object that shares the ownership of `owner`'s USM, or None if it cannot.
-
-    dpnp keeps other memory alive through a host task that takes the GIL. SYCL's scheduler may wait
-    for that task under its own lock, while a thread that has the GIL waits for the lock.
-    """
-    if hasattr(owner, "get_array"):  # a dpnp.ndarray, which wraps a usm_ndarray
-        owner = owner.get_array()
-    memory = getattr(owner, "usm_data", owner)
-    return type(memory)(memory) if type(memory).__module__.startswith("dpctl.memory") else None
-
-
 def _without_unused_signs(array: Array) -> Array:
     """The same view, with no negative stride on an axis that is never stepped along."""
     strides = tuple(
@@ -303,16 +291,6 @@ def _without_unused_signs(array: Array) -> Array:
     )
     laid_out = (array.shape, strides, array.dtype)
     return _array(array._pointer, array._memory, laid_out, array._writable)
-
-
-def _interface(pointer: int, queue: Any, read_only: bool = False) -> dict[str, Any]:
-    return {"version": 1, "data": (pointer, read_only), "syclobj": queue}
-
-
-def _dpctl_memory(pointer: int, queue: Any, owner: Any, size: int = 1) -> Any:
-    interface = _interface(pointer, queue) | {"shape": (size,), "typestr": "|u1"}
-    described = SimpleNamespace(__sycl_usm_array_interface__=interface, owner=owner)
-    return loader.dpctl().memory.as_usm_memory(described)
 
 
 def _element_view(array: AnyArray) -> Tensor:
