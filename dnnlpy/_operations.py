@@ -57,10 +57,12 @@ DEFINITIONS: dict[type[Problem], Definition] = {
         "reduction:plan",
     ),
     reduce.CumulativeSum: Definition((reduce.Scan,), "reduce:scan", "scan:plan", "scan:plan"),
-    MapProblem: Definition((Elementwise,), "maps:elementwise", "maps:plan", "maps:plan"),
-    ConcatProblem: Definition((Concat,), "maps:concat", "maps:plan", "maps:plan"),
-    GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "gather:plan"),
-    ResampleProblem: Definition((Resample,), "resample:resample", "resample:plan", "resample:plan"),
+    MapProblem: Definition((Elementwise,), "maps:elementwise", "maps:plan", "elements:plan_map"),
+    ConcatProblem: Definition((Concat,), "maps:concat", "maps:plan", "elements:plan_map"),
+    GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "elements:plan_gather"),
+    ResampleProblem: Definition(
+        (Resample,), "resample:resample", "resample:plan", "elements:plan_resample"
+    ),
 }
 TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)
 

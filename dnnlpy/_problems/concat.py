@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -40,6 +41,7 @@ class Concat:
     result: Result
     post_ops: Chain
     axis: int
+    keeps_types: ClassVar[bool] = True
 
     @property
     def names(self) -> Mapping[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from .epilogue import PREVIOUS, Chain, Epilogue, map_epilogue, operand_views
 from .problem import Description, Problem
@@ -24,6 +25,7 @@ class Elementwise:
     result: Result
     post_ops: Chain
     wraps: bool = False
+    keeps_types: ClassVar[bool] = True
 
     @property
     def names(self) -> Mapping[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from . import arguments, types
 from .problem import Description, Problem
@@ -28,6 +29,7 @@ class Gather:
     axis: int
     elements: bool
     negative: bool = True
+    keeps_types: ClassVar[bool] = True
 
     @property
     def names(self) -> Mapping[str, str]:

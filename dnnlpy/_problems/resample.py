@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from . import types
 from .elementwise import map_operands, stored_type
@@ -35,6 +36,7 @@ class Resample:
     result: Result
     post_ops: Chain
     axes: tuple[int, ...]
+    keeps_types: ClassVar[bool] = True
 
     @property
     def names(self) -> Mapping[str, str]:

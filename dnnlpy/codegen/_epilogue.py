@@ -1,16 +1,22 @@
 """The one epilogue that ends every forward kernel: scales, bias, post-ops, conversion, store."""
 
-import math
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .._problems.epilogue import Epilogue
 from .._problems.tensor import Tensor
+from .._problems.types import BOOL
 from ..ir import _dsl as ir
+from ._formulas import evaluate, formula_name
 from ._plan import Tensors, strides_of
 from ._types import SCALARS
+
+_OPERANDS = ("bias", "scale", "dst_scale", "dst_zero_point", "operand")  # how their names begin
+_LIGHT = ("add", "sub", "mul", "relu", "leaky_relu", "clip", "sum", "take")
+_UNSIGNED = {1: ir.Scalar.U8, 2: ir.Scalar.U16, 4: ir.Scalar.U32}
 
 
 class Access(NamedTuple):
@@ -22,14 +28,24 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, lane_axis: int) -> "Access":
-        """Fixes only what pays: the stride between lanes, and being the same at every pixel."""
+        """Compiles in only the strides that make a kernel faster.
+
+        Those are the stride between lanes, and the zeros of an operand that no other axis changes.
+        """
         axes = range(len(tensor.shape))
         strides: list[int | None] = [None for _ in axes]
-        if name in _PER_CHANNEL and not any(tensor.strides[a] for a in axes if a != lane_axis):
+        if name.startswith(_OPERANDS) and not any(
+            tensor.strides[a] for a in axes if a != lane_axis
+        ):
             strides = [0 for _ in axes]
         step = tensor.strides[lane_axis] if tensor.shape[lane_axis] > 1 else 1
         strides[lane_axis] = step if step in (0, 1) else None
         return cls(name, SCALARS[tensor.dtype], tuple(strides))
+
+    @classmethod
+    def general(cls, name: str, tensor: Tensor) -> "Access":
+        """Every stride is an argument, so that one kernel serves every layout."""
+        return cls(name, SCALARS[tensor.dtype], (None,) * len(tensor.shape))
 
     def bind(self, k: ir.Builder) -> tuple[ir.Buffer, list[ir.Expr]]:
         passed = strides_of(k, self.name, len(self.strides))
@@ -40,25 +56,33 @@ class Access(NamedTuple):
         return k.buffer(self.name, self.scalar), strides
 
 
-_PER_CHANNEL = ("bias", "scale", "dst_scale", "dst_zero_point")
-
-
 class Fusion(NamedTuple):
     """The part of an epilogue that is compiled in. Its `alpha`s and `beta`s are arguments."""
 
-    steps: tuple[tuple[str, tuple[str, ...]], ...]
+    steps: tuple[tuple[str, tuple[str, ...]], ...]  # each one's formula and operands
     math: ir.Scalar
-    tensors: tuple[Access, ...]  # "dst" and the operands
+    tensors: tuple[Access, ...]  # "dst", if there is one, and the operands
     lane_axis: int
+    conversion: Literal["round", "wrap", "bool"] = "round"
 
     @classmethod
     def of(cls, epilogue: Epilogue, tensors: Tensors, lane_axis: int) -> "Fusion":
-        steps = tuple(
-            ("leaky_relu" if step.op == "relu" and step.alpha else step.op, step.operands)
-            for step in epilogue.steps
+        """A chain that is only applied, and not stored, needs no "dst" among the tensors."""
+        names = (*["dst"] * ("dst" in tensors), *epilogue.operands)
+        return cls(
+            tuple((formula_name(step), step.operands) for step in epilogue.steps),
+            SCALARS[epilogue.math_type],
+            tuple(Access.of(name, tensors[name], lane_axis) for name in names),
+            lane_axis,
+            "bool" if epilogue.dst_type == BOOL else "wrap" if epilogue.wraps else "round",
         )
-        accesses = (Access.of(n, tensors[n], lane_axis) for n in ("dst", *epilogue.operands))
-        return cls(steps, SCALARS[epilogue.math_type], tuple(accesses), lane_axis)
+
+    @classmethod
+    def general(cls, epilogue: Epilogue, tensors: Tensors) -> "Fusion":
+        """As `Access.general`. The lanes lie along the last axis."""
+        fusion = cls.of(epilogue, tensors, len(tensors["dst"].shape) - 1)
+        accesses = (Access.general(name, tensors[name]) for name, _, _ in fusion.tensors)
+        return fusion._replace(tensors=tuple(accesses))
 
     def offsets(self, k: ir.Builder, position: Sequence[ir.Value]) -> dict[str, ir.Expr]:
         """Where an element of the result, given by all its coordinates, lies in each tensor."""
@@ -68,12 +92,12 @@ class Fusion(NamedTuple):
     def is_light(self) -> bool:
         """Whether it takes only a few instructions a vector, so that unrolling it is cheap."""
         dense = all(access.strides[self.lane_axis] is not None for access in self.tensors)
-        cheap = all(op in ("add", "mul", "relu", "clip", "sum") for op, _ in self.steps)
+        cheap = all(formula in _LIGHT for formula, _ in self.steps)
         return dense and cheap and len(self.steps) <= 4 and self.math.size == 4
 
     @property
     def along_rows(self) -> bool:
-        """Of a convolution: whether the lanes are pixels, and not channels."""
+        """Whether a convolution's lanes are pixels, and not channels."""
         return self.lane_axis > 1
 
     @property
@@ -103,100 +127,78 @@ class Fusion(NamedTuple):
         spacing: ir.Value = 1,
     ) -> None:
         """Finishes sums whose lanes lie `spacing` apart along the lane axis, and stores them."""
+        result = self.converted(self.apply(k, value, offsets, mask, spacing))
+        dst, strides = self.tensors[0].bind(k)
+        k.store(dst, offsets["dst"], result, strides[self.lane_axis] * spacing, mask)
+
+    def apply(
+        self,
+        k: ir.Builder,
+        value: ir.Expr,
+        offsets: Mapping[str, ir.Expr],
+        mask: ir.Expr = ir.TRUE,
+        spacing: ir.Value = 1,
+    ) -> ir.Expr:
+        """As `store`, but it returns the value after the last step, in the math type."""
         lanes = value.type.lanes
-        bound = {access.name: access.bind(k) for access in self.tensors}
+        accesses = {access.name: access for access in self.tensors}
 
-        def operand(name: str) -> ir.Expr:
-            buffer, strides = bound[name]
-            stride = strides[self.lane_axis]
-            if isinstance(stride, ir.Const) and stride.value == 0:
+        def load(name: str) -> ir.Expr:
+            buffer, strides = accesses[name].bind(k)
+            if all(stride == 0 for stride in accesses[name].strides):
+                return ir.broadcast(ir.load(buffer, 0), lanes)
+            if accesses[name].strides[self.lane_axis] == 0:
                 live = mask if mask.type.lanes == 1 else ir.unequal(ir.to_bits(mask), 0)
-                loaded = ir.broadcast(ir.load(buffer, offsets[name], mask=live), lanes)
-            else:
-                loaded = ir.load(buffer, offsets[name], lanes, stride * spacing, mask)
-            return k.let(name, ir.cast(loaded, self.math))
+                return ir.broadcast(ir.load(buffer, offsets[name], mask=live), lanes)
+            return ir.load(buffer, offsets[name], lanes, strides[self.lane_axis] * spacing, mask)
 
-        x = ir.cast(value, self.math)
-        for i, (op, names) in enumerate(self.steps):
-            if names and op != "sum":
-                x = _BINARY[op](k.let("x", x), *map(operand, names))
-                continue
-            alpha, beta = (k.argument(f"{name}{i}", self.math) for name in ("alpha", "beta"))
-            if names:
-                x = x + alpha * (operand(names[0]) - beta)
-            else:
-                x = _ELTWISE[op](k.let("x", x), alpha, beta)
-        dst, strides = bound["dst"]
-        k.store(
-            dst, offsets["dst"], ir.cast(x, dst.scalar), strides[self.lane_axis] * spacing, mask
-        )
+        return self.run(k, value, load)
+
+    def run(self, k: ir.Builder, value: ir.Expr, load: Callable[[str], ir.Expr]) -> ir.Expr:
+        """The steps alone, for a kernel that has its own way to `load` an operand by its name."""
+        known: dict[str, ir.Expr] = {}
+        x = self._widened(value)
+        for i, (formula, names) in enumerate(self.steps):
+            x = known[f"@{i}"] = k.let("x", x)
+            for name in names:
+                if name not in known:
+                    known[name] = k.let(name, self._widened(load(name)))
+            parameter = functools.partial(_parameter, k, self.math, i)
+            x = evaluate(formula, x, [known[name] for name in names], parameter)
+        return x
+
+    def converted(self, x: ir.Expr) -> ir.Expr:
+        """A value of the math type in the type of "dst"."""
+        scalar, lanes = self.tensors[0].scalar, x.type.lanes
+        if self.conversion == "bool":
+            return ir.cast(ir.unequal(x, 0), scalar)
+        if self.conversion == "wrap" and scalar.is_integer and scalar.size in _UNSIGNED:
+            unsigned = _UNSIGNED[scalar.size]
+            return ir.bitcast(ir.cast(x & unsigned.limits[1], unsigned), ir.Type(scalar, lanes))
+        return ir.cast(x, scalar)
+
+    def _widened(self, value: ir.Expr) -> ir.Expr:
+        if value.type.scalar.is_float and not self.math.is_float:
+            exact = value if value.type.scalar.size >= 4 else ir.cast(value, ir.Scalar.F32)
+            value = ir.call("trunc", exact)
+        return ir.cast(value, self.math)
+
+
+def _parameter(k: ir.Builder, scalar: ir.Scalar, step: int, name: str) -> ir.Expr:
+    return k.argument(f"{name}{step}", scalar)
 
 
 def parameter_values(epilogue: Epilogue) -> dict[str, float]:
+    """The arguments `alpha0`, `beta0` and so on, as numbers that the math type holds."""
+    scalar = SCALARS[epilogue.math_type]
+
+    def held(value: float) -> float:
+        if scalar.is_float:
+            return float(epilogue.math_type.type(value))
+        return int(min(max(value, scalar.limits[0]), scalar.limits[1]))
+
     values = {}
     with np.errstate(over="ignore"):  # past float32's range, a parameter is infinite
         for i, step in enumerate(epilogue.steps):
-            for name, value in (("alpha", step.alpha), ("beta", step.beta)):
-                values[f"{name}{i}"] = float(epilogue.math_type.type(value))
+            values |= {f"alpha{i}": held(step.alpha), f"beta{i}": held(step.beta)}
     return values
-
-
-# Comparisons are false for NaN, and each is turned so that NaN then goes through.
-def _clip(x: ir.Expr, low: ir.Value, high: ir.Value) -> ir.Expr:
-    return ir.select(x < low, low, ir.select(x > high, high, x))
-
-
-def _soft_plus(x: ir.Expr) -> ir.Expr:
-    return ir.select(x < 0, 0, x) + ir.call("log1p", ir.call("exp", -ir.call("fabs", x)))
-
-
-def _logistic(x: ir.Expr) -> ir.Expr:
-    return 1 / (1 + ir.call("exp", -x))
-
-
-def _as_number(condition: ir.Expr, like: ir.Expr) -> ir.Expr:
-    return ir.select(condition, ir.Const(1, like.type), 0)
-
-
-_GELU_TANH = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is logistic(2u), which cannot cancel
-
-_ELTWISE: dict[str, Callable[[ir.Expr, ir.Expr, ir.Expr], ir.Expr]] = {
-    "abs": lambda x, a, b: ir.call("fabs", x),
-    "clip": _clip,
-    "elu": lambda x, a, b: ir.select(x > 0, x, a * ir.call("expm1", x)),
-    "exp": lambda x, a, b: ir.call("exp", x),
-    "gelu_erf": lambda x, a, b: x * 0.5 * ir.call("erfc", x * -math.sqrt(0.5)),
-    "gelu_tanh": lambda x, a, b: x * _logistic(_GELU_TANH * (x + 0.044715 * x * x * x)),
-    "hardsigmoid": lambda x, a, b: _clip(ir.fma(a, x, b), 0, 1),
-    "hardswish": lambda x, a, b: x * _clip(ir.fma(a, x, b), 0, 1),
-    "leaky_relu": lambda x, a, b: ir.select(x > 0, x, a * x),
-    "linear": lambda x, a, b: ir.fma(a, x, b),
-    "log": lambda x, a, b: ir.call("log", x),
-    "logistic": lambda x, a, b: _logistic(x),
-    "mish": lambda x, a, b: x * ir.call("tanh", _soft_plus(x)),
-    "pow": lambda x, a, b: a * ir.call("pow", x, ir.broadcast(b, x.type.lanes)),
-    "relu": lambda x, a, b: ir.select(x < 0, 0, x),
-    "round": lambda x, a, b: ir.call("rint", x),
-    "soft_relu": lambda x, a, b: _soft_plus(a * x) / a,
-    "sqrt": lambda x, a, b: ir.call("sqrt", x),
-    "square": lambda x, a, b: x * x,
-    "swish": lambda x, a, b: x * _logistic(a * x),
-    "tanh": lambda x, a, b: ir.call("tanh", x),
-}
-
-_BINARY: dict[str, Callable[..., ir.Expr]] = {
-    "add": lambda x, y: x + y,
-    "sub": lambda x, y: x - y,
-    "mul": lambda x, y: x * y,
-    "div": lambda x, y: x / y,
-    "max": lambda x, y: ir.select((x < y) | ir.unequal(y, y), y, x),
-    "min": lambda x, y: ir.select((x > y) | ir.unequal(y, y), y, x),
-    "eq": lambda x, y: _as_number(ir.equal(x, y), x),
-    "ne": lambda x, y: _as_number(ir.unequal(x, y), x),
-    "ge": lambda x, y: _as_number(x >= y, x),
-    "gt": lambda x, y: _as_number(x > y, x),
-    "le": lambda x, y: _as_number(x <= y, x),
-    "lt": lambda x, y: _as_number(x < y, x),
-    "prelu": lambda x, y: ir.select(x > 0, x, x * y),
-    "select": lambda x, y, condition: ir.select(ir.unequal(condition, 0), x, y),
-}

@@ -63,6 +63,9 @@ class Speller:
             case Call(name, args):
                 if library := library_for(name, self._emulated):
                     self._preamble.libraries[library] = None
+                if name.startswith("dn_math_"):
+                    macro = f"DN_MATH_{expr.type.scalar.name}({_suffix(expr.type.lanes)})"
+                    self._preamble.libraries["math.cl"] = self._preamble.macros[macro] = None
                 return f"{name}({', '.join(map(self.bare, args))})"
             case Load():
                 return self._load(expr)

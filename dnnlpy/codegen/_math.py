@@ -1,0 +1,44 @@
+"""Elementary functions of scalars or vectors: those of `kernels/math.cl` for float32, and OpenCL's
+own for float64."""
+
+import math
+
+from ..ir import _dsl as ir
+
+
+def library_call(name: str, x: ir.Expr, *others: ir.Expr) -> ir.Expr:
+    """A function of `kernels/math.cl`. The emitter defines it for the type of `x`."""
+    lanes = x.type.lanes
+    return ir.call(f"dn_math_{name}{lanes if lanes > 1 else ''}", x, *others)
+
+
+def _function(name: str, built_in: str, x: ir.Expr) -> ir.Expr:
+    return library_call(name, x) if x.type.scalar is ir.Scalar.F32 else ir.call(built_in, x)
+
+
+def exp(x: ir.Expr) -> ir.Expr:
+    return _function("exp", "exp", x)
+
+
+def quick_exp(x: ir.Expr) -> ir.Expr:
+    """As `exp`, but in float32 it is 0 below -87.6 and infinite above 88.3. It suits softmax."""
+    return _function("quick_exp", "exp", x)
+
+
+def log(x: ir.Expr) -> ir.Expr:
+    return _function("log", "log", x)
+
+
+def tanh(x: ir.Expr) -> ir.Expr:
+    return _function("tanh", "tanh", x)
+
+
+def erf(x: ir.Expr) -> ir.Expr:
+    return _function("erf", "erf", x)
+
+
+def normal_cdf(x: ir.Expr) -> ir.Expr:
+    """`(1 + erf(x / sqrt(2))) / 2`, without that formula's cancellation far below 0."""
+    if x.type.scalar is ir.Scalar.F32:
+        return library_call("normal_cdf", x)
+    return 0.5 * ir.call("erfc", x * -math.sqrt(0.5))
