@@ -89,7 +89,8 @@ def test_a_variants_text_is_complete_and_the_same_in_every_process(arch):
         if dataclasses.is_dataclass(value):
             assert all(f"{field.name}=" in repr(value) for field in dataclasses.fields(value))
             check(tuple(getattr(value, field.name) for field in dataclasses.fields(value)))
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple | frozenset):
+            assert isinstance(value, tuple) or len(value) < 2  # a set's order differs by process
             for part in value:
                 check(part)
         else:
