@@ -23,7 +23,7 @@ from .._problems.reduce import Reduce
 from .._problems.resample import Resample
 from .._problems.result import Result
 from .._problems.tensor import Spec
-from .._problems.types import BOOL, FLOATS, S32, DType
+from .._problems.types import BOOL, F32, FLOATS, S32, DType
 from .evaluate import data_of
 from .graph import FAULT, Value, apply, constant, scalar
 from .views import Expand, Reshape, Slice, Transpose
@@ -128,6 +128,17 @@ def cast(x: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return step("ne", x, 0)
     return apply(Elementwise(Result(dtype, None), (), wraps=dtype not in FLOATS), src=x)
+
+
+def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
+    """`round(x / scale) + zero_point`, saturated to the zero point's type. Ties go to even."""
+    rounded = step("round", step("div", x, scale))
+    return step("add", rounded, cast(zero_point, F32), dtype=zero_point.dtype)
+
+
+def dequantize(x: Value, scale: Value, zero_point: Value, dtype: DType = F32) -> Value:
+    """`(x - zero_point) * scale`, computed in float32 and rounded to `dtype`."""
+    return step("mul", step("sub", cast(x, F32), cast(zero_point, F32)), scale, dtype=dtype)
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -1,0 +1,57 @@
+"""A node's attributes, checked against ONNX's schema and against what its translator handles."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, helper
+
+from ..._problems.errors import UnsupportedError
+from ..._problems.types import DType
+from .schemas import Schema
+from .table import Formal
+from .tensors import element_type
+
+
+def attributes_of(
+    node: NodeProto, caller: Mapping[str, AttributeProto]
+) -> dict[str, AttributeProto]:
+    """Inside a function, an attribute may refer to one of the caller's, which may be absent."""
+    found = {}
+    for attribute in node.attribute:
+        if attribute.name in found:
+            raise ValueError(f"it has the attribute {attribute.name!r} twice")
+        if not attribute.ref_attr_name:
+            found[attribute.name] = attribute
+        elif attribute.ref_attr_name in caller:
+            found[attribute.name] = caller[attribute.ref_attr_name]
+    return found
+
+
+def require_present(attributes: Mapping[str, AttributeProto], schema: Schema) -> None:
+    for name, declared in schema.attributes.items():
+        if declared.required and name not in attributes:
+            raise ValueError(f"its attribute {name!r} is missing")
+
+
+def value_of(name: str, attribute: AttributeProto, schema: Schema, formal: Formal | None) -> Any:
+    """`formal` is the translator's parameter of that name. Tensors and graphs stay messages."""
+    operator = schema.source.name
+    if name not in schema.attributes or formal is None:
+        raise UnsupportedError(f"{operator} with the attribute {name}")
+    expected = schema.attributes[name].type
+    if attribute.type != int(expected):
+        found = AttributeProto.AttributeType.Name(attribute.type)
+        raise ValueError(f"its attribute {name!r} has type {found}; it must be {expected.name}")
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    require_choice(operator, name, value, formal)
+    if formal.annotation == DType:
+        is_unset = value == 0 and not schema.attributes[name].required
+        return None if is_unset else element_type(value)
+    return value
+
+
+def require_choice(operator: str, name: str, value: Any, formal: Formal) -> None:
+    if formal.choices and value not in formal.choices:
+        raise UnsupportedError(f"{operator} with {name}={value!r}")

@@ -1,0 +1,31 @@
+"""The translators, by kind. Importing a module enters its operators in the table."""
+
+from ..table import OPERATORS
+from . import (
+    arithmetic,
+    constants,
+    functions,
+    indexing,
+    layers,
+    norms,
+    products,
+    quantised,
+    reductions,
+    resize,
+    shapes,
+)
+
+__all__ = [
+    "OPERATORS",
+    "arithmetic",
+    "constants",
+    "functions",
+    "indexing",
+    "layers",
+    "norms",
+    "products",
+    "quantised",
+    "reductions",
+    "resize",
+    "shapes",
+]

@@ -1,0 +1,63 @@
+"""What translators of several kinds need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...._graph import ops
+from ...._graph.evaluate import data_of
+from ...._graph.graph import Value, constant
+from ...._primitives.arrays import require_room
+from ...._problems.tensor import Spec
+from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
+
+
+def widened(x: Value) -> Value:
+    """In a float type for an operator's inner results: float32 for halves, float64 for integers."""
+    return ops.cast(x, F32 if x.dtype in (F32, F16, BF16) else F64)
+
+
+def as_scalar(x: Value, name: str) -> Value:
+    if x.size != 1:
+        raise ValueError(f"{name} has shape {x.shape}; it must hold one value")
+    return ops.reshape(x, ())
+
+
+def float_of(x: Value) -> float | None:
+    """The value of a float constant that has one element."""
+    is_known = x.is_constant and x.size == 1 and x.dtype in FLOATS
+    return float(data_of(x).item()) if is_known else None
+
+
+def along(vector: Value, axis: int, x: Value, name: str) -> Value:
+    """A vector with a value for each place along an axis of `x`, shaped to broadcast with it."""
+    axis = normalize_axis_index(axis, x.rank)
+    if vector.shape != (x.shape[axis],):
+        raise ValueError(f"{name} has shape {vector.shape}; it must be {(x.shape[axis],)}")
+    return ops.reshape(vector, vector.shape + (1,) * (x.rank - 1 - axis))
+
+
+def repeated(x: Value, axis: int, times: int) -> Value:
+    """As `numpy.repeat`."""
+    before = x.shape[: axis + 1]
+    after = x.shape[axis + 1 :]
+    spread = ops.expand(ops.reshape(x, (*before, 1, *after)), (*before, times, *after))
+    return ops.reshape(spread, (*before[:-1], before[-1] * times, *after))
+
+
+def places(shape: Sequence[int], axis: int) -> Value:
+    """The index along one axis, shaped to broadcast with an array of `shape`."""
+    axis = normalize_axis_index(axis, len(shape))
+    require_room(Spec((shape[axis],), S64))
+    trailing = (1,) * (len(shape) - 1 - axis)
+    return constant(np.arange(shape[axis], dtype=S64).reshape(shape[axis], *trailing))
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return ops.cut(x, axis, slice(None, None, -1))
+
+
+def require_length(name: str, values: Sequence[object], length: int) -> None:
+    if len(values) != length:
+        raise ValueError(f"{name} has {len(values)} values; it must have {length}")

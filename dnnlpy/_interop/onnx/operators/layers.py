@@ -1,0 +1,237 @@
+"""Convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from ...._graph import ops
+from ...._graph.graph import Value, apply, node_of
+from ...._problems import conv, pool
+from ...._problems.errors import UnsupportedError
+from ...._problems.window import Window
+from ..nodes import OnnxNode
+from ..table import operator
+from .common import places, require_length, widened
+
+AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
+Ints = list[int] | None
+
+
+def _check_axes(node: OnnxNode) -> None:
+    weights = (each.constant for each in node.inputs if each and each.constant)
+    kernel = node.attributes.get("kernel_shape", ())
+    _require_few_axes(max([len(kernel), *(each.rank - 2 for each in weights)]))
+
+
+def _require_few_axes(count: int) -> None:
+    if count > 3:
+        raise UnsupportedError(f"convolution or pooling over {count} spatial axes")
+
+
+SPATIAL: dict[str, Any] = {"check": _check_axes, "limits": "1 to 3 spatial axes"}
+
+
+def _per_axis(name: str, values: Ints, count: int, default: int, least: int) -> list[int]:
+    values = values or [default] * count
+    require_length(name, values, count)
+    if min(values, default=least) < least:
+        raise ValueError(f"{name} is {values}; each must be at least {least}")
+    return values
+
+
+def _spatial_rank(x: Value, kernel: Sequence[int]) -> int:
+    if x.rank < 3 or len(kernel) != x.rank - 2:
+        raise ValueError(f"a kernel of shape {tuple(kernel)} does not fit data of shape {x.shape}")
+    _require_few_axes(len(kernel))
+    return len(kernel)
+
+
+def _given_padding(pads: Ints, rank: int, auto_pad: AutoPad) -> list[tuple[int, int]]:
+    pads = _per_axis("pads", pads, 2 * rank, 0, 0)
+    if any(pads) and auto_pad != "NOTSET":
+        raise ValueError(f"it has both pads and auto_pad={auto_pad!r}")
+    return list(zip(pads[:rank], pads[rank:], strict=True))
+
+
+def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
+    """The padding before and after. Only SAME_UPPER puts an odd element at the end."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def _window(
+    x: Value,
+    kernel: Sequence[int],
+    auto_pad: AutoPad,
+    pads: Ints,
+    strides: Ints,
+    dilations: Ints,
+    ceil_mode: int = 0,
+) -> Window:
+    rank = _spatial_rank(x, kernel)
+    strides = _per_axis("strides", strides, rank, 1, 1)
+    dilations = _per_axis("dilations", dilations, rank, 1, 1)
+    padding = _given_padding(pads, rank, auto_pad)
+    if auto_pad.startswith("SAME"):
+        axes = Window.parse(strides, "same", dilations).axes(x.shape[2:], tuple(kernel))
+        padding = [_halves(axis.before + axis.after, auto_pad) for axis in axes]
+    # With automatic padding, ONNX's formulas give the same size for either rounding.
+    return Window.parse(strides, padding, dilations, bool(ceil_mode) and auto_pad == "NOTSET")
+
+
+def _kernel_of(w: Value, kernel_shape: Ints, group: int) -> tuple[int, ...]:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ValueError(f"kernel_shape is {kernel_shape}, and the weights have shape {w.shape}")
+    if group < 1:
+        raise ValueError(f"group is {group}; it must be at least 1")
+    return w.shape[2:]
+
+
+def convolve(
+    x: Value,
+    w: Value,
+    others: dict[str, Value | None],
+    auto_pad: AutoPad,
+    dilations: Ints,
+    group: int,
+    kernel_shape: Ints,
+    pads: Ints,
+    strides: Ints,
+) -> Value:
+    """`others` are the operation's optional inputs."""
+    window = _window(x, _kernel_of(w, kernel_shape, group), auto_pad, pads, strides, dilations)
+    operation = conv.Forward(window, group, False, ops.DEFAULT, (), "auto")
+    given = {name: value for name, value in others.items() if value}
+    return apply(operation, src=x, weights=w, **given)
+
+
+@operator("Conv", **SPATIAL)
+def convolution(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    return convolve(x, w, {"bias": b}, auto_pad, dilations, group, kernel_shape, pads, strides)
+
+
+@operator("ConvTranspose", **SPATIAL)
+def transposed_convolution(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    kernel = _kernel_of(w, kernel_shape, group)
+    rank = _spatial_rank(x, kernel)
+    strides = _per_axis("strides", strides, rank, 1, 1)
+    dilations = _per_axis("dilations", dilations, rank, 1, 1)
+    extras = _per_axis("output_padding", output_padding, rank, 0, 0)
+    padding = _given_padding(None if output_shape else pads, rank, auto_pad)
+    if not output_shape and auto_pad.startswith("SAME"):
+        output_shape = [extent * step for extent, step in zip(x.shape[2:], strides, strict=True)]
+    if output_shape:
+        wanted = _per_axis("output_shape", output_shape, rank, 1, 1)
+        unpadded = Window.parse(strides, 0, dilations).axes(x.shape[2:], kernel, transposed=True)
+        totals = [axis.dst + extras[i] - wanted[i] for i, axis in enumerate(unpadded)]
+        # A result that is longer than the taps reach gains its elements at the end.
+        padding = [_halves(total, auto_pad) if total > 0 else (0, total) for total in totals]
+    padding = [(before, after - extras[i]) for i, (before, after) in enumerate(padding)]
+    window = Window.parse(strides, padding, dilations)
+    operation = conv.Forward(window, group, True, ops.DEFAULT, (), "auto")
+    return apply(operation, src=x, weights=w, **({"bias": b} if b else {}))
+
+
+@operator("AveragePool", **SPATIAL)
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Literal[0, 1] = 0,
+    count_include_pad: Literal[0, 1] = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
+    window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    operation = pool.Forward("avg", kernel, window, bool(count_include_pad), ops.DEFAULT, (), False)
+    return apply(operation, src=x)
+
+
+@operator("MaxPool", **SPATIAL)
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Literal[0, 1] = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = None,
+    outputs: int,
+) -> list[Value]:
+    kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
+    window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    operation = pool.Forward("max", kernel, window, False, ops.DEFAULT, (), outputs > 1)
+    node = node_of(operation, {"src": x})
+    if outputs == 1:
+        return [node.result()]
+    indices = node.result("indices")
+    if storage_order:
+        indices = _column_major(indices, x.shape[2:])
+    # ONNX's indices count through the whole array, and the operation's through one channel.
+    planes = ops.step("add", ops.step("mul", places(x.shape, 0), x.shape[1]), places(x.shape, 1))
+    starts = ops.step("mul", planes, math.prod(x.shape[2:]))
+    return [node.result(), ops.step("add", indices, starts)]
+
+
+def _column_major(indices: Value, extents: tuple[int, ...]) -> Value:
+    """Flat indices in which the first axis runs fastest, from those in which the last does."""
+    result = ops.step("mod", indices, extents[-1])
+    for axis in reversed(range(len(extents) - 1)):
+        indices = ops.step("div", indices, extents[axis + 1])
+        place = ops.step("mod", indices, extents[axis])
+        result = ops.step("add", ops.step("mul", result, extents[axis]), place)
+    return result
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return ops.reduce(x, "mean", range(2, x.rank), keepdims=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return ops.reduce(x, "max", range(2, x.rank), keepdims=True)
+
+
+@operator("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    """The mean square of the nearby channels is an average pooling along them."""
+    if x.rank < 2 or size < 1:
+        raise ValueError(f"size is {size} and the shape {x.shape}; it needs channels to sum over")
+    squares = ops.step("square", widened(x))
+    planes = ops.reshape(squares, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    pads = [(size - 1) // 2, 0, size // 2, 0]
+    means = average_pool(planes, kernel_shape=[size, 1], count_include_pad=1, pads=pads)
+    base = ops.step("linear", ops.reshape(means, x.shape), alpha=alpha, beta=bias)
+    return ops.step("div", x, ops.step("power", base, beta))

@@ -1,0 +1,149 @@
+"""Softmax and the norms. Their statistics are float32 at least, whatever `stash_type` allows."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...._graph import ops
+from ...._graph.graph import Value, apply, node_of, scalar
+from ...._problems.errors import UnsupportedError
+from ...._problems.norm import GroupNorm, LayerNorm
+from ...._problems.reduce import Moments
+from ...._problems.result import Result, require_shape
+from ...._problems.types import F32, F64, DType
+from ..nodes import OnnxNode
+from ..table import Translator, operator
+from .common import along, places, repeated, widened
+
+
+def _on_rows(function: Callable[[Value, int], Value]) -> Translator:
+    def translate(x: Value, *, axis: int | None = None, version: int) -> Value:
+        if version >= 13:
+            return function(x, -1 if axis is None else axis)
+        # Before, a row was all the axes from `axis` on.
+        first = normalize_axis_index(1 if axis is None else axis, x.rank)
+        rows = ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first:])))
+        return ops.reshape(function(rows, -1), x.shape)
+
+    return translate
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    largest = ops.reduce(x, "argmax", [axis], keepdims=True)
+    return ops.cast(ops.step("eq", largest, places(x.shape, axis)), x.dtype)
+
+
+operator("Softmax")(_on_rows(ops.softmax))
+operator("LogSoftmax")(_on_rows(lambda x, axis: ops.softmax(x, axis, log=True)))
+operator("Hardmax")(_on_rows(_hardmax))
+
+
+def _check_inference(node: OnnxNode) -> None:
+    if len(node.outputs) > 1:
+        raise UnsupportedError("BatchNormalization with the outputs of training mode")
+
+
+@operator("BatchNormalization", check=_check_inference, limits="one output")
+def batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: Literal[1] = 1,
+    training_mode: Literal[0] = 0,
+) -> Value:
+    """`momentum` applies only to training."""
+    data = widened(ops.reshape(x, (-1, 1)) if x.rank == 1 else x)  # a vector has one channel
+    named = {"scale": scale, "B": bias, "mean": mean, "var": variance}
+    scale, bias, mean, variance = (
+        along(ops.cast(vector, data.dtype), 1, data, name) for name, vector in named.items()
+    )
+    factor = ops.step("div", scale, ops.step("sqrt", ops.step("add", variance, epsilon)))
+    shift = ops.step("sub", bias, ops.step("mul", mean, factor))
+    result = ops.step("add", ops.step("mul", data, factor), shift, dtype=x.dtype)
+    return ops.reshape(result, x.shape)
+
+
+def _stashed(x: Value, stash_type: DType | None) -> Value:
+    return ops.cast(x, F64) if (stash_type or F32) == F64 else x
+
+
+def _axes_from(axis: int, x: Value) -> tuple[int, ...]:
+    return tuple(range(normalize_axis_index(axis, x.rank), x.rank))
+
+
+@operator("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: DType | None = None,
+    outputs: int,
+) -> list[Value]:
+    axes = _axes_from(axis, x)
+    src = _stashed(x, stash_type)
+    operation = LayerNorm(Result(x.dtype, None), (), axes, epsilon)
+    result = apply(operation, src=src, scale=scale, **({"bias": bias} if bias else {}))
+    if outputs == 1:
+        return [result]
+    moments = node_of(Moments(axes), {"src": src})
+    inverse = ops.step("rsqrt", ops.step("add", moments.result("variance"), epsilon))
+    return [result, *(ops.cast(each, stash_type or F32) for each in (moments.result(), inverse))]
+
+
+@operator("RMSNormalization")
+def rms_norm(
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: DType | None = None,
+) -> Value:
+    operation = LayerNorm(Result(scale.dtype, None), (), _axes_from(axis, x), epsilon, False)
+    return apply(operation, src=_stashed(x, stash_type), scale=scale)
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: DType | None = None,
+    version: int,
+) -> Value:
+    if x.rank < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"the channels of shape {x.shape} do not form {num_groups} groups")
+    affine = {"scale": scale, "bias": bias}
+    for name, vector in affine.items():
+        require_shape(name, vector.shape, (x.shape[1] if version >= 21 else num_groups,))
+        if version < 21:  # it had one value for each group
+            affine[name] = repeated(vector, 0, x.shape[1] // num_groups)
+    operation = GroupNorm(Result(x.dtype, None), (), num_groups, epsilon)
+    return apply(operation, src=_stashed(x, stash_type), **affine)
+
+
+@operator("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return group_norm(x, scale, bias, num_groups=max(scale.size, 1), epsilon=epsilon, version=21)
+
+
+@operator("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    terms = ops.step("abs" if p == 1 else "square", widened(x))
+    norm = ops.reduce(terms, "sum", [axis], keepdims=True)
+    norm = norm if p == 1 else ops.step("sqrt", norm)
+    # A row of zeros stays as it is.
+    return ops.step("div", x, ops.where(ops.step("eq", norm, 0), scalar(1, norm.dtype), norm))

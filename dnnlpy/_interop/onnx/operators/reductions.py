@@ -1,0 +1,148 @@
+"""Reductions and cumulative sums."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ...._graph import ops
+from ...._graph.graph import Value, apply, scalar
+from ...._problems.reduce import Scan
+from ...._problems.types import BOOL, FLOATS, S64
+from ..table import Translator, operator
+from .common import flipped, widened
+
+Axes = tuple[int, ...]
+Reducer = Callable[[Value, Axes, bool], Value]  # of the data, its axes and keepdims
+
+
+def _reduction(name: str) -> Callable[[Reducer], Reducer]:
+    """Enters an operator with the attributes that all reductions share."""
+
+    def enter(reducer: Reducer) -> Reducer:
+        @operator(name)
+        def translate(
+            x: Value,
+            axes: list[int] | None = None,
+            *,
+            keepdims: Literal[0, 1] = 1,
+            noop_with_empty_axes: Literal[0, 1] = 0,
+        ) -> Value:
+            chosen = axes or range(0 if noop_with_empty_axes else x.rank)
+            distinct = {normalize_axis_index(axis, x.rank) for axis in chosen}
+            return ops.cast(reducer(x, tuple(sorted(distinct)), bool(keepdims)), x.dtype)
+
+        return reducer
+
+    return enter
+
+
+def _reduce(x: Value, kind: str, axes: Axes, keepdims: bool) -> Value:
+    """Sums and products of integers are int64."""
+    if kind in ("sum", "prod") and x.dtype not in FLOATS:
+        x = ops.cast(x, S64)
+    return ops.reduce(x, kind, axes, keepdims) if axes else x
+
+
+def _extreme(x: Value, kind: str, axes: Axes, keepdims: bool) -> Value:
+    """The maximum of no elements is the type's lowest value, and their minimum its highest."""
+    result = _reduce(x, kind, axes, keepdims)
+    if x.size:
+        return result
+    if x.dtype in FLOATS:
+        limits: tuple[float, float] = (-math.inf, math.inf)
+    else:
+        limits = (0, 1) if x.dtype == BOOL else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return ops.expand(scalar(limits[kind == "min"], x.dtype), result.shape)
+
+
+@_reduction("ReduceSum")
+def _sum(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return _reduce(x, "sum", axes, keepdims)
+
+
+@_reduction("ReduceProd")
+def _product(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return _reduce(x, "prod", axes, keepdims)
+
+
+@_reduction("ReduceMax")
+def _maximum(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return _extreme(x, "max", axes, keepdims)
+
+
+@_reduction("ReduceMin")
+def _minimum(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return _extreme(x, "min", axes, keepdims)
+
+
+@_reduction("ReduceMean")
+def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
+    if x.dtype in FLOATS:
+        return _reduce(x, "mean", axes, keepdims)
+    return ops.step("div", _sum(x, axes, keepdims), math.prod(x.shape[axis] for axis in axes))
+
+
+@_reduction("ReduceL1")
+def _l1(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return _sum(ops.step("abs", x), axes, keepdims)
+
+
+@_reduction("ReduceSumSquare")
+def _sum_of_squares(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return _sum(ops.step("square", widened(x) if x.dtype in FLOATS else x), axes, keepdims)
+
+
+@_reduction("ReduceL2")
+def _l2(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return ops.step("sqrt", _sum_of_squares(widened(x), axes, keepdims))
+
+
+@_reduction("ReduceLogSum")
+def _log_sum(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return ops.step("log", _sum(widened(x), axes, keepdims))
+
+
+@_reduction("ReduceLogSumExp")
+def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
+    """The largest element is taken off first where it is finite, so that no term overflows."""
+    x = widened(x)
+    largest = _maximum(x, axes, True)
+    shift = ops.where(ops.step("isinf", largest), scalar(0, x.dtype), largest)
+    rest = _log_sum(ops.step("exp", ops.step("sub", x, shift)), axes, keepdims)
+    return ops.step("add", rest, ops.reshape(shift, rest.shape))
+
+
+def _place_of(kind: str) -> Translator:
+    def translate(
+        x: Value,
+        *,
+        axis: int = 0,
+        keepdims: Literal[0, 1] = 1,
+        select_last_index: Literal[0, 1] = 0,
+    ) -> Value:
+        if not select_last_index:
+            return ops.reduce(x, kind, [axis], bool(keepdims))
+        from_end = ops.reduce(flipped(x, axis), kind, [axis], bool(keepdims))
+        return ops.step("sub", scalar(x.shape[axis] - 1, S64), from_end)
+
+    return translate
+
+
+operator("ArgMax")(_place_of("argmax"))
+operator("ArgMin")(_place_of("argmin"))
+
+
+@operator("CumSum")
+def cumulative_sum(
+    x: Value, axis: int, *, exclusive: Literal[0, 1] = 0, reverse: Literal[0, 1] = 0
+) -> Value:
+    axis = normalize_axis_index(axis, x.rank)
+    x = flipped(x, axis) if reverse else x
+    if exclusive and x.size:
+        widths = [(1, -1) if each == axis else (0, 0) for each in range(x.rank)]
+        x = ops.pad(x, widths, scalar(0, x.dtype))
+    sums = apply(Scan(axis), src=x)
+    return flipped(sums, axis) if reverse else sums

@@ -1,0 +1,130 @@
+"""Resize, and Upsample, which came before it."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from ...._graph import ops
+from ...._graph.graph import Value, scalar
+from ...._primitives.arrays import require_room
+from ...._problems.resize import onnx_tables
+from ...._problems.tensor import Spec
+from ...._problems.types import F32, F64
+from ..table import operator
+from .common import require_length
+
+Coordinates = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
+# The new extent of an axis, and its scale where that is not the ratio of the extents.
+Resized = tuple[int, float | None]
+
+_TABLE_ARRAYS = 24  # about as many arrays of an axis's length are alive while its tables are made
+
+
+@operator("Resize", since=11)
+def resize(
+    x: Value,
+    roi: list[float] | None = None,
+    scales: list[float] | None = None,
+    sizes: list[int] | None = None,
+    *,
+    antialias: Literal[0] = 0,
+    axes: list[int] | None = None,
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: Literal[0, 1] = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: AspectPolicy = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Value:
+    chosen = normalize_axis_tuple(axes or range(x.rank), x.rank)
+    extents = [x.shape[axis] for axis in chosen]
+    if scales and not sizes:
+        resized = _by_scales(extents, scales)
+    elif sizes and not scales:
+        resized = _by_sizes(extents, sizes, keep_aspect_ratio_policy)
+    else:
+        raise ValueError("it must have either scales or sizes")
+    by_axis = dict(zip(chosen, resized, strict=True))
+    shape = [by_axis[axis][0] if axis in by_axis else x.shape[axis] for axis in range(x.rank)]
+    require_room(Spec(shape, x.dtype))
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    roi = roi if crops and roi else [0.0] * len(chosen) + [1.0] * len(chosen)
+    require_length("roi", roi, 2 * len(chosen))
+
+    indices = {}
+    weights = {}
+    for i, (axis, (extent, scale)) in enumerate(by_axis.items()):
+        region = (roi[i], roi[i + len(chosen)])
+        if extent == x.shape[axis] and scale in (None, 1) and region == (0, 1):
+            continue
+        require_room(Spec((_TABLE_ARRAYS, extent), F64))
+        tables = onnx_tables(
+            x.shape[axis],
+            extent,
+            mode,
+            # These two stretch the axis from end to end, whatever scale gave its extent.
+            scale=None if crops or coordinate_transformation_mode == "align_corners" else scale,
+            coordinates=coordinate_transformation_mode,
+            rounding=nearest_mode,
+            cubic_a=cubic_coeff_a,
+            exclude_outside=bool(exclude_outside),
+            roi=region,
+        ).inputs(axis, x.dtype)
+        indices[axis] = tables[f"indices{axis}"]
+        if f"weights{axis}" in tables:
+            weights[axis] = tables[f"weights{axis}"]
+    fill = ops.cast(scalar(extrapolation_value, F32), x.dtype) if crops else None
+    return ops.resample(x, indices, weights, fill)
+
+
+@operator("Upsample")
+def upsample(
+    x: Value, scales: list[float], *, mode: Literal["nearest", "linear"] = "nearest"
+) -> Value:
+    if min(scales, default=1) < 1:
+        raise ValueError(f"scales is {scales}; each must be at least 1")
+    return resize(
+        x,
+        None,
+        scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
+
+
+def _by_scales(extents: list[int], scales: list[float]) -> list[Resized]:
+    """Extents are multiplied in float32, so that 0.7 takes 10 elements to 7, as it was meant to."""
+    require_length("scales", scales, len(extents))
+    if not all(0 < scale < math.inf for scale in scales):
+        raise ValueError(f"scales is {scales}; each must be finite and above 0")
+    resized: list[Resized] = []
+    for extent, scale in zip(extents, scales, strict=True):
+        exact = extent * scale
+        length = float(np.float32(exact)) if exact < 2**24 else exact
+        resized.append((math.floor(length), None if length.is_integer() else scale))
+    return resized
+
+
+def _by_sizes(extents: list[int], sizes: list[int], policy: AspectPolicy) -> list[Resized]:
+    require_length("sizes", sizes, len(extents))
+    if min(sizes) < 0 or (policy != "stretch" and 0 in extents):
+        raise ValueError(f"axes of {extents} elements cannot be resized to {sizes}")
+    if policy == "stretch":
+        return [(size, None) for size in sizes]
+    ratios = [size / extent for size, extent in zip(sizes, extents, strict=True)]
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [(math.floor(scale * extent + 0.5), scale) for extent in extents]

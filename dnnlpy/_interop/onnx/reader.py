@@ -1,0 +1,195 @@
+"""From protobuf messages to checked nodes, with the model's own functions inlined."""
+
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from ..._graph.graph import Value, constant
+from ..._problems.errors import UnsupportedError
+from .attributes import attributes_of, require_present, value_of
+from .host import trace_origins
+from .nodes import Body, OnnxNode, Symbol
+from .operators import OPERATORS
+from .order import FunctionKey, function_key, in_order, label_of, require_depth
+from .schemas import NEWEST_OPSET, Schema, schema_of
+from .table import Formal, Operator
+from .tensors import array_of
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_ANY_VALUE = Formal(object, None)
+
+
+class Namespace(NamedTuple):
+    """What the nodes of one graph or function can refer to."""
+
+    symbols: ChainMap[str, Symbol | None]  # None for an input that a function's caller left out
+    opset: int | None
+    attributes: Mapping[str, AttributeProto]  # those of a function's caller
+    depth: int = 0
+
+    def define(self, name: str, symbol: Symbol | None) -> None:
+        if name in self.symbols.maps[0]:
+            raise ValueError(f"the name {name!r} is defined twice")
+        if name:
+            self.symbols[name] = symbol
+
+    def find(self, name: str) -> Symbol | None:
+        if name and name not in self.symbols:
+            raise ValueError(f"{name!r} is not an input, an initializer or the output of a node")
+        return self.symbols.get(name)
+
+    def output(self, name: str) -> Symbol:
+        if (symbol := self.find(name)) is None:
+            raise ValueError(f"the output {name!r} has no value")
+        return symbol
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
+    return max((each.version for each in imports if each.domain in _STANDARD_DOMAINS), default=None)
+
+
+class ModelReader:
+    """Raises at the first thing that is invalid, but reads on to list all that is unsupported."""
+
+    def __init__(self, functions: Mapping[FunctionKey, FunctionProto], folder: Path | None) -> None:
+        self._functions = functions
+        self._folder = folder
+        self._unsupported: Counter[str] = Counter()
+        self.on_host: list[Symbol] = []  # those whose elements a translator needs
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """Adds an `UnsupportedError` to the list, and goes on after the block."""
+        try:
+            yield
+        except UnsupportedError as error:
+            self._unsupported[str(error)] += 1
+
+    def raise_unsupported(self) -> None:
+        if self._unsupported:
+            listed = (f"{what} ({count}×)" for what, count in sorted(self._unsupported.items()))
+            raise UnsupportedError(f"the model uses what is not supported: {'; '.join(listed)}")
+
+    def graph(self, graph: GraphProto, names: Namespace) -> Body:
+        """`names` holds the graph's inputs already."""
+        initializers: list[tuple[str, Any]] = [(each.name, each) for each in graph.initializer]
+        initializers += [(each.values.name, each) for each in graph.sparse_initializer]
+        for name, tensor in initializers:
+            symbol = Symbol()
+            with self.noting():
+                symbol = _holding(constant(array_of(tensor, self._folder)))
+            names.define(name, symbol)
+        nodes = self._nodes(graph.node, names)
+        return Body(nodes, [names.output(port.name) for port in graph.output])
+
+    def function(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Symbol | None],
+        attributes: Mapping[str, AttributeProto],
+        caller: Namespace,
+    ) -> Body:
+        if len(inputs) > len(function.input):
+            raise ValueError(
+                f"it has {len(inputs)} inputs, for a function of {len(function.input)}"
+            )
+        defaults = {each.name: each for each in function.attribute_proto}
+        opset = standard_opset(function.opset_import) or caller.opset
+        names = Namespace(ChainMap(), opset, {**defaults, **attributes}, caller.depth + 1)
+        for place, name in enumerate(function.input):
+            names.define(name, inputs[place] if place < len(inputs) else None)
+        nodes = self._nodes(function.node, names)
+        # ONNX's own functions leave out the nodes of optional outputs that are not asked for.
+        return Body(nodes, [names.symbols.get(name) or Symbol() for name in function.output])
+
+    def _nodes(self, protos: Sequence[NodeProto], names: Namespace) -> list[OnnxNode]:
+        require_depth(names.depth)
+        nodes: list[OnnxNode] = []
+        for proto in in_order(protos):
+            try:
+                body = Body([], [Symbol() for _ in proto.output])
+                with self.noting():
+                    body = self._node(proto, names)
+                if len(proto.output) > len(body.outputs):
+                    raise ValueError(f"it has {len(proto.output)} outputs, not {len(body.outputs)}")
+                for name, symbol in zip(proto.output, body.outputs, strict=False):
+                    names.define(name, symbol)
+            except ValueError as error:
+                raise ValueError(f"{label_of(proto)}: {error}") from None
+            nodes += body.nodes
+        return nodes
+
+    def _node(self, proto: NodeProto, names: Namespace) -> Body:
+        inputs = [names.find(name) for name in proto.input]
+        given = attributes_of(proto, names.attributes)
+        if function := self._functions.get(function_key(proto)):
+            return self.function(function, inputs, given, names)
+        operator, schema = _look_up(proto, names.opset)
+        schema.check_counts([each is not None for each in inputs], len(proto.output))
+        require_present(given, schema)
+        attributes = self._attributes(given, operator, schema, names)
+        if attributes is None:
+            return Body([], [Symbol() for _ in proto.output])
+        if proto.op_type == "Constant":
+            assert operator.translate
+            value = operator.translate(**attributes)
+            assert isinstance(value, Value)
+            return Body([], [_holding(value)])
+        count = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
+        dtypes = schema.output_types([each and each.dtype for each in inputs], count)
+        outputs = tuple(Symbol(attributes.get("to", dtype)) for dtype in dtypes)
+        node = OnnxNode(label_of(proto), operator, schema, tuple(inputs), attributes, outputs)
+        if operator.check:
+            operator.check(node)
+        self.on_host += trace_origins(node)
+        return Body([node], [*outputs, *(Symbol() for _ in proto.output[count:])])
+
+    def _attributes(
+        self,
+        given: Mapping[str, AttributeProto],
+        operator: Operator,
+        schema: Schema,
+        names: Namespace,
+    ) -> dict[str, Any] | None:
+        """None if any of them is not supported."""
+        values = {}
+        for name, attribute in given.items():
+            formal = operator.formals.get(name) if operator.translate else _ANY_VALUE
+            with self.noting():
+                values[name] = self._loaded(value_of(name, attribute, schema, formal), names)
+        return values if len(values) == len(given) else None
+
+    def _loaded(self, value: Any, names: Namespace) -> Any:
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return array_of(value, self._folder)
+        if isinstance(value, GraphProto):
+            inner = names._replace(symbols=names.symbols.new_child(), depth=names.depth + 1)
+            return self.graph(value, inner)
+        return value
+
+
+def _holding(value: Value) -> Symbol:
+    return Symbol(value.dtype, value)
+
+
+def _look_up(node: NodeProto, opset: int | None) -> tuple[Operator, Schema]:
+    name = node.op_type
+    if node.domain not in _STANDARD_DOMAINS:
+        raise UnsupportedError(f"{node.domain}.{name}")
+    if opset is None or opset < 1:
+        raise ValueError("the model names no opset for ONNX's operators; it may be truncated")
+    if name not in OPERATORS:
+        raise UnsupportedError(name)
+    if opset > (known := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(f"opset {opset}, as the installed onnx package ends at {known}")
+    operator = OPERATORS[name]
+    schema = schema_of(name, opset)
+    has_changed = schema_of(name, max(opset, operator.since)).version != schema.version
+    if has_changed or schema.version > NEWEST_OPSET:
+        raise UnsupportedError(f"{name} in opset {opset}")
+    return operator, schema

@@ -1,0 +1,94 @@
+"""What the installed `onnx` package says that each version of an operator takes."""
+
+import functools
+from collections.abc import Sequence
+
+from onnx import defs
+
+from ..._problems.errors import UnsupportedError
+from ..._problems.types import BOOL, F32, FLOATS, S32, S64, DType
+
+NEWEST_OPSET = 29  # the last one whose changes the operators follow
+
+_FIXED_TYPES = {
+    "tensor(bool)": BOOL,
+    "tensor(float)": F32,
+    "tensor(int32)": S32,
+    "tensor(int64)": S64,
+}
+_Option = defs.OpSchema.FormalParameterOption
+
+
+class Schema:
+    """An operator in one opset. `version` is the opset in which it last changed."""
+
+    def __init__(self, name: str, opset: int) -> None:
+        try:
+            self.source = defs.get_schema(name, opset)
+        except defs.SchemaError:
+            raise UnsupportedError(f"{name} in opset {opset}") from None
+        self.opset = opset
+        self.version: int = self.source.since_version
+        self.attributes = dict(self.source.attributes)
+        self._inputs = [(each.name, each.type_str, each.option) for each in self.source.inputs]
+        self._outputs = [each.type_str for each in self.source.outputs]
+        self._allowed = {
+            each.type_param_str: each.allowed_type_strs for each in self.source.type_constraints
+        }
+        self._kinds = {
+            variable: {_kind_of_name(name) for name in self._allowed.get(variable, [variable])}
+            for _, variable, _ in self._inputs
+        }
+
+    def check_counts(self, given: Sequence[bool], outputs: int) -> None:
+        """`given` tells for each input whether it has a name."""
+        for what, count, low, high in (
+            ("inputs", len(given), self.source.min_input, self.source.max_input),
+            ("outputs", outputs, self.source.min_output, self.source.max_output),
+        ):
+            if not low <= count <= high:
+                bound = f"at least {low}" if count < low else f"at most {high}"
+                raise ValueError(f"it has {count} {what}, and must have {bound}")
+        for place, is_given in enumerate(given):
+            name, _, option = self._input(place)
+            if not is_given and option != _Option.Optional:
+                raise ValueError(f"its input {name} is missing")
+
+    def output_types(self, inputs: Sequence[DType | None], count: int) -> list[DType | None]:
+        """Checks the inputs' types. None stands for a type that is not known.
+
+        Only the kind of a type is checked, so a width that a later opset added is taken too.
+        """
+        bound: dict[str, DType] = {}
+        for place, dtype in enumerate(inputs):
+            if dtype is None:
+                continue
+            name, variable, _ = self._input(place)
+            if _kind(dtype) not in self._kinds[variable]:
+                raise ValueError(f"its input {name} may not have type {dtype}")
+            if variable in self._allowed and bound.setdefault(variable, dtype) != dtype:
+                raise ValueError(f"its inputs have types {bound[variable]} and {dtype}, not one")
+        variables = (self._outputs[min(place, len(self._outputs) - 1)] for place in range(count))
+        return [bound.get(variable, self._only_type(variable)) for variable in variables]
+
+    def _input(self, place: int) -> tuple[str, str, _Option]:
+        return self._inputs[min(place, len(self._inputs) - 1)]  # the last may be variadic
+
+    def _only_type(self, variable: str) -> DType | None:
+        first, *others = self._allowed.get(variable, [variable])
+        return None if others else _FIXED_TYPES.get(first)
+
+
+@functools.lru_cache(maxsize=1024)
+def schema_of(name: str, opset: int) -> Schema:
+    return Schema(name, opset)
+
+
+def _kind(dtype: DType) -> str:
+    return "float" if dtype in FLOATS else "bool" if dtype == BOOL else "int"
+
+
+def _kind_of_name(name: str) -> str:
+    return (
+        "int" if "int" in name else "float" if "float" in name or "double" in name else name[7:-1]
+    )

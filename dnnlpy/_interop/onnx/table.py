@@ -1,0 +1,91 @@
+"""The table of operators. A translator's signature says what it handles.
+
+A node's inputs go to the translator's parameters by position, and its attributes by name, so one
+parameter serves where an attribute of an old opset became an input. An attribute with no parameter
+is refused. The annotations mean this:
+
+    Value                       an array of the graph
+    list[int], int, Array ...   for an input: its elements, which the host must know
+    Literal[...]                the values that are handled; others are refused
+    DType                       an attribute that names an element type
+
+The parameter `version` gets the opset in which the operator last changed, and `outputs` the
+number of the node's outputs.
+"""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from numpy.typing import NDArray
+
+from ..._graph.graph import Value
+from .nodes import Body, OnnxNode
+
+Array = NDArray[Any]
+Translator = Callable[..., Value | Sequence[Value] | Body]
+_T = TypeVar("_T", bound=Translator)
+
+OLDEST_OPSET = 7  # before it, arithmetic broadcast by other rules
+
+
+class Formal(NamedTuple):
+    """One parameter of a translator."""
+
+    annotation: Any  # without its `| None`
+    choices: tuple[Any, ...] | None
+    takes_inputs: bool = True  # a keyword-only parameter does not
+
+    @property
+    def is_on_host(self) -> bool:
+        return Value not in (self.annotation, *typing.get_args(self.annotation))
+
+
+@dataclass(frozen=True)
+class Operator:
+    translate: Translator | None  # None where ONNX defines the operator as a function of others
+    since: int = OLDEST_OPSET  # it is taken as it was in this opset, and as it has been since
+    check: Callable[[OnnxNode], None] | None = None  # refuses at load what a signature cannot
+    limits: str = ""  # for the docs: what `check` or the translator refuses
+    function_host_inputs: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def formals(self) -> dict[str, Formal]:
+        parameters = inspect.signature(self.translate).parameters if self.translate else {}
+        return {name: _formal(each) for name, each in parameters.items()}
+
+    def formal_at(self, place: int) -> Formal:
+        """The parameter that takes an input."""
+        if self.translate is None:
+            return Formal(Array if place in self.function_host_inputs else Value, None)
+        formals = [each for each in self.formals.values() if each.takes_inputs]
+        return formals[min(place, len(formals) - 1)]  # the last may be variadic
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(name: str, **options: Any) -> Callable[[_T], _T]:
+    """Enters a translator in the table. The options are the fields of `Operator`."""
+
+    def enter(translate: _T) -> _T:
+        OPERATORS[name] = Operator(translate, **options)
+        return translate
+
+    return enter
+
+
+def _formal(parameter: inspect.Parameter) -> Formal:
+    annotation = parameter.annotation
+    takes_inputs = parameter.kind != parameter.KEYWORD_ONLY
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        members = [each for each in typing.get_args(annotation) if each is not types.NoneType]
+        annotation = members[0] if len(members) == 1 else annotation
+    if typing.get_origin(annotation) is Literal:
+        choices = typing.get_args(annotation)
+        return Formal(type(choices[0]), choices, takes_inputs)
+    return Formal(annotation, None, takes_inputs)

@@ -1,0 +1,93 @@
+"""ONNX's element types, and its tensors as arrays that own their memory."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from ..._primitives.arrays import require_room
+from ..._problems.errors import UnsupportedError
+from ..._problems.tensor import Spec
+from ..._problems.types import BOOL, S64, STORED, U8, DType
+
+TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in STORED}
+_TYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+
+
+def element_type(code: int) -> DType:
+    if code in _TYPES:
+        return _TYPES[code]
+    if code <= TensorProto.UNDEFINED:
+        raise ValueError(f"{code} does not name an element type")
+    names = {number: name.lower() for name, number in TensorProto.DataType.items()}
+    raise UnsupportedError(f"the type {names.get(code, code)}")
+
+
+def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> NDArray[Any]:
+    """`folder` holds the model's file, if it has one."""
+    if isinstance(tensor, SparseTensorProto):
+        return _densified(tensor, folder)
+    dtype = element_type(tensor.data_type)
+    shape = tuple(tensor.dims)
+    label = f"tensor {tensor.name!r} of type {dtype} and shape {shape}"
+    if min(shape, default=0) < 0:
+        raise ValueError(f"{label} has a negative size")
+    if tensor.HasField("segment"):
+        raise UnsupportedError("a tensor in segments")
+    size = math.prod(shape)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raw = _external_bytes(tensor, size * dtype.itemsize, folder, label)
+    elif tensor.HasField("raw_data"):
+        raw = np.frombuffer(tensor.raw_data, U8)
+    else:
+        count = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+        if count != size:
+            raise ValueError(f"{label} holds {count} elements")
+        return numpy_helper.to_array(tensor)
+    if raw.size != size * dtype.itemsize:
+        raise ValueError(f"{label} holds {raw.size} bytes, not {size * dtype.itemsize}")
+    return (raw != 0 if dtype == BOOL else raw.view(dtype)).reshape(shape)
+
+
+def _external_bytes(
+    tensor: TensorProto, size: int, folder: Path | None, label: str
+) -> NDArray[Any]:
+    """They are read and not mapped, since the user may change the file afterwards."""
+    entries = {entry.key: str(entry.value) for entry in tensor.external_data}
+    location = entries.get("location", "")
+    where = f"{label} has its external data in {location!r}"
+    if folder is None:
+        raise ValueError(f"{where}; load the model by its path, so that the file can be found")
+    path = Path(os.path.normpath(folder / location))
+    if os.path.isabs(location) or "\0" in location or not path.is_relative_to(folder):
+        raise ValueError(f"{where}, which is outside the model's folder or an absolute path")
+    if Path(os.path.realpath(path)) != path:
+        raise ValueError(f"{where}, a symbolic link, which could lead outside the model's folder")
+    if not os.path.isfile(path):
+        raise ValueError(f"{where}, which is missing or is not a plain file")
+    offset = entries.get("offset", "0")
+    length = entries.get("length", str(size))
+    if not (offset.isdecimal() and length.isdecimal() and int(length) == size):
+        raise ValueError(f"{where} at offset {offset!r} with length {length!r}; it needs {size}")
+    if int(offset) + size > path.stat().st_size:
+        raise ValueError(f"{where}, which is too short for {size} bytes at offset {offset}")
+    require_room(Spec((size,), U8))
+    return np.fromfile(path, U8, size, offset=int(offset))
+
+
+def _densified(tensor: SparseTensorProto, folder: Path | None) -> NDArray[Any]:
+    values = array_of(tensor.values, folder)
+    indices = array_of(tensor.indices, folder)
+    shape = tuple(tensor.dims)
+    require_room(Spec(shape, values.dtype))
+    array = np.zeros(shape, values.dtype)
+    target = array.reshape(-1) if indices.ndim == 1 else array  # a flat index, or one for each axis
+    fits = values.ndim == 1 and indices.shape in (values.shape, (values.size, len(shape)))
+    if not fits or indices.dtype != S64 or np.any((indices < 0) | (indices >= target.shape)):
+        raise ValueError(f"sparse tensor {tensor.values.name!r} has invalid indices")
+    target[tuple(np.atleast_2d(indices.T))] = values
+    return array

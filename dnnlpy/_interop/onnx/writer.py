@@ -1,0 +1,129 @@
+"""Writes checked nodes as the graph's operations, once the inputs' shapes are known."""
+
+import typing
+from collections import ChainMap
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import FunctionProto, TypeProto, helper
+
+from ..._graph.evaluate import data_of
+from ..._graph.graph import Value
+from ..._primitives.arrays import require_room
+from ..._problems.errors import IndexRangeError, UnsupportedError
+from ..._problems.tensor import Spec
+from .attributes import require_choice
+from .nodes import Body, OnnxNode, Symbol
+from .reader import ModelReader, Namespace
+from .table import Array
+from .tensors import TYPE_CODES
+
+_MAX_LIST = 1 << 16  # elements of a shape, of axes, or of the lengths of a split
+_KEPT_ERRORS = (UnsupportedError, IndexRangeError, MemoryError)
+
+
+def write_body(body: Body, values: dict[Symbol, Value]) -> list[Value]:
+    """`values` holds the inputs, and gains every tensor that is computed."""
+    _write_nodes(body.nodes, values)
+    return [_value(symbol, values) for symbol in body.outputs]
+
+
+def _value(symbol: Symbol, values: dict[Symbol, Value]) -> Value:
+    found = symbol.constant or values.get(symbol)
+    if found is None:
+        raise ValueError("a function does not compute one of its outputs")
+    return found
+
+
+def _write_nodes(nodes: Sequence[OnnxNode], values: dict[Symbol, Value]) -> None:
+    for node in nodes:
+        try:
+            inputs = [symbol and _value(symbol, values) for symbol in node.inputs]
+            node.schema.output_types([each and each.dtype for each in inputs], 0)
+            write = _translated if node.operator.translate else _expanded
+            for symbol, value in zip(node.outputs, write(node, inputs, values), strict=False):
+                require_room(Spec(value.shape, value.dtype))
+                values[symbol] = value
+        except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
+            kind = next((each for each in _KEPT_ERRORS if isinstance(error, each)), ValueError)
+            raise kind(f"{node.label}: {error}") from error
+
+
+def _translated(
+    node: OnnxNode, inputs: Sequence[Value | None], values: dict[Symbol, Value]
+) -> Sequence[Value]:
+    assert node.operator.translate
+    arguments = [value and _argument(node, place, value) for place, value in enumerate(inputs)]
+    extras = {"version": node.schema.version, "outputs": len(node.outputs)}
+    wanted = {name: each for name, each in extras.items() if name in node.operator.formals}
+    result = node.operator.translate(*arguments, **node.attributes, **wanted)
+    if isinstance(result, Body):
+        return write_body(result, values)
+    return [result] if isinstance(result, Value) else result
+
+
+def _argument(node: OnnxNode, place: int, value: Value) -> Any:
+    """An input, in the form that the translator's annotation asks for."""
+    formal = node.operator.formal_at(place)
+    if not formal.is_on_host:
+        return value
+    name = node.schema.source.inputs[place].name
+    if not value.is_constant:
+        raise UnsupportedError(f"its input {name} depends on the data")
+    if formal.annotation == Array:
+        return data_of(value)
+    if typing.get_origin(formal.annotation) is list:
+        if value.rank > 1 or value.size > _MAX_LIST:
+            raise ValueError(f"its input {name} has shape {value.shape}; it must be a short vector")
+        return data_of(value).ravel().tolist()
+    if value.size != 1:
+        raise ValueError(f"its input {name} has shape {value.shape}; it must hold one value")
+    number = formal.annotation(data_of(value).item())
+    require_choice(node.schema.source.name, name, number, formal)
+    return number
+
+
+def _expanded(
+    node: OnnxNode, inputs: Sequence[Value | None], values: dict[Symbol, Value]
+) -> Sequence[Value]:
+    """Writes the body that ONNX defines for the operator, which may depend on the inputs' types."""
+    declared = node.schema.attributes
+    attributes = {name: each.default_value for name, each in declared.items()}
+    attributes = {name: each for name, each in attributes.items() if each.type}
+    for name, given in node.attributes.items():
+        kind: Any = int(declared[name].type)
+        attributes[name] = helper.make_attribute(name, given, attr_type=kind)
+    function = _function(node, inputs, attributes)
+    symbols = [value and Symbol(value.dtype, value) for value in inputs]
+    reader = ModelReader({}, None)
+    body = reader.function(
+        function, symbols, attributes, Namespace(ChainMap(), node.schema.opset, {})
+    )
+    reader.raise_unsupported()
+    _write_nodes(body.nodes, values)
+    # An output that is left out before a later one has no value, and nothing reads it.
+    results = [each.constant or values.get(each) for each in body.outputs[: len(node.outputs)]]
+    return [each or Value((0,), next(iter(TYPE_CODES))) for each in results]
+
+
+def _function(
+    node: OnnxNode, inputs: Sequence[Value | None], attributes: dict[str, Any]
+) -> FunctionProto:
+    source: Any = node.schema.source
+    opsets = [*source.function_opset_versions, *source.context_dependent_function_opset_versions]
+    opset = max((each for each in opsets if each <= node.schema.opset), default=min(opsets))
+    if opset in source.function_opset_versions:
+        return FunctionProto.FromString(source.get_function_with_opset_version(opset))
+    names = [f"input{place}" if value else "" for place, value in enumerate(inputs)]
+    call = helper.make_node(source.name, names, [f"output{i}" for i in range(len(node.outputs))])
+    call.attribute.extend(attributes.values())
+    types = [
+        helper.make_tensor_type_proto(TYPE_CODES[each.dtype], each.shape) if each else TypeProto()
+        for each in inputs
+    ]
+    text = source.get_context_dependent_function_with_opset_version(
+        opset, call.SerializeToString(), [each.SerializeToString() for each in types]
+    )
+    if not text:
+        raise UnsupportedError("ONNX defines no function for these attributes and inputs")
+    return FunctionProto.FromString(text)
