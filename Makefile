@@ -51,10 +51,10 @@ $(VENV)/test.done: $(SOURCES) | $(BIN)/python
 	$(PIP) $(TORCH) --editable ".[test]"
 	@touch $@ $(VENV)/examples.done
 
-# OpenVINO needs only NumPy; its other dependency is telemetry.
+# OpenVINO needs only NumPy; its other dependency is telemetry. MONAI may ask for another PyTorch.
 $(VENV)/bench.done: $(SOURCES) | $(BIN)/python
 	@echo "Installing dnnlpy and its peers into $(VENV)."
 	$(PIP) $(TORCH) --editable ".[bench]"
-	$(PIP) --no-deps openvino
+	$(PIP) --no-deps openvino monai
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	@touch $@

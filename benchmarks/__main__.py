@@ -8,14 +8,16 @@ from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
+from subprocess import CalledProcessError
 
 from rich.console import Console
 from rich.progress import track
 
 from benchmarks import report
 from benchmarks.contestants import CONTESTANTS
-from benchmarks.race import ROOT, Race, RaceError
-from benchmarks.results import Results
+from benchmarks.models import ROOT
+from benchmarks.race import Race, RaceError
+from benchmarks.results import Results, Timing
 from benchmarks.suites import SUITES
 from benchmarks.workloads import Workload
 
@@ -31,7 +33,7 @@ def _parse() -> argparse.Namespace:
         epilog=f"Suites: {', '.join(SUITES)}. Contestants: {', '.join(CONTESTANTS)}.",
     )
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="what to run (default: everything)")
+    add("suites", nargs="*", metavar="SUITE", help="what to run (default: all but inductor)")
     add("--match", metavar="REGEX", default="", help="only workloads whose name matches")
     add("--only", metavar="CONTESTANT,...", help="only these contestants")
     add("--rounds", type=int, metavar="N", help="turns for each contestant, for a quicker run")
@@ -39,7 +41,7 @@ def _parse() -> argparse.Namespace:
     add("--chart", action="store_true", help="draw docs/benchmark.svg from the saved results")
     args = parser.parse_args()
     args.in_full = not args.match and args.only is None and args.rounds is None
-    args.suites = args.suites or list(SUITES)
+    args.suites = args.suites or [name for name in SUITES if not SUITES[name].on_request]
     args.only = list(CONTESTANTS) if args.only is None else args.only.split(",")
     for kind, names, known in (
         ("suite", args.suites, SUITES),
@@ -54,16 +56,20 @@ def _parse() -> argparse.Namespace:
         args.match = re.compile(args.match)
     except re.error as error:
         parser.error(f"--match {args.match!r} is not a regular expression: {error}")
-    if not any(all(_chosen(name, args)) for name in args.suites):
+    if not any(_chosen(name, args) for name in args.suites):
         parser.error("--match and --only leave nothing to run in these suites")
     return args
 
 
-def _chosen(suite: str, args: argparse.Namespace) -> tuple[list[Workload], list[str]]:
-    return (
-        [work for work in SUITES[suite].workloads if args.match.search(work.name)],
-        [name for name in SUITES[suite].contestants if name in args.only],
-    )
+def _chosen(name: str, args: argparse.Namespace) -> dict[Workload, list[str]]:
+    """The suite's workloads that --match and --only leave, each with its contestants."""
+    suite = SUITES[name]
+    races = {
+        work: [each for each in suite.contestants(work) if each in args.only]
+        for work in suite.workloads
+        if args.match.search(work.name)
+    }
+    return {work: contestants for work, contestants in races.items() if contestants}
 
 
 def _machine() -> str:
@@ -73,32 +79,41 @@ def _machine() -> str:
     return ", ".join(hardware + [f"{name} {version}" for name, version in versions.items()])
 
 
+def _time_suite(
+    race: Race, name: str, args: argparse.Namespace, console: Console
+) -> dict[str, Timing]:
+    """A workload that fails is reported and left out."""
+    pace = replace(SUITES[name].pace, rounds=args.rounds or SUITES[name].pace.rounds)
+    races = _chosen(name, args).items()
+    timings = {}
+    # A bar that refreshed itself would take a core from the contestant being timed.
+    for work, contestants in track(
+        races, name, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ):
+        try:
+            timings[work.name] = race.time(work, contestants, pace)
+        except (RaceError, CalledProcessError) as error:
+            print(f"{name}, {work.name}: {error}", file=sys.stderr)
+            race.close()  # Other contestants may be in the middle of a request.
+    return timings
+
+
 def _run(args: argparse.Namespace, console: Console) -> bool:
-    """Run the chosen suites, going on past one that fails. True if none did."""
-    machine, peak, succeeded = _machine(), None, True
-    done: dict[str, Results] = {}
+    """Runs the chosen suites. True if no workload failed."""
+    machine = _machine()
     console.print(machine)
+    peak = None
+    succeeded = True
+    done: dict[str, Results] = {}
     with closing(Race()) as race:
         for name in args.suites:
-            workloads, contestants = _chosen(name, args)
-            if not workloads or not contestants:
+            if not (races := _chosen(name, args)):
                 continue
-            pace = replace(SUITES[name].pace, rounds=args.rounds or SUITES[name].pace.rounds)
-            # A bar that refreshed itself would take a core from the contestant being timed.
-            progress = track(
-                workloads, name, auto_refresh=False, transient=True, disable=not console.is_terminal
-            )
-            try:
-                if peak is None and any(c.startswith("dnnlpy") for c in contestants):
-                    peak = race.peak_gflops()
-                    console.print(f"FMA peak: {peak:.0f} GFLOP/s")
-                timings = {work.name: race.time(work, contestants, pace) for work in progress}
-            except RaceError as error:
-                print(f"{name}: {error}", file=sys.stderr)
-                race.close()  # Other contestants may be in the middle of a request.
-                succeeded = False
-                continue
-            done[name] = Results(timings, machine, peak)
+            if peak is None and any(work.flops for work in races):
+                peak = race.peak_gflops()
+                console.print(f"FMA peak: {peak:.0f} GFLOP/s")
+            done[name] = Results(_time_suite(race, name, args, console), machine, peak)
+            succeeded &= len(done[name].timings) == len(races)
             console.print(report.workload_table(name, done[name]))
             if args.in_full:
                 done[name].save(SAVED / f"{name}.json")

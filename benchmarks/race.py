@@ -7,18 +7,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from benchmarks import agreement
 from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.models import ROOT, Model
 from benchmarks.results import Timing
 from benchmarks.suites import Pace
 from benchmarks.workloads import Workload
 
-ROOT = Path(__file__).parent.parent
 _ENVIRONMENT = {
     "DNNLPY_DEVICE": "cpu",
     # Freed memory stays with the process, so allocating a result costs no page faults.
@@ -92,32 +89,32 @@ class Race:
         return max(float(self._process("dnnlpy").call("evaluate", measure)) for _ in range(20))
 
     def time(self, work: Workload, names: Sequence[str], pace: Pace) -> Timing:
+        if isinstance(work, Model):
+            work.export_if_missing()
         processes = [self._process(name) for name in names]
         for process in processes:
             process.send("prepare", self.contestants[process.name].prepare, work)
         paths = {process.name: process.receive() for process in processes}
-        self._check_agreement(work, {process.name: process.call("result") for process in processes})
+        processes = [process for process in processes if paths[process.name] is not None]
+        errors = self._check_results(work, processes)
         turns: dict[str, list[float]] = {name: [] for name in names}
         for _ in range(pace.rounds):
             for process in processes:
-                turns[process.name].append(process.call("turn", pace.seconds, pace.calls_per_wait))
-            processes.append(processes.pop(0))
+                turns[process.name].append(process.call("turn", pace.seconds))
+            processes = processes[1:] + processes[:1]
+        memory = {each.name: size for each in processes if (size := each.call("memory"))}
         for process in processes:
             process.call("release")
-        return Timing(turns, paths[names[0]])
+        return Timing(turns, paths[names[0]] or "", errors, memory)
 
-    def _check_agreement(self, work: Workload, results: Mapping[str, NDArray[Any] | None]) -> None:
-        """Compare everyone with the most exact contestant, a peer where there is a tie."""
-        arrays = {name: result for name, result in results.items() if result is not None}
-        if not arrays:
-            return
-        judge = min(reversed(arrays), key=lambda name: self.contestants[name].tolerance)
-        expected = arrays.pop(judge)
-        for name, result in arrays.items():
-            disagree = f"{name} and {judge} disagree on {work.name}"
-            if result.shape != expected.shape:
-                raise RaceError(f"{disagree}: {result.size} values against {expected.size}")
-            error = np.abs(result - expected).max() / np.abs(expected).max()
-            allowed = self.contestants[name].tolerance
-            if not error <= allowed:  # NaN fails too.
-                raise RaceError(f"{disagree} by {error:.1e} of the largest value, over {allowed:g}")
+    def _check_results(self, work: Workload, processes: list[_Process]) -> dict[str, float]:
+        """For a model, it gives each contestant's error."""
+        results = {p.name: result for p in processes if (result := p.call("result")) is not None}
+        try:
+            if isinstance(work, Model):
+                expected = agreement.sample(work.expected())
+                return agreement.check_model(results, expected, self.contestants)
+            agreement.check_among(results, self.contestants)
+        except agreement.DisagreementError as error:
+            raise RaceError(str(error)) from None
+        return {}

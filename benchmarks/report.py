@@ -1,21 +1,23 @@
 """Results as terminal tables and Markdown."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich import box
 from rich.table import Column, Table
 
-from benchmarks.results import Results, Score
-from benchmarks.suites import SUITES
+from benchmarks.models import Model, TrainingStep
+from benchmarks.results import Results, Score, Timing
+from benchmarks.suites import SUITES, Suite
+from benchmarks.workloads import Workload
 
-_SUMMARY = ("Work", "Ours, ms", "Other, ms", "Ratio", "Target", "Outcome", "Share of peak")
-_STYLES = {"met": "green", "missed": "red"}
+_SUMMARY = ("Work", "Ours", "Other", "Ratio", "Lowest", "Share of peak")
+_NOTABLE_ERROR = 1e-4
 
 
 def scores(suites: Mapping[str, Results]) -> Iterator[tuple[Score, Results]]:
     for name, results in suites.items():
-        for target in SUITES[name].targets:
-            if score := results.score(target):
+        for comparison in SUITES[name].comparisons:
+            if score := results.score(comparison):
                 yield score, results
 
 
@@ -23,7 +25,11 @@ def _milliseconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e3:.{3 if seconds < 0.01 else 1}f}"
 
 
-def _share(flops: int, seconds: float, peak_gflops: float | None) -> str:
+def _megabytes(size: float) -> str:
+    return f"{size / 1e6:.0f} MB"
+
+
+def _share(flops: float, seconds: float, peak_gflops: float | None) -> str:
     return f"{flops / seconds / 1e9 / peak_gflops:.0%}" if flops and peak_gflops else ""
 
 
@@ -32,20 +38,36 @@ def _table(title: str, first: str, *others: str) -> Table:
     return Table(first, *columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
 
 
+def _cell(timing: Timing, contestant: str) -> str:
+    """The time, then the error and the peak memory where they are worth a look."""
+    parts = [_milliseconds(timing.fastest([contestant]))]
+    if (error := timing.errors.get(contestant, 0)) >= _NOTABLE_ERROR:
+        parts.append(f"error {error:.2%}")
+    if contestant in timing.memory:
+        parts.append(_megabytes(timing.memory[contestant]))
+    return ", ".join(parts)
+
+
+def _ratio(suite: Suite, work: Workload, timing: Timing) -> str:
+    comparison = next(each for each in suite.comparisons if work in each.workloads)
+    ours = timing.fastest([comparison.ours])
+    peers = timing.fastest(comparison.peers)
+    return f"{peers / ours:.2f}" if ours and peers else ""
+
+
 def workload_table(name: str, results: Results) -> Table:
-    """Every contestant's time. The ratio and rate are those of the suite's first target."""
+    """Every contestant's time. The ratio and rate are those of a workload's first comparison."""
     suite = SUITES[name]
-    ours, peers = suite.targets[0].ours, suite.targets[0].peers
-    timed = [c for c in suite.contestants if any(c in t.turns for t in results.timings.values())]
+    timed = [c for c in suite.contestants() if any(c in t.turns for t in results.timings.values())]
     table = _table(f"{name}: ms a call", "", "count", *timed, "ratio", "GFLOP/s", "of peak", "path")
     for work in suite.workloads:
         if timing := results.timings.get(work.name):
-            seconds, best = timing.fastest([ours]), timing.fastest(peers)
+            seconds = timing.fastest(suite.contestants(work)[:1])
             table.add_row(
                 work.name,
                 str(work.count),
-                *(_milliseconds(timing.fastest([contestant])) for contestant in timed),
-                f"{best / seconds:.2f}" if seconds and best else "",
+                *(_cell(timing, contestant) for contestant in timed),
+                _ratio(suite, work, timing),
                 f"{work.flops / seconds / 1e9:.0f}" if seconds and work.flops else "",
                 _share(work.flops, seconds, results.peak_gflops) if seconds else "",
                 timing.path,
@@ -54,13 +76,16 @@ def workload_table(name: str, results: Results) -> Table:
 
 
 def _summary_row(score: Score, results: Results) -> list[str]:
+    comparison = score.comparison
+    figures = [
+        _megabytes(figure) if comparison.measure == "memory" else f"{_milliseconds(figure)} ms"
+        for figure in (score.ours, score.peers)
+    ]
     return [
-        score.target.title,
-        _milliseconds(score.ours),
-        _milliseconds(score.peers),
+        comparison.title + ("" if score.complete else " (in part)"),
+        *figures,
         f"{score.ratio:.2f}",
-        f"{score.target.goal:.2f}" if score.target.goal else "",
-        score.verdict,
+        f"{score.lowest:.2f}" if len(comparison.workloads) > 1 else "",
         _share(score.flops, score.ours, results.peak_gflops),
     ]
 
@@ -68,14 +93,34 @@ def _summary_row(score: Score, results: Results) -> list[str]:
 def summary_table(suites: Mapping[str, Results]) -> Table:
     table = _table("Speed relative to the fastest peer, or to what follows the /", *_SUMMARY)
     for score, results in scores(suites):
-        table.add_row(*_summary_row(score, results), style=_STYLES.get(score.verdict))
+        table.add_row(*_summary_row(score, results))
     return table
 
 
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _model_table(name: str, results: Results) -> str:
+    """Each model's times, for a suite of models."""
+    suite = SUITES[name]
+    contestants = suite.contestants()
+    rows = []
+    for work in suite.workloads:
+        timing = results.timings.get(work.name, Timing({}))
+        cells = (_cell(timing, each) for each in contestants)
+        rows.append([work.name, *cells, _ratio(suite, work, timing)])
+    return _markdown_table([f"`{name}`, ms", *contestants, "Ratio"], rows)
+
+
 def markdown(suites: Mapping[str, Results]) -> str:
-    rule = ["---", *["--:"] * (len(_SUMMARY) - 1)]
-    rows = [_SUMMARY, rule, *(_summary_row(*pair) for pair in scores(suites))]
+    """The summary, a table for each suite of several models, and the machine."""
+    tables = [_markdown_table(_SUMMARY, (_summary_row(*pair) for pair in scores(suites)))]
+    for name, results in suites.items():
+        workloads = SUITES[name].workloads
+        if len(workloads) > 1 and isinstance(workloads[0], Model | TrainingStep):
+            tables.append(_model_table(name, results))
     machines = dict.fromkeys(results.machine for results in suites.values())
     peaks = dict.fromkeys(f"{r.peak_gflops:.0f}" for r in suites.values() if r.peak_gflops)
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return f"{table}\n\n{'; '.join(machines)}. FMA peak: {', '.join(peaks)} GFLOP/s."
+    return "\n\n".join([*tables, f"{'; '.join(machines)}. FMA peak: {', '.join(peaks)} GFLOP/s."])

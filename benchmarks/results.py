@@ -2,48 +2,44 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import median_low
+from statistics import geometric_mean, median_low
 
-from benchmarks.suites import Target
+from benchmarks.suites import Comparison
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One workload: each contestant's seconds a call in each round, and dnnlpy's code path."""
+    """What was measured on one workload, by contestant."""
 
-    turns: dict[str, list[float]]
-    path: str = ""
-
-    def seconds(self, contestant: str) -> float:
-        return median_low(self.turns[contestant])
+    turns: dict[str, list[float]]  # seconds a call in each round; empty if this CPU cannot run it
+    path: str = ""  # dnnlpy's code path
+    errors: dict[str, float] = field(default_factory=dict)  # a model's relative RMS error
+    memory: dict[str, int] = field(default_factory=dict)  # peak bytes
 
     def fastest(self, contestants: Iterable[str]) -> float | None:
-        return min((self.seconds(name) for name in contestants if name in self.turns), default=None)
+        times = (median_low(self.turns[name]) for name in contestants if self.turns.get(name))
+        return min(times, default=None)
+
+    def smallest(self, contestants: Iterable[str]) -> float | None:
+        return min((self.memory[name] for name in contestants if name in self.memory), default=None)
 
 
 @dataclass(frozen=True)
 class Score:
-    """A target's outcome. It is not `complete` if some of its workloads or peers did not run."""
+    """A comparison's outcome. It is not `complete` if some workloads or peers were left out."""
 
-    target: Target
+    comparison: Comparison
     ours: float
     peers: float
-    flops: int
+    flops: float
+    lowest: float  # the ratio on the workload where it is worst
     complete: bool
 
     @property
     def ratio(self) -> float:
         return self.peers / self.ours
-
-    @property
-    def verdict(self) -> str:
-        if not self.complete:
-            return "partial"
-        if self.target.goal is None:
-            return ""
-        return "met" if self.ratio >= self.target.goal else "missed"
 
 
 @dataclass(frozen=True)
@@ -54,27 +50,25 @@ class Results:
     machine: str = ""
     peak_gflops: float | None = None
 
-    def score(self, target: Target) -> Score | None:
-        """Our total time against the total of each workload's fastest peer, weighted by count."""
-        scores = []
-        for work in target.workloads:
+    def score(self, comparison: Comparison) -> Score | None:
+        """Our figures against those of each workload's best peer, weighted by its count."""
+        best = Timing.smallest if comparison.measure == "memory" else Timing.fastest
+        rows = []
+        whole_rows = 0
+        for work in comparison.workloads:
             timing = self.timings.get(work.name, Timing({}))
-            ours, peers = timing.fastest([target.ours]), timing.fastest(target.peers)
+            ours = best(timing, [comparison.ours])
+            peers = best(timing, comparison.peers)
             if ours is not None and peers is not None:
-                all_peers = set(target.peers) <= set(timing.turns)
-                n = work.count
-                scores.append(Score(target, n * ours, n * peers, n * work.flops, all_peers))
-        if not scores:
+                rows.append((work.count * ours, work.count * peers, work.count * work.flops))
+                whole_rows += set(comparison.peers) <= set(timing.turns)
+        if not rows:
             return None
-        complete = sum(score.complete for score in scores) == len(target.workloads)
-        if target.each:
-            scores = [min(scores, key=lambda score: score.ratio)]
+        combine = geometric_mean if comparison.measure == "mean" else sum
+        ours, peers, flops = (combine(c) if all(c) else sum(c) for c in zip(*rows, strict=True))
+        lowest = min(row[1] / row[0] for row in rows)
         return Score(
-            target,
-            sum(score.ours for score in scores),
-            sum(score.peers for score in scores),
-            sum(score.flops for score in scores),
-            complete,
+            comparison, ours, peers, flops, lowest, whole_rows == len(comparison.workloads)
         )
 
     def save(self, path: Path) -> None:

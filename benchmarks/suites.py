@@ -1,23 +1,27 @@
-"""Who races on what, and the ratio that dnnlpy aims for."""
+"""Who races on what."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from benchmarks import networks
+from benchmarks.models import MODELS, TRAINING_STEPS
 from benchmarks.workloads import Network, Product, Workload
 
 PEERS = ("torch", "onednn", "onnxruntime", "openvino")
 
 
 @dataclass(frozen=True)
-class Target:
-    """`goal` bounds the peers' time over ours: in total, or with `each` on every workload."""
+class Comparison:
+    """One row of the summary: one of our contestants against each workload's best peer.
+
+    "total" compares the total times, "mean" their geometric means, and "memory" peak memory.
+    """
 
     title: str
-    goal: float | None
     workloads: tuple[Workload, ...]
     ours: str = "dnnlpy"
     peers: tuple[str, ...] = PEERS
-    each: bool = False
+    measure: Literal["total", "mean", "memory"] = "total"
 
 
 @dataclass(frozen=True)
@@ -26,118 +30,172 @@ class Pace:
 
     rounds: int
     seconds: float
-    calls_per_wait: int = 1
 
 
-@dataclass(frozen=True)
 class Suite:
-    pace: Pace
-    targets: tuple[Target, ...]
+    """Comparisons that share their timings. One that is `on_request` runs only when named."""
 
-    @property
-    def workloads(self) -> list[Workload]:
-        return list(dict.fromkeys(work for target in self.targets for work in target.workloads))
+    def __init__(self, pace: Pace, *comparisons: Comparison, on_request: bool = False) -> None:
+        self.pace = pace
+        self.comparisons = comparisons
+        self.on_request = on_request
+        self.workloads = list(dict.fromkeys(w for each in comparisons for w in each.workloads))
 
-    @property
-    def contestants(self) -> list[str]:
-        ours = [target.ours for target in self.targets]
-        return list(dict.fromkeys(ours + [peer for t in self.targets for peer in t.peers]))
+    def contestants(self, work: Workload | None = None) -> list[str]:
+        """Those that race on a workload, or on any. Ours come first."""
+        rows = [each for each in self.comparisons if work is None or work in each.workloads]
+        return list(dict.fromkeys([r.ours for r in rows] + [p for r in rows for p in r.peers]))
 
 
-def _suites() -> dict[str, Suite]:
-    by_layer, by_call, whole = Pace(5, 0.03, calls_per_wait=10), Pace(5, 0.04), Pace(15, 0.12)
+_BY_LAYER = Pace(5, 0.03)
+_BY_NETWORK = Pace(9, 0.12)
+_BY_MODEL = Pace(5, 0.15)
 
-    resnet, mobilenet = networks.resnet50(1), networks.mobilenet_v1()
-    convs = [layer for layer in resnet.layers if layer.op == "conv"]
-    layers, bare_layers = networks.alone(convs), networks.alone(convs, relu=False)
-    pointwise = networks.alone(c for c in convs if c.kernel == (1, 1))
-    dense = networks.alone(c for c in convs if c.kernel == (3, 3) and c.stride == (1, 1))
-    depthwise = networks.alone(layer for layer in mobilenet.layers if layer.groups > 1)
-    mixed, pooling = networks.alone(networks.MIXED_LAYERS), networks.alone(networks.POOLING_LAYERS)
-    data = tuple(replace(n, name=f"bwd_d {n.name}", direction="backward_data") for n in bare_layers)
-    weights = tuple(
-        replace(n, name=f"bwd_w {n.name}", direction="backward_weights") for n in bare_layers
+_RESNET = networks.resnet50(1)
+_MOBILENET = networks.mobilenet_v1()
+_VGG = networks.vgg16_features()
+_RESNET_CONVS = [layer for layer in _RESNET.layers if layer.op == "conv"]
+_LAYERS = networks.alone(_RESNET_CONVS)
+_MIXED = networks.alone(networks.MIXED_LAYERS)
+
+
+def _model_suites() -> dict[str, Suite]:
+    nine = tuple(MODELS.values())
+    quantised = tuple(model for model in nine if model.quantised)
+    resnet = (MODELS["resnet50"],)
+    runtimes = ("openvino", "onnxruntime")
+    compiled = Comparison("Nine models, torch.compile", nine, "dnnlpy-compile", runtimes, "mean")
+    training = Comparison(
+        "Training steps / eager PyTorch", TRAINING_STEPS, "dnnlpy-train", ("torch-train",), "mean"
     )
-    squares = tuple(Product(f"{n}x{n}x{n}", n) for n in (256, 512, 1024, 2048))
-    blocks = tuple(Product(f"{batch} of 64x64x64", 64, batch) for batch in (16, 64, 256))
-    tiny = (Network("tiny", (networks.conv((1, 8, 2, 2), 8, 1),)),)
-
-    def suite(pace: Pace, *targets: Target) -> Suite:
-        return Suite(pace, targets)
-
-    def against(
-        title: str, goal: float | None, workloads: tuple[Workload, ...], ours: str, *peers: str
-    ) -> Target:
-        return Target(title, goal, workloads, ours, peers)
-
-    no_onednn = ("torch", "onnxruntime", "openvino")  # PyTorch has no packed form of pooling.
-    eager = ("torch", "torch-plain")
-    compiled = "dnnlpy-compile"
+    warm = Comparison("Start, warm cache / OpenVINO", resnet, "dnnlpy-start", ("openvino-start",))
     return {
-        "layers": suite(
-            by_layer,
-            Target("ResNet-50, convolution layers", 0.9, layers),
-            Target("ResNet-50, 1x1 layers", 1.0, pointwise),
-            Target("ResNet-50, 3x3 stride-1 layers", 2.0, dense),
+        "models": Suite(
+            _BY_MODEL,
+            Comparison("Nine models", nine, "dnnlpy", runtimes, "mean"),
+            Comparison("Pretrained ResNet-50", resnet, "dnnlpy", runtimes),
         ),
-        "resnet50": suite(
-            whole,
-            Target("ResNet-50, batch 1", 1.15, (resnet,)),
-            Target("ResNet-50, batch 8", 1.15, (networks.resnet50(8),)),
+        "models-bf16": Suite(
+            _BY_MODEL,
+            Comparison("Nine models, bfloat16", nine, "dnnlpy-bf16", ("openvino-bf16",), "mean"),
         ),
-        "vgg16": suite(
-            whole, Target("VGG-16, convolutions and pooling", 2.0, (networks.vgg16_features(),))
+        "models-int8": Suite(
+            _BY_MODEL,
+            Comparison(
+                "Three models, int8",
+                quantised,
+                "dnnlpy-int8",
+                ("openvino-int8", "onnxruntime-int8"),
+                "mean",
+            ),
         ),
-        "unet3d": suite(
-            Pace(2, 0), Target("3D U-Net, 3x3x3 layers", 2.0, networks.unet3d_layers())
+        "start": Suite(
+            Pace(3, 0),
+            warm,
+            replace(
+                warm,
+                title="Start, warm cache / OpenVINO with its model cache",
+                peers=("openvino-cached-start",),
+            ),
+            replace(warm, title="Start, cold cache / OpenVINO", ours="dnnlpy-cold-start"),
+            replace(warm, title="Peak memory, warm cache / OpenVINO", measure="memory"),
         ),
-        "mixed": suite(
-            by_layer, Target("Mixed untuned layers", 1.1, mixed, peers=(*PEERS, "torch-plain"))
-        ),
-        "mobilenet": suite(whole, Target("MobileNet v1", 1.0, (mobilenet,))),
-        "depthwise": suite(by_layer, Target("MobileNet v1, depthwise layers", 1.0, depthwise)),
-        "pooling": suite(by_layer, Target("Pooling", 1.0, pooling, peers=no_onednn)),
-        "matmul": suite(
-            Pace(5, 0.1),
-            Target("matmul / NumPy, worst size", 1.0, squares, "dnnlpy-call", ("numpy",), True),
-        ),
-        "brgemm": suite(
-            Pace(5, 0.1),
-            Target("brgemm / addbmm, worst batch", 1.0, blocks, "dnnlpy-call", ("addbmm",), True),
-        ),
-        "call": suite(
-            by_call, against("dn.conv / F.conv2d", 1.0, bare_layers, "dnnlpy-call", "torch-plain")
-        ),
-        "int8": suite(
-            by_layer,
-            against("int8 / ONNX Runtime's int8", 1.0, layers, "dnnlpy-int8", "onnxruntime-int8"),
-            against("int8 / our float32", 1.0, layers, "dnnlpy-int8", "dnnlpy"),
-            against("int8 / our direct float32", 1.0, layers, "dnnlpy-int8", "dnnlpy-direct"),
-        ),
-        "halves": suite(
-            by_layer,
-            against("float16 / our float32", 0.85, layers, "dnnlpy-f16", "dnnlpy"),
-            against("bfloat16 / our float32", 0.85, layers, "dnnlpy-bf16", "dnnlpy"),
-        ),
-        "backward": suite(
-            Pace(3, 0.04),
-            against("Backward data / PyTorch", 0.8, data, "dnnlpy", *eager),
-            against("Backward weights / PyTorch", 0.8, weights, "dnnlpy", *eager),
-        ),
-        "launch": suite(
-            Pace(9, 0.05), against("Tiny call / empty kernel", 1 / 1.5, tiny, "dnnlpy", "dpctl")
-        ),
-        "threads": suite(
-            whole,
-            against("Two threads / one", 1.8, (resnet,), "dnnlpy-2-threads", "dnnlpy-1-thread"),
-        ),
-        "compile": suite(
-            whole,
-            against("torch.compile / eager", 1.4, (resnet,), compiled, "torch"),
-            against("torch.compile / our primitives", 1 / 1.1, (resnet,), compiled, "dnnlpy"),
-            against("torch.compile / Inductor", None, (resnet,), compiled, "inductor"),
+        "compile": Suite(_BY_MODEL, compiled),
+        "training": Suite(Pace(5, 0), training),
+        # Inductor takes many minutes to compile these.
+        "inductor": Suite(
+            _BY_MODEL,
+            replace(compiled, title="Nine models, torch.compile / Inductor", peers=("inductor",)),
+            replace(training, title="Training steps / Inductor", peers=("inductor-train",)),
+            on_request=True,
         ),
     }
 
 
-SUITES = _suites()
+def _float32_suites() -> dict[str, Suite]:
+    pointwise = networks.alone(c for c in _RESNET_CONVS if c.kernel == (1, 1))
+    dense = networks.alone(c for c in _RESNET_CONVS if c.kernel == (3, 3) and c.stride == (1, 1))
+    depthwise = networks.alone(layer for layer in _MOBILENET.layers if layer.groups > 1)
+    pooling = networks.alone(networks.POOLING_LAYERS)
+    no_onednn = ("torch", "onnxruntime", "openvino")  # PyTorch has no packed form of pooling.
+    return {
+        "layers": Suite(
+            _BY_LAYER,
+            Comparison("ResNet-50, convolution layers", _LAYERS),
+            Comparison("ResNet-50, 1x1 layers", pointwise),
+            Comparison("ResNet-50, 3x3 stride-1 layers", dense),
+        ),
+        "resnet50": Suite(
+            _BY_NETWORK,
+            Comparison("ResNet-50, batch 1", (_RESNET,)),
+            Comparison("ResNet-50, batch 8", (networks.resnet50(8),)),
+        ),
+        "vgg16": Suite(_BY_NETWORK, Comparison("VGG-16, convolutions and pooling", (_VGG,))),
+        "unet3d": Suite(Pace(2, 0), Comparison("3D U-Net, 3x3x3 layers", networks.unet3d_layers())),
+        "mixed": Suite(
+            _BY_LAYER, Comparison("Mixed untuned layers", _MIXED, peers=(*PEERS, "torch-plain"))
+        ),
+        "mobilenet": Suite(_BY_NETWORK, Comparison("MobileNet v1", (_MOBILENET,))),
+        "depthwise": Suite(_BY_LAYER, Comparison("MobileNet v1, depthwise layers", depthwise)),
+        "pooling": Suite(_BY_LAYER, Comparison("Pooling", pooling, peers=no_onednn)),
+    }
+
+
+def _narrow_type_suites() -> dict[str, Suite]:
+    vgg = networks.alone(layer for layer in _VGG.layers if layer.op == "conv")
+    mobilenet = networks.alone(layer for layer in _MOBILENET.layers if layer.op == "conv")
+    bfloat16 = "dnnlpy-bf16", ("openvino-bf16", "onednn-bf16")
+    float16 = "dnnlpy-f16", ("openvino-f16", "onednn-f16")
+    int8 = "dnnlpy-int8", ("openvino-int8", "onednn-int8", "onnxruntime-int8")
+    return {
+        "bf16": Suite(
+            _BY_LAYER,
+            Comparison("bfloat16, ResNet-50's layers", _LAYERS, *bfloat16),
+            Comparison("bfloat16, VGG-16's layers", vgg, *bfloat16),
+            Comparison("bfloat16, MobileNet v1's layers", mobilenet, *bfloat16),
+            Comparison("bfloat16, mixed untuned layers", _MIXED, *bfloat16),
+        ),
+        "f16": Suite(_BY_LAYER, Comparison("float16, ResNet-50's layers", _LAYERS, *float16)),
+        "int8": Suite(_BY_LAYER, Comparison("int8, ResNet-50's layers", _LAYERS, *int8)),
+    }
+
+
+def _product_suite(name: str, products: tuple[Product, ...], *unpacked_peers: str) -> Suite:
+    peers = ("onednn-call", *unpacked_peers)
+    return Suite(
+        Pace(5, 0.06),
+        Comparison(f"{name}, one call", products, "dnnlpy-call", peers, "mean"),
+        Comparison(f"{name}, b packed / oneDNN", products, "dnnlpy", ("onednn",), "mean"),
+    )
+
+
+def _call_suites() -> dict[str, Suite]:
+    squares = tuple(Product(f"{n}x{n}x{n}", n) for n in (256, 512, 1024, 2048))
+    blocks = tuple(Product(f"{batch} of 64x64x64", 64, batch) for batch in (16, 64, 256))
+    bare = networks.alone(_RESNET_CONVS, relu=False)
+    data = tuple(replace(n, name=f"bwd_d {n.name}", direction="backward_data") for n in bare)
+    weights = tuple(replace(n, name=f"bwd_w {n.name}", direction="backward_weights") for n in bare)
+    tiny = (Network("tiny", (networks.conv((1, 8, 2, 2), 8, 1),)),)
+    eager = ("torch", "torch-plain")
+    return {
+        "matmul": _product_suite("matmul", squares, "numpy"),
+        "brgemm": _product_suite("brgemm", blocks, "addbmm"),
+        "call": Suite(
+            Pace(5, 0.04), Comparison("dn.conv / F.conv2d", bare, "dnnlpy-call", ("torch-plain",))
+        ),
+        "backward": Suite(
+            Pace(3, 0.04),
+            Comparison("Backward data / PyTorch", data, peers=eager),
+            Comparison("Backward weights / PyTorch", weights, peers=eager),
+        ),
+        "launch": Suite(
+            Pace(9, 0.05), Comparison("Tiny call / empty kernel", tiny, peers=("dpctl",))
+        ),
+        "threads": Suite(
+            _BY_NETWORK,
+            Comparison("Two threads / one", (_RESNET,), "dnnlpy-2-threads", ("dnnlpy-1-thread",)),
+        ),
+    }
+
+
+SUITES = _model_suites() | _float32_suites() | _narrow_type_suites() | _call_suites()

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.agreement import sample
 from benchmarks.contestants import Runner
 from benchmarks.workloads import Workload
 
-_SAMPLE_SIZE = 1 << 18
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 
@@ -25,40 +25,43 @@ class Worker:
     def __init__(self) -> None:
         self.runner: Runner | None = None
 
-    def prepare(self, function: str, work: Workload) -> str:
-        prepare: Callable[[Workload], Runner] = pkgutil.resolve_name(function)
+    def prepare(self, function: str, work: Workload) -> str | None:
+        """The runner's code path, or None if the contestant cannot run on this CPU."""
+        prepare: Callable[[Workload], Runner | None] = pkgutil.resolve_name(function)
         self.runner = prepare(work)
-        return self.runner.path
+        return self.runner.path if self.runner else None
 
     def result(self) -> NDArray[np.float64] | None:
-        """Run once. Return a small result flat, and a fixed sample of a large one."""
+        """Run once, and return a `sample` of the result."""
         assert self.runner
         output = self.runner.run()
         self.runner.wait()
         result = self.runner.result(output)
-        if result is None:
-            return None
-        if result.size <= _SAMPLE_SIZE:
-            return result.astype(np.float64).ravel()
-        picks = np.random.default_rng(0).integers(result.size, size=_SAMPLE_SIZE)
-        return np.asarray(result[np.unravel_index(picks, result.shape)], np.float64)
+        return None if result is None else sample(result)
 
-    def turn(self, seconds: float, calls_per_wait: int) -> float:
+    def turn(self, seconds: float) -> float:
         """The mean seconds of a call, once the threads are awake and the caches warm."""
         if seconds:
-            self._repeat(seconds / 4, 1)
-        return self._repeat(seconds, calls_per_wait)
+            self._repeat(seconds / 4)
+        return self._repeat(seconds)
 
-    def _repeat(self, seconds: float, calls_per_wait: int) -> float:
+    def _repeat(self, seconds: float) -> float:
+        """It waits after every call, as the peers must."""
         assert self.runner
-        run, wait, clock = self.runner.run, self.runner.wait, self.runner.clock
-        calls, start, end = 0, clock(), time.perf_counter() + seconds
+        run = self.runner.run
+        wait = self.runner.wait
+        calls = 0
+        start = self.runner.clock()
+        end = time.perf_counter() + seconds
         while not calls or time.perf_counter() < end:
-            for _ in range(calls_per_wait):
-                run()
+            run()
             wait()
-            calls += calls_per_wait
-        return (clock() - start) / calls
+            calls += 1
+        return (self.runner.clock() - start) / calls
+
+    def memory(self) -> int | None:
+        assert self.runner
+        return self.runner.memory()
 
     def release(self) -> None:
         self.runner = None

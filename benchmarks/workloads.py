@@ -7,6 +7,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.models import Model, TrainingStep
+
 Shape: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = NDArray[np.float32]
 Op: TypeAlias = Literal["conv", "linear", "max_pool", "avg_pool"]
@@ -156,4 +158,4 @@ class Product:
         return random_floats(shape), random_floats(shape, seed=1) - 1
 
 
-Workload: TypeAlias = Network | Product
+Workload: TypeAlias = Network | Product | Model | TrainingStep

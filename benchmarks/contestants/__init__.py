@@ -7,6 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+FLOAT32_TOLERANCE = 2e-4
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -14,51 +16,71 @@ class Runner:
 
     `result` turns what `run` returned into real values with axes N, C, ..., or into None where
     nothing is computed. `clock` reads the seconds that the contestant has been charged so far.
+    `memory` reads the peak bytes of its last run, if it measures them.
     """
 
     run: Callable[[], Any]
     result: Callable[[Any], NDArray[Any] | None]
     wait: Callable[[], object] = lambda: None
     clock: Callable[[], float] = time.perf_counter
+    memory: Callable[[], int | None] = lambda: None
     path: str = ""
 
 
 @dataclass(frozen=True)
 class Contestant:
-    """`prepare` names a function from workload to `Runner`; `tolerance` is relative to max|y|."""
+    """`prepare` names a function from a workload to a `Runner`, or to None if this CPU cannot
+    run it. `tolerance` is relative to the largest result.
+    """
 
     prepare: str
-    tolerance: float = 2e-4
+    tolerance: float = FLOAT32_TOLERANCE
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def _module(name: str) -> str:
-    return f"{__name__}.{name}"
+def _in(place: str, tolerance: float = FLOAT32_TOLERANCE, **environment: str) -> Contestant:
+    return Contestant(f"{__name__}.{place}", tolerance, environment)
 
 
+_F16 = 2e-3
+_BF16 = 1e-2
+_BF16_FAST = 3e-2  # "fast" promises 1% in root mean square, and single elements are further off
+_INT8 = 1e-2
+_GRADIENTS = 2e-2  # a rounding that flips one ReLU or maximum changes a gradient by a whole term
 _PINNED = {"OMP_PROC_BIND": "true"}
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 CONTESTANTS = {
-    "dnnlpy": Contestant(_module("ours:float32")),
-    "dnnlpy-direct": Contestant(_module("ours:float32_direct")),
-    "dnnlpy-f16": Contestant(_module("ours:float16"), 2e-3),
-    "dnnlpy-bf16": Contestant(_module("ours:bfloat16"), 1e-2),
-    "dnnlpy-int8": Contestant(_module("ours:int8"), 1e-2),
-    "dnnlpy-call": Contestant(_module("ours:one_call")),
-    "dnnlpy-1-thread": Contestant(_module("ours:float32"), environment={"DPCPP_CPU_NUM_CUS": "1"}),
-    "dnnlpy-2-threads": Contestant(_module("ours:float32"), environment={"DPCPP_CPU_NUM_CUS": "2"}),
-    "dnnlpy-compile": Contestant(_module("pytorch:dnnlpy_backend")),
-    "torch": Contestant(_module("pytorch:channels_last"), environment=_PINNED),
-    "torch-plain": Contestant(_module("pytorch:plain"), environment=_PINNED),
-    "addbmm": Contestant(_module("pytorch:addbmm"), environment=_PINNED),
-    "onednn": Contestant(_module("pytorch:onednn"), environment=_PINNED),
-    "inductor": Contestant(
-        _module("pytorch:inductor"), environment={**_PINNED, "TORCHINDUCTOR_FREEZING": "1"}
-    ),
-    "onnxruntime": Contestant(_module("ort:float32"), environment=_NO_TELEMETRY),
-    "onnxruntime-int8": Contestant(_module("ort:int8"), 1e-2, _NO_TELEMETRY),
-    "openvino": Contestant(_module("ov:float32")),
-    "numpy": Contestant(_module("baselines:blas")),
-    "dpctl": Contestant(_module("baselines:empty_kernel")),
+    "dnnlpy": _in("ours:float32"),
+    "dnnlpy-f16": _in("ours:float16", _F16),
+    "dnnlpy-bf16": _in("ours:bfloat16", _BF16_FAST),
+    "dnnlpy-int8": _in("ours:int8", _INT8),
+    "dnnlpy-call": _in("ours:one_call"),
+    "dnnlpy-1-thread": _in("ours:float32", DNNLPY_NUM_THREADS="1"),
+    "dnnlpy-2-threads": _in("ours:float32", DNNLPY_NUM_THREADS="2"),
+    "dnnlpy-compile": _in("torch_models:dnnlpy_inference"),
+    "dnnlpy-train": _in("torch_models:dnnlpy_training", _GRADIENTS),
+    "dnnlpy-start": _in("start:dnnlpy_warm"),
+    "dnnlpy-cold-start": _in("start:dnnlpy_cold"),
+    "torch": _in("pytorch:channels_last", **_PINNED),
+    "torch-plain": _in("pytorch:plain", **_PINNED),
+    "torch-train": _in("torch_models:eager_training", _GRADIENTS, **_PINNED),
+    "addbmm": _in("pytorch:addbmm", **_PINNED),
+    "inductor": _in("torch_models:inductor_inference", TORCHINDUCTOR_FREEZING="1", **_PINNED),
+    "inductor-train": _in("torch_models:inductor_training", _GRADIENTS, **_PINNED),
+    "onednn": _in("onednn:float32", **_PINNED),
+    "onednn-f16": _in("onednn:float16", _F16, **_PINNED),
+    "onednn-bf16": _in("onednn:bfloat16", _BF16, **_PINNED),
+    "onednn-int8": _in("onednn:int8", _INT8, **_PINNED),
+    "onednn-call": _in("onednn:one_call", **_PINNED),
+    "onnxruntime": _in("ort:float32", **_NO_TELEMETRY),
+    "onnxruntime-int8": _in("ort:int8", _INT8, **_NO_TELEMETRY),
+    "openvino": _in("ov:float32"),
+    "openvino-f16": _in("ov:float16", _F16),
+    "openvino-bf16": _in("ov:bfloat16", _BF16),
+    "openvino-int8": _in("ov:int8", _INT8),
+    "openvino-start": _in("start:openvino"),
+    "openvino-cached-start": _in("start:openvino_cached"),
+    "numpy": _in("baselines:blas"),
+    "dpctl": _in("baselines:empty_kernel"),
 }

@@ -54,9 +54,11 @@ def _window(layer: Layer) -> dict[str, Any]:
 
 
 def float_model(net: Network, src: NDArray[Any]) -> ModelProto:
-    graph, values = _Graph(), [SRC]
+    graph = _Graph()
+    values = [SRC]
     for layer in net.layers:
-        x, window = values[layer.src], _window(layer)
+        x = values[layer.src]
+        window = _window(layer)
         if layer.op == "conv":
             y = graph.add("Conv", x, layer.weights(), layer.bias(), group=layer.groups, **window)
         elif layer.op == "linear":
@@ -74,13 +76,29 @@ def float_model(net: Network, src: NDArray[Any]) -> ModelProto:
     return graph.model(src)
 
 
+def _scales_and_zero_points(layer: Layer) -> list[tuple[NDArray[Any], NDArray[Any]]]:
+    """Those of the source, the weights and the result."""
+    scales = (np.array(s, np.float32) for s in (SRC_SCALE, layer.weight_scale, DST_SCALE))
+    zeros = (np.zeros((), dtype) for dtype in (np.uint8, np.int8, np.uint8))
+    return list(zip(scales, zeros, strict=True))
+
+
 def int8_model(layer: Layer, src: NDArray[Any]) -> ModelProto:
     """uint8 in and out with zero point 0, so that the conversion is also the ReLU."""
     graph = _Graph()
-    scales = (np.array(s, np.float32) for s in (SRC_SCALE, layer.weight_scale, DST_SCALE))
-    zeros = (np.zeros((), dtype) for dtype in (np.uint8, np.int8, np.uint8))
-    of_src, of_weights, of_dst = zip(scales, zeros, strict=True)
+    of_src, of_weights, of_dst = _scales_and_zero_points(layer)
     bias = np.rint(layer.bias() / (SRC_SCALE * layer.weight_scale)).astype(np.int32)
     operands = *of_src, layer.weight_bytes(), *of_weights, *of_dst, bias
     graph.add("QLinearConv", SRC, *operands, group=layer.groups, **_window(layer))
+    return graph.model(src)
+
+
+def dequantising_model(layer: Layer, src: NDArray[Any]) -> ModelProto:
+    """The same layer with explicit conversions, which is the form that OpenVINO runs in int8."""
+    graph = _Graph()
+    of_src, of_weights, of_dst = _scales_and_zero_points(layer)
+    x = graph.add("DequantizeLinear", SRC, *of_src)
+    weights = graph.add("DequantizeLinear", layer.weight_bytes(), *of_weights)
+    y = graph.add("Conv", x, weights, layer.bias(), group=layer.groups, **_window(layer))
+    graph.add("QuantizeLinear", y, *of_dst)
     return graph.model(src)

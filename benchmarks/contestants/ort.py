@@ -13,25 +13,32 @@ from numpy.typing import NDArray
 
 from benchmarks.contestants import Runner
 from benchmarks.contestants.onnx_model import SRC, float_model, int8_model, make_model
+from benchmarks.models import Model
 from benchmarks.workloads import DST_SCALE, Network, random_bytes, random_floats
 
 _LAYOUT_CHANGES = ("ReorderInput", "ReorderOutput", "Transpose")
 
 
-def float32(net: Network) -> Runner:
-    net = net.at_least_2d()
+def float32(work: Network | Model) -> Runner:
+    if isinstance(work, Model):
+        return _whole(onnx.load(work.path()), work.input())
+    net = work.at_least_2d()
     src = random_floats(net.src_shape)
     model = float_model(net, src)
-    if len(net.layers) == 1:
-        return _in_best_layout(model, src)
-    run, dst = _bind(_session(model), src)
-    return Runner(run, lambda _: dst)
+    return _in_best_layout(model, src) if len(net.layers) == 1 else _whole(model, src)
 
 
-def int8(net: Network) -> Runner:
-    (layer,) = net.layers
+def int8(work: Network | Model) -> Runner:
+    if isinstance(work, Model):
+        return _whole(onnx.load(work.path("int8.onnx")), work.input())
+    (layer,) = work.layers
     src = random_bytes(layer.src_shape)
     return _in_best_layout(int8_model(layer, src), src, DST_SCALE)
+
+
+def _whole(model: onnx.ModelProto, src: NDArray[Any]) -> Runner:
+    run, dst = _bind(_session(model), src)
+    return Runner(run, lambda _: dst)
 
 
 def _session(model: onnx.ModelProto, *, optimise: bool = True, save_to: str = "") -> Any:
@@ -52,8 +59,9 @@ def _aligned(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _bind(session: Any, src: NDArray[Any]) -> tuple[Callable[[], object], NDArray[Any]]:
-    (src_info,), (dst_info,) = session.get_inputs(), session.get_outputs()
-    dst = _aligned(np.zeros(dst_info.shape, src.dtype))
+    (src_info,) = session.get_inputs()
+    (dst_info,) = session.get_outputs()
+    dst = _aligned(np.zeros_like(session.run(None, {src_info.name: src})[0]))
     values = [ort.OrtValue.ortvalue_from_numpy(array) for array in (_aligned(src), dst)]
     binding = session.io_binding()
     binding.bind_ortvalue_input(src_info.name, values[0])

@@ -1,9 +1,8 @@
 """dnnlpy, through its public interface."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -12,37 +11,43 @@ from numpy.typing import DTypeLike, NDArray
 
 import dnnlpy as dn
 from benchmarks.contestants import Runner
+from benchmarks.models import Model
 from benchmarks.workloads import (
     DST_SCALE,
     SRC_SCALE,
     Layer,
     Network,
     Product,
-    Shape,
     Workload,
     random_bytes,
     random_floats,
 )
 
 
-def float32(net: Network) -> Runner:
-    return _forward(net, np.float32) if net.direction == "forward" else _backward(net)
-
-
-def float32_direct(net: Network) -> Runner:
-    return _forward(net, np.float32, "direct")
+def float32(work: Network | Product | Model) -> Runner:
+    if isinstance(work, Model):
+        return _loaded(work.path(), work.input())
+    if isinstance(work, Product):
+        return _packed_product(work)
+    if work.direction != "forward":
+        return _backward(work)
+    return _one_layer(work, np.float32) if len(work.layers) == 1 else _compiled(work)
 
 
 def float16(net: Network) -> Runner:
-    return _forward(net, np.float16)
+    return _one_layer(net, np.float16)
 
 
-def bfloat16(net: Network) -> Runner:
-    return _forward(net, ml_dtypes.bfloat16)
+def bfloat16(work: Network | Model) -> Runner:
+    if isinstance(work, Model):
+        return _loaded(work.path(), work.input(), "bfloat16")
+    return _one_layer(work, ml_dtypes.bfloat16, "fast")
 
 
-def int8(net: Network) -> Runner:
-    (layer,) = net.layers
+def int8(work: Network | Model) -> Runner:
+    if isinstance(work, Model):
+        return _loaded(work.path("int8.onnx"), work.input())
+    (layer,) = work.layers
     src = _channels_last(random_bytes(layer.src_shape))
     out = dn.empty(layer.dst_shape, np.uint8, layout="channels_last")
     op = dn.Convolution(
@@ -75,46 +80,55 @@ def _channels_last(array: NDArray[Any]) -> Any:
     return dn.asarray(np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1))
 
 
-def _primitive(
-    layer: Layer, src: dn.Array, residual: list[dn.Array], algorithm: str
-) -> dn.Convolution | dn.Pooling:
-    if not layer.has_weights:
+def _loaded(path: Path, x: NDArray[Any], precision: str = "float32") -> Runner:
+    """A model on NumPy arrays: every call allocates its result and waits."""
+    return Runner(partial(dn.load(path, precision=precision), x), np.asarray)
+
+
+def _packed_product(product: Product) -> Runner:
+    a, b = product.operands()
+    src = dn.asarray(a)
+    op = (dn.Brgemm if product.batch else dn.Matmul)(src, b)
+    return Runner(partial(op, src, out=op(src)), np.asarray, dn.synchronize, path=op.path)
+
+
+def _one_layer(net: Network, dtype: DTypeLike, algorithm: str = "auto") -> Runner:
+    (layer,) = net.layers
+    src = _channels_last(random_floats(layer.src_shape).astype(dtype))
+    op: dn.Convolution | dn.Pooling
+    if layer.has_weights:
+        op = dn.Convolution(
+            src,
+            layer.weights().astype(dtype),
+            layer.bias(),
+            post_ops=[dn.post.relu()] if layer.relu else [],
+            algorithm=algorithm,
+            **_geometry(layer),
+        )
+    else:
         kind: Any = layer.op.removesuffix("_pool")
-        return dn.Pooling(src, kind, layer.kernel, stride=layer.stride, padding=layer.padding)
-    post_ops = [dn.post.add(array) for array in residual] + [dn.post.relu()] * layer.relu
-    weights = layer.weights().astype(src.dtype)
-    return dn.Convolution(
-        src, weights, layer.bias(), post_ops=post_ops, algorithm=algorithm, **_geometry(layer)
-    )
+        op = dn.Pooling(src, kind, layer.kernel, stride=layer.stride, padding=layer.padding)
+    return Runner(partial(op, src, out=op(src)), np.asarray, dn.synchronize, path=op.path)
 
 
-def _forward(net: Network, dtype: DTypeLike, algorithm: str = "auto") -> Runner:
-    """Primitive objects that write into reused buffers, with residuals in place."""
-    values = [_channels_last(random_floats(net.src_shape).astype(dtype))]
-    spare: dict[Shape, list[dn.Array]] = defaultdict(list)
-    steps: list[Callable[[], object]] = []
-    for layer, dead in zip(net.layers, net.last_reads(), strict=True):
-        residual = [] if layer.residual is None else [values[layer.residual]]
-        if layer.residual in dead:
-            (out,) = residual
-        elif spare[layer.dst_shape]:
-            out = spare[layer.dst_shape].pop()
-        else:
-            out = dn.empty(layer.dst_shape, dtype, layout="channels_last")
-        op = _primitive(layer, values[layer.src], residual, algorithm)
-        steps.append(partial(op, values[layer.src], *residual, out=out))
-        values.append(out)
-        for value in dead:
-            if values[value] is not out:
-                spare[values[value].shape].append(values[value])
-
-    def run() -> Any:
-        for step in steps:
-            step()
+def _compiled(net: Network) -> Runner:
+    def network(x: Any) -> Any:
+        values = [x]
+        for layer in net.layers:
+            values.append(_apply(layer, values))
         return values[-1]
 
-    runner = Runner(run, np.asarray, dn.synchronize)
-    return runner if len(steps) > 1 else replace(runner, run=steps[0], path=op.path)
+    src = _channels_last(random_floats(net.src_shape))
+    return Runner(partial(dn.compile(network), src), np.asarray, dn.synchronize)
+
+
+def _apply(layer: Layer, values: list[Any]) -> Any:
+    x = values[layer.src]
+    if not layer.has_weights:
+        return getattr(dn, layer.op)(x, layer.kernel, stride=layer.stride, padding=layer.padding)
+    post_ops = [] if layer.residual is None else [dn.post.add(values[layer.residual])]
+    post_ops += [dn.post.relu()] if layer.relu else []
+    return dn.conv(x, layer.weights(), layer.bias(), post_ops=post_ops, **_geometry(layer))
 
 
 def _backward(net: Network) -> Runner:

@@ -1,36 +1,74 @@
-"""OpenVINO in float32, set for latency."""
+"""OpenVINO, set for latency, with its input and output in its own tensors."""
 
-import sys
-from functools import cache
-from importlib import import_module
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks.contestants import Runner
-from benchmarks.contestants.onnx_model import float_model
-from benchmarks.workloads import Network, random_floats
+from benchmarks.contestants.onnx_model import dequantising_model, float_model
+from benchmarks.contestants.ov_core import compile_model, core, openvino
+from benchmarks.models import Model
+from benchmarks.workloads import DST_SCALE, Network, random_bytes, random_floats
+
+_DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+_LAYOUT_CHANGES = ("Reorder", "Convert")
 
 
-@cache
-def _core() -> Any:
-    # `import openvino` would load the model converter, which reports usage. None blocks an import.
-    blocked: dict[str, Any] = dict.fromkeys(["openvino.tools.ovc", "openvino_telemetry"])
-    sys.modules.update(blocked)
-    return import_module("openvino").Core()
+def float32(work: Network | Model) -> Runner:
+    return _floats(work, "f32")
 
 
-def float32(net: Network) -> Runner:
-    net = net.at_least_2d()
-    src, single = random_floats(net.src_shape), len(net.layers) == 1
-    model = _core().read_model(float_model(net, src).SerializeToString())
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERF_COUNT": single,
-    }
-    request = _core().compile_model(model, "CPU", settings).create_infer_request()
-    request.get_input_tensor().data[...] = src
+def float16(work: Network | Model) -> Runner:
+    """On a CPU with no float16 instructions, OpenVINO computes in float32."""
+    return _floats(work, "f16")
+
+
+def bfloat16(work: Network | Model) -> Runner:
+    return _floats(work, "bf16")
+
+
+def int8(work: Network | Model) -> Runner:
+    if isinstance(work, Model):
+        return _whole(work.path("int8.onnx"), work.input(), None)
+    (layer,) = work.layers
+    src = random_bytes(layer.src_shape)
+    model = core().read_model(dequantising_model(layer, src).SerializeToString())
+    return _one_layer(model, src, "f32", DST_SCALE)
+
+
+def _floats(work: Network | Model, precision: str) -> Runner:
+    if isinstance(work, Model):
+        return _whole(work.path(), work.input(), precision)
+    net = work.at_least_2d()
+    src = random_floats(net.src_shape)
+    model = core().read_model(float_model(net, src).SerializeToString())
+    if len(net.layers) > 1:
+        return _whole(model, src, precision)
+    # A layer inside a network reads and writes the network's type.
+    ends = openvino().preprocess.PrePostProcessor(model)
+    for end in (ends.input(), ends.output()):
+        end.tensor().set_element_type(getattr(openvino().Type, precision))
+    return _one_layer(ends.build(), src.astype(_DTYPES[precision]), precision)
+
+
+def _request(compiled: Any, src: NDArray[Any]) -> Any:
+    request = compiled.create_infer_request()
+    request.get_input_tensor().data.view(src.dtype)[...] = src  # NumPy itself has no bfloat16
+    return request
+
+
+def _whole(model: Path | Any, src: NDArray[Any], precision: str | None) -> Runner:
+    request = _request(compile_model(model, precision), src)
+    return Runner(partial(request.infer, share_outputs=True), lambda outputs: outputs[0])
+
+
+def _one_layer(model: Any, src: NDArray[Any], precision: str, scale: float = 1) -> Runner:
+    """The layer is charged for its kernels alone, without the changes of layout around them."""
+    request = _request(compile_model(model, precision, PERF_COUNT=True), src)
     runs = 0
 
     def run() -> Any:
@@ -40,10 +78,10 @@ def float32(net: Network) -> Runner:
 
     def kernel_seconds() -> float:
         """The counters hold each node's mean over all runs so far."""
-        nodes = [node for node in request.profiling_info if node.node_type != "Reorder"]
+        nodes = [node for node in request.profiling_info if node.node_type not in _LAYOUT_CHANGES]
         return runs * float(sum(node.real_time.total_seconds() for node in nodes))
 
-    def result(outputs: Any) -> Any:
-        return np.asarray(outputs[0])
+    def result(outputs: Any) -> NDArray[Any]:
+        return outputs[0].view(src.dtype).astype(np.float32) * scale
 
-    return Runner(run, result, clock=kernel_seconds) if single else Runner(run, result)
+    return Runner(run, result, clock=kernel_seconds)

@@ -1,4 +1,4 @@
-"""PyTorch: eager, compiled, and its oneDNN operators with packed weights and fused post-ops."""
+"""Eager PyTorch on the layers and networks."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,12 +16,12 @@ from benchmarks.workloads import Floats, Layer, Network, Product, random_floats
 torch.set_grad_enabled(False)
 
 
-def _channels_last(array: Floats) -> Tensor:
+def as_channels_last(array: NDArray[Any]) -> Tensor:
     layout = torch.channels_last if array.ndim == 4 else torch.channels_last_3d
     return torch.from_numpy(array).clone(memory_format=layout)
 
 
-def _plain(array: Floats) -> Tensor:
+def as_plain(array: Floats) -> Tensor:
     return torch.from_numpy(array).clone()  # PyTorch's own allocations are aligned.
 
 
@@ -29,24 +29,25 @@ def _parameter(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-class _Eager(nn.Module):
+class EagerLayer(nn.Module):
     def __init__(self, layer: Layer, tensor: Callable[[Floats], Tensor]) -> None:
         super().__init__()
         self.layer = layer
         if layer.has_weights:
             weights = tensor(layer.weights())
             self.weight = _parameter(weights.flatten(1) if layer.op == "linear" else weights)
-            self.bias = _parameter(_plain(layer.bias()))
+            self.bias = _parameter(as_plain(layer.bias()))
 
     def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        layer, flat = self.layer, x.ndim == 4
+        layer = self.layer
+        is_2d = x.ndim == 4
         if layer.op == "conv":
-            conv = F.conv2d if flat else F.conv3d
+            conv = F.conv2d if is_2d else F.conv3d
             y = conv(x, self.weight, self.bias, layer.stride, layer.padding, 1, layer.groups)
         elif layer.op == "linear":
             y = F.linear(x.flatten(1), self.weight, self.bias)
         elif layer.op == "max_pool":
-            pool = F.max_pool2d if flat else F.max_pool3d
+            pool = F.max_pool2d if is_2d else F.max_pool3d
             y = pool(x, layer.kernel, layer.stride, layer.padding)
         elif layer.kernel == x.shape[2:]:
             y = F.adaptive_avg_pool2d(x, 1)
@@ -57,25 +58,7 @@ class _Eager(nn.Module):
         return y.relu_() if layer.relu else y
 
 
-class _PackedConv(nn.Module):
-    def __init__(self, layer: Layer) -> None:
-        super().__init__()
-        self.geometry = layer.padding, layer.stride, (1,) * len(layer.kernel), layer.groups
-        weights = torch.ops.mkldnn._reorder_convolution_weight(
-            _channels_last(layer.weights()), *self.geometry, layer.src_shape
-        )
-        self.operands = weights, _plain(layer.bias()), *self.geometry
-        self.activation: tuple[Any, ...] = ("relu" if layer.relu else "none", [], "")
-        self.conv = torch.ops.mkldnn._convolution_pointwise.default
-        self.conv_into = torch.ops.mkldnn._convolution_pointwise_.binary
-
-    def forward(self, x: Tensor, residual: Tensor | None) -> Any:
-        if residual is None:
-            return self.conv(x, *self.operands, *self.activation)
-        return self.conv_into(residual, x, *self.operands, "add", 1.0, *self.activation)
-
-
-class _Model(nn.Module):
+class _EagerNetwork(nn.Module):
     def __init__(self, net: Network, modules: Sequence[nn.Module]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(modules)
@@ -93,16 +76,16 @@ class _Model(nn.Module):
         return values[-1]
 
 
-def _runner(net: Network, modules: Sequence[nn.Module], src: Tensor) -> Runner:
+def network_runner(net: Network, modules: Sequence[nn.Module], src: Tensor) -> Runner:
     if len(modules) == 1:
-        return Runner(partial(modules[0].forward, src, None), Tensor.numpy)
-    return Runner(partial(_Model(net, modules), src), Tensor.numpy)
+        return Runner(partial(modules[0].forward, src, None), lambda y: y.float().numpy())
+    return Runner(partial(_EagerNetwork(net, modules), src), Tensor.numpy)
 
 
 def _eager(net: Network, tensor: Callable[[Floats], Tensor]) -> Runner:
     src = tensor(random_floats(net.src_shape))
     if net.direction == "forward":
-        return _runner(net, [_Eager(layer, tensor) for layer in net.layers], src)
+        return network_runner(net, [EagerLayer(layer, tensor) for layer in net.layers], src)
     (layer,) = net.layers
     data = net.direction == "backward_data"
     run = partial(
@@ -127,38 +110,13 @@ def _eager(net: Network, tensor: Callable[[Floats], Tensor]) -> Runner:
 
 
 def channels_last(net: Network) -> Runner:
-    return _eager(net.at_least_2d(), _channels_last)
+    return _eager(net.at_least_2d(), as_channels_last)
 
 
 def plain(net: Network) -> Runner:
-    return _eager(net.at_least_2d(), _plain)
-
-
-def onednn(net: Network) -> Runner:
-    net = net.at_least_2d()
-    modules = [
-        _PackedConv(layer) if layer.op == "conv" else _Eager(layer, _channels_last)
-        for layer in net.layers
-    ]
-    return _runner(net, modules, _channels_last(random_floats(net.src_shape)))
-
-
-def _compiled(net: Network, backend: str) -> Runner:
-    model = _Model(net, [_Eager(layer, _channels_last) for layer in net.layers]).eval()
-    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
-    run = partial(compiled, _channels_last(random_floats(net.src_shape)))
-    run()  # Compile now, while the other contestants prepare too.
-    return Runner(run, Tensor.numpy)
-
-
-def inductor(net: Network) -> Runner:
-    return _compiled(net, "inductor")
-
-
-def dnnlpy_backend(net: Network) -> Runner:
-    return _compiled(net, "dnnlpy")
+    return _eager(net.at_least_2d(), as_plain)
 
 
 def addbmm(product: Product) -> Runner:
-    a, b = map(_plain, product.operands())
+    a, b = map(as_plain, product.operands())
     return Runner(partial(torch.addbmm, torch.empty_like(a[0]), a, b, beta=0), Tensor.numpy)

@@ -34,3 +34,7 @@ def raising(product):
 
 def dying(product):
     os._exit(3)
+
+
+def unavailable(product):
+    return None

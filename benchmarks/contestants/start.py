@@ -1,0 +1,64 @@
+"""From starting Python to a model's first result. Every run is a new process."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contestants import Runner
+from benchmarks.models import Model
+
+
+class _Starts:
+    """Counts the time up to each result, without the time that the process takes to exit."""
+
+    def __init__(self, library: str, model: Model) -> None:
+        files = str(model.path()), str(model.path("x.npy"))
+        self._command = [sys.executable, "-m", "benchmarks.first_result", library, *files]
+        self._seconds = 0.0
+        self._peak_bytes = 0
+
+    def run(self, *arguments: str, **variables: str) -> Any:
+        # The race's settings of malloc would raise the peak memory.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("MALLOC_")}
+        start = time.monotonic()
+        output = subprocess.check_output([*self._command, *arguments], env=environment | variables)
+        end, self._peak_bytes, result = pickle.loads(output)
+        self._seconds += end - start
+        return result
+
+    def runner(self, run: Callable[[], Any]) -> Runner:
+        return Runner(run, np.asarray, clock=lambda: self._seconds, memory=lambda: self._peak_bytes)
+
+
+def dnnlpy_warm(model: Model) -> Runner:
+    """The race's first, untimed run fills the kernel cache."""
+    starts = _Starts("dnnlpy", model)
+    return starts.runner(starts.run)
+
+
+def dnnlpy_cold(model: Model) -> Runner:
+    starts = _Starts("dnnlpy", model)
+
+    def run() -> Any:
+        with TemporaryDirectory() as empty_cache:
+            return starts.run(DNNLPY_CACHE_DIR=empty_cache)
+
+    return starts.runner(run)
+
+
+def openvino(model: Model) -> Runner:
+    starts = _Starts("openvino", model)
+    return starts.runner(starts.run)
+
+
+def openvino_cached(model: Model) -> Runner:
+    """With OpenVINO's cache of compiled models, which is off unless a program asks for it."""
+    starts = _Starts("openvino", model)
+    return starts.runner(lambda: starts.run(str(model.path("openvino-cache"))))

@@ -1,0 +1,39 @@
+"""A whole program that loads a model and runs it once. The `start` suite times it from outside.
+
+python -m benchmarks.first_result dnnlpy|openvino MODEL.onnx INPUT.npy [OPENVINO_CACHE]
+"""
+
+import pickle
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+
+def _dnnlpy(path: str, x: Any) -> Any:
+    import dnnlpy as dn
+
+    return dn.load(path)(x)
+
+
+def _openvino(path: str, x: Any, cache: str = "") -> Any:
+    from benchmarks.contestants.ov_core import compile_model
+
+    return compile_model(path, "f32", CACHE_DIR=cache)(x)[0]
+
+
+def _peak_bytes() -> int:
+    """Not `getrusage`, whose figure includes the parent's memory at the fork."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+if __name__ == "__main__":
+    library, path, input_path, *options = sys.argv[1:]
+    first_result = {"dnnlpy": _dnnlpy, "openvino": _openvino}[library]
+    result = first_result(path, np.load(input_path), *options)
+    now = time.monotonic()  # all processes share this clock
+    if "torch" in sys.modules:
+        sys.exit(f"{library} imported PyTorch")
+    pickle.dump((now, _peak_bytes(), result), sys.stdout.buffer)
