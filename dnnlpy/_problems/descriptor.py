@@ -16,7 +16,7 @@ _NEUTRAL = {"i": 0, "o": 0, "k": 0, "s": 1, "p": 0, "d": 0}
 
 
 class DescriptorAxis(NamedTuple):
-    """One spatial axis. `padding` is that before the data. Dilation 1 is dense: the text's 0."""
+    """One spatial axis. `padding` comes before the data. Dilation 1 is dense, and is written 0."""
 
     src: int
     dst: int
@@ -92,9 +92,9 @@ def _parse(text: str, kind: Kind) -> Descriptor:
         if entries[key] % entries["g"]:
             raise ValueError(f"{key}{entries[key]} is not a multiple of g{entries['g']}")
 
-    # In pooling, a dilation alone does not bring its axis about.
-    telling = "ioksp" if kind == "pool" else "iokspd"
-    named = {key[1] for key, n in entries.items() if key[0] in telling and n != _NEUTRAL[key[0]]}
+    # An axis exists if an entry names it. In pooling, a dilation alone does not count.
+    defining = "ioksp" if kind == "pool" else "iokspd"
+    named = {key[1] for key, n in entries.items() if key[0] in defining and n != _NEUTRAL[key[0]]}
     given = "".join(letter for letter in "dhw" if letter in named)
     if not given:
         raise ValueError("it needs a spatial size and a kernel, such as ih and kh")

@@ -51,7 +51,8 @@ def _bounds(expr: Expr) -> tuple[int, int]:
 
 
 def _of_op(op: str, args: list[tuple[int, int]], lanes: int) -> tuple[int, int] | None:
-    (a_low, a_high), (b_low, b_high) = args[0], args[-1]
+    a_low, a_high = args[0]
+    b_low, b_high = args[-1]
     match op:
         case "add":
             return a_low + b_low, a_high + b_high

@@ -4,14 +4,14 @@ from ._expr import Call, Expr, Op
 from ._rules import INDICES, without_constant
 from ._types import Scalar
 
-_SLOW = {"div": 16, "mod": 16, "call": 8}  # against 1 for any other operation
+_SLOW = {"div": 16, "mod": 16, "call": 8}  # every other operation costs 1
 
 
 def deserves_name(expr: Expr) -> bool:
-    """False for what the emitter spells better when it sees the parts.
+    """Whether to keep it in a variable. Some expressions give better code when written out.
 
-    A constant offset becomes part of an address, a choice of lanes part of an instruction, and a
-    vector mask scalar arithmetic on bits.
+    A constant offset is folded into an address, a shuffle into the instruction that uses it, and
+    a vector mask into scalar arithmetic on bits.
     """
     if not isinstance(expr, Op):
         return isinstance(expr, Call)

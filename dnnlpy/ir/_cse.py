@@ -18,16 +18,16 @@ def merge_common_exprs(stmt: Stmt) -> Stmt:
     """Names what a block computes more than once, and reuses the names that it has.
 
     Loads, impure calls and whatever reads a mutable variable are left alone. A division that
-    might trap may be guarded where it stands, so it gets no new name. No value is carried into a
-    loop: that takes a register, and is for `hoist_exprs` to decide.
+    might trap gets no new name, because moving it could take it past its guard. A value from
+    outside a loop is not reused inside: that costs a register, so `hoist_exprs` decides it.
     """
-    return _Scope({}, Substitution()).block(block(stmt))
+    return _BlockMerger({}, Substitution()).block(block(stmt))
 
 
-class _Scope:
+class _BlockMerger:
     def __init__(self, names: dict[Expr, Expr], aliases: Substitution) -> None:
         self._done = dict(names)  # what each expression seen so far has become
-        self._aliases = aliases  # for the variables of lets that repeated another
+        self._aliases = aliases  # replaces each variable whose let repeated an earlier one
         self._repeated: set[Expr] = set()
         self._body: list[Stmt] = []
 
@@ -44,7 +44,7 @@ class _Scope:
 
     def _nested(self, stmt: Stmt, names: dict[Expr, Expr]) -> Stmt:
         if isinstance(stmt, Block):
-            return _Scope(names, self._aliases).block(stmt)
+            return _BlockMerger(names, self._aliases).block(stmt)
         return map_substatements(stmt, lambda inner: self._nested(inner, names))
 
     def _find_repeats(self, stmts: Block) -> None:
@@ -58,11 +58,11 @@ class _Scope:
             elif expr.operands or deserves_name(expr):
                 if deserves_name(expr) and is_movable(expr):
                     self._repeated.add(expr)
-                else:  # it stays written out, and so repeats its parts
+                else:  # it gets no name, so its operands are repeated too
                     pending += expr.operands
 
     def _let(self, let: Let) -> None:
-        self._repeated.discard(let.value)  # this is its name, unless it has one
+        self._repeated.discard(let.value)  # this let names it, so it needs no other name
         value = self._rewrite(let.value)
         if isinstance(value, Var):
             self._aliases.bind(let.var, value)

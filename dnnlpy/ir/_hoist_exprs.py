@@ -21,7 +21,7 @@ from ._walk import (
     variables_of,
 )
 
-Term = tuple[Expr, bool]  # of a sum, and whether it is subtracted
+Term = tuple[Expr, bool]  # a term of a sum, and whether it is subtracted
 
 
 def hoist_exprs(
@@ -30,8 +30,9 @@ def hoist_exprs(
     """Moves invariant expressions, and the invariant terms of index sums, out of loops.
 
     The values that are held across any one loop take at most `registers - reserved_regs`
-    registers, of which a work-item has `register_bytes` each: on a GPU a register is divided among
-    the sub-group. Inner loops are served first, and in a loop what saves most for each register.
+    registers. `register_bytes` is a work-item's share of one register, which on a GPU is divided
+    among the sub-group. Inner loops get registers first. Within a loop, the values that save the
+    most work for each register come first.
 
     Loads, impure calls, whatever reads a mutable variable, and divisions that might trap stay.
     """
@@ -44,7 +45,7 @@ class _Hoister:
     def __init__(self, budget: int, register_bytes: int) -> None:
         self._budget = budget
         self._register_bytes = register_bytes
-        self._held: list[set[Var]] = []  # across each innermost loop seen so far
+        self._held: list[set[Var]] = []  # for each innermost loop so far, the values live in it
 
     def visit(self, stmt: Stmt) -> Stmt:
         first = len(self._held)
@@ -53,28 +54,30 @@ class _Hoister:
             return stmt
         if first == len(self._held):
             self._held.append(set())
-        loop = _Loop(stmt)
+        loop = _LoopHoister(stmt)
         return loop.hoisted(self._choose(loop.candidates(), self._held[first:]))
 
     def _size(self, of: Type) -> int:
         return -(-of.size // self._register_bytes)
 
     def _choose(self, candidates: dict[Expr, Var], held: list[set[Var]]) -> dict[Expr, Var]:
-        """A value that an inner loop holds already costs that loop nothing more."""
+        """The candidates that fit. A value that an inner loop holds already is free there."""
         chosen = {}
         free = [self._budget - sum(self._size(var.type) for var in each) for each in held]
         for value in sorted(candidates, key=lambda e: -work(e) / self._size(e.type)):
-            var, size = candidates[value], self._size(value.type)
+            var = candidates[value]
+            size = self._size(value.type)
             left = [n - size * (var not in each) for n, each in zip(free, held, strict=True)]
             if min(left) >= 0:
-                chosen[value], free = var, left
+                chosen[value] = var
+                free = left
                 for each in held:
                     each.add(var)
         return chosen
 
 
-class _Loop:
-    """One loop, apart from the loops in it, which have given up what they can."""
+class _LoopHoister:
+    """One loop's own statements. The loops inside it have been processed already."""
 
     def __init__(self, loop: For | While) -> None:
         self._loop = loop
@@ -100,7 +103,8 @@ class _Loop:
     def hoisted(self, chosen: dict[Expr, Var]) -> Stmt:
         if not chosen:
             return self._loop
-        self._chosen, self._done = chosen, {}
+        self._chosen = chosen
+        self._done = {}
         loop = replace(self._loop, body=block(self._statement(self._loop.body)))
         return block(*(Let(var, value) for value, var in chosen.items()), loop)
 
@@ -135,7 +139,7 @@ class _Loop:
                 ]
                 if (held := self._taken(part, part)) is not part:
                     return _total([(held, False), *rest])
-                if not self._chosen:  # its terms are no candidates of their own
+                if not self._chosen:  # the terms must not become separate candidates
                     return expr
         return map_operands(expr, self._rewrite)
 

@@ -23,11 +23,11 @@ def hoist_send_masks(stmt: Stmt, label: str, split_by_and: bool) -> Stmt:
     ones that do not change are hoisted even where another does.
     """
     if isinstance(stmt, Block) and stmt.label == label:
-        stmt = _Group(stmt, split_by_and).hoisted()
+        stmt = _GroupHoister(stmt, split_by_and).hoisted()
     return map_substatements(stmt, lambda inner: hoist_send_masks(inner, label, split_by_and))
 
 
-class _Group:
+class _GroupHoister:
     def __init__(self, group: Block, split_by_and: bool) -> None:
         self._group = group
         self._split_by_and = split_by_and
@@ -86,7 +86,7 @@ class _Group:
         return checked_mask(all_of([*flags, *varying]), mask.type.lanes)
 
     def _parts(self, mask: Expr) -> Iterator[Expr]:
-        """The operands of a conjunction, also through the names that the group gives them."""
+        """The operands of a conjunction, looking through the group's own variables."""
         value = self._definitions.get(mask, mask) if isinstance(mask, Var) else mask
         if isinstance(value, Op) and value.op in ("and", "broadcast"):
             for operand in value.args:
@@ -103,5 +103,5 @@ class _Group:
 
 
 def _word_of(mask: Expr) -> Expr:
-    """A group around this one may have made the word already."""
+    """The mask as a 16-bit word. An enclosing group may have made that word already."""
     return mask.args[0] if isinstance(mask, Op) and mask.op == "lanes" else to_bits(mask)

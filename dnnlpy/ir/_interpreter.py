@@ -1,4 +1,4 @@
-"""Runs IR without a device, as one work-item, and objects to whatever the IR leaves undefined."""
+"""Runs IR without a device, as one work-item, and raises on any undefined behaviour."""
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -162,7 +162,7 @@ def _operate(node: Op, *args: Lanes) -> Any:
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:
-    """The exact result is rounded to odd in float64 on its way to float32, so only once."""
+    """Rounding to odd in float64 makes the later rounding to float32 act as the only one."""
     if not np.isfinite([a, b, c]).all() or not np.isfinite(rough := np.float64(a) * b + c):
         return np.float64(a) * b + c
     exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))

@@ -9,7 +9,7 @@ from ._walk import Substitution
 
 
 class Invariants:
-    """Of the region that is made of these statements, given in the order of the text."""
+    """The invariants of a region, which is given as all its statements in program order."""
 
     def __init__(self, region: Iterable[Stmt]) -> None:
         self.lets: dict[Var, Expr] = {}  # the region's invariant variables, as seen from outside

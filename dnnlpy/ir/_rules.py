@@ -7,7 +7,7 @@ from ._bounds import bounds, truncating_div
 from ._expr import Const, Expr, Op
 from ._types import Scalar
 
-INDICES = (Scalar.S32, Scalar.S64)  # these stay far from their limits, so sums may be regrouped
+INDICES = (Scalar.S32, Scalar.S64)  # indices do not overflow, so their sums may be regrouped
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -77,11 +77,14 @@ def _logic(node: Op) -> Expr | None:
 
 
 def _comparison(node: Op) -> Expr | None:
-    """Whatever the operands' ranges decide."""
+    """Folds a comparison, minimum or maximum that the operands' ranges decide."""
     a, b = node.args
-    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
-    at_most, at_least = a == b or a_high <= b_low, a == b or a_low >= b_high
-    below, above = a_high < b_low, a_low > b_high
+    a_low, a_high = bounds(a)
+    b_low, b_high = bounds(b)
+    at_most = a == b or a_high <= b_low
+    at_least = a == b or a_low >= b_high
+    below = a_high < b_low
+    above = a_low > b_high
     match node.op:
         case "lt" if below or at_least:
             return Const(below, node.type)
@@ -96,7 +99,8 @@ def _comparison(node: Op) -> Expr | None:
 
 def _arithmetic(node: Op) -> Expr | None:
     """Folds constants, and moves them outwards, where they become offsets of addresses."""
-    op, (x, y) = node.op, node.args
+    op = node.op
+    x, y = node.args
     c = int(y.value) if isinstance(y, Const) else None
     match op, c:
         case "div" | "mod", 0:
@@ -137,7 +141,7 @@ def _regrouped(op: str, x: Expr, y: Expr, c: int | None) -> Expr | None:
 
 
 def without_constant(op: str, expr: Expr) -> tuple[Expr, int]:
-    """`x` and `c` where the integer expression is `x op c`, and else itself and 0."""
+    """Splits `x op c`, with a constant `c`, into `x` and `c`. Any other gives itself and 0."""
     if isinstance(expr, Op) and expr.op == op and isinstance(last := expr.args[1], Const):
         return expr.args[0], int(last.value)
     return expr, 0

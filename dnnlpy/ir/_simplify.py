@@ -20,7 +20,7 @@ _NOTHING = Block(())
 
 
 def simplify(stmt: Stmt) -> Stmt:
-    """Removes dead branches and stores, loops of no turn or one, and trivial and unused lets.
+    """Removes dead branches and stores, loops that run at most once, and needless lets.
 
     The ranges of variables shrink to what their values now allow, which decides more conditions.
     """
@@ -62,7 +62,8 @@ class _Simplifier:
         return map_substatements(stmt, self.visit)
 
     def _let(self, let: Let) -> Stmt:
-        var, value = let.var, let.value
+        var = let.var
+        value = let.value
         if var.mutable:
             return let
         if _is_trivial(value):
@@ -73,13 +74,14 @@ class _Simplifier:
         )
 
     def _loop(self, loop: For) -> Stmt:
-        (first, last_first), (first_stop, stop) = bounds(loop.start), bounds(loop.stop)
+        min_start, max_start = bounds(loop.start)
+        min_stop, max_stop = bounds(loop.stop)
         if not _has_effects(loop):
-            if first >= stop or loop.start == loop.stop:
+            if min_start >= max_stop or loop.start == loop.stop:
                 return _NOTHING
-            if last_first < first_stop and stop - first <= max(bounds(loop.step)[0], 1):
+            if max_start < min_stop and max_stop - min_start <= max(bounds(loop.step)[0], 1):
                 return self.visit(block(Let(loop.var, loop.start), loop.body))
-        loop = replace(loop, var=self._narrowed(loop.var, first, max(stop - 1, first)))
+        loop = replace(loop, var=self._narrowed(loop.var, min_start, max(max_stop - 1, min_start)))
         return map_substatements(loop, self.visit)
 
     def _narrowed(self, var: Var, low: int, high: int) -> Var:

@@ -98,8 +98,8 @@ class Kernel:
     body: Block
     work_group: tuple[int, int, int] = (1, 1, 1)
     sub_group: int = 0  # the required sub-group size, if any
-    vector_lanes: int = 0  # set where the kernel is vectorised already, and no compiler should
-    # Its buffers are then addresses at the start of the structure. The CPU runtime looks up every
+    vector_lanes: int = 0  # if not 0, it is vectorised already and the compiler must not do so
+    # If set, buffers are passed as addresses in the structure. The CPU runtime looks up every
     # pointer argument at every launch, which doubles the cost of launching.
     takes_addresses: bool = False
     reserved_regs: int = 0  # registers that its innermost loops need for themselves

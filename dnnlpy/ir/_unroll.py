@@ -10,10 +10,10 @@ from ._walk import block, instantiate, map_substatements, statements
 
 
 def unroll_loops(stmt: Stmt) -> Stmt:
-    """Expands each loop that asks for it, keeping the order of its turns.
+    """Expands each loop that asks for it, keeping the order of its iterations.
 
-    A loop with no more turns than its `unroll` disappears. Any other is followed by a plain one
-    for the turns left over, unless its bounds show that there are none.
+    A loop with at most `unroll` iterations disappears. Any other is followed by a plain loop
+    for the remaining iterations, unless its bounds show that there are none.
     """
     stmt = map_substatements(stmt, unroll_loops)
     if not isinstance(stmt, For) or stmt.unroll == 1:
@@ -27,9 +27,9 @@ def unroll_loops(stmt: Stmt) -> Stmt:
 def _unrolled(loop: For) -> list[Stmt]:
     match loop.start, loop.stop, loop.step:
         case Const(int(start)), Const(int(stop)), Const(int(step)) if (
-            len(turns := range(start, stop, step)) <= loop.unroll
+            len(counters := range(start, stop, step)) <= loop.unroll
         ):
-            return [instantiate(loop.body, loop.var, Const(i, loop.var.type)) for i in turns]
+            return [instantiate(loop.body, loop.var, Const(i, loop.var.type)) for i in counters]
     stride = loop.step * loop.unroll
     end = loop.start + maximum(loop.stop - loop.start, 0) // stride * stride
     var = replace(loop.var)

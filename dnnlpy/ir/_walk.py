@@ -29,7 +29,7 @@ _EXPRESSIONS: dict[type[Stmt], tuple[str, ...]] = {
 
 
 def expressions(stmt: Stmt) -> list[Expr]:
-    """The statement's own, without those of the statements in it."""
+    """The statement's own expressions, without those of the statements inside it."""
     return [getattr(stmt, name) for name in _EXPRESSIONS[type(stmt)]]
 
 
@@ -42,7 +42,7 @@ def substatements(stmt: Stmt) -> tuple[Stmt, ...]:
 
 
 def statements(stmt: Stmt, into_loops: bool = True) -> Iterator[Stmt]:
-    """The statement and all in it, in the order of the text."""
+    """The statement and every statement inside it, in program order."""
     pending = [stmt]
     while pending:
         yield (stmt := pending.pop())
@@ -63,7 +63,7 @@ def walk(node: Expr | Stmt) -> Iterator[Expr | Stmt]:
 
 
 def variables_of(stmt: Stmt) -> frozenset[Var]:
-    """All that it reads or assigns."""
+    """Every variable that the statement reads or assigns."""
     facts = vars(stmt)
     if "_variables" not in facts:
         parts = [expr.variables for expr in expressions(stmt)]
@@ -91,7 +91,7 @@ def map_operands(expr: Expr, change: Rewrite) -> Expr:
 
 def map_expressions(stmt: Stmt, change: Rewrite) -> Stmt:
     """The statement with `change` applied to its own expressions."""
-    if isinstance(stmt, (Let, Assign)):  # the bulk of a kernel, so spared the general way
+    if isinstance(stmt, (Let, Assign)):  # a fast path, since most statements are these
         value = change(stmt.value)
         return stmt if value is stmt.value else type(stmt)(stmt.var, value)
     old = expressions(stmt)
@@ -117,7 +117,7 @@ def map_substatements(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
 
 
 def block(*parts: Stmt, label: str = "") -> Block:
-    """The statements in order, with those of unlabelled blocks taking the blocks' place."""
+    """A block of these statements. Unlabelled blocks among them are flattened into it."""
     body: list[Stmt] = []
     for part in parts:
         body += part.body if isinstance(part, Block) and not part.label else (part,)
@@ -149,7 +149,7 @@ class Substitution:
 
 
 def instantiate(stmt: Stmt, var: Var, value: Expr) -> Stmt:
-    """A copy with `value` for that variable, and a fresh one for each that it declares."""
+    """A copy with `value` in place of `var`, in which every declared variable is a new one."""
     known = Substitution()
     known.bind(var, value)
     fresh: dict[Var, Var] = {}

@@ -9,6 +9,7 @@ import pytest
 
 import dnnlpy as dn
 from dnnlpy._cli import common, main
+from dnnlpy.ir._pipeline import STAGES
 
 CONV = "ic3oc5ih6kh3ph1"
 EVERY_KIND = f"""
@@ -129,6 +130,7 @@ def test_a_failure_prints_the_command_that_repeats_it(cli, monkeypatch, device):
         (f"bench --device=cpu --engine=gpu --conv {CONV}", "contradict"),
         (f"tune --conv --engine=gpu:99 {CONV}", "no SYCL device matches 'gpu:99'"),
         (f"emit --arch=z80 --conv {CONV}", "xe_hpg"),
+        (f"emit --arch=cpu --stage=hoist --conv {CONV}", "'hoist_send_masks', 'hoist_exprs'"),
         (f"emit --arch=cpu --conv --mb=1,2 {CONV}", "one problem"),
         (f"emit --arch=cpu --conv --stag=aBx8b {CONV}", "aBx8b"),
     ],
@@ -167,6 +169,21 @@ def test_emit_builds_nothing(cli, problem):
     assert status == 0
     assert "kernel void" in out
     assert dn.cache_info().builds == builds
+
+
+@pytest.mark.parametrize("arch", ["cpu", "gen9"])
+def test_emit_shows_the_ir_after_each_pass(cli, arch):
+    texts = {}
+    for stage in STAGES:
+        status, texts[stage], _ = cli(
+            f"emit --arch={arch} --stage={stage} --conv ic16oc16ih6kh3ph1"
+        )
+        assert status == 0
+        assert "kernel void" not in texts[stage]
+    assert texts["generated"] != texts["simplify"]
+    assert texts["hoist_exprs"] != texts["merge_common_exprs"]
+    has_hoisted = [stage for stage in STAGES if "let hoisted" in texts[stage]]
+    assert has_hoisted == ["hoist_exprs", "merge_common_exprs"]
 
 
 def test_cache_is_filled_shown_and_cleared(tmp_path, device):
