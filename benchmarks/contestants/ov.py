@@ -23,8 +23,12 @@ def float32(work: Network | Model) -> Runner:
 
 
 def float16(work: Network | Model) -> Runner:
-    """On a CPU with no float16 instructions, OpenVINO computes in float32."""
-    return _floats(work, "f16")
+    """Without float16 instructions, it computes in float32, as dnnlpy does.
+
+    Left to itself it would take bfloat16 there, which has three bits fewer than the data.
+    """
+    has_float16 = "FP16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return _floats(work, "f16" if has_float16 else "f32")
 
 
 def bfloat16(work: Network | Model) -> Runner:

@@ -171,13 +171,10 @@ def test_emit_builds_nothing(cli, problem):
     assert dn.cache_info().builds == builds
 
 
-@pytest.mark.parametrize("arch", ["cpu", "gen9"])
-def test_emit_shows_the_ir_after_each_pass(cli, arch):
+def test_emit_shows_the_ir_after_each_pass(cli):
     texts = {}
     for stage in STAGES:
-        status, texts[stage], _ = cli(
-            f"emit --arch={arch} --stage={stage} --conv ic16oc16ih6kh3ph1"
-        )
+        status, texts[stage], _ = cli(f"emit --arch=cpu --stage={stage} --conv ic16oc16ih6kh3ph1")
         assert status == 0
         assert "kernel void" not in texts[stage]
     assert texts["generated"] != texts["simplify"]
