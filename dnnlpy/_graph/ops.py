@@ -23,7 +23,7 @@ from .._problems.reduce import Reduce
 from .._problems.resample import Resample
 from .._problems.result import Result
 from .._problems.tensor import Spec
-from .._problems.types import BOOL, F32, FLOATS, S32, DType
+from .._problems.types import BOOL, F32, FLOATS, S32, S64, DType
 from .evaluate import data_of
 from .graph import FAULT, Value, apply, constant, scalar
 from .views import Expand, Reshape, Slice, Transpose
@@ -186,14 +186,20 @@ def resample(
 def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | str) -> Value:
     """`fill` is a scalar, or the mode of `numpy.pad` that repeats elements.
 
-    A negative width crops the array first.
+    A negative width crops the array first, and then the padding at its other end.
     """
+    shape = [extent + sum(pair) for extent, pair in zip(x.shape, widths, strict=True)]
+    if min(shape, default=0) < 0:
+        raise ValueError(f"padding {list(widths)} crops more than shape {x.shape} holds")
+    require_room(Spec(shape, x.dtype))
+    added = []
     for axis, (before, after) in enumerate(widths):
-        if min(before, 0) + min(after, 0) < -x.shape[axis]:
-            raise ValueError(f"padding {(before, after)} crops more than {x.shape[axis]} elements")
-        x = cut(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
-    added = [(max(before, 0), max(after, 0)) for before, after in widths]
-    require_room(Spec([n + sum(pair) for n, pair in zip(x.shape, added, strict=True)], x.dtype))
+        x = cut(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
+        missing = shape[axis] - x.shape[axis]
+        leading = min(max(before, 0), missing)
+        added.append((leading, missing - leading))
+        if missing:
+            require_room(Spec((2, shape[axis]), S64))  # for its table
     how: Any = {"mode": fill} if isinstance(fill, str) else {"constant_values": -1}
     indices = {
         axis: np.pad(np.arange(x.shape[axis]), pair, **how)[:, None]

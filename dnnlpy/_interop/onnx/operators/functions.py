@@ -15,7 +15,6 @@ _FUNCTIONS: dict[str, tuple[int, ...]] = {
     "GroupedMatMul": (),
     "HammingWindow": (0,),
     "HannWindow": (0,),
-    "LogCumSumExp": (),
     "MeanVarianceNormalization": (),
     "NegativeLogLikelihoodLoss": (),
     "RotaryEmbedding": (),

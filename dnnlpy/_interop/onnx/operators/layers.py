@@ -170,6 +170,13 @@ def average_pool(
 ) -> Value:
     kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
     window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    if count_include_pad and window.ceil_mode and max(dilations or [1]) > 1:
+        # ONNX's tests count the taps that a dilated window has beyond the padding. PyTorch's
+        # files, which have no dilations, need them left out.
+        axes = window.axes(x.shape[2:], kernel)
+        ends = [(axis.dst - 1) * axis.stride + axis.span - axis.before - axis.src for axis in axes]
+        padding = tuple((axis.before, end) for axis, end in zip(axes, ends, strict=True))
+        window = window._replace(padding=padding, ceil_mode=False)
     operation = pool.Forward("avg", kernel, window, bool(count_include_pad), ops.DEFAULT, (), False)
     return apply(operation, src=x)
 
