@@ -1,7 +1,8 @@
 """Finds out whether the CPU device's compiler has VNNI, which multiplies bytes four at a time.
 
 Kernels name that instruction outright, and a compiler that lacks it ends the process. No query of
-OpenCL tells, so this compiles plain OpenCL C and looks for the instruction's 16-bit sibling.
+OpenCL tells, so this compiles plain OpenCL C and looks for VNNI's 16-bit instruction in the binary.
+On CPUs that have only the 256-bit AVX-VNNI, the runtime's AVX2 target leaves it out.
 """
 
 import functools

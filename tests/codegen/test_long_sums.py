@@ -92,3 +92,15 @@ def test_a_gpus_large_windows(device, monkeypatch):
     np.testing.assert_allclose(dn.avg_pool(x, LENGTH, device=device), 100.1, rtol=TOLERANCE)
     filtered = dn.conv(x, np.ones((2, 1, LENGTH), np.float32), groups=2, device=device)
     np.testing.assert_allclose(filtered, 100.1 * LENGTH, rtol=TOLERANCE)
+
+
+@pytest.mark.parametrize("fp64", [True, False])
+def test_a_gpus_large_average_of_bytes(device, monkeypatch, fp64):
+    monkeypatch.setenv("DNNLPY_ARCH", "unknown")
+    own = dn.empty(1, "f", device=device).device.target
+    monkeypatch.setattr(dn.Device, "target", dataclasses.replace(own, fp64=fp64))
+    x = np.full((1, 1, 3000, 3000), 255, np.uint8)
+    x[..., :1500] = 254
+    x[0, 0, 0, 0] = 255  # which lifts the mean just above a tie
+    assert dn.avg_pool(x, 3000, device=device).item() == 255
+    assert dn.avg_pool(x, 3000, dtype="float32", device=device).item() == pytest.approx(254.5)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
-from .._long_sums import LongSums
+from .._long_sums import BLOCK, LongSums
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values
 from .._recipe import kernel_writer
 from .._target import Target
@@ -20,7 +20,7 @@ from .source import Source, lanes_below, lanes_within
 from .walk import Lattice, real_span, walks
 
 _VECTORS = 4  # summed side by side, if the channels allow, to hide an addition's latency
-_BLOCK = 32  # terms of one axis between carries
+_TERMS_PER_CARRY = 32
 
 _Terms = Callable[[list[ir.Expr]], list[ir.Expr]]
 
@@ -32,6 +32,7 @@ class _ChannelLanes(NamedTuple):
     vectors: int
     along_rows: bool
     ragged: bool
+    long: bool  # an axis is too long to be summed one by one
 
     @classmethod
     def of(
@@ -39,10 +40,11 @@ class _ChannelLanes(NamedTuple):
     ) -> "_ChannelLanes":
         lanes = target.vector_bytes // problem.sum_type.itemsize
         summed = ir.Type(SCALARS[problem.sum_type], lanes)
+        long = max(problem.batch, *(max(axis.src, axis.dst) for axis in problem.axes)) > BLOCK
         if not source.is_dense:
-            return cls(summed, 1, along_rows=True, ragged=True)
+            return cls(summed, 1, along_rows=True, ragged=True, long=long)
         vectors = _VECTORS if channels % (_VECTORS * lanes) == 0 else 1
-        return cls(summed, vectors, along_rows=False, ragged=channels % lanes != 0)
+        return cls(summed, vectors, along_rows=False, ragged=channels % lanes != 0, long=long)
 
     @property
     def job_channels(self) -> int:
@@ -75,19 +77,17 @@ class _ChannelLanes(NamedTuple):
         terms: _Terms,
         outer: tuple[ir.Expr, ...] = (),
     ) -> list[ir.Expr]:
-        """Sums each axis by itself and in blocks, which keeps long sums accurate."""
+        """Sums each axis by itself, and a long one in blocks, which keeps the sums accurate."""
         if len(outer) == len(extents):
             return terms(list(outer))
-        extent = extents[len(outer)]
         step = self.type.lanes if self.along_rows and len(outer) + 1 == len(extents) else 1
         sums = [k.mutable("sum", ir.Const(0, self.type)) for _ in range(self.vectors)]
-        long_sums = LongSums(k, sums)
-        with k.loop("block", extent, step=_BLOCK * step) as first:
-            long_sums.carry(first > 0)
-            with k.loop("i", ir.minimum(first + _BLOCK * step, extent), first, step) as i:
-                parts = self.sum_over(k, extents, terms, (*outer, i))
-                for total, part in zip(sums, parts, strict=True):
-                    k.assign(total, total + part)
+        long_sums = LongSums(k, sums, self.long)
+        with k.loop("i", extents[len(outer)], step=step) as i:
+            parts = self.sum_over(k, extents, terms, (*outer, i))
+            for total, part in zip(sums, parts, strict=True):
+                k.assign(total, total + part)
+            long_sums.carry(ir.equal((i + step) % (_TERMS_PER_CARRY * step), 0))
         long_sums.finish()
         return list(sums)
 

@@ -25,7 +25,9 @@ from .source import Source
 
 _MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
 _MAX_PACKED_ROWS = 256  # of a job whose B is packed already, so that its partial sums stay cached
-_PACKED_SHARE = 4  # a step's packed weights take at most one part in so many of the cache
+# Few rows wait for their weights, and those arrive fastest when one panel is read from end to end.
+_PACKED_BYTES_PER_ROW = 2048
+_NEAR_CACHES = 8  # an A that would fill so many second-level caches is taken to lie in the third
 _CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
 
 
@@ -52,6 +54,9 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     values |= stride_values(tensors) | numbered("count", counts) | cut._asdict()
     values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words}
     values["steps_per_term"] = max(ceil_div(words, cut.depth), 1)
+    a_bytes = tensors["src"].size * tensors["src"].dtype.itemsize
+    a_is_near = packing is not None and a_bytes <= _NEAR_CACHES * target.cache_bytes
+    values["prefetched_rows"] = 0 if a_is_near else tile.rows
     values["rate"] = tile.prefetch_rate(ceil_div(cut.rows, tile.rows))
     values |= {f"{name}_size": size for name, size in sizes.items()}
     arguments = values | parameter_values(problem.epilogue)
@@ -101,8 +106,9 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
     words = ceil_div(problem.k, tile.depth)
     depth = jobs.even_part(words, BLOCK, multiple=16)
     steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
-    # Packed weights share the cache with the next step's, which are prefetched.
-    room = target.cache_bytes // (_PACKED_SHARE if packed else 2)
+    room = target.cache_bytes // 2
+    if packed:  # the next step's weights are prefetched into the other half
+        room = min(room // 2, problem.m * _PACKED_BYTES_PER_ROW)
     most_panels = max(room // (depth * tile.width * tile.scalar.size), 1)
     all_panels = tile.panels(problem.n)
     row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)

@@ -117,7 +117,7 @@ class RowsOfA:
             return
         k = self._k
         tile = self._variant.tile
-        with k.loop("r", tile.rows, start=panel, step=step.block.panels) as r:
+        with k.loop("r", k.argument("prefetched_rows"), start=panel, step=step.block.panels) as r:
             same_step = first < step.block.rows
             row = ir.select(same_step, self._row(step, first + r), self._row(following, r))
             line = LINE_BYTES // self._src.scalar.size

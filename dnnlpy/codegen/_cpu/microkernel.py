@@ -76,7 +76,9 @@ class Tile(NamedTuple):
 
     @property
     def unroll(self) -> int:
-        return self.instruction.unroll
+        """Over more than two steps of a tall, full tile, the compiler loads early and spills."""
+        is_crowded = self.rows > 6 and self.rows * self.vectors > 20
+        return min(self.instruction.unroll, 2) if is_crowded else self.instruction.unroll
 
     @property
     def type(self) -> ir.Type:

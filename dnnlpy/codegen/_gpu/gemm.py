@@ -49,7 +49,7 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
         LeftMatrix(src, "src_zero_point" in tensors, arithmetic.src),
         fusion_of(problem.epilogue, tensors, len(problem.batch) + 1, target),
         problem.terms is not None,
-        frozenset(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
+        tuple(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
     )
     index = index_type(tensors, (), size, (problem.terms or 0) * values["padded"])
     name = "matmul" if problem.terms is None else "brgemm"
@@ -88,7 +88,7 @@ class _MatrixProduct:
     source: LeftMatrix
     fusion: Ending
     reduces: bool
-    picked: frozenset[str]  # the arrays whose matrices are named by offsets
+    picked: tuple[str, ...]  # the arrays whose matrices are named by offsets
 
     def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands:
         _, (*batch_strides, row_stride, inner_stride) = self.source.access.bind(k)

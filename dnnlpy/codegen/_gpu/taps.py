@@ -72,12 +72,14 @@ class Slide(NamedTuple):
         high = self.size("kernel")
         start: ir.Expr = low
         if real_only:
-            start = self.taps_below((self.size("src") - 1) * stride, reach)
+            start = k.let("start", self.taps_below((self.size("src") - 1) * stride, reach))
             high = k.let("high", self.taps_below(low, reach + 1))
         period = self.divisor("period")
-        first = k.mutable("first", start)
         # Remainders repeat after a period, so a search that long finds a tap if there is one.
-        limit = k.let("limit", ir.minimum(first + period.value, high))
+        limit = k.let("limit", ir.minimum(start + period.value, high))
+        # With no dilation, the search can begin at its answer.
+        skipped = ir.select(ir.equal(dilation, 1), ((reach - start) % stride + stride) % stride, 0)
+        first = k.mutable("first", start + skipped)
         with k.repeat_while((first < limit) & ir.unequal((reach - first * dilation) % stride, 0)):
             k.assign(first, first + 1)
         count = k.let("count", ir.select(first < limit, period.count_below(high - first), 0))
