@@ -51,12 +51,11 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     Gemm: Definition((gemm.Matmul, gemm.Brgemm), "gemm:multiply", "gemm:plan", "gemm:plan"),
     Pool: Definition((pool.Forward, pool.Backward), "pool:pool", "pool:plan", "window:pool"),
     reduce.Reduction: Definition(
-        (reduce.Reduce, reduce.Moments, norm.Softmax, norm.LayerNorm, norm.GroupNorm),
+        (reduce.Reduce, reduce.Moments, reduce.Scan, norm.Softmax, norm.LayerNorm, norm.GroupNorm),
         "reduce:reduce",
         "reduction:plan",
         "reduction:plan",
     ),
-    reduce.CumulativeSum: Definition((reduce.Scan,), "reduce:scan", "scan:plan", "scan:plan"),
     MapProblem: Definition((Elementwise,), "maps:elementwise", "maps:plan", "elements:plan_map"),
     ConcatProblem: Definition((Concat,), "maps:concat", "maps:plan", "elements:plan_map"),
     GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "elements:plan_gather"),

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._primitives import arrays, options
 from .._primitives.dispatch import call
-from .._problems import arguments
+from .._problems import arguments, types
 from .._problems.norm import GroupNorm, LayerNorm, Softmax
 from .._problems.reduce import Reduce
 from .._problems.result import Result
@@ -25,7 +25,7 @@ def reduce(
     axes = _axes(axis, shape)
     if kind in ("max", "min") and not all(shape[each] for each in axes):
         raise ValueError(f"x has shape {shape}, so along axes {axes} it has no {kind}")
-    operation = Reduce(Result.parse(dtype), steps, kind, axes, arguments.flag("keepdims", keepdims))
+    operation = Reduce(_result(dtype), steps, kind, axes, arguments.flag("keepdims", keepdims))
     return call(operation, {"src": src, **operands}, out, device, x)
 
 
@@ -36,7 +36,7 @@ def softmax(
     """`exp(x)` divided by its sum along `axis`, or with `log` the logarithm of that."""
     steps, operands = options.post_op_steps(post_ops)
     src, shape = _with_shape(x)
-    operation = Softmax(Result.parse(dtype), steps, _axis(axis, shape), arguments.flag("log", log))
+    operation = Softmax(_result(dtype), steps, _axis(axis, shape), arguments.flag("log", log))
     return call(operation, {"src": src, **operands}, out, device, x)
 
 
@@ -48,7 +48,7 @@ def layer_norm(
     steps, operands = options.post_op_steps(post_ops)
     src, shape = _with_shape(x)
     axes = tuple(range(_axis(axis, shape), len(shape)))
-    operation = LayerNorm(Result.parse(dtype), steps, axes, _eps(eps))
+    operation = LayerNorm(_result(dtype), steps, axes, _eps(eps))
     return call(operation, {"src": src, **_affine(weight, bias), **operands}, out, device, x)
 
 
@@ -62,16 +62,20 @@ def group_norm(
     """
     steps, operands = options.post_op_steps(post_ops)
     groups = arguments.integer("groups", groups, 1, arguments.MAX_GROUPS)
-    operation = GroupNorm(Result.parse(dtype), steps, groups, _eps(eps))
+    operation = GroupNorm(_result(dtype), steps, groups, _eps(eps))
     return call(operation, {"src": x, **_affine(weight, bias), **operands}, out, device, x)
 
 
 # fmt: on
 
 
+def _result(dtype: Any) -> Result:
+    return Result(None if dtype is None else types.parse(dtype, types.STORED), None)
+
+
 def _with_shape(x: Any) -> tuple[Any, tuple[int, ...]]:
     """Lists and numbers are converted here, since negative axes need the rank."""
-    src = x if hasattr(x, "shape") else arrays.source("x", x)
+    src = x if hasattr(x, "shape") else arrays.stored("x", x)
     return src, tuple(src.shape)
 
 

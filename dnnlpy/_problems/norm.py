@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .epilogue import Epilogue, Step, fuse, operand_views, per_channel
+from .elementwise import map_operands, stored_type
+from .epilogue import Chain, Epilogue, fuse, per_channel
 from .problem import Description
-from .reduce import OnRows, Reduction, channel_axis, converted_to, float_type, result_type, source
+from .reduce import OnRows, Reduction, converted_to, float_type, source
 from .result import Result
 from .tensor import Tensor, tensor_of
 from .types import FLOATS
@@ -16,7 +17,7 @@ _AFFINE = {"scale": "weight", "bias": "bias"}  # the optional inputs, and what c
 @dataclass(frozen=True)
 class _Normalisation(OnRows):
     result: Result
-    post_ops: tuple[Step, ...]
+    post_ops: Chain
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -24,7 +25,7 @@ class _Normalisation(OnRows):
 
     def _epilogue(self, inputs: Mapping[str, Tensor]) -> Epilogue:
         src = inputs["src"].dtype
-        dtype = result_type(self.result, inputs, src if src in FLOATS else float_type(src))
+        dtype = stored_type(self.result, inputs, src if src in FLOATS else float_type(src))
         return fuse(inputs, self.post_ops, float_type(src), dtype)
 
     def _description(
@@ -37,7 +38,7 @@ class _Normalisation(OnRows):
             for name, label in _AFFINE.items()
             if name in inputs
         }
-        views = operand_views(epilogue, {**inputs, **affine}, src.shape, channel_axis(src.shape))
+        views = map_operands(epilogue, {**inputs, **affine}, src.shape)
         problem = Reduction(kind, axes, converted_to(float_type(src.dtype)), epilogue, eps)
         spec = self.result.spec(src.shape, epilogue.dst_type, src)
         return Description(problem, {"src": src, **views}, {"dst": spec})

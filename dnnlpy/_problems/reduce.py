@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from . import types
-from .epilogue import Epilogue, Step, fuse, operand_views
+from .elementwise import map_operands, stored_type
+from .epilogue import Chain, Epilogue, fuse
 from .problem import Description, Problem
 from .result import Result
 from .tensor import Spec, Tensor
@@ -26,7 +27,8 @@ class Reduction(Problem):
     index in its row. Integer sums and products wrap. "moments" gives the mean, and "variance".
 
     The `NORMALISING` kinds give a value for each element. The norms divide by the root of `eps`
-    plus the variance, or for "rms_norm" plus the mean square.
+    plus the variance, or for "rms_norm" plus the mean square. "scan" gives each element the sum of
+    its row up to itself.
     """
 
     kind: str
@@ -40,24 +42,9 @@ class Reduction(Problem):
         return self.prologue.dst_type
 
 
-@dataclass(frozen=True)
-class CumulativeSum(Problem):
-    """Each element of "dst" is the sum of those of "src" up to its own place along `axis`."""
-
-    axis: int
-    value_type: DType
-
-
 def float_type(src: DType) -> DType:
     """The type in which statistics of `src` are given: the smallest that loses nothing."""
     return F64 if src in (F64, S32, S64) else F32
-
-
-def result_type(result: Result, inputs: Mapping[str, Tensor], default: DType) -> DType:
-    """As `Result.type`, but any type that can be stored will do."""
-    if result.dtype is not None:
-        return result.dtype
-    return inputs["out"].dtype if "out" in inputs else default
 
 
 def source(inputs: Mapping[str, Tensor], axes: tuple[int, ...]) -> Tensor:
@@ -82,6 +69,8 @@ def row_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
 class OnRows:
     """The base of the options whose one main array is the caller's `x`."""
 
+    keeps_types = True  # integers of every width are read as they are
+
     @property
     def names(self) -> Mapping[str, str]:
         return {"src": "x"}
@@ -92,11 +81,11 @@ class Reduce(OnRows):
     """`pre_ops` is applied to each element first. Its arrays broadcast to the source's shape."""
 
     result: Result
-    post_ops: tuple[Step, ...]
+    post_ops: Chain
     kind: str
     axes: tuple[int, ...]
     keepdims: bool
-    pre_ops: tuple[Step, ...] = ()
+    pre_ops: Chain = ()
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         src = source(inputs, self.axes)
@@ -108,11 +97,11 @@ class Reduce(OnRows):
 
         value_type = float_type(src.dtype) if src.dtype in FLOATS or self.pre_ops else S64
         prologue = Epilogue(self.pre_ops, value_type, value_type)
-        dtype = result_type(self.result, inputs, self._default_type(src.dtype, value_type))
+        dtype = stored_type(self.result, inputs, self._default_type(src.dtype, value_type))
         epilogue = fuse(inputs, self.post_ops, self._row_type(src.dtype, value_type, dtype), dtype)
 
-        views = {"src": src} | operand_views(prologue, inputs, src.shape, channel_axis(src.shape))
-        for name, view in operand_views(epilogue, inputs, shape, channel_axis(shape)).items():
+        views = {"src": src} | map_operands(prologue, inputs, src.shape)
+        for name, view in map_operands(epilogue, inputs, shape).items():
             views[name] = view.insert_axes(*dropped)
         spec = Spec(shape, dtype) if dropped else self.result.spec(shape, dtype, src)
         problem = Reduction(self.kind, self.axes, prologue, epilogue)
@@ -132,9 +121,9 @@ class Reduce(OnRows):
     def _row_type(self, src: DType, value_type: DType, dst: DType) -> DType:
         """The type in which a row's value enters the epilogue."""
         is_whole = self.kind.startswith("arg") or (value_type == S64 and self.kind != "mean")
-        if is_whole and (not self.post_ops or dst not in FLOATS):
+        if is_whole and not self.post_ops:
             return S64
-        return F64 if dst == F64 else float_type(src)
+        return F64 if dst == F64 or (is_whole and dst in (S32, S64)) else float_type(src)
 
 
 @dataclass(frozen=True)
@@ -161,11 +150,7 @@ class Scan(OnRows):
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         src = source(inputs, (self.axis,))
         default = S64 if src.dtype == types.BOOL else src.dtype
-        spec = Spec(src.shape, result_type(Result(None, None), inputs, default), src.layout)
-        problem = CumulativeSum(self.axis, float_type(src.dtype) if src.dtype in FLOATS else S64)
+        spec = Spec(src.shape, stored_type(Result(None, None), inputs, default), src.layout)
+        prologue = converted_to(float_type(src.dtype) if src.dtype in FLOATS else S64)
+        problem = Reduction("scan", (self.axis,), prologue, prologue._replace(dst_type=spec.dtype))
         return Description(problem, {"src": src}, {"dst": spec})
-
-
-def channel_axis(shape: tuple[int, ...]) -> int:
-    """The axis along which the slopes of a `prelu` lie."""
-    return min(len(shape) - 1, 1)

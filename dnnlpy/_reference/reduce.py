@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._problems.reduce import CumulativeSum, Reduction, converted_to
+from .._problems.reduce import Reduction
 from .._problems.types import S64
 from .epilogue import store
 from .rounding import Array, round_to
@@ -20,14 +20,10 @@ def reduce(problem: Reduction, arrays: Mapping[str, Array]) -> None:
     if problem.kind == "moments":
         variance = _mean(np.square(x - _mean(x, problem.axes)), problem.axes)
         arrays["variance"][...] = round_to(variance, arrays["variance"].dtype)
-    store(problem.epilogue, np.asarray(_formula(problem, x)), arrays, whole)
-
-
-def scan(problem: CumulativeSum, arrays: Mapping[str, Array]) -> None:
-    x = arrays["src"].astype(np.int64 if problem.value_type == S64 else np.longdouble)
-    sums = np.cumsum(x, problem.axis).astype(np.int64 if problem.value_type == S64 else np.float64)
-    epilogue = converted_to(problem.value_type)._replace(dst_type=arrays["dst"].dtype)
-    store(epilogue, sums, arrays, (slice(None),) * x.ndim)
+    values = _formula(problem, x)
+    if problem.epilogue.math_type != S64:
+        values = values.astype(np.float64)
+    store(problem.epilogue, values, arrays, whole)
 
 
 def _formula(problem: Reduction, x: Array) -> Array:
@@ -48,6 +44,8 @@ def _formula(problem: Reduction, x: Array) -> Array:
             kept = [axis for axis in range(x.ndim) if axis not in axes]
             rows = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), -1)
             values = np.expand_dims(getattr(np, problem.kind)(rows, -1), axes)
+        case "scan":
+            values = np.cumsum(x, axes[0], S64 if x.dtype == S64 else np.longdouble).astype(x.dtype)
         case "softmax" | "log_softmax":
             x = x - np.max(x, axes, keepdims=True)
             total = np.sum(np.exp(x), axes, keepdims=True)

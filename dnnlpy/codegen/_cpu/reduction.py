@@ -1,0 +1,260 @@
+"""Reductions, softmax and norms. A job is a box of the source, and lanes run along its dense axis.
+
+Where that axis is reduced, the lanes share one row and are merged at its end. Where it is kept,
+each lane has a row of its own. Floats are summed in float64, which keeps up with memory, and is
+accurate enough for a variance to be found in one pass.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+
+from ..._problems.elementwise import MapProblem
+from ..._problems.reduce import NORMALISING, Reduction
+from ..._problems.types import F64
+from ...ir import _dsl as ir
+from .._plan import Launch, Plan, Tensors, Values, ceil_div, numbered
+from .._recipe import kernel_writer
+from .._reduction.kernel import PROLOGUE, PartWriter, Position, ReductionVariant
+from .._reduction.levels import ReductionPlanner
+from .._reduction.nest import Nest, memory_order
+from .._reduction.statistics import NORMALISERS, Merge, State, factors
+from .._schedule import ONCE, Schedule
+from .._target import Target
+from . import jobs, maps
+from .source import lanes_below
+
+# These count vectors. No cut depends on the number of cores, so no result does.
+_JOB = 1024
+_ROW_COST = 8  # merging a row's lanes and finishing it takes about as long as reading so many
+_LONGEST_DENSE_PART = 4096  # it stays in the second-level cache between passes
+_LONGEST_STRIDED_PART = 1024
+_LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
+_CUT_JOB = 2048
+_CUT_WIDTH = 16
+
+_EXPONENTIALS = "exponentials"
+_Span = tuple[ir.Expr, ir.Expr]  # a begin and an end
+
+
+def plan(problem: Reduction, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    return _CpuPlanner(problem, tensors, target, ir.Scalar.F64).plan()
+
+
+class _CpuPlanner(ReductionPlanner):
+    normalises = True
+
+    @property
+    def lanes(self) -> int:
+        return self.target.vector_bytes // self.statistic.value.size
+
+    def lane_axis(self, nest: Nest, axes: tuple[int, ...]) -> int:
+        order = memory_order(self.sources["src"])
+        if nest.length == 1:  # the kernel is then the one that longer rows are likely to take
+            along_rows = self.problem.kind in NORMALISING or nest.rows == 1
+        elif nest.length < 8 and nest.rows >= 4096:  # gathering costs less than merging lanes
+            along_rows = False
+        else:
+            along_rows = order[-1] in axes
+        return len(nest.shape) - 1 if along_rows else nest.kept - 1
+
+    def axes_to_cut(self) -> tuple[int, ...] | None:
+        if self.problem.kind == "scan":
+            return None
+        nest = Nest.of(self.sources, self.axes)
+        lane_axis = self.lane_axis(nest, self.axes)
+        along_rows = lane_axis >= nest.kept
+        steps = math.prod(self._in_vectors(nest, lane_axis)[nest.kept :])
+        is_whole = steps <= self._longest_part(along_rows)
+        run = nest.shape[-1]
+        # A row of many short runs, as a group of channels-last channels is, would waste lanes. The
+        # runs are kept for one level instead, and so merge with those of the next rows.
+        is_broken = along_rows and 0 < run < 64 and nest.length >= 16 * run
+        may_keep = not self.statistic.merges and "index" not in self.sources
+        if is_broken and may_keep and (run % self.lanes or not is_whole):
+            innermost = memory_order(self.sources["src"])[-1]
+            return tuple(axis for axis in self.axes if axis != innermost)
+        return None if is_whole else self.axes
+
+    def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
+        along_rows = variant.lane_axis >= nest.kept
+        extents = self._in_vectors(nest, variant.lane_axis)
+        kept = extents[: nest.kept]
+        part = tuple(max(extent, 1) for extent in extents[nest.kept :])
+        width = 1
+        if variant.stores == "states":
+            width = 1 if along_rows else min(kept[-1], _CUT_WIDTH)
+            part = jobs.box_of(part, min(_CUT_JOB // width, self._longest_part(along_rows)))
+        box = [*jobs.box_of(kept, max(_JOB // (math.prod(part) + _ROW_COST), width)), *part]
+        boxes = [max(ceil_div(extent, size), 1) for extent, size in zip(extents, box, strict=True)]
+        box[variant.lane_axis] *= self.lanes
+        parts = math.prod(boxes[nest.kept :])
+
+        room = math.prod(part) * self.lanes
+        values = {**values, **numbered("box", box), **numbered("boxes", boxes), "room": room}
+        is_serial = self.problem.kind == "scan" and along_rows
+        recipe = _kernel(variant, 1 if is_serial else self.lanes)
+        launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
+        if _keeps_exponentials(variant):
+            self.scratch[_EXPONENTIALS] = launch.groups[0] * room * self.statistic.value.size
+        return launch, parts
+
+    def plan_map(self, problem: MapProblem, tensors: Tensors) -> Plan:
+        return maps.plan(problem, tensors, self.target, ONCE)
+
+    def _in_vectors(self, nest: Nest, lane_axis: int) -> list[int]:
+        return [ceil_div(n, self.lanes) if a == lane_axis else n for a, n in enumerate(nest.shape)]
+
+    def _longest_part(self, along_rows: bool) -> int:
+        if self.tensors["src"].dtype == F64 and self.problem.kind in ("sum", "mean"):
+            return _LONGEST_FLOAT64_SUM
+        return _LONGEST_DENSE_PART if along_rows else _LONGEST_STRIDED_PART
+
+
+def _keeps_exponentials(variant: ReductionVariant) -> bool:
+    return variant.statistic.kind == "softmax" and variant.stores == "results"
+
+
+@kernel_writer
+def _kernel(variant: ReductionVariant, lanes: int) -> ir.Kernel:
+    k = ir.Builder(variant.name)
+    kept = variant.kept
+    worker = jobs.worker(k)
+    with jobs.each_job(k, worker) as job, ExitStack() as nest:
+        part, spans = _box(k, variant, job)
+        row_lanes = lanes if variant.lane_axis < kept else 1
+        prefetch = _prefetcher(k, variant, job, row_lanes)
+        outer = [nest.enter_context(k.loop("row", end, begin)) for begin, end in spans[: kept - 1]]
+        for row, mask in _vectors(k, *spans[kept - 1], row_lanes):
+            writer = _CpuPart(k, variant, lanes, worker, [*outer, row], spans[kept:])
+            writer.number = part
+            writer.prefetch = prefetch
+            writer.row_lanes = row_lanes
+            writer.row_mask = mask
+            writer.write()
+    return jobs.finish(k, max(lanes, 2), reserved_regs=4)
+
+
+def _box(k: ir.Builder, variant: ReductionVariant, job: ir.Expr) -> tuple[ir.Expr, list[_Span]]:
+    """Which part of its rows a job has, and its span along each axis."""
+    kept = variant.kept
+    extents, box, boxes = (k.arguments(n, variant.rank, low=0) for n in ("extent", "box", "boxes"))
+    # Parts are outermost, so that a core goes through one stretch of a channels-last source.
+    part, rows = jobs.unflatten(k, job, (0, k.let("row_boxes", math.prod(boxes[:kept]))))
+    corner = jobs.unflatten(k, rows, boxes[:kept]) + jobs.unflatten(k, part, boxes[kept:])
+    spans = []
+    for at, size, extent in zip(corner, box, extents, strict=True):
+        begin = k.let("begin", at * size)
+        spans.append((begin, k.let("end", ir.minimum(begin + size, extent))))
+    return part, spans
+
+
+def _prefetcher(
+    k: ir.Builder, variant: ReductionVariant, job: ir.Expr, row_lanes: int
+) -> Callable[[], None]:
+    """A function that writes the prefetch of one more vector of the next job's box.
+
+    With a row in each lane, a job reads its box against the order of memory, which the hardware's
+    prefetchers cannot follow. So the job before it fetches that box in order.
+    """
+    lane_axis = variant.lane_axis
+    if row_lanes == 1 or variant.statistic.merges:
+        return lambda: None
+    readers = [(k, variant.src)]
+    if variant.prologue:
+        readers += [(k.scope(PROLOGUE), access) for access in variant.prologue.tensors]
+    _, spans = _box(k, variant, k.let("following", ir.minimum(job + 1, k.argument("jobs") - 1)))
+    position: list[ir.Expr] = [begin for begin, _ in spans]
+    lane = position[lane_axis] = k.mutable("lane_ahead", position[lane_axis])
+    line = position[-1] = k.mutable("line_ahead", position[-1])
+
+    def prefetch() -> None:
+        for scope, access in readers:
+            if access.strides[lane_axis] == 1:
+                buffer, strides = access.bind(scope)
+                k.run("dn_prefetch_far", ir.address(buffer, ir.dot(position, strides)))
+        k.assign(lane, lane + row_lanes)
+        with k.when(lane >= spans[lane_axis][1]):
+            k.assign(lane, spans[lane_axis][0])
+            k.assign(line, ir.minimum(line + 1, spans[-1][1] - 1))
+
+    return prefetch
+
+
+def _vectors(
+    k: ir.Builder, begin: ir.Expr, end: ir.Expr, lanes: int
+) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+    """Yields in a loop over the whole vectors of a span, and then for the masked rest."""
+    rest = k.let("rest", end - ((end - begin) & (lanes - 1)) if lanes > 1 else end)
+    with k.loop("at", rest, begin, lanes) as at:
+        yield at, ir.TRUE
+    if lanes > 1:
+        with k.when(rest < end):
+            yield rest, lanes_below(rest, lanes, end)
+
+
+class _CpuPart(PartWriter):
+    """The elements within `spans` of the rows at `row`."""
+
+    prefetch: Callable[[], None]
+
+    def __init__(
+        self,
+        k: ir.Builder,
+        variant: ReductionVariant,
+        lanes: int,
+        worker: ir.Expr,
+        row: Position,
+        spans: Sequence[_Span],
+    ) -> None:
+        self.k = k
+        self.variant = variant
+        self.statistic = variant.statistic
+        self.lanes = lanes
+        self.worker = worker
+        self.row = row
+        self.spans = spans
+        self.start = [*row, *(begin for begin, _ in spans)]
+        self.length = ir.index(math.prod(end - begin for begin, end in spans))
+
+    def positions(self) -> Iterator[tuple[Position, ir.Expr]]:
+        k = self.k
+        with ExitStack() as nest:
+            outer = [nest.enter_context(k.loop("at", end, begin)) for begin, end in self.spans[:-1]]
+            for at, mask in _vectors(k, *self.spans[-1], self.lanes // self.row_lanes):
+                self.prefetch()
+                yield [*self.row, *outer, at], mask & self.row_mask
+
+    def across_lanes(self, state: State, merge: Merge) -> State:
+        lanes = self.lanes
+        while lanes > self.row_lanes:
+            lanes //= 2
+            low = [ir.shuffle(field, *range(lanes)) for field in state]
+            high = [ir.shuffle(field, *range(lanes, 2 * lanes)) for field in state]
+            state = [self.k.let("merged", field) for field in merge(low, high)]
+        return state
+
+    def keep(self, exponential: ir.Expr) -> None:
+        if _keeps_exponentials(self.variant):
+            self.k.store(*self._slot(self.position), exponential)
+
+    def finish(self, state: State) -> None:
+        """Normalises a row while it is still in the cache."""
+        kind = self.statistic.kind
+        if kind not in NORMALISING:
+            super().finish(state)
+            return
+        operands = factors(self.k, self.statistic, state)
+        for position, mask in self.positions():
+            if _keeps_exponentials(self.variant):
+                x = ir.load(*self._slot(position), self.lanes) * operands[-1]
+            else:
+                (x,) = self.read(position, self.lanes, mask)
+                for op, operand in zip(NORMALISERS[kind], operands, strict=True):
+                    x = x - operand if op == "sub" else x * operand
+            self.store_result(x, position, mask)
+
+    def _slot(self, position: Position) -> tuple[ir.Buffer, ir.Expr]:
+        """Where a vector of exponentials is kept. A softmax has only one reduced axis."""
+        buffer = self.k.buffer(_EXPONENTIALS, self.statistic.value)
+        return buffer, self.worker * self.k.argument("room") + position[-1] * self.row_lanes

@@ -1,0 +1,126 @@
+"""A reduction's kernel, apart from its loops: how it reads an element, and where its results go."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...ir import _dsl as ir
+from .._epilogue import Access, Fusion
+from .._plan import strides_of
+from . import statistics
+from .statistics import Part, State, Statistic
+
+PROLOGUE = "pre"  # the scope of the prologue's arguments
+Position = Sequence[ir.Expr]
+
+
+class ReductionVariant(NamedTuple):
+    """A kernel stores "states" for the next level, "factors" for the map kernel, or "results"."""
+
+    statistic: Statistic
+    stores: str
+    kept: int
+    lane_axis: int
+    src: Access
+    prologue: Fusion | None
+    epilogue: Fusion | None
+
+    @property
+    def rank(self) -> int:
+        return len(self.src.strides)
+
+    @property
+    def name(self) -> str:
+        return f"{self.statistic.kind}_{self.stores}" + "_of_parts" * self.statistic.merges
+
+
+class PartWriter(Part):
+    """A generator gives the loops in `positions`, and these attributes."""
+
+    variant: ReductionVariant
+    start: Position  # of the first element
+    number: ir.Expr  # of this part among those of its row
+    row_lanes = 1  # the number of rows that lie side by side in the lanes
+    row_mask = ir.TRUE
+
+    @abc.abstractmethod
+    def positions(self) -> Iterator[tuple[Position, ir.Expr]]:
+        """Writes loops, and in the body of each yields a position and the mask of its lanes."""
+
+    def elements(self) -> Iterator[tuple[State, ir.Expr]]:
+        for position, mask in self.positions():
+            self.position = position
+            yield self.read(position, self.lanes, mask), mask
+
+    def first(self) -> State:
+        return self.read(self.start, self.row_lanes, self.row_mask & (self.length > 0))
+
+    def read(self, position: Position, lanes: int, mask: ir.Expr) -> State:
+        k = self.k
+        variant = self.variant
+        strides = strides_of(k, "src", variant.rank)
+        if (known := variant.src.strides[variant.lane_axis]) is not None:
+            strides[variant.lane_axis] = ir.Const(known, k.index_type)
+
+        def load(name: str, scalar: ir.Scalar) -> ir.Expr:
+            at = ir.dot(position, strides)
+            step = strides[variant.lane_axis]
+            return k.let("x", ir.load(k.buffer(name, scalar), at, lanes, step, mask))
+
+        if self.statistic.merges:
+            return [load(f"earlier{i}", scalar) for i, scalar in enumerate(self.statistic.fields)]
+        x = ir.cast(load("src", variant.src.scalar), self.statistic.value)
+        if variant.prologue:
+            scope = k.scope(PROLOGUE)
+            x = variant.prologue.apply(scope, x, variant.prologue.offsets(scope, position), mask)
+        if not self.statistic.kind.startswith("arg"):
+            return [k.let("x", x)]
+        steps = strides_of(k, "index", variant.rank)
+        index = ir.ramp(ir.dot(position, steps), lanes, steps[variant.lane_axis])
+        return [k.let("x", x), k.let("index", ir.cast(index, ir.Scalar.S64))]
+
+    def write(self) -> None:
+        k = self.k
+        if self.statistic.kind == "scan":
+            for total in statistics.running_sums(self):
+                self.store_result(total, self.position, self.row_mask)
+            return
+        state = statistics.gather(self)
+        if self.variant.stores == "states":
+            self._store_rows("state", state, self.number * k.argument("rows"))
+        elif self.variant.stores == "factors":
+            factors = statistics.factors(k, self.statistic, state)
+            with k.loop("copy", k.argument("copies")) as copy:
+                self._store_rows("factor", factors, copy)
+        else:
+            self.finish(state)
+
+    def finish(self, state: State) -> None:
+        """Stores the results of whole rows."""
+        k = self.k
+        self.store_result(statistics.row_value(k, self.statistic, state), self.start, self.row_mask)
+        if self.variant.epilogue and self.statistic.kind == "moments":
+            variance = statistics.variance(k, self.statistic, state)
+            self._store("variance", "variance", ir.cast(variance, self.variant.epilogue.math), 0)
+
+    def store_result(self, value: ir.Expr, position: Position, mask: ir.Expr) -> None:
+        fusion = self.variant.epilogue
+        assert fusion
+        fusion.store(self.k, self.k.let("result", value), fusion.offsets(self.k, position), mask)
+
+    def _store_rows(self, name: str, fields: State, offset: ir.Expr) -> None:
+        for i, field in enumerate(fields):
+            self._store(f"{name}{i}", "rows", field, offset)
+
+    def _store(self, name: str, view: str, value: ir.Expr, offset: ir.Value) -> None:
+        """Stores a value for each row. `view` names the strides."""
+        k = self.k
+        buffer = k.buffer(name, value.type.scalar)
+        strides = strides_of(k, view, self.variant.rank)
+        at = ir.dot(self.start, strides) + offset
+        value = k.let("field", ir.broadcast(value, self.row_lanes))
+        step = strides[self.variant.lane_axis]
+        with k.when(ir.equal(step, 1) if self.row_lanes > 1 else ir.FALSE):
+            k.store(buffer, at, value, 1, self.row_mask)
+        with k.otherwise():
+            k.store(buffer, at, value, step, self.row_mask)

@@ -1,0 +1,261 @@
+"""What each kind of reduction gathers from a part of a row, and what it makes of that.
+
+| Kinds                 | State of a part                                                     |
+|-----------------------|---------------------------------------------------------------------|
+| sum, mean, prod       | The sum or product.                                                 |
+| rms_norm              | The sum of squares.                                                 |
+| max, min              | The best value.                                                     |
+| argmax, argmin        | The best value, and its index.                                      |
+| moments, norm         | The count, a pivot, the mean less the pivot, the squares about it.  |
+| softmax, log_softmax  | The largest value, and the sum of `exp(x - largest)`.               |
+"""
+
+import abc
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ir import _dsl as ir
+from .._math import quick_exp
+
+State = Sequence[ir.Expr]
+Merge = Callable[[State, State], State]
+_S64 = ir.Scalar.S64
+
+
+class Statistic(NamedTuple):
+    kind: str
+    value: ir.Scalar  # of an element
+    real: ir.Scalar  # in which floats are summed
+    merges: bool  # the elements are the states of an earlier level's parts
+
+    @property
+    def sum_type(self) -> ir.Scalar:
+        return self.real if self.value.is_float else _S64
+
+    @property
+    def fields(self) -> tuple[ir.Scalar, ...]:
+        """The types of a state."""
+        match self.kind:
+            case "max" | "min":
+                return (self.value,)
+            case "argmax" | "argmin":
+                return self.value, _S64
+            case "moments" | "norm":
+                return (self.real,) * 4
+            case "softmax" | "log_softmax":
+                return self.value, self.real
+        return (self.sum_type,)
+
+
+class Part(abc.ABC):
+    """The elements that one work-item reduces: of one row, or of one row in each lane.
+
+    An element is a state where the statistic `merges`. Otherwise it is a value, which for "argmax"
+    and "argmin" is followed by its index.
+    """
+
+    k: ir.Builder
+    statistic: Statistic
+    lanes: int
+    length: ir.Expr  # the number of elements of each row
+
+    @abc.abstractmethod
+    def elements(self) -> Iterator[tuple[State, ir.Expr]]:
+        """Writes loops, and in the body of each yields an element and the mask of its lanes."""
+
+    @abc.abstractmethod
+    def first(self) -> State:
+        """Each row's first element."""
+
+    def across_lanes(self, state: State, merge: Merge) -> State:
+        """Merges the lanes that belong to one row."""
+        return state
+
+    def keep(self, exponential: ir.Expr) -> None:  # noqa: B027
+        """A softmax offers each exponential, so that it need not be computed again."""
+
+    def fold(self, start: State, step: Merge, merge: Merge | None = None) -> State:
+        """`step` adds an element to a state. `merge` joins two states, if `step` cannot."""
+        state = [self.k.mutable("state", ir.broadcast(field, self.lanes)) for field in start]
+        for element, mask in self.elements():
+            stepped = zip(step(state, element), state, strict=True)
+            values = [self.k.let("next", ir.select(mask, new, old)) for new, old in stepped]
+            for field, value in zip(state, values, strict=True):
+                self.k.assign(field, value)
+        return self.across_lanes(state, merge or step)
+
+
+def gather(part: Part) -> State:
+    """Writes the passes over a part that give its state."""
+    match part.statistic.kind:
+        case "max" | "min" | "argmax" | "argmin":
+            return _best(part)
+        case "moments" | "norm":
+            return _moments(part)
+        case "softmax" | "log_softmax":
+            return _exponentials(part)
+    return _total(part)
+
+
+def row_value(k: ir.Builder, statistic: Statistic, state: State) -> ir.Expr:
+    """What a whole row's state gives for "dst"."""
+    match statistic.kind:
+        case "mean":
+            return ir.cast(state[0], statistic.real) / _row_length(k, statistic)
+        case "moments":
+            return state[1] + state[2]
+    return state[-1]
+
+
+def variance(k: ir.Builder, statistic: Statistic, state: State) -> ir.Expr:
+    """For "rms_norm" it is the mean square."""
+    return state[-1] * (1 / _row_length(k, statistic))
+
+
+# The steps that normalise an element. A step with an operand takes the next of `factors`.
+NORMALISERS = {
+    "norm": ("sub", "sub", "mul"),
+    "rms_norm": ("mul",),
+    "softmax": ("sub", "exp", "mul"),
+    "log_softmax": ("sub", "sub"),
+}
+
+
+def factors(k: ir.Builder, statistic: Statistic, state: State) -> State:
+    """The operands of the kind's `NORMALISERS`, from a whole row's state."""
+    if statistic.kind == "softmax":
+        values = [state[0], 1 / state[1]]
+    elif statistic.kind == "log_softmax":
+        values = [state[0], ir.call("log", state[1])]
+    else:
+        spread = variance(k, statistic, state) + k.argument("eps", statistic.real)
+        values = [1 / ir.call("sqrt", spread)]
+    if statistic.kind == "norm":
+        # The mean is subtracted in two pieces, since its rounding can be large beside the spread.
+        _, pivot, offset, _ = state
+        centre = k.let("centre", ir.cast(pivot + offset, statistic.value))
+        values = [centre, pivot - ir.cast(centre, statistic.real) + offset, *values]
+    return [k.let("factor", ir.cast(value, statistic.value)) for value in values]
+
+
+def running_sums(part: Part) -> Iterator[ir.Expr]:
+    """Yields in the loops of `elements`. Kahan's compensation keeps long sums accurate."""
+    k = part.k
+    scalar = part.statistic.sum_type
+    total, excess = (k.mutable(n, ir.Const(0, ir.Type(scalar, part.lanes))) for n in ("sum", "low"))
+    for (x,), _ in part.elements():
+        term = k.let("term", ir.cast(x, scalar) - excess)
+        following = k.let("following", total + term)
+        if scalar.is_float:
+            k.assign(excess, _finite_or_zero(k.let("error", following - total - term)))
+        k.assign(total, following)
+        yield following
+
+
+def _constant(value: float, scalar: ir.Scalar) -> ir.Expr:
+    return ir.Const(value, ir.Type(scalar))
+
+
+def _row_length(k: ir.Builder, statistic: Statistic) -> ir.Expr:
+    return k.argument("row_length", statistic.real)
+
+
+def _finite_or_zero(x: ir.Expr) -> ir.Expr:
+    return ir.select(ir.call("fabs", x) < math.inf, x, 0)
+
+
+def _added(a: State, b: State) -> State:
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+def _total(part: Part) -> State:
+    kind, _, _, merges = part.statistic
+    scalar = part.statistic.sum_type
+    combine = operator.mul if kind == "prod" else operator.add
+
+    def step(state: State, element: State) -> State:
+        x = part.k.let("x", ir.cast(element[0], scalar))
+        squares = kind == "rms_norm" and not merges
+        return [ir.fma(x, x, state[0]) if squares else combine(state[0], x)]
+
+    return part.fold([_constant(kind == "prod", scalar)], step, lambda a, b: [combine(*a, *b)])
+
+
+def _best(part: Part) -> State:
+    kind, scalar, _, _ = part.statistic
+    lowest, highest = (-math.inf, math.inf) if scalar.is_float else scalar.limits
+    beats = operator.gt if kind.endswith("max") else operator.lt
+    worst = _constant(lowest if kind.endswith("max") else highest, scalar)
+
+    def better(a: State, b: State) -> State:
+        return [ir.select(ir.unequal(b[0], b[0]), b[0], ir.select(beats(b[0], a[0]), b[0], a[0]))]
+
+    def better_or_earlier(a: State, b: State) -> State:
+        a_is_nan, b_is_nan = (ir.unequal(x, x) for x in (a[0], b[0]))
+        ties = ir.equal(a[0], b[0]) | (a_is_nan & b_is_nan)
+        wins = beats(b[0], a[0]) | (b_is_nan & ~a_is_nan) | (ties & (b[1] < a[1]))
+        wins = part.k.let("wins", wins)
+        return [ir.select(wins, new, old) for old, new in zip(a, b, strict=True)]
+
+    if kind.startswith("arg"):
+        return part.fold([worst, _constant(_S64.limits[1], _S64)], better_or_earlier)
+    return part.fold([worst], better)
+
+
+def _moments(part: Part) -> State:
+    """Sums the distances from the first element, so that a large offset cancels nothing.
+
+    If that element is an outlier, the variance loses up to a factor of the part's length in
+    accuracy. A wider sum has the bits to spare. Any other takes a second pass, about the mean.
+    """
+    _, value, real, merges = part.statistic
+    state = _moments_about(part, part.first()[1 if merges else 0])
+    return state if real.size > value.size else _moments_about(part, state[1] + state[2])
+
+
+def _moments_about(part: Part, centre: ir.Expr) -> State:
+    k = part.k
+    _, _, real, merges = part.statistic
+    zero = _constant(0, real)
+    pivot = k.let("pivot", ir.cast(_finite_or_zero(k.let("centre", centre)), real))
+
+    def add_value(state: State, element: State) -> State:
+        distance = k.let("distance", ir.cast(element[0], real) - pivot)
+        return [state[0] + distance, ir.fma(distance, distance, state[1])]
+
+    def add_state(state: State, element: State) -> State:
+        count, own_pivot, offset, squares = element
+        distance = k.let("distance", own_pivot - pivot + offset)
+        return _added(state, [count * distance, ir.fma(count * distance, distance, squares), count])
+
+    if merges:
+        total, squares, count = part.fold([zero] * 3, add_state, _added)
+    else:
+        count = ir.cast(part.length, real)
+        total, squares = part.fold([zero] * 2, add_value, _added)
+    offset = k.let("offset", total * (1 / count))
+    squares = k.let("squares", squares - total * offset)
+    return [count, pivot, offset, ir.select(squares < 0, 0, squares)]
+
+
+def _exponentials(part: Part) -> State:
+    k = part.k
+    _, scalar, real, merges = part.statistic
+
+    def larger(a: State, b: State) -> State:
+        return [ir.select(b[0] > a[0], b[0], a[0])]  # a NaN spoils the sum, which is enough
+
+    # The start is finite, so that a part that is all -inf sums to 0.
+    (peak,) = part.fold([_constant(np.finfo(f"f{scalar.size}").min, scalar)], larger)
+
+    def add(state: State, element: State) -> State:
+        exponential = k.let("exponential", quick_exp(k.let("below", element[0] - peak)))
+        part.keep(exponential)
+        term = ir.cast(exponential, real)
+        return [ir.fma(term, element[1], state[0]) if merges else state[0] + term]
+
+    return [peak, *part.fold([_constant(0, real)], add, _added)]

@@ -1,0 +1,222 @@
+"""Reductions, softmax and norms on the device, in the CPU's kernels and the portable GPU ones."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from placement import assert_same, normal, placed, whole_numbers
+
+import dnnlpy as dn
+from dnnlpy._primitives.dispatch import call
+from dnnlpy._problems import types
+from dnnlpy._problems.epilogue import Step
+from dnnlpy._problems.norm import LayerNorm
+from dnnlpy._problems.reduce import Moments, Reduce, Scan
+from dnnlpy._problems.result import Result
+
+ANY = Result(None, None)
+
+
+@pytest.fixture(params=["own", "portable"])
+def on(request, device, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setenv("DNNLPY_ARCH", "unknown")
+    return device
+
+
+def run(operation, x, device, out=None, **others):
+    return call(operation, {"src": x, **others}, out, device, x)
+
+
+def stale(like, layout="plain"):
+    return placed(
+        np.full(like.shape, 101 if like.dtype.kind in "iu" else np.nan, like.dtype), layout
+    )
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("layout", ["plain", "channels_last", "reversed"])
+def test_sums_over_every_set_of_axes(on, layout):
+    for shape in [(2, 19, 5, 7), (1, 32, 37, 33), (3, 1, 1, 16), (2, 0, 3, 4), (70, 3, 64, 2)]:
+        x = placed(whole_numbers(shape), layout)
+        for bits in range(16):
+            axes = tuple(axis for axis in range(4) if bits >> axis & 1)
+            expected = np.asarray(x.sum(axes))
+            assert_same(dn.reduce(x, "sum", axes, out=stale(expected), device=on), expected)
+
+
+def test_axes_that_do_not_merge(on):
+    x = whole_numbers((3,) * 9)[(slice(2),) * 9]
+    assert_same(dn.reduce(x, "sum", (1, 3, 5, 7), device=on), x.sum((1, 3, 5, 7)))
+
+
+@pytest.mark.parametrize("kind", ["max", "min", "argmax", "argmin"])
+def test_the_first_best_wins_and_nan_beats_all(on, kind):
+    shapes = [(5, 1), (5, 15), (5, 17), (5, 70001)]
+    for shape, axis in [(shape, 1) for shape in shapes] + [((3000, 19), 0)] * (kind == "argmax"):
+        x = placed(whole_numbers(shape))
+        rows = np.moveaxis(x, axis, -1)
+        rows[1, rows.shape[1] // 2 :: 3] = np.nan
+        rows[2], rows[3] = -np.inf, np.inf
+        assert_same(run(Reduce(ANY, (), kind, (axis,), False), x, on), getattr(np, kind)(x, axis))
+
+
+def test_an_index_is_row_major_in_any_layout(device):
+    x = placed(whole_numbers((2, 5, 6, 7), most=90), "channels_last")
+    expected = x.reshape(2, -1).argmax(1)
+    assert_same(run(Reduce(ANY, (), "argmax", (1, 2, 3), False), x, device), expected)
+
+
+@pytest.mark.parametrize("dtype", types.STORED, ids=str)
+def test_every_type(device, dtype):
+    is_float = dtype in types.FLOATS
+    most = 4 if is_float else 1 if dtype == types.BOOL else min(np.iinfo(dtype).max, 2**56)
+    x = placed(whole_numbers((3, 37), dtype, most=most))
+    sums = x.astype(np.float64).sum(1).astype(dtype) if is_float else x.sum(1, np.int64)
+    assert_same(dn.reduce(x, "sum", 1, device=device), sums)
+    assert dn.reduce(x, "sum", 1, device=device).tolist() == sums.tolist()
+    if dtype in (types.S64, types.BF16, types.BOOL):
+        assert dn.reduce(x, "max", 1, device=device).tolist() == x.max(1).tolist()
+        assert_same(
+            dn.reduce(x, "mean", 1, device=device), dn.reduce(x, "mean", 1, device="reference")
+        )
+
+
+def test_products(on):
+    x = np.random.default_rng(0).choice(np.float32([0.5, -1, 2]), (3, 100))
+    assert_same(run(Reduce(ANY, (), "prod", (1,), False), x, on), x.prod(1))
+
+
+@pytest.mark.parametrize("axes", [None, (0, 1)])
+def test_a_mean_of_12_megapixels_is_as_accurate_as_torch(device, axes):
+    x = np.random.default_rng(0).random((3000, 4000, 1 if axes is None else 3), np.float32)
+    exact = x.mean(axes, np.float64)
+    theirs = torch.from_numpy(x).mean(axes).numpy()
+    assert (abs(dn.reduce(x, "mean", axes, device=device) - exact) <= abs(theirs - exact)).all()
+
+
+def test_a_long_sum_of_equal_terms(on):
+    for dtype in (np.float32, np.float64):
+        total = dn.reduce(np.full(2**20, 0.1, dtype), "sum", device=on)
+        np.testing.assert_allclose(total, dtype(0.1) * 2**20, rtol=5 * np.finfo(dtype).eps)
+
+
+def test_chains_before_and_after(on):
+    """The sum that a batch norm's gradient takes, scaled and added to what `out` held."""
+    pre_ops = (Step("sub", ("pre0",)), Step("mul", ("pre1",)), Step("linear", (), 2, 1))
+    post_ops = (Step("mul", ("operand0",)), Step("sum", ("out",), 3))
+    operation = Reduce(ANY, post_ops, "sum", (0, 2, 3), False, pre_ops)
+    for shape in [(2, 19, 2, 3), (4, 40, 30, 30)]:
+        x, grad = (placed(whole_numbers(shape, seed=i), "channels_last") for i in range(2))
+        mean, factor = whole_numbers((shape[1], 1, 1)), whole_numbers(shape[1], seed=2)
+        out = np.ones(shape[1], np.float32)
+        run(operation, x, on, out, pre0=mean, pre1=grad, operand0=factor)
+        assert_same(out, (2 * (x - mean) * grad + 1).sum((0, 2, 3)) * factor + 3)
+
+
+@pytest.mark.parametrize("layout", ["plain", "channels_last"])
+def test_moments(on, layout):
+    for shape in [(2, 19, 2, 3), (8, 40, 56, 56)]:
+        x = placed(normal(shape) + 1e4, layout)
+        mean, variance = run(Moments((0, 2, 3)), x, on)
+        assert_close(mean, x.mean((0, 2, 3), np.float64, keepdims=True).astype("f"), 1e-7)
+        assert_close(variance, x.var((0, 2, 3), np.float64, keepdims=True).astype("f"))
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax_of_large_and_infinite_values(on, axis, log):
+    for length in (1, 15, 16, 50, 1000, 4096, 70001):
+        rows = 5 * normal((19, length)) + np.float32(1e4)
+        rows[1, : length // 2] = -np.inf
+        rows[2] = -np.inf
+        rows[3, -1], rows[4, -1] = np.nan, np.inf
+        rows[5] = np.finfo(np.float32).min
+        x = placed(np.moveaxis(rows, 1, axis))
+        expected = dn.softmax(x, axis, log=log, device="reference")
+        actual = dn.softmax(x, axis, log=log, out=stale(x), device=on)
+        np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=1e-6 if log else 1e-30)
+
+
+def awkward(shape, layout):
+    """Data with a large offset, with an outlier first, constant, and too small for `eps`."""
+    noise = normal(shape)
+    outlier = noise.copy()
+    outlier.reshape(shape[0], -1)[:, 0] = 1e6
+    for values in (noise + 1e4, outlier, np.full(shape, 1e4 + 0.1, "f"), noise * 1e-4):
+        yield placed(values, layout)
+
+
+def test_layer_norm(on):
+    for length in (1, 7, 96, 100, 768, 70001):
+        weight, bias = normal(length, seed=1), normal(length, seed=2)
+        for x in awkward((5, length), "plain"):
+            expected = dn.layer_norm(x, weight, bias, device="reference")
+            assert_close(dn.layer_norm(x, weight, bias, out=stale(x), device=on), expected, 5e-6)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_norm_over_channels_into_a_slice_of_another_layout(on, centred):
+    x, scale = placed(normal((2, 24, 5, 7))), normal((24, 1, 1), seed=1)
+    operation = LayerNorm(ANY, (Step("mul", ("@0",)),), (1,), 1e-6, centred)
+    larger = stale(np.empty((2, 40, 5, 7), "f"), "channels_last")
+    run(operation, x, on, larger[:, 8:32], scale=scale)
+    centre = x.mean(1, keepdims=True) if centred else 0
+    expected = (x - centre) ** 2 / (((x - centre) ** 2).mean(1, keepdims=True) + 1e-6) * scale**2
+    assert_close(larger[:, 8:32], expected, 5e-6)
+    assert np.isnan(larger[:, :8]).all()
+    assert np.isnan(larger[:, 32:]).all()
+
+
+@pytest.mark.parametrize("layout", ["plain", "channels_last"])
+def test_group_norm(on, layout):
+    cases = [((2, 12, 3, 2), 3), ((2, 40, 9, 9), 8), ((1, 512, 16, 16), 32), ((2, 20, 41, 41), 20)]
+    for shape, groups in [*cases, ((1, 8, 140, 140), 2), ((2, 6, 30, 30), 1)]:
+        affine = normal(shape[1], seed=1), normal(shape[1], seed=2)
+        options = {"post_ops": [dn.post.swish()]}
+        for x in awkward(shape, layout):
+            expected = dn.group_norm(x, groups, *affine, device="reference", **options)
+            actual = dn.group_norm(x, groups, *affine, out=stale(x, layout), device=on, **options)
+            assert_close(actual, expected, 5e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scan(on, axis):
+    x = placed(whole_numbers((21, 19), np.int64, most=2**55))
+    assert run(Scan(axis), x, on).tolist() == x.cumsum(axis).tolist()
+    x = np.ascontiguousarray(np.moveaxis(np.full((3, 100_000), 0.1, "f"), 1, axis))
+    x[-1, -1] = x[1, 1] = np.inf
+    assert_close(run(Scan(axis), x, on), x.cumsum(axis, np.float64).astype("f"), 2e-7)
+
+
+def test_bits_do_not_depend_on_the_cores(monkeypatch):
+    x = placed(normal((2, 40, 70, 70)), "channels_last")
+    own = dn.empty(1, "f", device="cpu").device.target
+    found = set()
+    for cores in (1, 7):
+        monkeypatch.setattr(dn.Device, "target", dataclasses.replace(own, compute_units=cores))
+        results = [
+            dn.reduce(x, "sum", device="cpu"),
+            dn.softmax(x, 1, device="cpu"),
+            dn.group_norm(x, 8, device="cpu"),
+        ]
+        found.add(b"".join(result.tobytes() for result in results))
+    assert len(found) == 1
+
+
+def test_a_transformer_builds_nothing_for_new_sizes(device):
+    def layer(batch, length):
+        weight = np.ones(384, "f")
+        dn.layer_norm(np.ones((batch, length, 384), "f"), weight, weight, device=device)
+        dn.softmax(np.ones((batch, 12, length, length), "f"), device=device)
+
+    layer(2, 32)
+    builds = dn.cache_info()
+    for batch, length in [(1, 1), (1, 2), (3, 1), (1, 7), (8, 17), (5, 128), (1, 512)]:
+        layer(batch, length)
+    assert (dn.cache_info().builds, dn.cache_info().disk_hits) == (builds.builds, builds.disk_hits)
