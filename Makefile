@@ -6,13 +6,19 @@ PIP := $(BIN)/python -m pip install --quiet
 TORCH ?= torch==2.13.0
 # A file name is text: make must not expand it, nor the shell split it.
 override IMAGE := $(value IMAGE)
-export IMAGE
+# Many programs use a variable called MODEL, so it counts only on make's own command line.
+override MODEL := $(if $(filter command line,$(origin MODEL)),$(value MODEL))
+export IMAGE MODEL
 SOURCES := pyproject.toml setup.py $(wildcard cython/*)
 
 .PHONY: run test lint bench gpu dist check-dist clean
 
 run: $(VENV)/examples.done
+ifeq ($(MODEL),)
 	@$(BIN)/python examples/resnet50.py $(if $(IMAGE),"$$IMAGE")
+else
+	@$(BIN)/python -m dnnlpy bench "$$MODEL"
+endif
 
 test: $(VENV)/test.done
 	$(BIN)/python -m pytest --numprocesses=2 $(PYTEST_ARGS)
@@ -43,7 +49,7 @@ $(BIN)/python:
 
 $(VENV)/examples.done: $(SOURCES) | $(BIN)/python
 	@echo "Installing dnnlpy and the CPU device's runtime into $(VENV); this takes a few minutes."
-	$(PIP) --editable ".[examples]"
+	$(PIP) --editable ".[examples,onnx]"
 	@touch $@
 
 $(VENV)/test.done: $(SOURCES) | $(BIN)/python

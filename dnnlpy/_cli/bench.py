@@ -1,4 +1,4 @@
-"""Time problems."""
+"""Time problems, or profile a model."""
 
 import argparse
 import csv
@@ -20,6 +20,7 @@ from .common import (
     read_problems,
     with_progress,
 )
+from .models import add_model_arguments, bench_model, model_path
 
 _CSV_HEADER = (
     "problem",
@@ -42,6 +43,7 @@ class _Timing(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_problem_arguments(parser)
+    add_model_arguments(parser)
     parser.add_argument("--csv", action="store_true", help="print CSV in place of the table")
     parser.add_argument(
         "--max-ms-per-prb",
@@ -53,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if path := model_path(args):
+        return bench_model(path, args)
     cases = read_problems(args)
     device, description = choose_device(args)
     peak = None if device == "reference" else measure_peak(device)

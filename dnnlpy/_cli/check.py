@@ -1,4 +1,4 @@
-"""Run problems on a device and compare them with the reference."""
+"""Run problems or a model on a device, and compare the results with the reference."""
 
 import argparse
 from collections import Counter
@@ -13,13 +13,19 @@ from .common import (
     read_problems,
     with_progress,
 )
+from .models import add_model_arguments, check_model, model_path
 
 _SHOWN_WEAK = 10
 
-add_arguments = add_problem_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_problem_arguments(parser)
+    add_model_arguments(parser, checks=True)
 
 
 def run(args: argparse.Namespace) -> int:
+    if path := model_path(args):
+        return check_model(path, args)
     cases = read_problems(args)
     device, description = choose_device(args)
     print(f"Checking on {description}", flush=True)

@@ -5,7 +5,8 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -34,7 +35,9 @@ def add_problem_arguments(parser: argparse.ArgumentParser, *, runs: bool = True)
     if runs:
         parser.add_argument("--device", help="a filter such as cpu, gpu or opencl:gpu:0; reference")
         parser.add_argument("--sample", type=positive, metavar="N", help="take N of the problems")
-        parser.add_argument("--seed", type=int, default=0, help="the sample's seed (default: 0)")
+        parser.add_argument(
+            "--seed", type=int, default=0, help="for the sample, or a model's inputs (default: 0)"
+        )
 
 
 def positive(text: str) -> int:
@@ -93,8 +96,9 @@ def command_for(args: argparse.Namespace, case: Case) -> str:
     return prefix + shlex.join(["dnnlpy", args.command, *device, *case.words])
 
 
-def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:
-    """The items, under a progress bar where standard error is a terminal."""
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function `report(done, total)`. The bar shows only on a terminal."""
     with Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
@@ -104,10 +108,15 @@ def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[
         redirect_stdout=sys.stdout.isatty(),
         disable=not sys.stderr.isatty(),
     ) as progress:
-        task = progress.add_task(description, total=total)
-        for item in items:
+        task = progress.add_task(description, total=None, visible=False)
+        yield lambda done, total: progress.update(task, completed=done, total=total, visible=True)
+
+
+def with_progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:
+    with progress_bar(description) as report:
+        for done, item in enumerate(items):
+            report(done, total)
             yield item
-            progress.advance(task)
 
 
 def printable(text: str) -> str:

@@ -1,14 +1,13 @@
 import csv
 import os
 import re
-import shlex
 import subprocess
 import sys
 
 import pytest
 
 import dnnlpy as dn
-from dnnlpy._cli import common, main
+from dnnlpy._cli import common
 from dnnlpy.ir._pipeline import STAGES
 
 CONV = "ic3oc5ih6kh3ph1"
@@ -18,18 +17,6 @@ EVERY_KIND = f"""
 --pool --alg=max,avg_np --dir=FWD_D,BWD_D ic3ih6kh3ph1
 --brgemm --bs=2 --batch-kind=addr,offs --beta=1 3x4:4x5
 """
-
-
-@pytest.fixture
-def cli(capsys):
-    def cli(command):
-        try:
-            status = main(shlex.split(command))
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return cli
 
 
 def test_devices(cli):
