@@ -10,6 +10,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from . import codegen, ir, post, tuning
 from ._functional.arrays import concat, elementwise, resize
+from ._functional.attention import attention
 from ._functional.layers import (
     avg_pool,
     avg_pool_backward,
@@ -51,7 +52,7 @@ __all__ = [
     "matmul", "max_pool", "max_pool_backward", "post", "reduce", "softmax", "synchronize", "tuning",
 ]  # fmt: skip
 __all__ += ["get_num_threads", "set_num_threads"]
-__all__ += ["Model", "UnsupportedError", "compile", "load"]
+__all__ += ["Model", "UnsupportedError", "attention", "compile", "load"]
 __all__ += ["concat", "elementwise", "resize"]
 
 _loader.register_cpu_runtime()

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._problems import conv, gemm, norm, pool, reduce
+from ._problems.attention import Attention, AttentionProblem
 from ._problems.concat import Concat, ConcatProblem
 from ._problems.elementwise import Elementwise, MapProblem
 from ._problems.gather import Gather, GatherProblem
@@ -61,6 +62,9 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "elements:plan_gather"),
     ResampleProblem: Definition(
         (Resample,), "resample:resample", "resample:plan", "elements:plan_resample"
+    ),
+    AttentionProblem: Definition(
+        (Attention,), "attention:attention", "attention:plan", "attention:plan"
     ),
 }
 TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)

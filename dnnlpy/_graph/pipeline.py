@@ -7,6 +7,7 @@ from .graph import Graph
 from .passes.activations import recognise_activations
 from .passes.affine import fold_affine
 from .passes.algorithms import choose_algorithms
+from .passes.attention import recognise_attention
 from .passes.fuse import fuse_chains
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
@@ -25,6 +26,7 @@ def stages(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph]]:
         # Patterns are matched while each node is still one step.
         "recognise_norms": recognise_norms,
         "recognise_activations": recognise_activations,
+        "recognise_attention": recognise_attention,
         "fold_padding": fold_padding,
         # Before any weight is scaled, which would hide that it only counts.
         "choose_algorithms": partial(choose_algorithms, algorithm=settings.algorithm),

@@ -1,5 +1,6 @@
 """Scaled dot-product attention: from options and shapes to its problem."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -40,7 +41,7 @@ class AttentionProblem(Problem):
 
     @property
     def multiply_adds(self) -> int:
-        return int(np.prod(self.batch)) * self.queries * self.keys * (self.depth + self.width)
+        return math.prod(self.batch) * self.queries * self.keys * (self.depth + self.width)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Attention:
     scale: float
     is_causal: bool
     undefined_rows: str = "masked_zero"
+
+    keeps_types = True  # a boolean mask must not become one that is added
 
     @property
     def names(self) -> Mapping[str, str]:

@@ -1,0 +1,88 @@
+"""Attention against PyTorch in float64, with every array against an inaccessible page."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from placement import normal, placed
+
+import dnnlpy as dn
+
+
+def expected(q, k, v, mask=None, **options):
+    q, k, v = (torch.tensor(each.astype(np.float64)) for each in (q, k, v))
+    if mask is not None:
+        mask = torch.tensor(mask if mask.dtype == bool else mask.astype(np.float64))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options).numpy()
+
+
+def operands(queries, keys, depth, width, dtype="float32"):
+    shapes = (2, 3, queries, depth), (2, 1, keys, depth), (2, 1, keys, width)
+    return [placed(normal(shape, dtype, seed)) for seed, shape in enumerate(shapes)]
+
+
+@pytest.fixture(params=["cpu", "unknown", "reference"])
+def where(request, device, monkeypatch):
+    if request.param == "unknown":
+        monkeypatch.setenv("DNNLPY_ARCH", "unknown")
+    return "reference" if request.param == "reference" else device
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "bool", "added"])
+@settings(max_examples=12)
+@given(sizes=st.tuples(*map(st.sampled_from, [(1, 31, 70), (2, 17, 300), (2, 64), (3, 16, 40)])))
+def test_sizes_around_the_tile(where, kind, sizes):
+    q, k, v = operands(*sizes)
+    noise = normal((2, 1, *sizes[:2]), seed=5)
+    mask = {"bool": placed(noise > 0.5), "added": placed(noise)}.get(kind)
+    found = dn.attention(q, k, v, mask, is_causal=kind == "causal", device=where)
+    wanted = expected(q, k, v, mask, is_causal=kind == "causal")
+    np.testing.assert_allclose(found, wanted, atol=5e-6)
+
+
+def test_large_scores_and_hidden_keys(where):
+    q, k, v = operands(40, 600, 16, 16)
+    mask = np.zeros((2, 1, 40, 600), np.float32)
+    mask[:, :, :, :300] = -np.inf  # a whole first block
+    mask[:, :, 7] = -np.inf
+    found = dn.attention(q, k, v, mask + 1000, scale=8, device=where)
+    np.testing.assert_allclose(found, expected(q, k, v, mask, scale=8), atol=5e-4)
+    assert not found[:, :, 7].any()
+
+
+def test_nan_stays_in_its_row(where):
+    q, k, v = operands(5, 9, 4, 4)
+    q[0, 1, 2, 0] = np.nan
+    assert np.array_equal(
+        np.isnan(dn.attention(q, k, v, device=where)), np.isnan(q @ np.ones((4, 4)))
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-13), ("float16", 2e-3)])
+def test_types_strides_and_post_ops(device, dtype, tolerance):
+    q, k, v = (placed(each, "reversed") for each in operands(20, 33, 10, 12, dtype))
+    found = dn.attention(q, k, v, post_ops=[dn.post.relu()], device=device)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, np.maximum(expected(q, k, v), 0), atol=tolerance)
+
+
+def test_a_long_sequence_needs_no_square(device):
+    q = np.zeros((1, 1, 20_000, 8), np.float32)
+    v = np.full(q.shape, 100.1, np.float32)
+    tracemalloc.start()
+    found = dn.attention(q, q, v, device=device)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(found, 100.1, rtol=1e-5)
+    assert peak < 2**26
+
+
+def test_wrong_shapes_are_named():
+    q = np.ones((2, 4), np.float32)
+    with pytest.raises(ValueError, match="as many columns as q"):
+        dn.attention(q, q.T, q)
+    with pytest.raises(ValueError, match="mask has shape"):
+        dn.attention(q, q, q, np.ones((3, 3), bool))
