@@ -8,7 +8,7 @@ import numpy as np
 
 from .._primitives import options
 from .._primitives.arrays import asarray, require_room, stored
-from .._primitives.dispatch import call
+from .._primitives.dispatch import Placeholder, call
 from .._problems import arguments, types
 from .._problems.concat import Concat, source_name
 from .._problems.elementwise import Elementwise
@@ -65,7 +65,7 @@ def resize(
     aligned = align_corners is not None and arguments.flag("align_corners", align_corners)
     if aligned and mode not in ("linear", "cubic"):
         raise ValueError(f"align_corners is for the modes 'linear' and 'cubic', not {mode!r}")
-    src = stored("x", x)
+    src: Any = x if isinstance(x, Placeholder) else stored("x", x)
     require_spatial("x", src.shape)
     sizes = arguments.integers("size", size, 1)
     sizes = (sizes,) * (src.ndim - 2) if isinstance(sizes, int) else sizes

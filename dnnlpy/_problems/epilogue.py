@@ -87,6 +87,7 @@ class Epilogue(NamedTuple):
 # Arrays that hold one value, or one for each of the result's channels.
 _BEFORE_POST_OPS = {"scale": "mul", "bias": "add"}
 _AFTER_POST_OPS = {"dst_scale": "div", "dst_zero_point": "add"}
+PER_CHANNEL = (*_BEFORE_POST_OPS, *_AFTER_POST_OPS)
 
 
 def fuse(
@@ -153,7 +154,7 @@ def operand_views(
     for step in epilogue.steps:
         for name in (name for name in step.arrays if name != PREVIOUS):
             view = inputs[name]
-            built_in = name in _BEFORE_POST_OPS or name in _AFTER_POST_OPS
+            built_in = name in PER_CHANNEL
             label = name if built_in else f"the array of post-op {step.op}"
             if len(view.shape) == 1 and shape and (built_in or step.op == "prelu"):
                 view = per_channel(view, shape[channel_axis], label)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._problems.epilogue import Epilogue
+from .._problems.epilogue import PER_CHANNEL, PREVIOUS, Epilogue
 from .._problems.tensor import Tensor
 from .._problems.types import BOOL
 from ..ir import _dsl as ir
@@ -14,7 +14,6 @@ from ._formulas import evaluate, formula_name
 from ._plan import Tensors, strides_of
 from ._types import SCALARS
 
-_OPERANDS = ("bias", "scale", "dst_scale", "dst_zero_point", "operand")  # how their names begin
 _LIGHT = ("add", "sub", "mul", "relu", "leaky_relu", "clip", "sum", "take")
 _UNSIGNED = {1: ir.Scalar.U8, 2: ir.Scalar.U16, 4: ir.Scalar.U32}
 
@@ -28,19 +27,25 @@ class Access(NamedTuple):
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, lane_axis: int) -> "Access":
-        """Compiles in only the strides that make a kernel faster.
-
-        Those are the stride between lanes, and the zeros of an operand that no other axis changes.
-        """
-        axes = range(len(tensor.shape))
-        strides: list[int | None] = [None for _ in axes]
-        if name.startswith(_OPERANDS) and not any(
-            tensor.strides[a] for a in axes if a != lane_axis
-        ):
-            strides = [0 for _ in axes]
+        """Compiles in the stride between lanes, if it is 0 or 1."""
+        strides: list[int | None] = [None for _ in tensor.shape]
         step = tensor.strides[lane_axis] if tensor.shape[lane_axis] > 1 else 1
         strides[lane_axis] = step if step in (0, 1) else None
         return cls(name, SCALARS[tensor.dtype], tuple(strides))
+
+    @classmethod
+    def of_operand(cls, name: str, tensor: Tensor, lane_axis: int) -> "Access":
+        """Also compiles in the zeros of an operand that no other axis changes, such as a bias."""
+        access = cls.of(name, tensor, lane_axis)
+        others = [axis for axis in range(len(tensor.shape)) if axis != lane_axis]
+        if name == PREVIOUS or any(tensor.strides[axis] for axis in others):
+            return access
+        # In a result of one row, a residual looks like a bias. It keeps the kernel of many rows.
+        is_one_row = all(tensor.shape[axis] == 1 for axis in others)
+        if is_one_row and access.strides[lane_axis] != 0 and name not in PER_CHANNEL:
+            return access
+        strides = (0 if axis in others else s for axis, s in enumerate(access.strides))
+        return access._replace(strides=tuple(strides))
 
     @classmethod
     def general(cls, name: str, tensor: Tensor) -> "Access":
@@ -68,11 +73,12 @@ class Fusion(NamedTuple):
     @classmethod
     def of(cls, epilogue: Epilogue, tensors: Tensors, lane_axis: int) -> "Fusion":
         """A chain that is only applied, and not stored, needs no "dst" among the tensors."""
-        names = (*["dst"] * ("dst" in tensors), *epilogue.operands)
+        accesses = [Access.of("dst", tensors["dst"], lane_axis)] if "dst" in tensors else []
+        accesses += (Access.of_operand(n, tensors[n], lane_axis) for n in epilogue.operands)
         return cls(
             tuple((formula_name(step), step.operands) for step in epilogue.steps),
             SCALARS[epilogue.math_type],
-            tuple(Access.of(name, tensors[name], lane_axis) for name in names),
+            tuple(accesses),
             lane_axis,
             "bool" if epilogue.dst_type == BOOL else "wrap" if epilogue.wraps else "round",
         )

@@ -12,9 +12,11 @@ import dnnlpy as dn
 from dnnlpy._primitives.dispatch import call
 from dnnlpy._problems import types
 from dnnlpy._problems.elementwise import Elementwise
-from dnnlpy._problems.epilogue import Step, append
+from dnnlpy._problems.epilogue import Epilogue, Step, append
 from dnnlpy._problems.gemm import Matmul
 from dnnlpy._problems.result import Result
+from dnnlpy._problems.tensor import dense
+from dnnlpy.codegen._epilogue import Fusion
 from dnnlpy.codegen._types import OPENCL, SCALARS
 from dnnlpy.ir._types import Scalar
 
@@ -221,3 +223,14 @@ def test_appended_chains_read_their_own_values_after_a_bias(device):
     for where in (device, "reference"):
         found = call(Matmul(Result(None, None), steps), named, None, where, a)
         assert_same(found, (y + q) * y - x * p)
+
+
+def test_only_operands_that_repeat_in_every_row_are_treated_as_a_bias():
+    def varying(rows):
+        shapes = {"residual": (rows, 8), "scalar": (), "vector": (8,), "bias": (8,)}
+        tensors = {n: dense(dn.Spec(s, "f")).broadcast((rows, 8), n) for n, s in shapes.items()}
+        steps = tuple(Step("add", (name,)) for name in shapes)
+        return Fusion.of(Epilogue(steps, types.F32, types.F32), tensors, 1).varying
+
+    assert varying(5) == ["residual"]
+    assert varying(1) == ["residual", "vector"]  # so that a residual costs no other build

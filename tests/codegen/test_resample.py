@@ -116,3 +116,12 @@ def test_a_crop_beyond_the_source_takes_the_fill(device):
 def test_resize_names_what_is_wrong(shape, size, options, error, message):
     with pytest.raises(error, match=message):
         dn.resize(normal(shape), size, device="reference", **options)
+
+
+def test_the_three_functions_can_be_traced(device):
+    def block(x):
+        large = dn.resize(dn.elementwise(x, [dn.post.relu()]), (8, 6), mode="linear")
+        return dn.concat([large, dn.resize(x, (8, 6))], axis=1)
+
+    x = normal((1, 3, 4, 4))
+    np.testing.assert_allclose(dn.compile(block, device=device)(x), block(x), atol=1e-6)
