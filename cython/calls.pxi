@@ -106,7 +106,7 @@ cdef add_value(value, list key, string &facts):
         facts.push_back(b"o")
         key.append(kind)
         fields = getattr(value, "__dataclass_fields__", None)
-        if fields is None or kind is type:
+        if fields is None or kind is type or not kind.__dataclass_params__.eq:
             key.append(value)
         else:
             for name in <dict>fields:

@@ -42,7 +42,7 @@ cdef class Block:
     cdef object owner
     cdef str usm_type
     cdef size_t size
-    cdef size_t last_call  # that can have used it, once it is dropped
+    cdef size_t last_call  # once it is dropped: the number of the last call that may use it
 
 
 @cython.final
@@ -52,12 +52,15 @@ cdef class Queue:
     cdef Mutex lock
     cdef size_t submitted, finished  # counts of calls
     cdef bint sleeps  # the latest call may use one core only, so whoever waits must not spin
-    cdef list spare, pending  # dropped blocks, oldest first: to reuse, and to free after a wait
+    cdef list spare  # dropped blocks that can be reused, oldest first
+    cdef list pending  # dropped blocks that are freed once the queued calls have finished
     cdef size_t spare_bytes, pending_bytes
 
     def __cinit__(self, dpctl.SyclQueue queue not None):
-        self.queue, self.spare, self.pending = queue, [], []
-        Py_INCREF(self)  # at exit it may be in use by a daemon thread, or be a forked child's
+        self.queue = queue
+        self.spare = []
+        self.pending = []
+        Py_INCREF(self)  # never freed: a daemon thread or a forked child may still need it
 
     cpdef wait(self):
         cdef void *handle = self.queue.get_queue_ref()
@@ -80,7 +83,7 @@ cdef class Queue:
             _copy(handle, to, source, size)
 
     def reuse(self, str usm_type, size_t size):
-        """The owner of such a spare block, or None. Work on it comes after its earlier work."""
+        """The owner of such a spare block, or None. The queue's order makes its reuse safe."""
         cdef Block block
         cdef Py_ssize_t i
         for i in reversed(range(len(self.spare))):
@@ -126,8 +129,12 @@ cdef class Memory:
 
     def __cinit__(self, stream, owner, str usm_type, size_t size, users_queue):
         cdef Block block = Block.__new__(Block)
-        block.owner, block.usm_type, block.size = owner, usm_type, size
-        self.stream, self.users_queue, self.lent = stream, users_queue, users_queue is not None
+        block.owner = owner
+        block.usm_type = usm_type
+        block.size = size
+        self.stream = stream
+        self.users_queue = users_queue
+        self.lent = users_queue is not None
         self.queue = stream.native
         self.block = block
 

@@ -36,7 +36,8 @@ class Binding:
 
 def bind(operation: Operation, inputs: Mapping[str, Tensor], outs: list[Tensor]) -> Binding:
     description = operation.describe({**inputs, PREVIOUS: outs[0]} if outs else inputs)
-    problem, results = description.problem, description.results
+    problem = description.problem
+    results = description.results
     if outs:
         _check_outs(outs, list(results.values()))
     else:

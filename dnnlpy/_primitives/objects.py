@@ -10,10 +10,10 @@ from .._runtime.array import AnyArray, geometry
 from ..post import PostOp
 from . import arrays, dispatch, options
 from .options import Named
-from .primitive import Primitive, Weighted
+from .primitive import Primitive, WeightedPrimitive
 
 
-class Convolution(Weighted):
+class Convolution(WeightedPrimitive):
     """`conv`, with its weights copied and packed. `src` is an example array or a `Spec`."""
 
     __module__ = "dnnlpy"  # pickles name the public place
@@ -32,7 +32,7 @@ class Convolution(Weighted):
         self._create(src, parse, keywords, post_ops, out, device, (w, bias, quant))
 
 
-class ConvolutionTranspose(Weighted):
+class ConvolutionTranspose(WeightedPrimitive):
     """`conv_transpose`, with its weights copied and packed."""
 
     __module__ = "dnnlpy"
@@ -80,7 +80,7 @@ class Pooling(Primitive):
             )
 
 
-class _Product(Weighted):
+class _MatrixPrimitive(WeightedPrimitive):
     def _multiply(
         self, named: Named, b: Any, operands: tuple[Any, ...], out: Any, example: Any
     ) -> Any:
@@ -94,7 +94,7 @@ class _Product(Weighted):
         return dispatch.call(self._operation, named, out, self._device or "reference", example)
 
 
-class Matmul(_Product):
+class Matmul(_MatrixPrimitive):
     """`matmul`, with `b` copied and packed."""
 
     __module__ = "dnnlpy"
@@ -112,7 +112,7 @@ class Matmul(_Product):
         return self._multiply({"src": src}, b, operands, out, src)
 
 
-class Brgemm(_Product):
+class Brgemm(_MatrixPrimitive):
     """`brgemm`, with `b` copied and packed."""
 
     __module__ = "dnnlpy"
@@ -122,7 +122,8 @@ class Brgemm(_Product):
         a_offsets: Any = None, b_offsets: Any = None, quant: Quant | None = None,
         post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
     ) -> None:  # fmt: skip
-        a, b = options.matrices("a", a)[0], options.matrices("b", b)[0]
+        a = options.matrices("a", a)[0]
+        b = options.matrices("b", b)[0]
         self._offsets = options.batch_offsets(a, b, a_offsets, b_offsets)
         keywords = {"dtype": dtype, "alpha": alpha, "beta": beta}
         self._create(a, options.brgemm, keywords, post_ops, out, device, (b, bias, quant))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._problems import types
-from .._problems.problem import Conv, Operation
+from .._problems.problem import Conv, Gemm, Operation
 from .._problems.tensor import Spec, Tensor, dense
 from .._runtime import array as usm
 from .._runtime import discovery
@@ -205,7 +205,7 @@ class Primitive:
         type(self).__init__(self, *state["arguments"], **state["keywords"])
 
 
-class Weighted(Primitive):
+class WeightedPrimitive(Primitive):
     def set_weights(self, w: Any, bias: Any = None) -> None:
         """Copies and packs new weights of the same shape. Without `bias`, the present one stays.
 
@@ -215,7 +215,8 @@ class Weighted(Primitive):
         old = self._runner.constants
         new = self._readable(options.weights(w, bias, None))
         for name in new.keys() & old.keys():
-            have, label = old[name], self._label(name)
+            have = old[name]
+            label = self._label(name)
             if new[name].shape != have.shape:
                 raise ValueError(f"{label} has shape {new[name].shape}; it must keep {have.shape}")
             if self._stands_in(have.dtype, new[name].dtype):
@@ -227,8 +228,9 @@ class Weighted(Primitive):
 
     def _stands_in(self, old: types.DType, new: types.DType) -> bool:
         """Whether values of the new type give the same results when they are kept in the old."""
-        summed = self._example_call.binding.problem.sum_type
-        return np.can_cast(new, old) or (old == summed and old in types.FLOATS)
+        problem = self._example_call.binding.problem
+        assert isinstance(problem, Conv | Gemm)
+        return np.can_cast(new, old) or (old == problem.sum_type and old in types.FLOATS)
 
 
 def _on_host(post_op: PostOp) -> PostOp:

@@ -182,9 +182,11 @@ def _default() -> Device | None:
 
 def _users_level() -> int:
     """The `stacklevel`, for our caller, of the nearest frame outside this package."""
-    frame, level = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "dnnlpy":
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     return level
 
 

@@ -25,13 +25,14 @@ def opencl_twin(device: Any) -> Any:
         return [other for other in found if pci_id(other) == pci_id(device)]
 
     # Identical cards pair up in the order in which each backend lists them.
-    twins, siblings = alike("opencl"), alike(device.backend.name)
+    twins = alike("opencl")
+    siblings = alike(device.backend.name)
     place = siblings.index(device) if device in siblings else 0
     return twins[min(place, len(twins) - 1)] if twins else None
 
 
 def facts_of(device: Any) -> DeviceFacts:
-    extensions, ip_version = b"", b""
+    extensions = ip_version = b""
     if (twin := opencl_twin(device)) is not None:
         extensions = loader.native().device_info(twin, _CL_DEVICE_EXTENSIONS)
         with contextlib.suppress(RuntimeError):  # only Intel's drivers know this query

@@ -10,6 +10,7 @@ import pytest
 
 import dnnlpy as dn
 from dnnlpy._primitives import dispatch
+from dnnlpy._primitives.calls import CallCache
 from dnnlpy._runtime import machine, threads
 
 VARIABLES = ("DNNLPY_NUM_THREADS", "DPCPP_CPU_NUM_CUS", "OMP_NUM_THREADS")
@@ -95,7 +96,8 @@ def test_a_cap_holds_for_its_own_thread():
         assert (dn.get_num_threads(), pool.submit(dn.get_num_threads).result()) == (3, 4)
 
 
-def test_objects_and_remembered_calls_follow_it_and_keep_their_bits():
+def test_objects_and_remembered_calls_follow_it_and_keep_their_bits(monkeypatch):
+    monkeypatch.setattr(dispatch, "_calls", CallCache(8))
     x = RANDOM.standard_normal((1, 64, 48, 48), "float32")
     w = RANDOM.standard_normal((64, 64, 3, 3), "float32")
     dn.set_num_threads(1)
