@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ._problems import conv, gemm, norm, pool, reduce
 from ._problems.attention import Attention, AttentionProblem
+from ._problems.chain import ConvChain, ConvChainProblem
 from ._problems.concat import Concat, ConcatProblem
 from ._problems.elementwise import Elementwise, MapProblem
 from ._problems.gather import Gather, GatherProblem
@@ -34,7 +35,7 @@ class Definition(NamedTuple):
     options: tuple[type[Operation], ...]  # the `describe` of each is its shape rule
     reference: str
     cpu: str
-    gpu: str
+    gpu: str | None
     tuned: bool = False  # its schedule comes from the tuning tables or the cost model
 
 
@@ -46,6 +47,7 @@ DEFINITIONS: dict[type[Problem], Definition] = {
         "conv:plan_convolution",
         tuned=True,
     ),
+    ConvChainProblem: Definition((ConvChain,), "chain:convolve_in_turn", "chain:plan", None),
     WeightGradient: Definition(
         (conv.BackwardWeights,), "conv:weight_gradient", "weight_gradient:plan", "gradient:plan"
     ),
@@ -81,6 +83,8 @@ def plan(problem: Problem, tensors: Tensors, target: Target, schedule: Schedule)
     definition = DEFINITIONS[type(problem)]
     if target.arch is Arch.cpu:
         made: Plan = _find("codegen._cpu", definition.cpu)(problem, tensors, target, schedule)
+    elif definition.gpu is None:
+        raise ValueError(f"{type(problem).__name__} has no generator for a GPU")
     else:
         generator = _find("codegen._gpu", definition.gpu)
         made = _find("codegen._gpu", "limits:plan")(generator, problem, tensors, target, schedule)

@@ -96,6 +96,8 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     panel = taps * problem.in_channels * tile.width * tile.staged.size
     if tile.vectors > 2 and panel > target.cache_bytes // 2:  # each tile reads all of it
         tile = tile._replace(rows=8 if target.vector_bytes >= 64 else 6, vectors=2)
+    elif tile.vectors == 3:  # with more rows, the compiler spills the sums
+        tile = tile._replace(rows=min(tile.rows, 6))
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
     most = direct.MAX_BLOCK if pixel <= 64 else 112  # with few channels, staging the halo is dear
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)

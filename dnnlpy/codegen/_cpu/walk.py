@@ -138,16 +138,20 @@ def walks(k: ir.Builder, box_index: ir.Expr, rank: int, transposed: bool = False
     ]
 
 
-def _forward(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
-    box = k.argument(f"box{i}")
-    first = k.let("first", place * box)
-    count = k.let("count", ir.minimum(box, k.argument(f"axis_dst{i}") - first))
-    walk = Walk.over(first, count, k.argument(f"axis_src{i}"))
+def forward_walk(k: ir.Builder, i: int, first: ir.Expr, count: ir.Expr) -> Walk:
+    """The walk of `count` results from `first` on, along axis `i` of a forward convolution."""
+    walk = Walk.over(k.let("first", first), k.let("count", count), k.argument(f"axis_src{i}"))
     if i == 0:
         return walk
     stride, taps, dilation, before = _geometry(k, i)
-    src = k.let("src", first * stride - before)
+    src = k.let("src", walk.dst * stride - before)
     return walk._replace(src=src, src_step=stride, taps=taps, tap_step=dilation)
+
+
+def _forward(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
+    box = k.argument(f"box{i}")
+    first = k.let("first", place * box)
+    return forward_walk(k, i, first, ir.minimum(box, k.argument(f"axis_dst{i}") - first))
 
 
 def _transposed(k: ir.Builder, i: int, place: ir.Expr) -> Walk:
