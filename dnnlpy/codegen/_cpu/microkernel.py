@@ -135,11 +135,6 @@ def _places(tile: Tile, sums: Sums) -> Iterator[tuple[int, ir.Var]]:
             yield r * tile.width + v * tile.lanes, total
 
 
-def load_sums(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
-    for place, total in _places(tile, sums):
-        k.assign(total, ir.load(buffer, at + place, tile.lanes))
-
-
 def add_stored(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
     for place, total in _places(tile, sums):
         k.assign(total, ir.load(buffer, at + place, tile.lanes) + total)

@@ -195,7 +195,7 @@ class _WeightGradientStage:
             c, *tap = jobs.unflatten(k, row, (0, *block.taps))
             k.store(self.rows, r, self.start["patch"] + ir.dot(tap, tap_pitches) + c)
             tap = [first + t for first, t in zip(block.first_tap, tap, strict=True)]
-            position = [block.group, 0, block.first_channel + c, *tap]
+            position: list[ir.Value] = [block.group, 0, block.first_channel + c, *tap]
             k.store(self.places, r, ir.dot(position, self.variant.dst.bind(k)[1]))
 
     def stage_source(self, block: _WeightBlock, box: list[Walk]) -> None:
