@@ -41,3 +41,9 @@
         x = x < HIGH ? x : HIGH; \
         return as_##T##N(convert_uchar##N(as_uint##N(x + 0x1.8p23f))); \
     }
+
+/* As convert_doubleN, which the CPU runtime makes of four lanes at a time. */
+#define DN_TO_DOUBLE(N) \
+    static inline double##N dn_to_double##N(float##N x) { \
+        return __builtin_convertvector(x, double##N); \
+    }

@@ -225,6 +225,9 @@ class Speller:
         if source is Scalar.BOOL:
             text = f"({text}) & 1"
         convert = f"convert_{type_name(result)}"
+        macro = self._dialect.float_to_double
+        if macro and suffix and (source, result.scalar) == (Scalar.F32, Scalar.F64):
+            convert = self._function(macro, lanes=suffix)
         if not result.scalar.is_integer:
             return f"{convert}({text})"
         low, high = result.scalar.limits
