@@ -1,4 +1,4 @@
-"""What a call asks of the tuning tables, found with no device."""
+"""What a call asks of the tuning tables."""
 
 import contextlib
 
@@ -10,13 +10,19 @@ class _Asked(Exception):
     pass
 
 
-def request_of(arch, function, *arguments, **keywords):
+def noted_request(call):
+    """The first request that `call()` makes. The call is stopped there, before any build."""
     requests = []
 
     def note(request):
         requests.append(request)
         raise _Asked
 
-    with contextlib.suppress(_Asked), capture_source(arch), choosing_by(note):
-        function(*arguments, **keywords)
+    with contextlib.suppress(_Asked), choosing_by(note):
+        call()
     return requests[0]
+
+
+def request_of(arch, function, *arguments, **keywords):
+    with capture_source(arch):
+        return noted_request(lambda: function(*arguments, **keywords))
