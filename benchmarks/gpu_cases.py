@@ -37,7 +37,9 @@ def _max_pool_backward(device: str) -> Any:
 
 
 def _brgemm_into_out(device: str) -> Any:
-    a, b, out = data(4, 19, 21), data(3, 21, 10), data(19, 10)
+    a = data(4, 19, 21)
+    b = data(3, 21, 10)
+    out = data(19, 10)
     picks: dict[str, Any] = {"a_offsets": [3, 0, 3], "b_offsets": [1, 1, 2]}
     return dn.brgemm(a, b, alpha=2, beta=3, out=out, device=device, **picks)
 
@@ -150,7 +152,8 @@ CASES = PRODUCTS | WINDOWS
 
 
 def require_reference_result(case: Case, device: str) -> None:
-    found, expected = case(device), case("reference")
+    found = case(device)
+    expected = case("reference")
     if not isinstance(found, tuple):
         found, expected = (found,), (expected,)
     for ours, theirs in zip(found, expected, strict=True):

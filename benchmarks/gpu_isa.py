@@ -136,7 +136,8 @@ def main() -> int:
     parser.add_argument("--devices", nargs="+", choices=DEVICES, default=list(DEVICES))
     parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument("--batch", type=int, default=32)
-    args, faults = parser.parse_args(), 0
+    args = parser.parse_args()
+    faults = 0
     print("| Device | Source | Kernels | Spills | Instruction | Lowest | Median | Highest |")
     print("|---" * 8 + "|")
     for device in args.devices:

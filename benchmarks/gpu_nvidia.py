@@ -25,7 +25,8 @@ from dnnlpy._operations import plan
 from dnnlpy._problems.problem import Conv
 from dnnlpy.tuning._gpu_model import candidates
 
-SIDE, BATCH = 4096, 64
+SIDE = 4096
+BATCH = 64
 TOLERANCE = 1e-5  # of the largest result
 
 
@@ -71,7 +72,8 @@ def race_layer(rig: Rig, layer: Layer) -> tuple[float, float]:
 
 def tune(rig: Rig, count: int) -> None:
     """Prints the speed of the latest convolution's first candidates, relative to the best."""
-    problem, times = rig.binding.problem, {}
+    problem = rig.binding.problem
+    times = {}
     assert isinstance(problem, Conv)
     for schedule in candidates(problem, rig.target)[:count]:
         rig.adopt(plan(problem, rig.binding.tensors, rig.target, schedule))
@@ -97,7 +99,8 @@ def nvidia_rig() -> Rig:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tune", type=int, default=0, metavar="N", help="tilings for each layer")
-    tilings, rig = parser.parse_args().tune, nvidia_rig()
+    tilings = parser.parse_args().tune
+    rig = nvidia_rig()
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -105,7 +108,8 @@ def main() -> int:
     failures = disagreements(rig, list(CASES))
     print(*failures, f"{rig.name}: {len(CASES) - len(failures)} of {len(CASES)} agree", sep="\n")
     print("| Work | ms | Peer's ms | TFLOP/s | Peer's TFLOP/s | Ratio |\n" + "|---" * 6 + "|")
-    totals, flops = np.zeros(2), 0
+    totals = np.zeros(2)
+    flops = 0
     with rig.installed():
         report(f"{SIDE}³ product", 2 * SIDE**3, *race_product(rig))
         for work in alone(layer for layer in resnet50(BATCH).layers if layer.op == "conv"):

@@ -77,7 +77,8 @@ class Rig:
     def enqueue(self, launches: Sequence[Launch]) -> list[Any]:
         events = []
         for launch in launches:
-            kernel, local = launch.kernel, launch.kernel.work_group
+            kernel = launch.kernel
+            local = launch.kernel.work_group
             whole = tuple(n * size for n, size in zip(launch.groups, local, strict=True))
             buffers = (self.buffers[buffer.name] for buffer in kernel.buffers)
             scalars = KernelSignature.of(kernel).packed_scalars(launch.values)
@@ -111,7 +112,8 @@ class Rig:
 class _RigRunner(Runner):
     def __init__(self, operation: Operation, rig: Rig) -> None:
         super().__init__(operation, None)
-        self.rig, self.target = rig, rig.target
+        self.rig = rig
+        self.target = rig.target
 
     def __call__(self, inputs: Mapping[str, Any], outs: tuple[Any, ...], place: Any) -> list[Any]:
         """A buffer starts at its first element, so only dense arrays can go in."""
@@ -129,7 +131,8 @@ class _RigRunner(Runner):
         self, call: PreparedCall, inputs: Mapping[str, Any], outs: tuple[Any, ...], place: Any
     ) -> list[Any]:
         assert call.plan
-        rig, specs = self.rig, call.binding.results
+        rig = self.rig
+        specs = call.binding.results
         results = dict(zip(specs, outs or map(host_empty, specs.values()), strict=True))
         raw = {name: a.ravel(order="K").view(np.uint8) for name, a in {**inputs, **results}.items()}
         if not outs:
@@ -164,7 +167,8 @@ def disagreements(rig: Rig, names: Sequence[str]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    names, rig = parser.parse_args().cases, Rig()
+    names = parser.parse_args().cases
+    rig = Rig()
     failures = disagreements(rig, names)
     print(*failures, f"{rig.name}: {len(names) - len(failures)} of {len(names)} agree", sep="\n")
     return 1 if failures else 0

@@ -61,7 +61,9 @@ def resnet50(batch: int) -> Network:
     net.add(pool("max_pool", net.shape, 3, 2, 1))
     for width, blocks, first_stride in (64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2):
         for block in range(blocks):
-            src, shape, stride = net.value, net.shape, 1 if block else first_stride
+            src = net.value
+            shape = net.shape
+            stride = 1 if block else first_stride
             skip = src if block else net.add(conv(shape, 4 * width, 1, stride, relu=False))
             net.add(conv(shape, width, 1), src=src)
             net.add(conv(net.shape, width, 3, stride))

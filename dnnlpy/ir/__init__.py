@@ -9,4 +9,4 @@ __all__ = ["hoist_exprs", "hoist_send_masks"]
 # The simplifying constructors and the printer import the nodes, so the nodes cannot import them.
 # They are attached here, which runs before any module of this package can be used.
 _expr.Expr._apply = _ops.apply
-_expr.Node._print = _printer.text
+_expr.IrNode._print = _printer.text

@@ -18,16 +18,16 @@ _E = TypeVar("_E", bound="Expr")
 _alive: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
-class Node:
+class IrNode:
     """An expression or a statement."""
 
-    _print: ClassVar[Callable[[Node], str]]  # `_printer.text`, set by the package's `__init__`
+    _print: ClassVar[Callable[[IrNode], str]]  # `_printer.text`, set by the package's `__init__`
 
     def __str__(self) -> str:
-        return Node._print(self)
+        return IrNode._print(self)
 
 
-class Expr(Node):
+class Expr(IrNode):
     type: Type
     operands: tuple[Expr, ...] = ()
     variables: frozenset[Var] = frozenset()  # every variable that it reads

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ._expr import Address, Buffer, Call, Const, Expr, Load, Node, Op, Var
+from ._expr import Address, Buffer, Call, Const, Expr, IrNode, Load, Op, Var
 from ._stmt import Allocate, Assign, Block, Evaluate, For, If, Let, Stmt, Store, While
 from ._types import Scalar
 
@@ -13,7 +13,7 @@ _INFIX = {
 }  # fmt: skip
 
 
-def text(node: Node) -> str:
+def text(node: IrNode) -> str:
     if isinstance(node, Expr):
         return _Printer().expr(node)
     assert isinstance(node, Stmt)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ._expr import Buffer, Expr, Node, Var
+from ._expr import Buffer, Expr, IrNode, Var
 
 
-class Stmt(Node):
+class Stmt(IrNode):
     """A statement. It is immutable, like an expression."""
 
 

@@ -25,7 +25,9 @@ _NEVER_ROUND = {"abs", "clip", "round", "min", "max", "select", "eq", "ne", "ge"
 _ROUND_ONCE = {"add", "sub", "mul", "relu", "prelu", "square"}
 # In units of the last place. OpenCL allows 2.5 for a division and 16 for erf and pow, and a
 # post-op may chain several. Sums such as 1 + erf(x) also leave an absolute error.
-_DIVISION_ULPS, _FUNCTION_ULPS, _FUNCTION_ULPS_OF_ONE = 4, 64, 16
+_DIVISION_ULPS = 4
+_FUNCTION_ULPS = 64
+_FUNCTION_ULPS_OF_ONE = 16
 
 
 def explained(case: Case, call: FilledCall, actual: Array, where: Array) -> Array:
