@@ -2,64 +2,77 @@
 
    The CPU runtime's own exp, erf and so on are library calls, which spill a kernel's registers.
    These are inlined, have no branches, are right to a few ulp, and let NaN through. Their
-   coefficients are minimax fits for the least relative error. */
+   coefficients are fitted for the least relative error. */
 
 #define DN_INLINE static inline __attribute__((always_inline))
 
-/* Adding this rounds a float to an integer n, and leaves n + 127 in the low bits of the sum. */
-#define DN_ROUNDER (0x1.8p23f + 127)
-#define DN_LOG2_E 1.44269502f
-/* ln 2 in two parts. The first is short, so that its product with any exponent is exact. */
-#define DN_LN2_HIGH 0.693359375f
-#define DN_LN2_LOW (-2.12194440e-4f)
+/* exp(x) is 2^(n / 8) exp(r), where n is the integer nearest to x / STEP and r = x - n STEP. STEP
+   is ln 2 / 8, in two parts. The first is short, so that its product with any n is exact. */
+#define DN_STEP_HIGH (0.693359375f / 8)
+#define DN_STEP_LOW (-2.12194440e-4f / 8)
+#define DN_PER_STEP (1.44269502f * 8)
+/* Adding this rounds a float to an integer, which is then in the low bits of the sum. */
+#define DN_ROUNDER 0x1.8p23f
+
+/* Entry i is the bits of 2^(i / 8), less i << 20. On a CPU a lookup is one permutation. */
+#define DN_EIGHTHS \
+    0x3f800000, 0x3f7b95c2, 0x3f7837f0, 0x3f75fed7, \
+    0x3f7504f3, 0x3f75672a, 0x3f7744fd, 0x3f7ac0c7
+constant uint dn_eighths[8] = {DN_EIGHTHS};
+#define DN_LOOK_UP(n) dn_eighths[n & 7]
+#define DN_LOOK_UP2(n) shuffle((uint8)(DN_EIGHTHS), n)
+#define DN_LOOK_UP4(n) shuffle((uint8)(DN_EIGHTHS), n)
+#ifdef DN_X86
+#define DN_LOOK_UP8(n) __builtin_shufflevector((uint8)(DN_EIGHTHS), n)
+#define DN_LOOK_UP16(n) __builtin_shufflevector((uint16)(DN_EIGHTHS, DN_EIGHTHS), n)
+#else
+#define DN_LOOK_UP8(n) shuffle((uint8)(DN_EIGHTHS), n)
+#define DN_LOOK_UP16(n) shuffle((uint8)(DN_EIGHTHS), n)
+#endif
 
 #define DN_EXP(N) \
     /* As fma, but it also takes scalars. */ \
     DN_INLINE float##N dn_fma##N(float##N a, float##N b, float##N c) { return fma(a, b, c); } \
-    DN_INLINE float##N dn_clamp##N(float##N x, float##N low, float##N high) { \
-        x = low > x ? low : x; \
-        return high < x ? high : x; \
-    } \
-    /* exp(r) for |r| <= ln 2 / 2. */ \
+    /* exp(r) for |r| <= STEP / 2. */ \
     DN_INLINE float##N dn_exp_series##N(float##N r) { \
-        float##N p = dn_fma##N(r, 0.00829028338f, 0.0418980978f); \
-        p = dn_fma##N(p, r, 0.166676372f); \
-        p = dn_fma##N(p, r, 0.499991477f); \
-        p = dn_fma##N(p, r, 0.999999702f); \
-        return dn_fma##N(p, r, 1); \
+        return dn_fma##N(dn_fma##N(dn_fma##N(r, 0.166677f, 0.500065f), r, 1), r, 1); \
     } \
-    /* exp(x) / 2^n, where n is the integer nearest to x / ln 2. */ \
-    DN_INLINE float##N dn_exp_fraction##N(float##N x, float##N n) { \
-        return dn_exp_series##N(dn_fma##N(n, -DN_LN2_LOW, dn_fma##N(n, -DN_LN2_HIGH, x))); \
-    } \
-    /* 2^n, given n + DN_ROUNDER. It is 0 for n = -127, and infinite for n = 128. */ \
+    /* 2^(n / 8), given n + DN_ROUNDER. It is 0 for 2^-127, and infinite for 2^128. */ \
     DN_INLINE float##N dn_power_of_two##N(float##N rounded) { \
-        return as_float##N(as_uint##N(rounded) << 23); \
+        const uint##N n = as_uint##N(rounded); \
+        return as_float##N(DN_LOOK_UP##N(n) + (n << 20)); \
     } \
-    /* As exp, but 0 below -87.6 and infinite above 88.3, just short of float's own limits. */ \
-    DN_INLINE float##N dn_math_quick_exp##N(float##N x) { \
-        x = dn_clamp##N(x, -88, 89); \
-        const float##N rounded = dn_fma##N(x, DN_LOG2_E, DN_ROUNDER); \
-        return dn_exp_fraction##N(x, rounded - DN_ROUNDER) * dn_power_of_two##N(rounded); \
+    /* exp(x) 2^shift + addend, where x is held between low and high. */ \
+    DN_INLINE float##N dn_exp_within##N( \
+        float##N x, float##N low, float##N high, float##N shift, float##N addend) { \
+        x = low > x ? low : x; \
+        x = high < x ? high : x; \
+        const float##N rounded = dn_fma##N(x, DN_PER_STEP, DN_ROUNDER + 8 * shift); \
+        const float##N n = rounded - (DN_ROUNDER + 8 * shift); \
+        const float##N r = dn_fma##N(n, -DN_STEP_LOW, dn_fma##N(n, -DN_STEP_HIGH, x)); \
+        return dn_fma##N(dn_exp_series##N(r), dn_power_of_two##N(rounded), addend); \
     } \
-    /* 2^n is applied in two halves, since near both limits no float holds it. */ \
+    /* exp(x) + addend. It is wrong below -87.3, where exp(x) is subnormal, and 0 below -88. It \
+       overflows from 88.68 on, a little too early. */ \
+    DN_INLINE float##N dn_math_quick_exp##N(float##N x, float##N addend) { \
+        return dn_exp_within##N(x, -88.03f, 88.73f, 0, addend); \
+    } \
+    /* Near both limits no float holds 2^(n / 8), so a factor 2^32 is applied apart from it. */ \
     DN_INLINE float##N dn_math_exp##N(float##N x) { \
-        x = dn_clamp##N(x, -105, 89); \
-        const float##N n = dn_fma##N(x, DN_LOG2_E, DN_ROUNDER) - DN_ROUNDER; \
-        const float##N first = dn_fma##N(n, 0.5f, DN_ROUNDER); \
-        const float##N second = n - (first - DN_ROUNDER) + DN_ROUNDER; \
-        return dn_exp_fraction##N(x, n) * dn_power_of_two##N(first) * dn_power_of_two##N(second); \
+        const float##N shift = x < 0 ? (float##N)(32) : (float##N)(-32); \
+        const float##N factor = x < 0 ? (float##N)(0x1p-32f) : (float##N)(0x1p32f); \
+        return dn_exp_within##N(x, -105, 89, shift, -0.0f) * factor; \
     }
 
 #define DN_ERF(N) \
     /* The probability that a normal variable exceeds a >= 0: exp(-a^2 / 2) times a rational. */ \
     DN_INLINE float##N dn_normal_tail##N(float##N a) { \
-        a = 13.27f < a ? 13.27f : a; \
+        a = 13.269f < a ? 13.269f : a; \
         const float##N factor = a * -0.5f; \
-        const float##N rounded = dn_fma##N(a * factor, DN_LOG2_E, DN_ROUNDER); \
+        const float##N rounded = dn_fma##N(a * factor, DN_PER_STEP, DN_ROUNDER); \
         const float##N n = rounded - DN_ROUNDER; \
         /* The square stays inside the fma, since exp would magnify its rounding. */ \
-        const float##N r = dn_fma##N(n, -DN_LN2_LOW, dn_fma##N(a, factor, n * -DN_LN2_HIGH)); \
+        const float##N r = dn_fma##N(n, -DN_STEP_LOW, dn_fma##N(a, factor, n * -DN_STEP_HIGH)); \
         float##N p = dn_fma##N(a, 0.00402036496f, 0.0399853475f); \
         p = dn_fma##N(p, a, 0.181310222f); \
         p = dn_fma##N(p, a, 0.435690969f); \
@@ -93,7 +106,7 @@
         p = dn_fma##N(p, s, -0.0537434965f); \
         p = dn_fma##N(p, s, 0.133314908f); \
         p = dn_fma##N(p, s, -0.333332837f); \
-        const float##N outer = 1 - 2 / (1 + dn_math_quick_exp##N(2 * fabs(x))); \
+        const float##N outer = 1 - 2 / dn_math_quick_exp##N(2 * fabs(x), 1); \
         return copysign(s < 0.390625f ? dn_fma##N(p * s, x, x) : outer, x); \
     }
 

@@ -15,6 +15,8 @@ def formula_name(step: Step) -> str:
     """Its op, or the name of a special case that needs other or fewer instructions."""
     if step.op == "relu" and step.alpha:
         return "leaky_relu"
+    if step.op == "swish" and step.alpha == 1:
+        return "silu"
     if step.op == "pow" and step.beta in (2, 3):
         return f"pow{int(step.beta)}"
     return step.op
@@ -85,7 +87,7 @@ def _mish(x: ir.Expr) -> ir.Expr:
 def _gelu_tanh(x: ir.Expr) -> ir.Expr:
     """(1 + tanh(u)) / 2 is 1 / (1 + exp(-2 u)), which does not cancel."""
     factor = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + _math.quick_exp(x * ir.fma(x * x, 0.044715 * factor, factor)))
+    return x / _math.quick_exp(x * ir.fma(x * x, 0.044715 * factor, factor), 1)
 
 
 def _floor_div(x: ir.Expr, y: ir.Expr) -> ir.Expr:
@@ -110,7 +112,7 @@ _FLOAT: _Formulas = {
     "gelu_tanh": _gelu_tanh,
     "isinf": lambda x: _as_number(ir.equal(ir.call("fabs", x), math.inf), x),
     "log": _math.log,
-    "logistic": lambda x: 1 / (1 + _math.quick_exp(-x)),
+    "logistic": lambda x: 1 / _math.quick_exp(-x, 1),
     "mish": _mish,
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
@@ -118,6 +120,7 @@ _FLOAT: _Formulas = {
     "round_bf16": lambda x: ir.cast(ir.cast(x, ir.Scalar.BF16), x.type.scalar),
     "round_f16": lambda x: ir.cast(ir.cast(x, ir.Scalar.F16), x.type.scalar),
     "rsqrt": lambda x: 1 / ir.call("sqrt", x),
+    "silu": lambda x: x / _math.quick_exp(-x, 1),
     "square": lambda x: x * x,
     "tanh": _math.tanh,
     "add": lambda x, y: x + y,
@@ -142,7 +145,7 @@ _FLOAT_WITH_PARAMETERS: _Formulas = {
     "pow3": lambda x, a, b: a * (x * x * x),
     "soft_relu": lambda x, a, b: _soft_plus(a * x) / a,
     "sum": lambda x, previous, a, b: x + a * (previous - b),
-    "swish": lambda x, a, b: x / (1 + _math.quick_exp(-a * x)),
+    "swish": lambda x, a, b: x / _math.quick_exp(-a * x, 1),
 }
 
 # The IR's own integer operations must not overflow, and these wrap. They exist for int64 only.

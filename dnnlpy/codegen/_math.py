@@ -20,9 +20,11 @@ def exp(x: ir.Expr) -> ir.Expr:
     return _function("exp", "exp", x)
 
 
-def quick_exp(x: ir.Expr) -> ir.Expr:
-    """As `exp`, but in float32 it is 0 below -87.6 and infinite above 88.3. It suits softmax."""
-    return _function("quick_exp", "exp", x)
+def quick_exp(x: ir.Expr, addend: float = -0.0) -> ir.Expr:
+    """`exp(x) + addend`. In float32 it may give 0 for a subnormal, and overflows from 88.68 on."""
+    if x.type.scalar is ir.Scalar.F32:
+        return library_call("quick_exp", x, ir.Const(addend, x.type))
+    return ir.call("exp", x) + addend
 
 
 def log(x: ir.Expr) -> ir.Expr:
