@@ -40,6 +40,5 @@ def sd_vae_decoder() -> nn.Module:
     ]
     for src, dst in (512, 512), (512, 512), (512, 256), (256, 128):
         layers += [_Residual(src, dst), _Residual(dst, dst), _Residual(dst, dst)]
-        if dst > 128:
-            layers += [nn.Upsample(scale_factor=2.0), nn.Conv2d(dst, dst, 3, padding=1)]
-    return nn.Sequential(*layers, _unit(128, 3))
+        layers += [nn.Upsample(scale_factor=2.0), nn.Conv2d(dst, dst, 3, padding=1)]
+    return nn.Sequential(*layers[:-2], _unit(128, 3))  # the last level does not upsample
