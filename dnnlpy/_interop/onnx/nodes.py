@@ -2,14 +2,12 @@
 
 import enum
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..._graph.graph import Value
 from ..._problems.types import DType
-
-if TYPE_CHECKING:
-    from .schemas import Schema
-    from .table import Operator
+from .schemas import Schema
+from .table import Operator
 
 
 class Origin(enum.IntEnum):
@@ -32,8 +30,8 @@ class Symbol:
 
 class OnnxNode(NamedTuple):
     label: str  # for errors
-    operator: "Operator"
-    schema: "Schema"
+    operator: Operator
+    schema: Schema
     inputs: tuple[Symbol | None, ...]  # None stands for an optional one that is left out
     attributes: dict[str, Any]
     outputs: tuple[Symbol, ...]

@@ -17,17 +17,16 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
 from ..._graph.graph import Value
-from .nodes import Body, OnnxNode
 
 Array = NDArray[Any]
-Translator = Callable[..., Value | Sequence[Value] | Body]
+Translator = Callable[..., Any]  # gives a value, a list of values, or a branch to write
 _T = TypeVar("_T", bound=Translator)
 
 OLDEST_OPSET = 7  # before it, arithmetic broadcast by other rules
@@ -49,7 +48,7 @@ class Formal(NamedTuple):
 class Operator:
     translate: Translator | None  # None where ONNX defines the operator as a function of others
     since: int = OLDEST_OPSET  # it is taken as it was in this opset, and as it has been since
-    check: Callable[[OnnxNode], None] | None = None  # refuses at load what a signature cannot
+    check: Callable[[Any], None] | None = None  # refuses a node at load, where a signature cannot
     limits: str = ""  # for the docs: what `check` or the translator refuses
     function_host_inputs: tuple[int, ...] = ()
 

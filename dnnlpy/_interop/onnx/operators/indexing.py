@@ -54,24 +54,42 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def scatter_nd(
     x: Value, indices: Array, updates: Value, *, reduction: Literal["none"] = "none"
 ) -> Value:
-    """A gather from the data and the updates. Exporters write assignments to slices so."""
     depth = indices.shape[-1] if indices.ndim else x.rank + 1
     if depth > x.rank or updates.shape != indices.shape[:-1] + x.shape[depth:]:
         raise ValueError(
             f"indices {indices.shape} and updates {updates.shape} do not fit data of {x.shape}"
         )
-    extents = np.array(x.shape[:depth], S64)
-    if np.any((indices < -extents) | (indices >= extents)):
-        raise IndexRangeError(f"an index is out of range for data of shape {x.shape}")
-    kept = math.prod(x.shape[:depth])
-    added = math.prod(indices.shape[:-1])
-    require_room(Spec((kept,), S64))
-    strides = np.array([math.prod(x.shape[axis + 1 : depth]) for axis in range(depth)], S64)
-    sources = np.arange(kept)
-    sources[(indices % extents * strides).sum(-1).ravel()] = np.arange(kept, kept + added)
-    rest = x.shape[depth:]
+    return _scattered(x, list(np.moveaxis(indices, -1, 0)), updates)
+
+
+@operator("ScatterElements", limits="the indices may not depend on the data")
+def scatter_elements(
+    x: Value, indices: Array, updates: Value, *, axis: int = 0, reduction: Literal["none"] = "none"
+) -> Value:
+    if indices.ndim != x.rank or updates.shape != indices.shape:
+        raise ValueError(
+            f"indices {indices.shape} and updates {updates.shape} do not fit data of {x.shape}"
+        )
+    targets = list(np.indices(indices.shape, sparse=True))
+    targets[normalize_axis_index(axis, x.rank)] = indices
+    return _scattered(x, targets, updates)
+
+
+def _scattered(x: Value, targets: list[Array], updates: Value) -> Value:
+    """`x[*targets] = updates`, as a gather from both. Exporters write assignments to slices so."""
+    indexed = x.shape[: len(targets)]
+    rest = x.shape[len(targets) :]
+    counts = updates.shape[: updates.rank - len(rest)]
+    kept = math.prod(indexed)
+    added = math.prod(counts)
+    require_room(Spec((kept + added,), S64))
+    sources = np.arange(kept).reshape(indexed)
+    try:
+        sources[(*targets, ...)] = np.arange(kept, kept + added).reshape(counts)
+    except IndexError as error:
+        raise IndexRangeError(f"an index is out of range: {error}") from None
     both = ops.concat([ops.reshape(x, (kept, *rest)), ops.reshape(updates, (added, *rest))], 0)
-    return ops.reshape(ops.gather(both, constant(sources), 0), x.shape)
+    return ops.gather(both, constant(sources), 0)
 
 
 @operator("Trilu")
