@@ -21,8 +21,10 @@ ROUNDED_INSIDE = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp1
 NEED_A_PASS = re.compile(r"test_logsoftmax_small_log_probability_\S+_expanded\w*")
 
 
-def _has_only_known_operators(case):
-    return all(node.op_type in OPERATORS for node in case.model.graph.node)
+def _has_only_known_operators(graph):
+    branches = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+    are_known = all(node.op_type in OPERATORS for node in graph.node)
+    return are_known and all(map(_has_only_known_operators, branches))
 
 
 def _faults(cases, device):
@@ -31,7 +33,7 @@ def _faults(cases, device):
         try:
             run_case(case, device)
         except dn.UnsupportedError as error:
-            if _has_only_known_operators(case) and not LIMITS.search(str(error)):
+            if _has_only_known_operators(case.model.graph) and not LIMITS.search(str(error)):
                 faults[case.name] = error
         except (AssertionError, ValueError) as error:
             faults[case.name] = error
@@ -45,7 +47,8 @@ def test_all_on_the_reference():
 
 
 def test_a_sample_on_the_device(device):
-    known = [c for c in node_cases() if _has_only_known_operators(c) and "expanded" not in c.name]
+    plain = [case for case in node_cases() if "expanded" not in case.name]
+    known = [case for case in plain if _has_only_known_operators(case.model.graph)]
     assert _faults(random.Random(0).sample(known, 40), device) == {}
 
 
