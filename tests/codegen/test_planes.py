@@ -92,3 +92,20 @@ def test_winograd_with_a_nan(src, kernel, stride):
 def test_a_product_with_transposed_weights(m, k, n, dtype):
     a, b = whole_numbers((m, k), dtype, most=1), placed(whole_numbers((n, k), dtype, 1)).T
     assert_same(dn.matmul(a, b, device="cpu"), dn.matmul(a, b, device="reference"))
+
+
+@pytest.mark.parametrize(("dtype", "kernel", "stride"), [("float32", 7, 2), ("uint8", 3, 1)])
+def test_a_first_layer_stages_its_few_planes_as_they_are(dtype, kernel, stride):
+    x = whole_numbers((2, 3, 37, 150), dtype)
+    w = whole_numbers((32, 3, kernel, kernel), seed=1)
+    check(dn.conv, x, w, stride=(9, stride), padding=((3, 1), (-1, 20)))
+    assert "plane_size" in dn.Convolution(x, w, stride=stride, device="cpu").source
+
+
+def test_a_long_epilogue_on_long_depthwise_rows():
+    x = placed(whole_numbers((1, 20, 3, 301)), "channels_last")
+    w = whole_numbers((20, 1, 3, 3), seed=1)
+    options = {"groups": 20, "padding": 1, "stride": 2}
+    options["post_ops"] = [dn.post.add(whole_numbers((1, 20, 2, 151), seed=2)), dn.post.square()]
+    expected = dn.conv(x, w, device="reference", **options)
+    assert_same(dn.conv(x, w, device="cpu", **options), expected)

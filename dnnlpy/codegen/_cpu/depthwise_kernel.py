@@ -7,7 +7,7 @@ multiplied by a whole 32-bit element.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
@@ -20,6 +20,8 @@ from .microkernel import Tile
 from .pack import PACKED
 from .source import Source, lanes_below
 from .walk import Walk, walks
+
+_STRETCH = 64  # results of a row whose sums wait together for a long epilogue
 
 
 class Sliding(NamedTuple):
@@ -66,15 +68,21 @@ class DepthwiseStage(NamedTuple):
     ) -> None:
         """The box's results, in one panel of channels from `c` on."""
         k, variant = self
+        taps = range(math.prod(variant.sliding.kernel) if variant.sliding else 0)
+
+        def load_weights() -> list[list[ir.Expr]]:
+            return [_weights(k, variant.tile, c, tap) for tap in taps]
+
         with k.group(ir.MASK_GROUP):
-            taps = range(math.prod(variant.sliding.kernel) if variant.sliding else 0)
-            weights = [_weights(k, variant.tile, c, tap) for tap in taps]
+            weights = load_weights() if variant.fusion.is_light else []
             with k.loops("j", [walk.length for walk in box[:-1]]) as j:
                 row = _ResultRow(k, variant, box, j, c, src_shift, dst_shift)
-                if variant.sliding:
-                    row.slide(variant.sliding, weights)
-                else:
+                if not variant.sliding:
                     row.tiles()
+                elif variant.fusion.is_light:
+                    row.slide(variant.sliding, weights, row.store)
+                else:
+                    row.slide_then_store(variant.sliding, load_weights)
 
 
 def _weights(k: ir.Builder, tile: Tile, c: ir.Expr, tap: ir.Value) -> list[ir.Expr]:
@@ -149,7 +157,33 @@ class _ResultRow(NamedTuple):
             offsets["dst"] += self.dst_shift
             fusion.store(self.k, total, offsets, self.mask(lane))
 
-    def slide(self, sliding: Sliding, weights: list[list[ir.Expr]]) -> None:
+    def slide_then_store(
+        self, sliding: Sliding, load_weights: Callable[[], list[list[ir.Expr]]]
+    ) -> None:
+        """A long epilogue gets a loop of its own, since the weights take most registers."""
+        k = self.k
+        tile = self.variant.tile
+        *outer, walk = self.box
+        waiting = k.allocate("waiting", tile.scalar, _STRETCH * tile.width)
+
+        def keep(j: ir.Expr, sums: Sequence[ir.Expr]) -> None:
+            for lane, total in zip(self.lanes, sums, strict=True):
+                k.store(waiting, j * tile.width + lane, total)
+
+        with k.loop("stretch", walk.length, step=_STRETCH) as first:
+            length = k.let("length", ir.minimum(_STRETCH, walk.length - first))
+            part = walk._replace(length=length, src=k.let("src", walk.src + first * sliding.stride))
+            self._replace(box=[*outer, part]).slide(sliding, load_weights(), keep)
+            with k.loop("j", length) as j:
+                sums = [ir.load(waiting, j * tile.width + lane, tile.lanes) for lane in self.lanes]
+                self.store(first + j, sums)
+
+    def slide(
+        self,
+        sliding: Sliding,
+        weights: list[list[ir.Expr]],
+        sink: Callable[[ir.Expr, Sequence[ir.Expr]], None],
+    ) -> None:
         """Loads each column of the source once, for all the unfinished results that it meets."""
         k = self.k
         walk = self.box[-1]
@@ -173,7 +207,7 @@ class _ResultRow(NamedTuple):
                 take(first, new_columns, inside=True)
             with k.otherwise():
                 take(first, new_columns)
-            self.store(j, pending[0])
+            sink(j, pending[0])
             for sums, later in itertools.pairwise(pending):
                 for total, value in zip(sums, later, strict=True):
                     k.assign(total, value)

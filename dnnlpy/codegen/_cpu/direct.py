@@ -81,6 +81,7 @@ class DirectLayer(NamedTuple):
             staged=staged,
             merged=merged,
             listed=listed,
+            patch_planes=listed and merged and _keeps_planes(problem, tensors, src, tile),
             long=blocked_sums.is_long(problem),
             spaced=fusion.along_rows and lattice.phases[-1] > 1,
             ragged_run=not listed and words % tile.unroll != 0,
@@ -103,8 +104,12 @@ class DirectLayer(NamedTuple):
 
     def patch(self, box: tuple[int, ...]) -> Patch:
         channels = self.problem.groups * self.problem.in_channels
+        axes = self.lattice.seen_by(box)
+        if self.variant.patch_planes:
+            size, values = Patch.of(axes, box, 1)
+            return Patch(channels * size, values | {"plane_size": size})
         pixel = channels if self.variant.merged else staggered(channels)
-        return Patch.of(self.lattice.seen_by(box), box, pixel, adjacent_taps=self.variant.merged)
+        return Patch.of(axes, box, pixel, adjacent_taps=self.variant.merged)
 
     def scratch(self, box: tuple[int, ...]) -> dict[str, int]:
         """The bytes of each buffer that one worker needs."""
@@ -155,6 +160,19 @@ def _reads_in_place(problem: Conv, src: Source, tile: Tile) -> bool:
     pointwise = all(a.kernel == 1 and a.before <= 0 and a.after <= 0 for a in problem.axes)
     whole_words = problem.in_channels % tile.depth == 0
     return pointwise and whole_words and src.is_ready(tile.staged) and not problem.transposed
+
+
+def _keeps_planes(problem: Conv, tensors: Tensors, src: Source, tile: Tile) -> bool:
+    """Whether to copy the source's few planes row by row. A transpose would move mostly zeros."""
+    last = problem.axes[-1]
+    return (
+        not src.is_dense
+        and tensors["src"].strides[-1] == 1
+        and 2 * problem.in_channels <= tile.lanes
+        and last.stride <= last.span == last.kernel
+        and tile.depth == 1
+        and src.zero_point is None
+    )
 
 
 def _cuts(

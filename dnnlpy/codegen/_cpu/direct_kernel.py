@@ -37,6 +37,7 @@ class DirectVariant(NamedTuple):
     staged: bool  # the source is copied to a patch first
     merged: bool  # a row of taps is one run of the microkernel, so that few channels fill its loop
     listed: bool  # all the runs are joined into one, through a list of where each word lies
+    patch_planes: bool  # the patch keeps a plane for each channel, as the source does
     long: bool  # it sums in blocks
     spaced: bool  # a box takes every few results of a row
     ragged_run: bool  # a run is no multiple of the microkernel's unrolling
@@ -140,11 +141,18 @@ class DirectStage:
         """Copies the box's source to this worker's patch, and returns where that starts."""
         k = self.k
         start = k.let("start", self.worker * k.argument("patch_size"))
-        stager = Stager(
-            k, self.variant.src, ir.index(0), k.argument("channels"), self.a, start,
-            self.tile.lanes, self.variant.ragged_channels,
-        )  # fmt: skip
-        stager.stage(box)
+        src = self.variant.src
+        channels = k.argument("channels")
+        if not self.variant.patch_planes:
+            ragged = self.variant.ragged_channels
+            Stager(k, src, ir.index(0), channels, self.a, start, self.tile.lanes, ragged).stage(box)
+            return start
+        # Each plane is staged as an image of one channel.
+        plane = src._replace(access=src.access._replace(strides=(None, 1, *src.access.strides[2:])))
+        with k.loop("plane", channels) as c:
+            at = k.let("at", c * src.strides(k)[1])
+            to = k.let("to", start + c * k.argument("plane_size"))
+            Stager(k, plane, at, ir.index(1), self.a, to, self.tile.lanes, ragged=True).stage(box)
         return start
 
     def _in_place(self, box: list[Walk]) -> ir.Expr:
@@ -191,9 +199,14 @@ class DirectStage:
 
     def _list_words(self) -> ir.Buffer:
         """For each word of a panel, how far its elements lie in the patch from the first word's."""
-        listing = self.k.allocate("listing", ir.Scalar.S64, MAX_LISTED)
-        with self._runs() as (distance, first), self.k.loop("word", self.words) as word:
-            self.k.store(listing, first + word, distance + word * self.tile.depth)
+        k = self.k
+        listing = k.allocate("listing", ir.Scalar.S64, MAX_LISTED)
+        with self._runs() as (distance, first), k.loop("word", self.words) as word:
+            within = word * self.tile.depth
+            if self.variant.patch_planes:
+                tap, channel = jobs.unflatten(k, word, (0, k.argument("channels")))
+                within = tap + channel * k.argument("plane_size")
+            k.store(listing, first + word, distance + within)
         return listing
 
     @contextmanager
