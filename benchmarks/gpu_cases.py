@@ -148,7 +148,16 @@ WINDOWS: dict[str, Case] = {
     ),
 }  # fmt: skip
 
-CASES = PRODUCTS | WINDOWS
+ELEMENTS: dict[str, Case] = {
+    "elementwise": _call(
+        dn.elementwise, data(2, 5, 7, 3, dtype="f2"),
+        [dn.post.sub(data(5, 1, 1)), dn.post.swish(), dn.post.gelu_erf(), dn.post.linear(4)],
+        dtype="i1", layout="channels_last",
+    ),
+    "resize": _call(dn.resize, data(2, 3, 4, 5), (8, 10), mode="linear"),
+}  # fmt: skip
+
+CASES = PRODUCTS | WINDOWS | ELEMENTS
 
 
 def require_reference_result(case: Case, device: str) -> None:
