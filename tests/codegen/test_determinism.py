@@ -101,3 +101,19 @@ def test_slices_of_panels_change_no_bit(weights, groups, algorithm, dtype):
         assert op.jobs >= 32
         is_sliced = dn.Convolution(x, w, **options).source != whole_panels
     assert is_sliced
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "groups", "fewest", "most"),
+    [
+        ((1, 2048, 7, 7), (512, 2048, 1, 1), 1, 28, 64),
+        ((1, 256, 14, 14), (256, 256, 3, 3), 1, 28, 64),
+        ((1, 144, 56, 56), (144, 1, 3, 3), 144, 24, 256),
+        ((1, 16, 8, 8), (16, 16, 1, 1), 1, 1, 1),  # too small to repay waking a thread
+    ],
+)
+def test_the_work_is_cut_for_the_threads(src, weights, groups, fewest, most):
+    spec = dn.Spec(src, "float32", "channels_last")
+    op = dn.Convolution(spec, normal(weights), padding="same", groups=groups, device="cpu")
+    with threads.exactly(32):
+        assert fewest <= op.jobs <= most

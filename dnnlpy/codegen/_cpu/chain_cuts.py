@@ -16,7 +16,7 @@ from .microkernel import Tile
 _MAX_COLUMNS = 128  # of a strip
 _MAX_STEM_CHANNELS = 16  # a first layer with more, unless it is 1x1, may be faster by Winograd
 _EPILOGUE_WORDS = 6  # an epilogue costs about as much as so many more products
-_LAUNCH_CYCLES = 12_000
+_LAUNCH_CYCLES = 3000
 _STORE_CYCLES = 2  # for each vector that one launch leaves for the next
 
 
@@ -79,11 +79,11 @@ def tile_of(layer: Conv, target: Target) -> Tile:
     return tile._replace(rows=5) if tile.vectors == 4 else tile
 
 
-def best_cut(layers: Sequence[Conv], target: Target) -> cuts.Cut[ChainCut]:
+def best_cut(layers: Sequence[Conv], target: Target) -> cuts.JobCut[ChainCut]:
     return min(_cuts(layers, target), key=lambda cut: cut.time(target.compute_units))
 
 
-def _cuts(layers: Sequence[Conv], target: Target) -> Iterator[cuts.Cut[ChainCut]]:
+def _cuts(layers: Sequence[Conv], target: Target) -> Iterator[cuts.JobCut[ChainCut]]:
     """Bands of each height whose strips stay in the cache."""
     first, middle, *rest = layers
     down, across = middle.axes
@@ -109,7 +109,7 @@ def _cuts(layers: Sequence[Conv], target: Target) -> Iterator[cuts.Cut[ChainCut]
         projection = sum(
             _panels(each, target) * _product(each, target, rows * columns) for each in rest
         )
-        yield cuts.Cut(
+        yield cuts.JobCut(
             ChainCut((1, rows, columns), strip, chunk),
             jobs=first.batch * ceil_div(across.dst, columns) * ceil_div(panels, chunk) * bands,
             cycles=chunk * panel_cycles + projection,

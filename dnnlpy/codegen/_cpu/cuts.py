@@ -22,7 +22,7 @@ _STREAMING_ROWS = 10  # loading a step of weights from the shared cache takes as
 _SLICE_ROWS = 8
 
 
-class Cut(NamedTuple, Generic[_T]):
+class JobCut(NamedTuple, Generic[_T]):
     choice: _T  # what the generator needs to carry it out
     jobs: int
     cycles: float  # of one job
@@ -35,7 +35,7 @@ class Cut(NamedTuple, Generic[_T]):
         return rounds * self.cycles + ceil_div(rounds, self.sharing) * self.setup
 
 
-def quickest(cuts: Iterable[Cut[_T]], target: Target) -> Cut[_T]:
+def quickest(cuts: Iterable[JobCut[_T]], target: Target) -> JobCut[_T]:
     """The first cut, unless another ends clearly sooner. Sliced cuts must come last."""
     threads = target.compute_units
     others = iter(cuts)

@@ -78,7 +78,7 @@ class DepthwiseLayer(NamedTuple):
         return {**values, **parameter_values(self.problem.epilogue)}
 
 
-def _cuts(layer: DepthwiseLayer, block: int) -> Iterator[cuts.Cut[tuple[tuple[int, ...], int]]]:
+def _cuts(layer: DepthwiseLayer, block: int) -> Iterator[cuts.JobCut[tuple[tuple[int, ...], int]]]:
     """Ways to cut the work, as (box, channels in a chunk). The schedule's own is first."""
     tile = layer.variant.tile
     channels = layer.problem.groups
@@ -89,4 +89,4 @@ def _cuts(layer: DepthwiseLayer, block: int) -> Iterator[cuts.Cut[tuple[tuple[in
         for panels in cuts.smaller(jobs.JOB_CYCLES // 2 // panel_cycles):
             chunk = jobs.even_part(channels, panels * tile.width, tile.width)
             cycles = chunk // tile.width * (panel_cycles + taps * tile.vectors)
-            yield cuts.Cut((box, chunk), boxes * ceil_div(channels, chunk), cycles)
+            yield cuts.JobCut((box, chunk), boxes * ceil_div(channels, chunk), cycles)

@@ -177,7 +177,7 @@ def _keeps_planes(problem: Conv, tensors: Tensors, src: Source, tile: Tile) -> b
 
 def _cuts(
     whole: DirectLayer, block: int
-) -> Iterator[cuts.Cut[tuple[DirectLayer, tuple[int, ...], int]]]:
+) -> Iterator[cuts.JobCut[tuple[DirectLayer, tuple[int, ...], int]]]:
     """Ways to cut the work, as (layer, box, panels in a chunk). The schedule's own is first."""
     # A long, dilated kernel unfolds into a large patch, and then takes a smaller box.
     while block > 8 and whole.patch(whole.lattice.box(block)).size > _MAX_PATCH:
@@ -193,7 +193,7 @@ def _cuts(
             most = ceil_div(jobs.JOB_CYCLES, max(pixels, _STREAMING_PIXELS) * words)
             for chunk in cuts.distinct(jobs.even_part(layer.panels, n) for n in cuts.smaller(most)):
                 chunks = ceil_div(layer.panels, chunk)
-                yield cuts.Cut(
+                yield cuts.JobCut(
                     (layer, box, chunk),
                     jobs=boxes * chunks,
                     cycles=chunk * cuts.product_cycles(tile, pixels, words),

@@ -86,14 +86,14 @@ def _variant(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule
 
 def _cuts(
     problem: Conv, lattice: Lattice, lanes: int, target: Target
-) -> Iterator[cuts.Cut[tuple[int, ...]]]:
+) -> Iterator[cuts.JobCut[tuple[int, ...]]]:
     """Boxes to choose from. The first is the largest whose source rows stay in the cache."""
     rows = math.prod(axis.kernel for axis in problem.axes[:-1]) * problem.in_channels
     most = min(max(target.cache_bytes // (4 * rows), _MIN_RESULTS), _MAX_RESULTS)
     for box in cuts.distinct(map(lattice.box, cuts.smaller(most, _MIN_RESULTS))):
         vectors = round_up(math.prod(box), VECTORS * lanes) // lanes
         cycles = (vectors * problem.out_channels * problem.axes[-1].kernel + 4 * vectors) * rows
-        yield cuts.Cut(box, math.prod(lattice.counts(box)) * problem.groups, cycles)
+        yield cuts.JobCut(box, math.prod(lattice.counts(box)) * problem.groups, cycles)
 
 
 def _scratch_layout(

@@ -80,7 +80,7 @@ class _Blocking(NamedTuple):
     block: int  # tiles in a job
 
 
-def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.Cut[_Blocking]]:
+def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.JobCut[_Blocking]]:
     """Ways to cut the work. The schedule's own is first."""
     tiles = math.prod(tile_counts(problem, whole.forms))
     points = math.prod(whole.points)
@@ -92,7 +92,7 @@ def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.Cut
         for block in cuts.distinct(jobs.even_part(tiles, n) for n in cuts.smaller(most)):
             per_channel = block * TRANSFORM_COST * len(whole.forms) / tile.lanes / 2
             product = cuts.product_cycles(tile, block, problem.in_channels)
-            yield cuts.Cut(
+            yield cuts.JobCut(
                 _Blocking(variant, block),
                 jobs=ceil_div(tiles, block) * panels,
                 cycles=points * (product + per_channel * tile.width),
