@@ -92,6 +92,9 @@ class _CpuPlanner(ReductionPlanner):
 
         room = math.prod(part) * self.lanes
         values = {**values, **numbered("box", box), **numbered("boxes", boxes), "room": room}
+        src = self.sources["src"]
+        caches = self.target.cache_bytes * self.target.compute_units
+        values["prefetches"] = src.size * src.dtype.itemsize > caches
         is_serial = self.problem.kind == "scan" and along_rows
         recipe = _kernel(variant, 1 if is_serial else self.lanes)
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
@@ -169,14 +172,15 @@ def _prefetcher(
     line = position[-1] = k.mutable("line_ahead", position[-1])
 
     def prefetch() -> None:
-        for scope, access in readers:
-            if access.strides[lane_axis] == 1:
-                buffer, strides = access.bind(scope)
-                k.run("dn_prefetch_far", ir.address(buffer, ir.dot(position, strides)))
-        k.assign(lane, lane + row_lanes)
-        with k.when(lane >= spans[lane_axis][1]):
-            k.assign(lane, spans[lane_axis][0])
-            k.assign(line, ir.minimum(line + 1, spans[-1][1] - 1))
+        with k.when(ir.unequal(k.argument("prefetches"), 0)):
+            for scope, access in readers:
+                if access.strides[lane_axis] == 1:
+                    buffer, strides = access.bind(scope)
+                    k.run("dn_prefetch_far", ir.address(buffer, ir.dot(position, strides)))
+            k.assign(lane, lane + row_lanes)
+            with k.when(lane >= spans[lane_axis][1]):
+                k.assign(lane, spans[lane_axis][0])
+                k.assign(line, ir.minimum(line + 1, spans[-1][1] - 1))
 
     return prefetch
 
