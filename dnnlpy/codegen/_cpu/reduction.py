@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
-from ..._problems.elementwise import MapProblem
 from ..._problems.reduce import NORMALISING, Reduction
 from ..._problems.types import F64
 from ...ir import _dsl as ir
@@ -18,10 +17,10 @@ from .._recipe import kernel_writer
 from .._reduction.kernel import PROLOGUE, PartWriter, Position, ReductionVariant
 from .._reduction.levels import ReductionPlanner
 from .._reduction.nest import Nest, memory_order
-from .._reduction.statistics import NORMALISERS, Merge, State, factors
-from .._schedule import ONCE, Schedule
+from .._reduction.statistics import Merge, State
+from .._schedule import Schedule
 from .._target import Target
-from . import jobs, maps
+from . import jobs
 from .source import lanes_below
 
 # These count vectors. No cut depends on the number of cores, so no result does.
@@ -42,8 +41,6 @@ def plan(problem: Reduction, tensors: Tensors, target: Target, schedule: Schedul
 
 
 class _CpuPlanner(ReductionPlanner):
-    normalises = True
-
     @property
     def lanes(self) -> int:
         return self.target.vector_bytes // self.statistic.value.size
@@ -82,7 +79,7 @@ class _CpuPlanner(ReductionPlanner):
         kept = extents[: nest.kept]
         part = tuple(max(extent, 1) for extent in extents[nest.kept :])
         width = 1
-        if variant.stores == "states":
+        if variant.cuts_rows:
             width = 1 if along_rows else min(kept[-1], _CUT_WIDTH)
             part = jobs.box_of(part, min(_CUT_JOB // width, self._longest_part(along_rows)))
         box = [*jobs.box_of(kept, max(_JOB // (math.prod(part) + _ROW_COST), width)), *part]
@@ -102,9 +99,6 @@ class _CpuPlanner(ReductionPlanner):
             self.scratch[_EXPONENTIALS] = launch.groups[0] * room * self.statistic.value.size
         return launch, parts
 
-    def plan_map(self, problem: MapProblem, tensors: Tensors) -> Plan:
-        return maps.plan(problem, tensors, self.target, ONCE)
-
     def _in_vectors(self, nest: Nest, lane_axis: int) -> list[int]:
         return [ceil_div(n, self.lanes) if a == lane_axis else n for a, n in enumerate(nest.shape)]
 
@@ -115,7 +109,7 @@ class _CpuPlanner(ReductionPlanner):
 
 
 def _keeps_exponentials(variant: ReductionVariant) -> bool:
-    return variant.statistic.kind == "softmax" and variant.stores == "results"
+    return variant.statistic.kind == "softmax" and variant.stage == "finish"
 
 
 @kernel_writer
@@ -126,7 +120,7 @@ def _kernel(variant: ReductionVariant, lanes: int) -> ir.Kernel:
     with jobs.each_job(k, worker) as job, ExitStack() as nest:
         part, spans = _box(k, variant, job)
         row_lanes = lanes if variant.lane_axis < kept else 1
-        prefetch = _prefetcher(k, variant, job, row_lanes)
+        prefetch = _prefetcher(k, variant, job, lanes)
         outer = [nest.enter_context(k.loop("row", end, begin)) for begin, end in spans[: kept - 1]]
         for row, mask in _vectors(k, *spans[kept - 1], row_lanes):
             writer = _CpuPart(k, variant, lanes, worker, [*outer, row], spans[kept:])
@@ -153,23 +147,28 @@ def _box(k: ir.Builder, variant: ReductionVariant, job: ir.Expr) -> tuple[ir.Exp
 
 
 def _prefetcher(
-    k: ir.Builder, variant: ReductionVariant, job: ir.Expr, row_lanes: int
+    k: ir.Builder, variant: ReductionVariant, job: ir.Expr, lanes: int
 ) -> Callable[[], None]:
     """A function that writes the prefetch of one more vector of the next job's box.
 
     With a row in each lane, a job reads its box against the order of memory, which the hardware's
-    prefetchers cannot follow. So the job before it fetches that box in order.
+    prefetchers cannot follow. So the job before it fetches that box in order. A softmax of dense
+    rows does the same while it computes.
     """
     lane_axis = variant.lane_axis
-    if row_lanes == 1 or variant.statistic.merges:
+    along_rows = lane_axis >= variant.kept
+    line_axis = variant.kept - 1 if along_rows else -1
+    if variant.statistic.merges or (along_rows and "softmax" not in variant.statistic.kind):
         return lambda: None
     readers = [(k, variant.src)]
     if variant.prologue:
         readers += [(k.scope(PROLOGUE), access) for access in variant.prologue.tensors]
+    if variant.epilogue and variant.statistic.kind in NORMALISING:
+        readers += [(k, variant.epilogue.tensors[0])]
     _, spans = _box(k, variant, k.let("following", ir.minimum(job + 1, k.argument("jobs") - 1)))
     position: list[ir.Expr] = [begin for begin, _ in spans]
     lane = position[lane_axis] = k.mutable("lane_ahead", position[lane_axis])
-    line = position[-1] = k.mutable("line_ahead", position[-1])
+    line = position[line_axis] = k.mutable("line_ahead", position[line_axis])
 
     def prefetch() -> None:
         with k.when(ir.unequal(k.argument("prefetches"), 0)):
@@ -177,10 +176,10 @@ def _prefetcher(
                 if access.strides[lane_axis] == 1:
                     buffer, strides = access.bind(scope)
                     k.run("dn_prefetch_far", ir.address(buffer, ir.dot(position, strides)))
-            k.assign(lane, lane + row_lanes)
+            k.assign(lane, lane + lanes)
             with k.when(lane >= spans[lane_axis][1]):
                 k.assign(lane, spans[lane_axis][0])
-                k.assign(line, ir.minimum(line + 1, spans[-1][1] - 1))
+                k.assign(line, ir.minimum(line + 1, spans[line_axis][1] - 1))
 
     return prefetch
 
@@ -190,7 +189,7 @@ def _vectors(
 ) -> Iterator[tuple[ir.Expr, ir.Expr]]:
     """Yields in a loop over the whole vectors of a span, and then for the masked rest."""
     rest = k.let("rest", end - ((end - begin) & (lanes - 1)) if lanes > 1 else end)
-    with k.loop("at", rest, begin, lanes) as at:
+    with k.loop("at", rest, begin, lanes, unroll=int(__import__("os").environ.get("U",1))) as at:
         yield at, ir.TRUE
     if lanes > 1:
         with k.when(rest < end):
@@ -226,7 +225,6 @@ class _CpuPart(PartWriter):
         with ExitStack() as nest:
             outer = [nest.enter_context(k.loop("at", end, begin)) for begin, end in self.spans[:-1]]
             for at, mask in _vectors(k, *self.spans[-1], self.lanes // self.row_lanes):
-                self.prefetch()
                 yield [*self.row, *outer, at], mask & self.row_mask
 
     def across_lanes(self, state: State, merge: Merge) -> State:
@@ -238,25 +236,23 @@ class _CpuPart(PartWriter):
             state = [self.k.let("merged", field) for field in merge(low, high)]
         return state
 
+    def read(self, position: Position, lanes: int, mask: ir.Expr) -> State:
+        if "softmax" not in self.statistic.kind or self.variant.stage == "apply":
+            self.prefetch()
+        return super().read(position, lanes, mask)
+
     def keep(self, exponential: ir.Expr) -> None:
+        self.prefetch()  # of a softmax's passes, this one leaves the memory idle
         if _keeps_exponentials(self.variant):
             self.k.store(*self._slot(self.position), exponential)
 
-    def finish(self, state: State) -> None:
-        """Normalises a row while it is still in the cache."""
-        kind = self.statistic.kind
-        if kind not in NORMALISING:
-            super().finish(state)
+    def normalise(self, factors: State) -> None:
+        if not _keeps_exponentials(self.variant):
+            super().normalise(factors)
             return
-        operands = factors(self.k, self.statistic, state)
         for position, mask in self.positions():
-            if _keeps_exponentials(self.variant):
-                x = ir.load(*self._slot(position), self.lanes) * operands[-1]
-            else:
-                (x,) = self.read(position, self.lanes, mask)
-                for op, operand in zip(NORMALISERS[kind], operands, strict=True):
-                    x = x - operand if op == "sub" else x * operand
-            self.store_result(x, position, mask)
+            exponential = ir.load(*self._slot(position), self.lanes)
+            self.store_result(exponential * factors[-1], position, mask)
 
     def _slot(self, position: Position) -> tuple[ir.Buffer, ir.Expr]:
         """Where a vector of exponentials is kept. A softmax has only one reduced axis."""

@@ -6,7 +6,6 @@ Levels of short parts make a tree, which keeps sums accurate in float32.
 
 from collections.abc import Iterator
 
-from ..._problems.elementwise import MapProblem
 from ..._problems.errors import NoFloat64Error
 from ..._problems.reduce import Reduction
 from ..._problems.types import F64
@@ -16,9 +15,8 @@ from .._recipe import kernel_writer
 from .._reduction.kernel import PartWriter, Position, ReductionVariant
 from .._reduction.levels import ReductionPlanner
 from .._reduction.nest import Nest, memory_order
-from .._schedule import ONCE, Schedule
+from .._schedule import Schedule
 from .._target import Target
-from .elements import plan_map
 from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
 
 _LONGEST_PART = 16
@@ -47,13 +45,10 @@ class _GpuPlanner(ReductionPlanner):
         return None if is_short or self.problem.kind == "scan" else self.axes
 
     def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
-        parts = ceil_div(nest.length, _LONGEST_PART) if variant.stores == "states" else 1
+        parts = ceil_div(nest.length, _LONGEST_PART) if variant.cuts_rows else 1
         recipe = _kernel(variant, index_type(nest.tensors), element_group(self.target))
         values = {**values, "rows": nest.rows, "parts": parts, "length": nest.length}
         return launch_each(recipe, values, nest.rows * parts), parts
-
-    def plan_map(self, problem: MapProblem, tensors: Tensors) -> Plan:
-        return plan_map(problem, tensors, self.target, ONCE)
 
 
 @kernel_writer

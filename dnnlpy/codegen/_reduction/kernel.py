@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..._problems.reduce import NORMALISING
 from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion
 from .._plan import strides_of
@@ -15,10 +16,16 @@ Position = Sequence[ir.Expr]
 
 
 class ReductionVariant(NamedTuple):
-    """A kernel stores "states" for the next level, "factors" for the map kernel, or "results"."""
+    """`stage` says what a kernel does.
+
+    "gather"   Stores the state of each part, for the next level.
+    "finish"   Reduces whole rows, and stores their results.
+    "factors"  Reduces whole rows, and stores the factors that normalise them.
+    "apply"    Normalises each part with those factors.
+    """
 
     statistic: Statistic
-    stores: str
+    stage: str
     kept: int
     lane_axis: int
     src: Access
@@ -31,7 +38,11 @@ class ReductionVariant(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.statistic.kind}_{self.stores}" + "_of_parts" * self.statistic.merges
+        return f"{self.statistic.kind}_{self.stage}" + "_from_parts" * self.statistic.merges
+
+    @property
+    def cuts_rows(self) -> bool:
+        return self.stage in ("gather", "apply")
 
 
 class PartWriter(Part):
@@ -81,21 +92,39 @@ class PartWriter(Part):
 
     def write(self) -> None:
         k = self.k
-        if self.statistic.kind == "scan":
-            for total in statistics.running_sums(self):
-                self.store_result(total, self.position, self.row_mask)
-            return
-        state = statistics.gather(self)
-        if self.variant.stores == "states":
-            self._store_rows("state", state, self.number * k.argument("rows"))
-        elif self.variant.stores == "factors":
-            factors = statistics.factors(k, self.statistic, state)
-            with k.loop("copy", k.argument("copies")) as copy:
-                self._store_rows("factor", factors, copy)
-        else:
-            self.finish(state)
+        kind = self.statistic.kind
+        match self.variant.stage:
+            case "gather":
+                self._store_rows("state", statistics.gather(self), self.number * k.argument("rows"))
+            case "factors":
+                factors = statistics.row_factors(k, self.statistic, statistics.gather(self))
+                with k.loop("copy", k.argument("copies")) as copy:
+                    self._store_rows("factor", factors, copy)
+            case "apply":
+                self.normalise([self._factor(i) for i in range(statistics.FACTOR_COUNTS[kind])])
+            case _ if kind == "scan":
+                for total in statistics.running_sums(self):
+                    self.store_result(total, self.position, self.row_mask)
+            case _ if kind in NORMALISING:
+                self.normalise(statistics.row_factors(k, self.statistic, statistics.gather(self)))
+            case _:
+                self._store_values(statistics.gather(self))
 
-    def finish(self, state: State) -> None:
+    def normalise(self, factors: State) -> None:
+        for position, mask in self.positions():
+            (x,) = self.read(position, self.lanes, mask)
+            self.store_result(statistics.normalised(self.statistic.kind, x, factors), position, mask)
+
+    def _factor(self, number: int) -> ir.Expr:
+        buffer = self.k.buffer(f"factor{number}", self.statistic.value)
+        strides = strides_of(self.k, "rows", self.variant.rank)
+        at = ir.dot(self.start, strides)
+        # The factors lie in the source's order, so they are dense wherever the source is.
+        is_dense = self.variant.src.strides[self.variant.lane_axis] == 1
+        step = 1 if is_dense else strides[self.variant.lane_axis]
+        return self.k.let("factor", ir.load(buffer, at, self.row_lanes, step, self.row_mask))
+
+    def _store_values(self, state: State) -> None:
         """Stores the results of whole rows."""
         k = self.k
         self.store_result(statistics.row_value(k, self.statistic, state), self.start, self.row_mask)

@@ -1,11 +1,9 @@
-"""Plans a reduction's launches: levels of states, then the results, or the factors and a map."""
+"""Plans a reduction's launches: levels of states, then the results, or the factors and their use."""
 
 import abc
 import math
 from dataclasses import replace
 
-from ..._problems.elementwise import MapProblem
-from ..._problems.epilogue import Step, append
 from ..._problems.reduce import NORMALISING, Reduction
 from ..._problems.tensor import Tensor, tensor_of
 from ...ir import _dsl as ir
@@ -15,7 +13,7 @@ from .._target import Target
 from .._types import SCALARS
 from .kernel import PROLOGUE, ReductionVariant
 from .nest import Nest, indices_in_rows, one_for_each_row
-from .statistics import NORMALISERS, Statistic
+from .statistics import FACTOR_COUNTS, Statistic
 
 
 class ReductionPlanner(abc.ABC):
@@ -23,8 +21,6 @@ class ReductionPlanner(abc.ABC):
 
     `sources` and `axes` are those of the level that is being planned.
     """
-
-    normalises = False  # whether its kernel can normalise a row that it has reduced whole
 
     def __init__(self, problem: Reduction, tensors: Tensors, target: Target, real: ir.Scalar):
         self.problem = problem
@@ -53,20 +49,17 @@ class ReductionPlanner(abc.ABC):
     def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
         """The launch, and the number of parts into which it cuts a row."""
 
-    @abc.abstractmethod
-    def plan_map(self, problem: MapProblem, tensors: Tensors) -> Plan: ...
-
     def plan(self) -> Plan:
         first_axes = axes = self.axes_to_cut()
         while axes is not None:
             self._add_states(axes)
             axes = self.axes_to_cut()
-        if self.problem.kind in NORMALISING and (self._launches or not self.normalises):
-            self._add_factors_and_map(self.problem.axes if first_axes is None else first_axes)
+        names = {"dst", "variance", *self.problem.epilogue.operands}
+        results = {name: view for name, view in self.tensors.items() if name in names}
+        if self.problem.kind in NORMALISING and first_axes is not None:
+            self._add_normalisation(first_axes, results)
         else:
-            names = {"dst", "variance", *self.problem.epilogue.operands}
-            results = {name: view for name, view in self.tensors.items() if name in names}
-            self._add("results", results, self.axes, parameter_values(self.problem.epilogue))
+            self._add("finish", results, self.axes, {})
         return Plan(f"{self.target.path}:{self.problem.kind}", tuple(self._launches), self.scratch)
 
     def _add_states(self, axes: tuple[int, ...]) -> None:
@@ -74,7 +67,7 @@ class ReductionPlanner(abc.ABC):
         sizes = [scalar.size for scalar in self.statistic.fields]
         arrays = [f"level{len(self._launches)}_{i}" for i in range(len(sizes))]
         self._places |= {f"state{i}": Place(array) for i, array in enumerate(arrays)}
-        parts = self._add("states", {"rows": rows}, axes, {"rows": rows.size})
+        parts = self._add("gather", {"rows": rows}, axes, {"rows": rows.size})
         self.scratch |= {a: parts * rows.size * size for a, size in zip(arrays, sizes, strict=True)}
 
         self._places = {f"earlier{i}": Place(array) for i, array in enumerate(arrays)}
@@ -83,10 +76,10 @@ class ReductionPlanner(abc.ABC):
         self.axes = (0, *(axis + 1 for axis in self.axes))
         self.statistic = self.statistic._replace(merges=True)
 
-    def _add_factors_and_map(self, axes: tuple[int, ...]) -> None:
+    def _add_normalisation(self, axes: tuple[int, ...], results: Tensors) -> None:
         """The factors are repeated along an axis that the first level left out of `axes`.
 
-        So those of a group norm become one for each channel, which the map reads in vectors.
+        So those of a group norm become one for each channel, and can be read in vectors.
         """
         problem = self.problem
         src = self.tensors["src"]
@@ -97,20 +90,15 @@ class ReductionPlanner(abc.ABC):
             "factors", {"rows": view._replace(strides=strides)}, self.axes, {"copies": copies}
         )
 
-        names: list[str] = []
-        steps = []
-        for op in NORMALISERS[problem.kind]:
-            operands = () if op == "exp" else (f"factor{len(names)}",)
-            steps.append(Step(op, operands))
-            names += operands
-        self.scratch |= dict.fromkeys(names, view.size * view.dtype.itemsize)
-        unchanged = {name: name for name in problem.epilogue.operands}
-        joined, _ = append(tuple(steps), problem.epilogue.steps, unchanged)
-        chain = problem.epilogue._replace(steps=joined)
-        tensors = {**self.tensors, **dict.fromkeys(names, view._replace(shape=src.shape))}
-        self._launches += self.plan_map(MapProblem(chain), tensors).launches
+        for i in range(FACTOR_COUNTS[problem.kind]):
+            self.scratch[f"factor{i}"] = view.size * view.dtype.itemsize
 
-    def _add(self, stores: str, results: Tensors, axes: tuple[int, ...], values: Values) -> int:
+        self._places = {}
+        self.sources = {"src": src}
+        self.statistic = self.statistic._replace(merges=False)
+        self._add("apply", {**results, "rows": view}, axes, {})
+
+    def _add(self, stage: str, results: Tensors, axes: tuple[int, ...], values: Values) -> int:
         """Adds a launch, and gives the number of its parts."""
         problem = self.problem
         shape = self.sources["src"].shape
@@ -121,18 +109,19 @@ class ReductionPlanner(abc.ABC):
         sources = {name: nest.tensors[name] for name in self.sources}
         variant = ReductionVariant(
             self.statistic,
-            stores,
+            stage,
             nest.kept,
             lane_axis,
             Access.of("src", nest.tensors["src"], lane_axis),
             Fusion.of(problem.prologue, sources, lane_axis) if has_prologue else None,
-            Fusion.of(problem.epilogue, nest.tensors, lane_axis) if stores == "results" else None,
+            Fusion.of(problem.epilogue, nest.tensors, lane_axis) if "dst" in results else None,
         )
         common = {**stride_values(nest.tensors), **numbered("extent", nest.shape)}
         length = math.prod(self.tensors["src"].shape[axis] for axis in problem.axes)
         values = {
             **values,
             **common,
+            **parameter_values(problem.epilogue),
             **ir.scoped(PROLOGUE, {**common, **parameter_values(problem.prologue)}),
             "row_length": length,
             "eps": problem.eps,

@@ -116,17 +116,23 @@ def variance(k: ir.Builder, statistic: Statistic, state: State) -> ir.Expr:
     return state[-1] * (1 / _row_length(k, statistic))
 
 
-# The steps that normalise an element. A step with an operand takes the next of `factors`.
-NORMALISERS = {
-    "norm": ("sub", "sub", "mul"),
-    "rms_norm": ("mul",),
-    "softmax": ("sub", "exp", "mul"),
-    "log_softmax": ("sub", "sub"),
-}
+FACTOR_COUNTS = {"norm": 3, "rms_norm": 1, "softmax": 2, "log_softmax": 2}
 
 
-def factors(k: ir.Builder, statistic: Statistic, state: State) -> State:
-    """The operands of the kind's `NORMALISERS`, from a whole row's state."""
+def normalised(kind: str, x: ir.Expr, factors: State) -> ir.Expr:
+    """What a normalising kind makes of an element, given its row's factors."""
+    match kind:
+        case "norm":
+            return (x - factors[0] - factors[1]) * factors[2]
+        case "rms_norm":
+            return x * factors[0]
+        case "softmax":
+            return quick_exp(x - factors[0]) * factors[1]
+    return x - factors[0] - factors[1]
+
+
+def row_factors(k: ir.Builder, statistic: Statistic, state: State) -> State:
+    """What `normalised` needs of a whole row's state."""
     if statistic.kind == "softmax":
         values = [state[0], 1 / state[1]]
     elif statistic.kind == "log_softmax":
