@@ -220,3 +220,20 @@ def test_a_transformer_builds_nothing_for_new_sizes(device):
     for batch, length in [(1, 1), (1, 2), (3, 1), (1, 7), (8, 17), (5, 128), (1, 512)]:
         layer(batch, length)
     assert (dn.cache_info().builds, dn.cache_info().disk_hits) == (builds.builds, builds.disk_hits)
+
+
+def test_sources_that_are_prefetched(device):
+    x = placed(normal((2, 72, 110, 110)), "channels_last")
+    for function, argument in [(dn.group_norm, 18), (dn.softmax, 1), (dn.softmax, 3)]:
+        expected = function(x, argument, device="reference")
+        assert_close(function(x, argument, device=device), expected)
+
+
+def test_kinds_of_arrays(device):
+    x = torch.arange(6.0).reshape(2, 3).bfloat16()
+    assert torch.equal(dn.softmax(x, device=device), torch.softmax(x, -1))
+    assert isinstance(dn.layer_norm(dn.asarray(x, device=device)), dn.Array)
+    assert dn.reduce([[1, 2], [3, 4]], "sum", -1, device=device).tolist() == [3, 7]
+    assert dn.reduce(np.float32(3), "mean", device=device).tolist() == 3
+    assert np.isnan(dn.reduce(np.ones((2, 0), "f"), "mean", 1, device=device)).all()
+    assert dn.layer_norm(np.ones((2, 0), "f"), device=device).shape == (2, 0)

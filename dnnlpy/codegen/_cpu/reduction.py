@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
 from ..._problems.reduce import NORMALISING, Reduction
+from ..._problems.tensor import Tensor
 from ..._problems.types import F64
 from ...ir import _dsl as ir
+from .._long_sums import BLOCK
 from .._plan import Launch, Plan, Tensors, Values, ceil_div, numbered
 from .._recipe import kernel_writer
 from .._reduction.kernel import PROLOGUE, PartWriter, Position, ReductionVariant
@@ -20,6 +22,7 @@ from .._reduction.nest import Nest, memory_order
 from .._reduction.statistics import Merge, State
 from .._schedule import Schedule
 from .._target import Target
+from .._types import SCALARS
 from . import jobs
 from .source import lanes_below
 
@@ -29,15 +32,27 @@ _ROW_COST = 8  # merging a row's lanes and finishing it takes about as long as r
 _LONGEST_DENSE_PART = 4096  # it stays in the second-level cache between passes
 _LONGEST_STRIDED_PART = 1024
 _LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
-_CUT_JOB = 2048
-_CUT_WIDTH = 16
+_CUT_JOB = 2048  # a job that has only part of its rows
+_CUT_WIDTH = 16  # the most vectors of rows side by side in such a job
+
+_LARGEST_CACHED_SOURCE = 6 * 2**20  # in bytes; prefetching a smaller one only costs time
 
 _EXPONENTIALS = "exponentials"
 _Span = tuple[ir.Expr, ir.Expr]  # a begin and an end
 
 
 def plan(problem: Reduction, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    return _CpuPlanner(problem, tensors, target, ir.Scalar.F64).plan()
+    real = _sum_type(problem, tensors["src"], target)
+    return _CpuPlanner(problem, tensors, target, real).plan()
+
+
+def _sum_type(problem: Reduction, src: Tensor, target: Target) -> ir.Scalar:
+    """A short softmax is not widened. Its terms cannot cancel, and it would take a third longer."""
+    if "softmax" not in problem.kind:
+        return ir.Scalar.F64
+    (axis,) = problem.axes
+    lanes = target.vector_bytes // problem.value_type.itemsize if src.strides[axis] == 1 else 1
+    return SCALARS[problem.value_type] if src.shape[axis] <= BLOCK * lanes else ir.Scalar.F64
 
 
 class _CpuPlanner(ReductionPlanner):
@@ -61,17 +76,11 @@ class _CpuPlanner(ReductionPlanner):
         nest = Nest.of(self.sources, self.axes)
         lane_axis = self.lane_axis(nest, self.axes)
         along_rows = lane_axis >= nest.kept
-        steps = math.prod(self._in_vectors(nest, lane_axis)[nest.kept :])
-        is_whole = steps <= self._longest_part(along_rows)
-        run = nest.shape[-1]
-        # A row of many short runs, as a group of channels-last channels is, would waste lanes. The
-        # runs are kept for one level instead, and so merge with those of the next rows.
-        is_broken = along_rows and 0 < run < 64 and nest.length >= 16 * run
-        may_keep = not self.statistic.merges and "index" not in self.sources
-        if is_broken and may_keep and (run % self.lanes or not is_whole):
+        if along_rows and self._keeps_runs(nest):
             innermost = memory_order(self.sources["src"])[-1]
             return tuple(axis for axis in self.axes if axis != innermost)
-        return None if is_whole else self.axes
+        steps = math.prod(self._in_vectors(nest, lane_axis)[nest.kept :])
+        return None if steps <= self._longest_part(along_rows) else self.axes
 
     def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
         along_rows = variant.lane_axis >= nest.kept
@@ -90,14 +99,25 @@ class _CpuPlanner(ReductionPlanner):
         room = math.prod(part) * self.lanes
         values = {**values, **numbered("box", box), **numbered("boxes", boxes), "room": room}
         src = self.sources["src"]
-        caches = self.target.cache_bytes * self.target.compute_units
-        values["prefetches"] = src.size * src.dtype.itemsize > caches
+        values["prefetches"] = src.size * src.dtype.itemsize > _LARGEST_CACHED_SOURCE
         is_serial = self.problem.kind == "scan" and along_rows
         recipe = _kernel(variant, 1 if is_serial else self.lanes)
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
         if _keeps_exponentials(variant):
             self.scratch[_EXPONENTIALS] = launch.groups[0] * room * self.statistic.value.size
         return launch, parts
+
+    def _keeps_runs(self, nest: Nest) -> bool:
+        """Whether a row is many short runs, as a group of channels-last channels is.
+
+        Those would waste lanes. So the first level treats each place in a run as a row of its own,
+        which lets the runs of neighbouring rows share a vector.
+        """
+        src = self.sources["src"]
+        run = nest.shape[-1]
+        if self.statistic.merges or "index" in self.sources:
+            return False
+        return 1 < run < 64 and nest.length >= 16 * run and run == src.shape[memory_order(src)[-1]]
 
     def _in_vectors(self, nest: Nest, lane_axis: int) -> list[int]:
         return [ceil_div(n, self.lanes) if a == lane_axis else n for a, n in enumerate(nest.shape)]
@@ -160,11 +180,11 @@ def _prefetcher(
     line_axis = variant.kept - 1 if along_rows else -1
     if variant.statistic.merges or (along_rows and "softmax" not in variant.statistic.kind):
         return lambda: None
-    readers = [(k, variant.src)]
+    accesses = [(k, variant.src)]
     if variant.prologue:
-        readers += [(k.scope(PROLOGUE), access) for access in variant.prologue.tensors]
+        accesses += [(k.scope(PROLOGUE), access) for access in variant.prologue.tensors]
     if variant.epilogue and variant.statistic.kind in NORMALISING:
-        readers += [(k, variant.epilogue.tensors[0])]
+        accesses += [(k, variant.epilogue.tensors[0])]
     _, spans = _box(k, variant, k.let("following", ir.minimum(job + 1, k.argument("jobs") - 1)))
     position: list[ir.Expr] = [begin for begin, _ in spans]
     lane = position[lane_axis] = k.mutable("lane_ahead", position[lane_axis])
@@ -172,7 +192,7 @@ def _prefetcher(
 
     def prefetch() -> None:
         with k.when(ir.unequal(k.argument("prefetches"), 0)):
-            for scope, access in readers:
+            for scope, access in accesses:
                 if access.strides[lane_axis] == 1:
                     buffer, strides = access.bind(scope)
                     k.run("dn_prefetch_far", ir.address(buffer, ir.dot(position, strides)))
@@ -189,7 +209,7 @@ def _vectors(
 ) -> Iterator[tuple[ir.Expr, ir.Expr]]:
     """Yields in a loop over the whole vectors of a span, and then for the masked rest."""
     rest = k.let("rest", end - ((end - begin) & (lanes - 1)) if lanes > 1 else end)
-    with k.loop("at", rest, begin, lanes, unroll=int(__import__("os").environ.get("U",1))) as at:
+    with k.loop("at", rest, begin, lanes) as at:
         yield at, ir.TRUE
     if lanes > 1:
         with k.when(rest < end):

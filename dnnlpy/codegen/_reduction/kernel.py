@@ -113,16 +113,16 @@ class PartWriter(Part):
     def normalise(self, factors: State) -> None:
         for position, mask in self.positions():
             (x,) = self.read(position, self.lanes, mask)
-            self.store_result(statistics.normalised(self.statistic.kind, x, factors), position, mask)
+            self.store_result(
+                statistics.normalised(self.statistic.kind, x, factors), position, mask
+            )
 
     def _factor(self, number: int) -> ir.Expr:
         buffer = self.k.buffer(f"factor{number}", self.statistic.value)
         strides = strides_of(self.k, "rows", self.variant.rank)
         at = ir.dot(self.start, strides)
-        # The factors lie in the source's order, so they are dense wherever the source is.
-        is_dense = self.variant.src.strides[self.variant.lane_axis] == 1
-        step = 1 if is_dense else strides[self.variant.lane_axis]
-        return self.k.let("factor", ir.load(buffer, at, self.row_lanes, step, self.row_mask))
+        # The factors lie in the source's order, so they are dense along the last kept axis.
+        return self.k.let("factor", ir.load(buffer, at, self.row_lanes, mask=self.row_mask))
 
     def _store_values(self, state: State) -> None:
         """Stores the results of whole rows."""

@@ -1,4 +1,4 @@
-"""Plans a reduction's launches: levels of states, then the results, or the factors and their use."""
+"""Plans a reduction's launches: levels of states, and then the results."""
 
 import abc
 import math
