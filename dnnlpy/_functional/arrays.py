@@ -21,6 +21,7 @@ from .._runtime.array import Array
 from ..post import PostOp
 
 _MAX_CACHED_EXTENT = 2**14  # a longer axis has tables that are too large to keep
+_TABLE_WORDS = 32  # for each result, at the peak of making cubic tables
 
 # fmt: off
 
@@ -97,6 +98,7 @@ def _flat(array: Any) -> Any:
 def _tables(
     axis: int, src: int, dst: int, mode: str, aligned: bool, data: DType
 ) -> dict[str, Table]:
+    require_room(Spec((dst, _TABLE_WORDS), types.F64))
     return torch_tables(src, dst, mode, aligned).inputs(axis, data)
 
 

@@ -13,7 +13,7 @@ from .types import F32, F64, S32, S64, DType
 
 Table = NDArray[Any]
 
-MAX_EXTENT = 2**31 - 1  # indices are int32
+MAX_EXTENT = 2**31 - 2**8  # indices are int32, and a vector may reach past the last
 COORDINATES = (
     "half_pixel",
     "half_pixel_symmetric",

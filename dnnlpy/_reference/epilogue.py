@@ -140,14 +140,15 @@ def store(
 ) -> None:
     """Takes float64 or int64 sums for a block of "dst" through the epilogue, and writes them."""
     where = (*block, ...)  # the ellipsis keeps an array of rank 0 an array
+    is_integer = sums.dtype == S64 and epilogue.math_type not in FLOATS
 
     def operand(name: str) -> Array:
         if name.startswith("@"):
             return values[int(name[1:])]
         stored = _without_repeats(arrays[name][where])
-        return truncate(stored) if sums.dtype == S64 else widen(stored, epilogue.math_type)
+        return truncate(stored) if is_integer else widen(stored, epilogue.math_type)
 
-    values = [np.asarray(sums)]
+    values = [np.asarray(sums, S64 if is_integer else np.float64)]
     for step in epilogue.steps:
         operands = map(operand, step.operands)
         values.append(apply(step.op, values[-1], *operands, alpha=step.alpha, beta=step.beta))

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from .._problems.concat import ConcatProblem, source_name
 from .._problems.elementwise import MapProblem
 from .epilogue import store_elements
@@ -11,7 +13,7 @@ from .windows import blocks
 
 def elementwise(problem: MapProblem, arrays: Mapping[str, Array]) -> None:
     for block in blocks(arrays["dst"].shape, 1):
-        store_elements(problem.epilogue, arrays["src"][(*block, ...)], arrays, block)
+        store_elements(problem.epilogue, np.asarray(arrays["src"][block]), arrays, block)
 
 
 def concat(problem: ConcatProblem, arrays: Mapping[str, Array]) -> None:

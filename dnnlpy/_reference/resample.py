@@ -32,7 +32,8 @@ def _resampled(
     values = arrays["src"]
     if not values.size:  # then every result takes the fill
         return np.zeros(shape_of(block), np.float64 if is_weighted else values.dtype)
-    values = values[(*(slice(None) if a in problem.axes else s for a, s in enumerate(block)), ...)]
+    part = tuple(slice(None) if axis in problem.axes else cut for axis, cut in enumerate(block))
+    values = np.asarray(values[part])
     for axis in sorted(problem.axes):
         along = np.moveaxis(values, axis, -1)
         indices = arrays[f"indices{axis}"][block[axis]]

@@ -130,10 +130,13 @@ class _MapWriter:
         buffer, strides = self.bound[name]
         start = k.let("start", ir.dot(corner, strides))
         square = k.allocate("square", buffer.scalar, lanes * lanes)
+        # Where short columns follow one another, a load may run on into the next ones. That
+        # saves its mask everywhere but at the tile's end.
+        overrun = k.let("overrun", ir.select(ir.equal(strides[-1], height), height, 0))
         with k.loop("x", width, step=lanes) as x, k.loop("y", height, step=lanes) as y:
-            mask = lanes_below(y, lanes, height)
             with k.loop("column", ir.minimum(lanes, width - x)) as column:
                 at = start + (x + column) * strides[-1] + y
+                mask = lanes_below(y, lanes, height + (width - 1 - x - column) * overrun)
                 k.store(square, column * lanes, ir.load(buffer, at, lanes, 1, mask))
             columns = [ir.load(square, i * lanes, lanes) for i in range(lanes)]
             for i, row in enumerate(transposed(k, columns)):

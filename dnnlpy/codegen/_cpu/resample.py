@@ -22,7 +22,9 @@ from .source import lanes_below
 
 _STAGED_TAPS = 4096  # of all the results in a box's row
 _MAX_WINDOWS = 12  # indices that span more vectors than this are read lane by lane
-_FILLED, _SKIPPED = -1, -2  # the staged indices of the taps that read nothing
+# The staged indices of the taps that read nothing.
+_FILLED = -1
+_SKIPPED = -2
 _S32 = ir.Scalar.S32
 
 
@@ -94,7 +96,7 @@ class _LaneTaps:
         self.k = k
         self.lanes = lanes
         self.table = sampling.tables[-1]
-        self.taps = self.table.taps(k) if self.table.weights else ir.index(1)
+        self.taps = ir.index(self.table.unrolled or self.table.taps(k))
         self.type = ir.Type(sampling.sum_type, lanes)
         self.src, (*_, self.stride) = sampling.src.bind(k)
         self.indices = k.allocate("lane_indices", _S32, _STAGED_TAPS)
@@ -126,7 +128,9 @@ class _LaneTaps:
                 with k.when(index >= 0):
                     k.assign(low, ir.minimum(low, index))
                     k.assign(high, ir.maximum(high, index + 1))
-            k.store(self.lows, slot // self.lanes, ir.minimum(low, high))
+            # A window that would cross the end of the row moves back, so that it needs no mask.
+            last = ir.cast(ir.maximum(k.argument("src_width") - self.lanes, 0), _S32)
+            k.store(self.lows, slot // self.lanes, ir.minimum(low, last))
             k.store(self.highs, slot // self.lanes, high)
 
     def sum(self, footprint: Footprint, x: ir.Expr) -> ir.Expr:
@@ -135,7 +139,7 @@ class _LaneTaps:
         if not self.table.weights:
             return self._picked(footprint, x, 0)
         total = k.mutable("total", ir.Const(0, self.type))
-        with k.loop("tap", self.taps) as tap:
+        with k.loop("tap", self.taps, unroll=2 if self.table.unrolled == 2 else 1) as tap:
             weights = ir.load(self.weights, self._slot(x, tap), self.lanes)
             k.assign(total, ir.fma(weights, self._picked(footprint, x, tap), total))
         return total
@@ -149,7 +153,6 @@ class _LaneTaps:
         with k.when(ir.equal(self.stride, 1) & (high - low <= _MAX_WINDOWS * lanes)):
             indices = k.let("indices", self.indices_at(x, tap))
             with k.loop("window", high, low, ir.Const(lanes, low.type)) as window:
-                # Loading past `high` is faster than masking, wherever the row goes on.
                 mask = lanes_below(ir.cast(window, ir.Scalar.S64), lanes, k.argument("src_width"))
                 sums = footprint.sum(
                     lanes, lambda at: ir.load(self.src, at + window, lanes, 1, mask)
