@@ -157,6 +157,15 @@ def test_later_changes_to_the_message_or_the_files_do_not_matter(tmp_path):
         np.testing.assert_array_equal(model(w), 2 * w)
 
 
+def test_large_weights_are_read_from_the_file_into_aligned_arrays(tmp_path):
+    weights = {"a": noise(5001, dtype=np.int8), "b": noise(3), "c": noise(70, 30), "d": ints(4)}
+    proto = parsed("() => (int8[5001] a, float[3] b, float[70,30] c, int64[1] d) {}", **weights)
+    onnx.save(proto, tmp_path / "m.onnx")
+    for name, value in read(tmp_path / "m.onnx").write({}).items():
+        np.testing.assert_array_equal(value.data, weights[name], strict=True)
+        assert value.data.flags.aligned
+
+
 def _seconds_to_load(count):
     """The nodes are in reverse order, so that they have to be sorted."""
     names = ["x", *(f"t{i}" for i in range(count))]

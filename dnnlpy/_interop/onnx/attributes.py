@@ -38,7 +38,7 @@ def value_of(name: str, attribute: AttributeProto, schema: Schema, formal: Forma
     operator = schema.source.name
     if name not in schema.attributes or formal is None:
         raise UnsupportedError(f"{operator} with the attribute {name}")
-    expected = schema.attributes[name].type
+    expected: Any = schema.attributes[name].type
     if attribute.type != int(expected):
         found = AttributeProto.AttributeType.Name(attribute.type)
         raise ValueError(f"its attribute {name!r} has type {found}; it must be {expected.name}")

@@ -15,7 +15,7 @@ from ..._problems.tensor import Spec
 from ..._problems.types import BOOL, S64, STORED, U8, DType
 
 TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in STORED}
-_TYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
+_TYPES: dict[int, DType] = {code: dtype for dtype, code in TYPE_CODES.items()}
 
 
 def element_type(code: int) -> DType:
@@ -27,8 +27,10 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the type {names.get(code, code)}")
 
 
-def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> NDArray[Any]:
-    """`folder` holds the model's file, if it has one."""
+def array_of(
+    tensor: TensorProto | SparseTensorProto, folder: Path | None, raw: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """`folder` holds the model's file, if it has one. `raw` stands for the tensor's raw data."""
     if isinstance(tensor, SparseTensorProto):
         return _densified(tensor, folder)
     dtype = element_type(tensor.data_type)
@@ -43,7 +45,7 @@ def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> ND
         raw = _external_bytes(tensor, size * dtype.itemsize, folder, label)
     elif tensor.HasField("raw_data"):
         raw = np.frombuffer(tensor.raw_data, U8)
-    else:
+    elif raw is None:
         count = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
         if count != size:
             raise ValueError(f"{label} holds {count} elements")

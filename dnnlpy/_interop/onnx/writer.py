@@ -12,6 +12,7 @@ from ..._graph.graph import Value
 from ..._primitives.arrays import require_room
 from ..._problems.errors import IndexRangeError, UnsupportedError
 from ..._problems.tensor import Spec
+from ..._problems.types import F32
 from .attributes import require_choice
 from .nodes import Body, OnnxNode, Symbol
 from .reader import ModelReader, Namespace
@@ -38,8 +39,8 @@ def _value(symbol: Symbol, values: dict[Symbol, Value]) -> Value:
 def _write_nodes(nodes: Sequence[OnnxNode], values: dict[Symbol, Value]) -> None:
     for node in nodes:
         try:
-            inputs = [symbol and _value(symbol, values) for symbol in node.inputs]
-            node.schema.output_types([each and each.dtype for each in inputs], 0)
+            inputs = [_value(symbol, values) if symbol else None for symbol in node.inputs]
+            node.schema.output_types([each.dtype if each else None for each in inputs], 0)
             write = _translated if node.operator.translate else _expanded
             for symbol, value in zip(node.outputs, write(node, inputs, values), strict=False):
                 require_room(Spec(value.shape, value.dtype))
@@ -87,14 +88,14 @@ def _expanded(
     node: OnnxNode, inputs: Sequence[Value | None], values: dict[Symbol, Value]
 ) -> Sequence[Value]:
     """Writes the body that ONNX defines for the operator, which may depend on the inputs' types."""
-    declared = node.schema.attributes
+    declared: dict[str, Any] = node.schema.attributes
     attributes = {name: each.default_value for name, each in declared.items()}
     attributes = {name: each for name, each in attributes.items() if each.type}
     for name, given in node.attributes.items():
         kind: Any = int(declared[name].type)
         attributes[name] = helper.make_attribute(name, given, attr_type=kind)
-    function = _function(node, inputs, attributes)
-    symbols = [value and Symbol(value.dtype, value) for value in inputs]
+    function = FunctionProto.FromString(_serialised_function(node, inputs, attributes))
+    symbols = [Symbol(value.dtype, value) if value else None for value in inputs]
     reader = ModelReader({}, None)
     body = reader.function(
         function, symbols, attributes, Namespace(ChainMap(), node.schema.opset, {})
@@ -102,18 +103,18 @@ def _expanded(
     reader.raise_unsupported()
     _write_nodes(body.nodes, values)
     # An output that is left out before a later one has no value, and nothing reads it.
-    results = [each.constant or values.get(each) for each in body.outputs[: len(node.outputs)]]
-    return [each or Value((0,), next(iter(TYPE_CODES))) for each in results]
+    absent = Value((0,), F32)
+    return [each.constant or values.get(each, absent) for each in body.outputs]
 
 
-def _function(
+def _serialised_function(
     node: OnnxNode, inputs: Sequence[Value | None], attributes: dict[str, Any]
-) -> FunctionProto:
+) -> bytes:
     source: Any = node.schema.source
     opsets = [*source.function_opset_versions, *source.context_dependent_function_opset_versions]
     opset = max((each for each in opsets if each <= node.schema.opset), default=min(opsets))
     if opset in source.function_opset_versions:
-        return FunctionProto.FromString(source.get_function_with_opset_version(opset))
+        return bytes(source.get_function_with_opset_version(opset))
     names = [f"input{place}" if value else "" for place, value in enumerate(inputs)]
     call = helper.make_node(source.name, names, [f"output{i}" for i in range(len(node.outputs))])
     call.attribute.extend(attributes.values())
@@ -126,4 +127,4 @@ def _function(
     )
     if not text:
         raise UnsupportedError("ONNX defines no function for these attributes and inputs")
-    return FunctionProto.FromString(text)
+    return bytes(text)

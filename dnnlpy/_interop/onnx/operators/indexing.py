@@ -1,7 +1,7 @@
 """Operators that pick elements by their indices."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -70,7 +70,7 @@ def scatter_elements(
         raise ValueError(
             f"indices {indices.shape} and updates {updates.shape} do not fit data of {x.shape}"
         )
-    targets = list(np.indices(indices.shape, sparse=True))
+    targets: list[Array] = list(np.indices(indices.shape, sparse=True))
     targets[normalize_axis_index(axis, x.rank)] = indices
     return _scattered(x, targets, updates)
 
@@ -84,8 +84,9 @@ def _scattered(x: Value, targets: list[Array], updates: Value) -> Value:
     added = math.prod(counts)
     require_room(Spec((kept + added,), S64))
     sources = np.arange(kept).reshape(indexed)
+    where: Any = (*targets, ...)
     try:
-        sources[(*targets, ...)] = np.arange(kept, kept + added).reshape(counts)
+        sources[where] = np.arange(kept, kept + added).reshape(counts)
     except IndexError as error:
         raise IndexRangeError(f"an index is out of range: {error}") from None
     both = ops.concat([ops.reshape(x, (kept, *rest)), ops.reshape(updates, (added, *rest))], 0)
