@@ -34,7 +34,7 @@ def test_a_million_products_transposed():
     np.testing.assert_allclose(y[0, 0], np.array([1, 1, 2, 2, 1, 1]) * 5e5 * TENTH, rtol=2e-6)
 
 
-@pytest.mark.parametrize(("weights", "groups"), [((3, 7, 27, 29), 1), ((2, 1, 67, 71), 2)])
+@pytest.mark.parametrize(("weights", "groups"), [((3, 13, 27, 29), 1), ((2, 1, 101, 103), 2)])
 def test_long_sums_depend_only_on_the_window(weights, groups):
     x = normal((2, weights[1] * groups, weights[2] + 4, weights[3] + 9))
     w = normal(weights, seed=1)

@@ -3,6 +3,9 @@
 A running float32 sum loses more of each term as it grows, and at last stalls. So a long one starts
 again from 0 at each block of terms, and the blocks' sums are added in float64. A term's block
 follows from its place in the window alone, so no cut of the work changes a bit of the result.
+
+`LongSums` would not do here. It leaves a remainder in the partial sum, so its bits depend on the
+number of carries, and a transposed box skips the blocks that are all padding.
 """
 
 import math
@@ -14,7 +17,8 @@ from ..._problems.types import FLOATS
 from ...ir import _dsl as ir
 from .walk import Lattice
 
-LONGEST_PLAIN_PRODUCT = 3 * 3 * 512  # terms of a convolution's sum that need no blocks
+# Blocks cost a convolution a tenth of its speed, so layers up to 3x3 on 1024 channels do without.
+LONGEST_PLAIN_PRODUCT = 10_000
 PRODUCT_BLOCK = 128
 
 
