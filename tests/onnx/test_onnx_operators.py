@@ -108,6 +108,9 @@ def test_integers_are_exact(dtype, device):
     c = noise(3, dtype=dtype)
     result = run_node("Gemm", a, b.T, c, transB=1, alpha=3.0, beta=-2.0)
     np.testing.assert_array_equal(result, 3 * (a @ b) - 2 * c, strict=True)
+    np.testing.assert_array_equal(
+        run_node("CumSum", a, np.int64(1)), a.cumsum(1, dtype), strict=True
+    )
     divisors = np.array([3, -3, 7, -7, 1, 2, -2, 1000, -1000], dtype)
     assert_node("Div", a, divisors)
     assert_node("Mod", a, divisors)

@@ -76,13 +76,14 @@ class OnnxSource:
         return dict(zip(self.outputs, write_body(self._body, values), strict=True))
 
 
-def _port(info: ValueInfoProto, default: DType | None) -> Port:
-    """`default` is the type where the file states none."""
+def _port(info: ValueInfoProto, inferred: DType | None) -> Port:
+    """The type that follows from the nodes wins over one that the file states."""
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(f"an input or output of {kind.replace('_', ' ')}")
     tensor = info.type.tensor_type
-    dtype = element_type(tensor.elem_type) if tensor.elem_type else default
+    stated = element_type(tensor.elem_type) if tensor.elem_type else None
+    dtype = inferred or stated
     if not info.name:
         raise ValueError("an input or an output of the model has no name")
     if not tensor.HasField("shape"):

@@ -39,10 +39,13 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
     return enter
 
 
+def _for_sums(x: Value) -> Value:
+    """Integers are summed as int64, whose cast wraps around where a narrow result saturates."""
+    return x if x.dtype in FLOATS else ops.cast(x, S64)
+
+
 def _reduce(x: Value, kind: str, axes: Axes, keepdims: bool) -> Value:
-    """Sums and products of integers are int64."""
-    if kind in ("sum", "prod") and x.dtype not in FLOATS:
-        x = ops.cast(x, S64)
+    x = _for_sums(x) if kind in ("sum", "prod") else x
     return ops.reduce(x, kind, axes, keepdims) if axes else x
 
 
@@ -144,5 +147,5 @@ def cumulative_sum(
     if exclusive and x.size:
         widths = [(1, -1) if each == axis else (0, 0) for each in range(x.rank)]
         x = ops.pad(x, widths, scalar(0, x.dtype))
-    sums = apply(Scan(axis), src=x)
+    sums = ops.cast(apply(Scan(axis), src=_for_sums(x)), x.dtype)
     return flipped(sums, axis) if reverse else sums
