@@ -157,7 +157,16 @@ ELEMENTS: dict[str, Case] = {
     "resize": _call(dn.resize, data(2, 3, 4, 5), (8, 10), mode="linear"),
 }  # fmt: skip
 
-CASES = PRODUCTS | WINDOWS | ELEMENTS
+# Results are compared exactly, so those of norms and softmax are scaled and rounded.
+REDUCTIONS: dict[str, Case] = {
+    "sum": _call(dn.reduce, data(5, 7, 9, 11, last=True), "sum", (0, 2, 3)),
+    "softmax": _call(dn.softmax, data(3, 37), post_ops=[dn.post.linear(200)], dtype="u1"),
+    "group_norm": _call(
+        dn.group_norm, data(2, 6, 5, 7, last=True), 2, 20 * data(6), data(6), dtype="i1"
+    ),
+}
+
+CASES = PRODUCTS | WINDOWS | ELEMENTS | REDUCTIONS
 
 
 def require_reference_result(case: Case, device: str) -> None:

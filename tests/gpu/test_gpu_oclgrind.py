@@ -13,7 +13,7 @@ TAILS_AND_PADDING = [
     "conv_tails", "conv_first_layer", "conv_no_channels", "conv_quantised", "conv_transpose",
     "backward_weights_f16", "brgemm", "depthwise", "depthwise_transpose_quantised",
     "depthwise_backward_weights", "max_pool", "max_pool_backward", "avg_pool_backward",
-    "elementwise", "resize",
+    "elementwise", "resize", "sum", "softmax", "group_norm",
 ]  # fmt: skip
 
 # Runs the rig with one piece of each kernel's text replaced.

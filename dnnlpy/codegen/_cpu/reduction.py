@@ -8,6 +8,7 @@ accurate enough for a variance to be found in one pass.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from ..._problems.reduce import NORMALISING, Reduction
 from ..._problems.tensor import Tensor
@@ -83,7 +84,7 @@ class _CpuPlanner(ReductionPlanner):
         return None if steps <= self._longest_part(along_rows) else self.axes
 
     def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
-        along_rows = variant.lane_axis >= nest.kept
+        along_rows = variant.along_rows
         extents = self._in_vectors(nest, variant.lane_axis)
         kept = extents[: nest.kept]
         part = tuple(max(extent, 1) for extent in extents[nest.kept :])
@@ -138,18 +139,16 @@ def _kernel(variant: ReductionVariant, lanes: int) -> ir.Kernel:
     kept = variant.kept
     worker = jobs.worker(k)
     with jobs.each_job(k, worker) as job, ExitStack() as nest:
-        part, spans = _box(k, variant, job)
-        row_lanes = lanes if variant.lane_axis < kept else 1
-        prefetch = _prefetcher(k, variant, job, lanes)
+        number, spans = _box(k, variant, job)
+        share = _ReductionJob(worker, number, spans[kept:], _prefetcher(k, variant, job, lanes))
         outer = [nest.enter_context(k.loop("row", end, begin)) for begin, end in spans[: kept - 1]]
-        for row, mask in _vectors(k, *spans[kept - 1], row_lanes):
-            writer = _CpuPart(k, variant, lanes, worker, [*outer, row], spans[kept:])
-            writer.number = part
-            writer.prefetch = prefetch
-            writer.row_lanes = row_lanes
-            writer.row_mask = mask
-            writer.write()
+        for row, mask in _vectors(k, *spans[kept - 1], _row_lanes(variant, lanes)):
+            _CpuPart(k, variant, lanes, share, [*outer, row], mask).write()
     return jobs.finish(k, max(lanes, 2), reserved_regs=4)
+
+
+def _row_lanes(variant: ReductionVariant, lanes: int) -> int:
+    return 1 if variant.along_rows else lanes
 
 
 def _box(k: ir.Builder, variant: ReductionVariant, job: ir.Expr) -> tuple[ir.Expr, list[_Span]]:
@@ -176,7 +175,7 @@ def _prefetcher(
     rows does the same while it computes.
     """
     lane_axis = variant.lane_axis
-    along_rows = lane_axis >= variant.kept
+    along_rows = variant.along_rows
     line_axis = variant.kept - 1 if along_rows else -1
     if variant.statistic.merges or (along_rows and "softmax" not in variant.statistic.kind):
         return lambda: None
@@ -216,35 +215,45 @@ def _vectors(
             yield rest, lanes_below(rest, lanes, end)
 
 
-class _CpuPart(PartWriter):
-    """The elements within `spans` of the rows at `row`."""
+class _ReductionJob(NamedTuple):
+    """What all the rows of a job have in common."""
 
+    worker: ir.Expr
+    number: ir.Expr  # of their part
+    spans: Sequence[_Span]  # along the reduced axes
     prefetch: Callable[[], None]
+
+
+class _CpuPart(PartWriter):
+    """A job's part of the row at `row`, or of the vector of rows that starts there."""
 
     def __init__(
         self,
         k: ir.Builder,
         variant: ReductionVariant,
         lanes: int,
-        worker: ir.Expr,
+        job: _ReductionJob,
         row: Position,
-        spans: Sequence[_Span],
+        row_mask: ir.Expr,
     ) -> None:
         self.k = k
         self.variant = variant
         self.statistic = variant.statistic
         self.lanes = lanes
-        self.worker = worker
+        self.job = job
+        self.number = job.number
         self.row = row
-        self.spans = spans
-        self.start = [*row, *(begin for begin, _ in spans)]
-        self.length = ir.index(math.prod(end - begin for begin, end in spans))
+        self.row_lanes = _row_lanes(variant, lanes)
+        self.row_mask = row_mask
+        self.start = [*row, *(begin for begin, _ in job.spans)]
+        self.length = ir.index(math.prod(end - begin for begin, end in job.spans))
 
     def positions(self) -> Iterator[tuple[Position, ir.Expr]]:
         k = self.k
+        *spans, innermost = self.job.spans
         with ExitStack() as nest:
-            outer = [nest.enter_context(k.loop("at", end, begin)) for begin, end in self.spans[:-1]]
-            for at, mask in _vectors(k, *self.spans[-1], self.lanes // self.row_lanes):
+            outer = [nest.enter_context(k.loop("at", end, begin)) for begin, end in spans]
+            for at, mask in _vectors(k, *innermost, self.lanes // self.row_lanes):
                 yield [*self.row, *outer, at], mask & self.row_mask
 
     def across_lanes(self, state: State, merge: Merge) -> State:
@@ -258,11 +267,11 @@ class _CpuPart(PartWriter):
 
     def read(self, position: Position, lanes: int, mask: ir.Expr) -> State:
         if "softmax" not in self.statistic.kind or self.variant.stage == "apply":
-            self.prefetch()
+            self.job.prefetch()
         return super().read(position, lanes, mask)
 
     def keep(self, exponential: ir.Expr) -> None:
-        self.prefetch()  # of a softmax's passes, this one leaves the memory idle
+        self.job.prefetch()  # of a softmax's passes, this one leaves the memory idle
         if _keeps_exponentials(self.variant):
             self.k.store(*self._slot(self.position), exponential)
 
@@ -277,4 +286,4 @@ class _CpuPart(PartWriter):
     def _slot(self, position: Position) -> tuple[ir.Buffer, ir.Expr]:
         """Where a vector of exponentials is kept. A softmax has only one reduced axis."""
         buffer = self.k.buffer(_EXPONENTIALS, self.statistic.value)
-        return buffer, self.worker * self.k.argument("room") + position[-1] * self.row_lanes
+        return buffer, self.job.worker * self.k.argument("room") + position[-1] * self.row_lanes

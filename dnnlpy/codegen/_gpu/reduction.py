@@ -55,10 +55,10 @@ class _GpuPlanner(ReductionPlanner):
 def _kernel(variant: ReductionVariant, index: ir.Scalar, items: int) -> ir.Kernel:
     k = ir.Builder(variant.name, index)
     with each_element(k) as item:
-        if variant.lane_axis < variant.kept:
-            part, row = unravel(k, item, [Divisor.argument(k, "rows")])
-        else:
+        if variant.along_rows:
             row, part = unravel(k, item, [Divisor.argument(k, "parts")])
+        else:
+            part, row = unravel(k, item, [Divisor.argument(k, "rows")])
         _GpuPart(k, variant, row, part).write()
     return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))
 

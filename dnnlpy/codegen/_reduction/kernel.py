@@ -41,6 +41,11 @@ class ReductionVariant(NamedTuple):
         return f"{self.statistic.kind}_{self.stage}" + "_from_parts" * self.statistic.merges
 
     @property
+    def along_rows(self) -> bool:
+        """Whether neighbouring lanes, or work-items, share a row."""
+        return self.lane_axis >= self.kept
+
+    @property
     def cuts_rows(self) -> bool:
         return self.stage in ("gather", "apply")
 
@@ -53,6 +58,7 @@ class PartWriter(Part):
     number: ir.Expr  # of this part among those of its row
     row_lanes = 1  # the number of rows that lie side by side in the lanes
     row_mask = ir.TRUE
+    position: Position  # of the element that `elements` has just yielded
 
     @abc.abstractmethod
     def positions(self) -> Iterator[tuple[Position, ir.Expr]]:

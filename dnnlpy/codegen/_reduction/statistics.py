@@ -107,7 +107,8 @@ def row_value(k: ir.Builder, statistic: Statistic, state: State) -> ir.Expr:
         case "mean":
             return ir.cast(state[0], statistic.real) / _row_length(k, statistic)
         case "moments":
-            return state[1] + state[2]
+            _, pivot, offset, _ = state
+            return pivot + offset
     return state[-1]
 
 
@@ -179,20 +180,21 @@ def _added(a: State, b: State) -> State:
 
 
 def _total(part: Part) -> State:
-    kind, _, _, merges = part.statistic
+    kind = part.statistic.kind
     scalar = part.statistic.sum_type
     combine = operator.mul if kind == "prod" else operator.add
 
     def step(state: State, element: State) -> State:
         x = part.k.let("x", ir.cast(element[0], scalar))
-        squares = kind == "rms_norm" and not merges
+        squares = kind == "rms_norm" and not part.statistic.merges
         return [ir.fma(x, x, state[0]) if squares else combine(state[0], x)]
 
     return part.fold([_constant(kind == "prod", scalar)], step, lambda a, b: [combine(*a, *b)])
 
 
 def _best(part: Part) -> State:
-    kind, scalar, _, _ = part.statistic
+    kind = part.statistic.kind
+    scalar = part.statistic.value
     lowest, highest = (-math.inf, math.inf) if scalar.is_float else scalar.limits
     beats = operator.gt if kind.endswith("max") else operator.lt
     worst = _constant(lowest if kind.endswith("max") else highest, scalar)
@@ -218,14 +220,17 @@ def _moments(part: Part) -> State:
     If that element is an outlier, the variance loses up to a factor of the part's length in
     accuracy. A wider sum has the bits to spare. Any other takes a second pass, about the mean.
     """
-    _, value, real, merges = part.statistic
-    state = _moments_about(part, part.first()[1 if merges else 0])
-    return state if real.size > value.size else _moments_about(part, state[1] + state[2])
+    statistic = part.statistic
+    state = _moments_about(part, part.first()[1 if statistic.merges else 0])
+    if statistic.real.size > statistic.value.size:
+        return state
+    _, pivot, offset, _ = state
+    return _moments_about(part, pivot + offset)
 
 
 def _moments_about(part: Part, centre: ir.Expr) -> State:
     k = part.k
-    _, _, real, merges = part.statistic
+    real = part.statistic.real
     zero = _constant(0, real)
     pivot = k.let("pivot", ir.cast(_finite_or_zero(k.let("centre", centre)), real))
 
@@ -238,7 +243,7 @@ def _moments_about(part: Part, centre: ir.Expr) -> State:
         distance = k.let("distance", own_pivot - pivot + offset)
         return _added(state, [count * distance, ir.fma(count * distance, distance, squares), count])
 
-    if merges:
+    if part.statistic.merges:
         total, squares, count = part.fold([zero] * 3, add_state, _added)
     else:
         count = ir.cast(part.length, real)
@@ -250,7 +255,9 @@ def _moments_about(part: Part, centre: ir.Expr) -> State:
 
 def _exponentials(part: Part) -> State:
     k = part.k
-    _, scalar, real, merges = part.statistic
+    scalar = part.statistic.value
+    real = part.statistic.real
+    merges = part.statistic.merges
 
     def larger(a: State, b: State) -> State:
         return [ir.select(b[0] > a[0], b[0], a[0])]  # a NaN spoils the sum, which is enough
