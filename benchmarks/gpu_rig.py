@@ -28,7 +28,7 @@ from dnnlpy._problems.epilogue import PREVIOUS
 from dnnlpy._problems.problem import Operation
 from dnnlpy.codegen import Target
 from dnnlpy.codegen._emit import program
-from dnnlpy.codegen._plan import Launch, Plan
+from dnnlpy.codegen._plan import Launch, Place, Plan
 from dnnlpy.codegen._signature import KernelSignature
 from dnnlpy.ir._stmt import Kernel
 
@@ -80,10 +80,16 @@ class Rig:
             kernel = launch.kernel
             local = launch.kernel.work_group
             whole = tuple(n * size for n, size in zip(launch.groups, local, strict=True))
-            buffers = (self.buffers[buffer.name] for buffer in kernel.buffers)
+            buffers = (self._buffer(launch, buffer.name) for buffer in kernel.buffers)
             scalars = KernelSignature.of(kernel).packed_scalars(launch.values)
             events.append(self.built(kernel)(self.queue, whole, local, *buffers, scalars))
         return events
+
+    def _buffer(self, launch: Launch, name: str) -> Any:
+        memory, offset = launch.places.get(name, Place(name))
+        if offset:
+            raise ValueError(f"the rig cannot start {name!r} inside another buffer")
+        return self.buffers[str(memory)]
 
     def seconds(self, launches: Sequence[Launch], repeats: int = 10, rounds: int = 5) -> float:
         """The median over rounds of runs back to back, by the device's clock."""

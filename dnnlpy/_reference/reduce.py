@@ -46,10 +46,14 @@ def _formula(problem: Reduction, x: Array) -> Array:
             values = np.expand_dims(getattr(np, problem.kind)(rows, -1), axes)
         case "scan":
             values = np.cumsum(x, axes[0], S64 if x.dtype == S64 else np.longdouble).astype(x.dtype)
-        case "softmax" | "log_softmax":
+        case "softmax":
+            exponentials = np.exp(x - np.max(x, axes, keepdims=True))
+            values = exponentials / np.sum(exponentials, axes, keepdims=True)
+        case "log_softmax":
+            # One maximum is left out of the sum, since its term of 1 would swallow a tiny rest.
             x = x - np.max(x, axes, keepdims=True)
-            total = np.sum(np.exp(x), axes, keepdims=True)
-            values = np.exp(x) / total if problem.kind == "softmax" else x - np.log(total)
+            rest = np.sum(np.exp(x), axes, keepdims=True, where=x != 0)
+            values = x - np.log1p(rest + (np.sum(x == 0, axes, keepdims=True) - 1))
         case _:
             x = x - _mean(x, axes) if problem.kind == "norm" else x
             values = x / np.sqrt(_mean(np.square(x), axes) + problem.eps)

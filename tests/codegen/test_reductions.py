@@ -143,6 +143,16 @@ def test_softmax_of_large_and_infinite_values(on, axis, log):
         np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=1e-6 if log else 1e-30)
 
 
+def test_log_softmax_keeps_a_probability_close_to_one(on):
+    for length in (3, 70001):
+        x = np.full((2, length), -40, "f")
+        x[0, 1] = x[1, 0] = x[1, -1] = 0
+        expected = -np.log1p([(length - 1) * np.exp(-40), 1 + (length - 2) * np.exp(-40)])
+        for device in (on, "reference"):
+            found = dn.softmax(x, log=True, device=device)
+            np.testing.assert_allclose(found.max(1), expected, rtol=2e-6)
+
+
 def awkward(shape, layout):
     """Data with a large offset, with an outlier first, constant, and too small for `eps`."""
     noise = normal(shape)

@@ -7,7 +7,8 @@
 | max, min              | The best value.                                                     |
 | argmax, argmin        | The best value, and its index.                                      |
 | moments, norm         | The count, a pivot, the mean less the pivot, the squares about it.  |
-| softmax, log_softmax  | The largest value, and the sum of `exp(x - largest)`.               |
+| softmax               | The largest value, and the sum of `exp(x - largest)`.               |
+| log_softmax           | The largest value, that sum over the smaller ones, the ties' count. |
 """
 
 import abc
@@ -46,8 +47,10 @@ class Statistic(NamedTuple):
                 return self.value, _S64
             case "moments" | "norm":
                 return (self.real,) * 4
-            case "softmax" | "log_softmax":
+            case "softmax":
                 return self.value, self.real
+            case "log_softmax":
+                return self.value, self.real, self.real
         return (self.sum_type,)
 
 
@@ -137,7 +140,8 @@ def row_factors(k: ir.Builder, statistic: Statistic, state: State) -> State:
     if statistic.kind == "softmax":
         values = [state[0], 1 / state[1]]
     elif statistic.kind == "log_softmax":
-        values = [state[0], ir.call("log", state[1])]
+        peak, rest, ties = state
+        values = [peak, ir.call("log1p", rest + (ties - 1))]
     else:
         spread = variance(k, statistic, state) + k.argument("eps", statistic.real)
         values = [1 / ir.call("sqrt", spread)]
@@ -265,10 +269,24 @@ def _exponentials(part: Part) -> State:
     # The start is finite, so that a part that is all -inf sums to 0.
     (peak,) = part.fold([_constant(np.finfo(f"f{scalar.size}").min, scalar)], larger)
 
-    def add(state: State, element: State) -> State:
-        exponential = k.let("exponential", quick_exp(k.let("below", element[0] - peak)))
+    zero = _constant(0, real)
+
+    def weight(x: ir.Expr) -> ir.Expr:
+        exponential = k.let("exponential", quick_exp(k.let("below", x - peak)))
         part.keep(exponential)
-        term = ir.cast(exponential, real)
+        return ir.cast(exponential, real)
+
+    def add(state: State, element: State) -> State:
+        term = weight(element[0])
         return [ir.fma(term, element[1], state[0]) if merges else state[0] + term]
 
-    return [peak, *part.fold([_constant(0, real)], add, _added)]
+    def add_apart(state: State, element: State) -> State:
+        """The largest values are only counted, since their terms of 1 would swallow a tiny rest."""
+        x, rest, ties = element if merges else (element[0], zero, _constant(1, real))
+        term = weight(x) * (rest + ties)
+        is_peak = ir.equal(x - peak, 0)  # an infinite peak equals itself, but must give NaN
+        return _added(state, [ir.select(is_peak, rest, term), ir.select(is_peak, ties, zero)])
+
+    if part.statistic.kind == "log_softmax":
+        return [peak, *part.fold([zero, zero], add_apart, _added)]
+    return [peak, *part.fold([zero], add, _added)]
