@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from onnx_models import assert_as_oracle, floats, function, ints, noise, one_node, parsed
+from onnx_models import assert_as_oracle, floats, function, ints, noise, one_node, oracle, parsed
 
 import dnnlpy as dn
 from dnnlpy._graph.graph import Value
@@ -157,15 +157,6 @@ def test_later_changes_to_the_message_or_the_files_do_not_matter(tmp_path):
         np.testing.assert_array_equal(model(w), 2 * w)
 
 
-def test_large_weights_are_read_from_the_file_into_aligned_arrays(tmp_path):
-    weights = {"a": noise(5001, dtype=np.int8), "b": noise(3), "c": noise(70, 30), "d": ints(4)}
-    proto = parsed("() => (int8[5001] a, float[3] b, float[70,30] c, int64[1] d) {}", **weights)
-    onnx.save(proto, tmp_path / "m.onnx")
-    for name, value in read(tmp_path / "m.onnx").write({}).items():
-        np.testing.assert_array_equal(value.data, weights[name], strict=True)
-        assert value.data.flags.aligned
-
-
 def _seconds_to_load(count):
     """The nodes are in reverse order, so that they have to be sorted."""
     names = ["x", *(f"t{i}" for i in range(count))]
@@ -191,3 +182,45 @@ def test_loading_needs_neither_torch_nor_onnxruntime(python, tmp_path):
         dn.load({str(tmp_path / "m.onnx")!r})
         assert not {{"torch", "onnxruntime"}} & set(sys.modules)
     """)
+
+
+def test_new_sizes_of_a_transformer_cost_few_builds(device):
+    text = """(int64[B,N] tokens, int64[B,N] mask) => (float[B,N,64] y) {
+        embedded = Gather(table, tokens)
+        x = LayerNormalization(embedded, gain, bias)
+        projected = MatMul(x, w)
+        split = Reshape(projected, heads)
+        q = Transpose<perm = [0, 2, 1, 3]>(split)
+        k = Transpose<perm = [0, 2, 3, 1]>(split)
+        scores = MatMul(q, k)
+        keeps = Cast<to = 9>(mask)
+        spread = Unsqueeze(keeps, middle)
+        masked = Where(spread, scores, lowest)
+        p = Softmax(masked)
+        mixed = MatMul(p, q)
+        gathered = Transpose<perm = [0, 2, 1, 3]>(mixed)
+        shape = Shape(x)
+        joined = Reshape(gathered, shape)
+        product = MatMul(joined, w)
+        y = Add(product, x)
+    }"""
+    weights = {
+        "table": noise(50, 64),
+        "gain": noise(64),
+        "bias": noise(64),
+        "w": noise(64, 64) / 32,
+    }
+    others = {"heads": ints(0, 0, 4, 16), "middle": ints(1, 2), "lowest": np.float32(-1e9)}
+    proto = parsed(text, **weights, **others)
+    model = dn.load(proto, device=device)
+    rng = np.random.default_rng(0)
+
+    def kernels_after(batch, length):
+        tokens = rng.integers(0, 50, (batch, length))
+        mask = np.sign(tokens)
+        np.testing.assert_allclose(model(tokens, mask), oracle(proto, tokens, mask)[0], 2e-4, 2e-5)
+        return dn.cache_info().builds + dn.cache_info().disk_hits
+
+    first = kernels_after(2, 32)
+    sizes = [(1, 1), *rng.integers(1, (9, 200), (24, 2))]
+    assert max(kernels_after(*size) for size in sizes) - first <= 10

@@ -78,9 +78,10 @@ def test_a_tensor_whose_data_does_not_match_its_shape(dims, message):
         dn.load(model)
 
 
-def test_a_truncated_file(tmp_path):
-    whole = one_node("Add", noise(1100), noise(1100)).SerializeToString()
-    for length in (*range(100), *range(len(whole) - 100, len(whole))):
+def test_every_truncation_of_a_file(tmp_path):
+    model = one_node("Add", noise(4), noise(4))
+    whole = model.SerializeToString()
+    for length in range(len(whole)):
         (tmp_path / "m.onnx").write_bytes(whole[:length])
         with pytest.raises(ValueError, match="truncated"):
             dn.load(tmp_path / "m.onnx")

@@ -17,7 +17,7 @@ from .nodes import Body, OnnxNode, Symbol
 from .operators import OPERATORS
 from .order import FunctionKey, function_key, in_order, label_of, require_depth
 from .schemas import NEWEST_OPSET, Schema, schema_of
-from .table import Array, Formal, Operator
+from .table import Formal, Operator
 from .tensors import array_of
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -75,14 +75,14 @@ class ModelReader:
             listed = (f"{what} ({count}×)" for what, count in sorted(self._unsupported.items()))
             raise UnsupportedError(f"the model uses what is not supported: {'; '.join(listed)}")
 
-    def graph(self, graph: GraphProto, names: Namespace, raw_data: Mapping[int, Array]) -> Body:
-        """`names` holds the inputs already. `raw_data` was taken out of these initializers."""
+    def graph(self, graph: GraphProto, names: Namespace) -> Body:
+        """`names` holds the graph's inputs already."""
         initializers: list[tuple[str, Any]] = [(each.name, each) for each in graph.initializer]
         initializers += [(each.values.name, each) for each in graph.sparse_initializer]
-        for place, (name, tensor) in enumerate(initializers):
+        for name, tensor in initializers:
             symbol = Symbol()
             with self.noting():
-                symbol = _holding(constant(array_of(tensor, self._folder, raw_data.get(place))))
+                symbol = _holding(constant(array_of(tensor, self._folder)))
             names.define(name, symbol)
         nodes = self._nodes(graph.node, names)
         return Body(nodes, [names.output(port.name) for port in graph.output])
@@ -169,7 +169,7 @@ class ModelReader:
             return array_of(value, self._folder)
         if isinstance(value, GraphProto):
             inner = names._replace(symbols=names.symbols.new_child(), depth=names.depth + 1)
-            return self.graph(value, inner, {})
+            return self.graph(value, inner)
         return value
 
 

@@ -4,35 +4,40 @@ import os
 from collections import ChainMap
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
 
 from ..._graph.graph import SMALL, Value
 from ..._model.source import ModelSource, Port
+from ..._primitives.arrays import require_room
 from ..._problems.errors import UnsupportedError
-from ..._problems.types import DType
+from ..._problems.tensor import Spec
+from ..._problems.types import U8, DType
 from .host import ancestors, origin_of_input
 from .nodes import Symbol
 from .order import require_finite
 from .reader import ModelReader, Namespace, standard_opset
-from .table import Array
 from .tensors import element_type
-from .wire import read_file
 from .writer import write_body
 
 
 def read(source: str | os.PathLike[str] | ModelProto) -> ModelSource:
     """The result depends on neither the message nor the files afterwards."""
     if isinstance(source, ModelProto):
-        return OnnxSource(source, {}, None)
+        return OnnxSource(source, None)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is {type(source).__name__}; it must be a path or a ModelProto")
     path = Path(source)
-    model, raw_data = read_file(path)
-    return OnnxSource(model, raw_data, path.parent.resolve())
+    require_room(Spec((path.stat().st_size,), U8))
+    try:
+        model = ModelProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise ValueError(f"{path} is truncated, or is not an ONNX model: {error}") from None
+    return OnnxSource(model, path.parent.resolve())
 
 
 class OnnxSource:
-    def __init__(self, model: ModelProto, raw_data: dict[int, Array], folder: Path | None) -> None:
+    def __init__(self, model: ModelProto, folder: Path | None) -> None:
         graph = model.graph
         if not graph.output:
             raise ValueError("the model has no outputs; it may be truncated, or not be ONNX")
@@ -55,7 +60,7 @@ class OnnxSource:
                 symbol.dtype = port.dtype
                 symbol.origin = origin_of_input(port.shape)
 
-        self._body = reader.graph(graph, names, raw_data)
+        self._body = reader.graph(graph, names)
 
         self.outputs: dict[str, Port] = {}
         for info, symbol in zip(graph.output, self._body.outputs, strict=True):

@@ -27,10 +27,8 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the type {names.get(code, code)}")
 
 
-def array_of(
-    tensor: TensorProto | SparseTensorProto, folder: Path | None, raw: NDArray[Any] | None = None
-) -> NDArray[Any]:
-    """`folder` holds the model's file, if it has one. `raw` stands for the tensor's raw data."""
+def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> NDArray[Any]:
+    """`folder` holds the model's file, if it has one."""
     if isinstance(tensor, SparseTensorProto):
         return _densified(tensor, folder)
     dtype = element_type(tensor.data_type)
@@ -45,7 +43,7 @@ def array_of(
         raw = _external_bytes(tensor, size * dtype.itemsize, folder, label)
     elif tensor.HasField("raw_data"):
         raw = np.frombuffer(tensor.raw_data, U8)
-    elif raw is None:
+    else:
         count = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
         if count != size:
             raise ValueError(f"{label} holds {count} elements")
