@@ -117,3 +117,11 @@ def test_the_work_is_cut_for_the_threads(src, weights, groups, fewest, most):
     op = dn.Convolution(spec, normal(weights), padding="same", groups=groups, device="cpu")
     with threads.exactly(32):
         assert fewest <= op.jobs <= most
+
+
+def test_a_small_layer_leaves_threads_idle():
+    spec = dn.Spec((1, 512, 14, 14), "float32", "channels_last")
+    with threads.exactly(32):
+        op = dn.Convolution(spec, normal((512, 1, 3, 3)), padding=1, groups=512, device="cpu")
+        (launch,) = op._example_call.plan.launches
+        assert 1 < launch.values["workers"] < op.jobs

@@ -11,7 +11,7 @@ from ...ir import _dsl as ir
 from .._plan import Launch, Place, Plan, Tensors, ceil_div
 from .._schedule import Schedule
 from .._target import Target
-from . import depthwise, jobs
+from . import depthwise
 from .chain_cuts import ChainCut, applies, best_cut, tile_of
 from .chain_kernel import ChainVariant, kernel
 from .depthwise import DepthwiseLayer
@@ -25,21 +25,23 @@ def plan(problem: ConvChainProblem, tensors: Tensors, target: Target, schedule: 
         raise ValueError("these convolutions cannot share a kernel")
     best = best_cut(problem.layers, target)
     cut = best.choice
-    layers = _layers(problem, tensors, target, cut)
-    first, middle, last = layers
-    variant = ChainVariant(first.variant, middle.variant, last.variant if last else None)
-    values = _arguments(layers, cut)
-    run = jobs.launch(kernel(variant), values, best.jobs, target)
-    sizes = {"strips": int(values["strips_size"]) * F32.itemsize}
-    sizes |= ir.scoped(layer_scope(0), first.scratch(cut.strip))
+    first, middle, last = layers = _layers(problem, tensors, target, cut)
+    layout = _buffer_layout(middle, cut) | {"chunks": ceil_div(first.panels, cut.chunk)}
+    values = layout | ir.scoped(layer_scope(0), first.arguments(cut.strip))
+    values |= ir.scoped(layer_scope(1), middle.arguments(cut.band))
+    scratch = {"strips": layout["strips_size"] * F32.itemsize}
+    scratch |= ir.scoped(layer_scope(0), first.scratch(cut.strip))
     if last:
-        sizes["band"] = int(values[input_name(1, "dst_size")]) * F32.itemsize
-        sizes |= ir.scoped(layer_scope(2), last.scratch(cut.band))
+        values |= ir.scoped(layer_scope(2), last.arguments(cut.band))
+        scratch["band"] = layout["band_size"] * F32.itemsize
+        scratch |= ir.scoped(layer_scope(2), last.scratch(cut.band))
+    variant = ChainVariant(first.variant, middle.variant, last.variant if last else None)
+    run = best.launch(kernel(variant), values, target)
     present = [layer for layer in layers if layer]
     return Plan(
         f"{target.path}:chain{len(present)}",
         (dataclasses.replace(run, places=_places(len(present))),),
-        {name: run.groups[0] * size for name, size in sizes.items()},
+        {name: run.groups[0] * size for name, size in scratch.items()},
         tuple(_packing(i, layer) for i, layer in enumerate(present)),
         {input_name(i, PACKED): layer.packing.size for i, layer in enumerate(present)},
     )
@@ -81,27 +83,23 @@ def _layers(
     return _ChainLayers(first, middle, DirectLayer.of(last, own, target, tile_of(last, target)))
 
 
-def _arguments(layers: _ChainLayers, cut: ChainCut) -> dict[str, int | float]:
-    first, middle, last = layers
+def _buffer_layout(middle: DepthwiseLayer, cut: ChainCut) -> dict[str, int]:
+    """The arguments that lay out a worker's strips and its band of depthwise results."""
     down = middle.problem.axes[0]
     row_pitch = middle.tensors["src"].strides[2]
     strip_size = cut.strip[1] * row_pitch
     shared_rows = max(down.span - down.stride, 0) if cut.band[1] < down.dst else 0
     # If no rows are kept for the next band, one strip serves all panels, and stays in the cache.
     strip_pitch = strip_size if shared_rows else 0
-    values: dict[str, int | float] = {
+    return {
         "chunk": cut.chunk,
-        "chunks": ceil_div(first.panels, cut.chunk),
         "row_pitch": row_pitch,
         "shared_rows": shared_rows,
         "advance_rows": cut.band[1] * down.stride,
         "strip_pitch": strip_pitch,
         "strips_size": (cut.chunk - 1) * strip_pitch + strip_size,
-        input_name(1, "dst_size"): cut.band[1] * middle.tensors["dst"].strides[2],
+        "band_size": cut.band[1] * middle.tensors["dst"].strides[2],
     }
-    values |= ir.scoped(layer_scope(0), first.arguments(cut.strip))
-    values |= ir.scoped(layer_scope(1), middle.arguments(cut.band))
-    return values | (ir.scoped(layer_scope(2), last.arguments(cut.band)) if last else {})
 
 
 def _places(count: int) -> dict[str, Place]:

@@ -34,46 +34,59 @@ def kernel(variant: ChainVariant) -> ir.Kernel:
     last = None
     if variant.last:
         last = DirectStage(k.scope(layer_scope(2)), variant.last, worker, MAX_STRIP_PIXELS)
-    boxes = depthwise.k.arguments("boxes", 3)
-    chunk = k.argument("chunk")
-    width = variant.first.tile.width
+    images, bands, columns = boxes = depthwise.k.arguments("boxes", 3)
     previous_job = k.mutable("previous_job", -1)
     with jobs.each_job(k, worker) as job:
-        n, across, part, down = jobs.unflatten(
-            k, job, (boxes[0], boxes[2], k.argument("chunks"), boxes[1])
-        )
+        extents = (images, columns, k.argument("chunks"), bands)
+        n, across, chunk, down = jobs.unflatten(k, job, extents)
         band = walks(depthwise.k, jobs.flatten([n, down, across], boxes), rank=2)
-        goes_on = ir.equal(job, previous_job + 1) & (down > 0)
-        strip = _Strip.under(k, first, band, goes_on)
+        strip = _Strip.under(k, first, band, ir.equal(job, previous_job + 1) & (down > 0))
         k.assign(previous_job, job)
-        needed = strip.missing(first.k)
-        first.read(needed)
-        band_shift = _band_shift(depthwise, band, worker) if last else 0
-        end = ir.minimum((part + 1) * chunk, first.k.argument("panels"))
-        with k.loop("panel", end, start=part * chunk) as panel:
-            own = (panel - part * chunk) * k.argument("strip_pitch")
-            start = k.let("strip_start", worker * k.argument("strips_size") + own)
-            strip.prepare(start)
-            shift = k.let("shift", start - strip.corner - panel * width)
-            first.compute(lambda: needed, panel, shift)
-            stop = ir.minimum((panel + 1) * width, depthwise.k.argument("channels"))
-            step = variant.depthwise.tile.width
-            with k.loop("c", stop, start=panel * width, step=step) as c:
-                depthwise.compute(band, c, shift, band_shift)
+        shift = _band_shift(depthwise, band, worker * k.argument("band_size")) if last else 0
+        _expand_and_filter(first, depthwise, strip, chunk, shift)
         if last:
-            pixels = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in band]
-            last.read(pixels, band_shift)
-            with k.loop("panel", last.k.argument("panels")) as panel:
-                last.compute(lambda: pixels, panel)
+            _project(last, band, shift)
     return jobs.finish(k, variant.first.tile.lanes, reserved_regs=variant.first.tile.rows + 5)
 
 
-def _band_shift(depthwise: DepthwiseStage, band: list[Walk], worker: ir.Expr) -> ir.Expr:
-    """The shift that puts the depthwise stage's results in this worker's part of a buffer."""
-    k = depthwise.k
+def _expand_and_filter(
+    first: DirectStage,
+    depthwise: DepthwiseStage,
+    strip: "_Strip",
+    chunk: ir.Expr,
+    dst_shift: ir.Value,
+) -> None:
+    """Runs the first two layers on one band, a panel of the chunk at a time."""
+    k = strip.k
+    width = first.tile.width
+    box = strip.missing(first.k)
+    first.read(box)
+    begin = k.let("first_panel", chunk * k.argument("chunk"))
+    end = ir.minimum(begin + k.argument("chunk"), first.k.argument("panels"))
+    with k.loop("panel", end, start=begin) as panel:
+        own = first.worker * k.argument("strips_size")
+        start = k.let("strip_start", own + (panel - begin) * k.argument("strip_pitch"))
+        strip.prepare(start)
+        shift = k.let("shift", start - strip.corner - panel * width)
+        first.compute(box, panel, shift)
+        stop = ir.minimum((panel + 1) * width, depthwise.k.argument("channels"))
+        with k.loop("c", stop, start=panel * width, step=depthwise.variant.tile.width) as c:
+            depthwise.compute(strip.band, c, shift, dst_shift)
+
+
+def _project(last: DirectStage, band: list[Walk], src_shift: ir.Value) -> None:
+    """Runs the 1x1 layer on all the channels of one band."""
+    box = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in band]
+    last.read(box, src_shift)
+    with last.k.loop("panel", last.k.argument("panels")) as panel:
+        last.compute(box, panel)
+
+
+def _band_shift(depthwise: DepthwiseStage, band: list[Walk], start: ir.Expr) -> ir.Expr:
+    """The shift that puts the depthwise stage's results for the band at `start` of its buffer."""
     n, *spatial = (walk.dst for walk in band)
-    corner = depthwise.variant.fusion.offsets(k, [n, 0, *spatial])["dst"]
-    return k.let("band_shift", worker * k.argument("dst_size") - corner)
+    corner = depthwise.variant.fusion.offsets(depthwise.k, [n, 0, *spatial])["dst"]
+    return depthwise.k.let("band_shift", start - corner)
 
 
 class _Strip(NamedTuple):
@@ -92,6 +105,7 @@ class _Strip(NamedTuple):
     def under(
         cls, k: ir.Builder, first: DirectStage, band: list[Walk], goes_on: ir.Expr
     ) -> "_Strip":
+        """`goes_on` says that this worker's last job was the band above, in the same channels."""
         buffer = first.variant.fusion.tensors[0].bind(first.k)[0]
         vector = ir.Type(buffer.scalar, first.tile.lanes)
         kept = k.let("kept", ir.select(goes_on, k.argument("shared_rows"), 0))

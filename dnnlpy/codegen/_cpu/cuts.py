@@ -3,19 +3,22 @@
 No cut changes the order of a sum or the packing of the weights, so none changes a bit.
 """
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from .._plan import ceil_div
+from .._plan import Launch, Values, ceil_div
+from .._recipe import KernelRecipe
 from .._target import Target
+from . import jobs
 from .microkernel import Tile
 
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound=Hashable)
 
 _AMPLE_JOBS = 8  # for each thread; with so many, the last round wastes little
-_MIN_JOB_CYCLES = 2**13  # a shorter job does not repay waking a thread
+_MIN_THREAD_CYCLES = 2**13  # less work does not repay bringing in another thread
 _MIN_GAIN = 1.1  # the model is rough, so a smaller gain is no reason to leave the schedule
 _MAX_THREADS_UNSLICED = 4  # so few threads find enough jobs without the build of another kernel
 _STREAMING_ROWS = 10  # loading a step of weights from the shared cache takes as long as these
@@ -34,6 +37,14 @@ class JobCut(NamedTuple, Generic[_T]):
         rounds = ceil_div(self.jobs, threads)
         return rounds * self.cycles + ceil_div(rounds, self.sharing) * self.setup
 
+    def launch(self, recipe: KernelRecipe, values: Values, target: Target) -> Launch:
+        """On no more threads than the work repays."""
+        worthwhile = max(int(self.time(threads=1) / _MIN_THREAD_CYCLES), 1)
+        threads = min(target.compute_units, worthwhile)
+        return jobs.launch(
+            recipe, values, self.jobs, dataclasses.replace(target, compute_units=threads)
+        )
+
 
 def quickest(cuts: Iterable[JobCut[_T]], target: Target) -> JobCut[_T]:
     """The first cut, unless another ends clearly sooner. Sliced cuts must come last."""
@@ -45,7 +56,7 @@ def quickest(cuts: Iterable[JobCut[_T]], target: Target) -> JobCut[_T]:
     for cut in others:
         if cut.sliced and threads <= _MAX_THREADS_UNSLICED:
             break
-        if cut.cycles >= _MIN_JOB_CYCLES and cut.time(threads) < best.time(threads):
+        if cut.cycles >= _MIN_THREAD_CYCLES and cut.time(threads) < best.time(threads):
             best = cut
     return best if best.time(threads) * _MIN_GAIN < first.time(threads) else first
 

@@ -26,7 +26,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     cut = cuts.quickest(_cuts(layer, schedule.get("block")), target)
     box, chunk = cut.choice
     values = layer.arguments(box) | {"chunk": chunk, "chunks": ceil_div(problem.groups, chunk)}
-    run = jobs.launch(kernel(layer.variant), values, cut.jobs, target)
+    run = cut.launch(kernel(layer.variant), values, target)
     return layer.packing.before(Plan(f"{target.path}:depthwise", (run,)))
 
 

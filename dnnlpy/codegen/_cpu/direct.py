@@ -32,7 +32,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     cut = cuts.quickest(_cuts(layer, schedule.get("block")), target)
     layer, box, chunk = cut.choice
     values = layer.arguments(box) | {"chunk": chunk, "chunks": ceil_div(layer.panels, chunk)}
-    run = jobs.launch(kernel(layer.variant), values, cut.jobs, target)
+    run = cut.launch(kernel(layer.variant), values, target)
     scratch = {name: run.groups[0] * size for name, size in layer.scratch(box).items()}
     variant = layer.variant
     few_channels = variant.merged and variant.staged and problem.in_channels < variant.tile.lanes

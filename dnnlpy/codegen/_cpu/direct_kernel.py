@@ -6,7 +6,7 @@ channels.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -54,10 +54,10 @@ def kernel(variant: DirectVariant) -> ir.Kernel:
     ready_box = k.mutable("ready_box", -1)
     with jobs.each_job(k, worker) as job:
         box_index, part = jobs.unflatten(k, job, (0, k.argument("chunks")))
-        box = functools.partial(walks, k, box_index, variant.rank, variant.transposed)
+        box = walks(k, box_index, variant.rank, variant.transposed)
         with k.when(ir.unequal(box_index, ready_box)):
             k.assign(ready_box, box_index)
-            stage.read(box())
+            stage.read(box)
         end = ir.minimum((part + 1) * chunk, k.argument("panels"))
         with k.loop("panel", end, start=part * chunk) as panel:
             stage.compute(box, panel)
@@ -110,8 +110,8 @@ class DirectStage:
             k.store(self.taps, 2 * i, walk.taps)
             k.store(self.taps, 2 * i + 1, walk.weight)
 
-    def compute(self, box: Callable[[], list[Walk]], panel: ir.Expr, shift: ir.Value = 0) -> None:
-        """The results of one panel of channels. `box` gives the walks, if the sink needs them."""
+    def compute(self, box: list[Walk], panel: ir.Expr, shift: ir.Value = 0) -> None:
+        """The results of the box that was read last, in one panel of channels."""
         k = self.k
         tile = self.tile
         group, own = self._group_of(panel)

@@ -14,7 +14,7 @@ from .._plan import Plan, Tensors, numbered, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
-from . import blocked_sums, cuts, depthwise, direct, jobs
+from . import blocked_sums, cuts, depthwise, direct
 from .patch import Patch
 from .planar_kernel import MAX_SPAN, VECTORS, PlanarVariant, kernel
 from .source import Source
@@ -54,9 +54,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, ba
         "out_channels": problem.out_channels,
         "group_columns": 1 if problem.depthwise else round_up(problem.out_channels, variant.width),
     }
-    run = jobs.launch(
-        kernel(variant), values | parameter_values(problem.epilogue), cut.jobs, target
-    )
+    run = cut.launch(kernel(variant), values | parameter_values(problem.epilogue), target)
     scratch = {
         name: run.groups[0] * values[f"{name}_size"] * variant.type.scalar.size
         for name in ("patch", "sums")

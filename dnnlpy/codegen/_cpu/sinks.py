@@ -4,7 +4,7 @@ A stage calls `locate` for each pixel of a box. Then, for each panel, it calls `
 and `end_tile` for each tile of the microkernel, and at last `end_box`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
@@ -79,7 +79,7 @@ class ChannelSink:
             totals = [ir.load(self.sums, r * tile.width + lane, tile.lanes) for lane in lanes]
             self._store(first + r, totals, columns)
 
-    def end_box(self, box: Callable[[], list[Walk]], columns: Columns) -> None:
+    def end_box(self, box: list[Walk], columns: Columns) -> None:
         """Nothing is left to store."""
 
     def _store(self, pixel: ir.Expr, sums: Sequence[ir.Expr], columns: Columns) -> None:
@@ -119,10 +119,10 @@ class PlaneSink:
     def end_tile(self, first: ir.Expr, rows: ir.Expr, columns: Columns) -> None:
         """The sums wait for the rest of the box."""
 
-    def end_box(self, box: Callable[[], list[Walk]], columns: Columns) -> None:
+    def end_box(self, box: list[Walk], columns: Columns) -> None:
         k = self.k
         tile = self.tile
-        *outer, row = box()
+        *outer, row = box
         start = k.mutable("row_start", self.start)
         count = k.let("columns", ir.minimum(tile.width, k.argument("out_channels") - columns.first))
         step = row.dst_step if self.spaced else 1

@@ -56,7 +56,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     layout = _scratch_layout(problem, cut.choice)
     values = stride_values(tensors) | _arguments(problem, cut.choice) | layout
     parameters = parameter_values(problem.epilogue)
-    run = jobs.launch(kernel(cut.choice.variant), values | parameters, cut.jobs, target)
+    run = cut.launch(kernel(cut.choice.variant), values | parameters, target)
     scratch = {
         name: run.groups[0] * layout[f"{name}_size"] * tile.scalar.size
         for name in ("transformed", "products", "patch", "sums")
