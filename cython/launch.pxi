@@ -6,6 +6,16 @@ cdef object ndarray, Array
 from numpy import ndarray
 from dnnlpy._runtime.array import Array
 
+cdef extern from "dispatcher.hpp" namespace "dn" nogil:
+    ctypedef void *WorkFunction
+
+    vector[WorkFunction] work_functions(void *, vector[Launch]) except +
+
+    cdef cppclass Dispatch:
+        Dispatch(vector[Launch], vector[WorkFunction], vector[size_t], size_t, bint) except +
+        void submit(void *, Mutex, void *) except +
+        vector[double] seconds() except +
+
 
 cdef size_t pointer_of(array) except? 0:
     cdef Py_buffer view
@@ -24,11 +34,24 @@ cdef vector[size_t] pointers_of(arrays) except *:
 
 
 @cython.final
+@cython.no_gc
+cdef class DispatchedRun:
+    """All that a dispatched launch reads, but for the arrays."""
+
+    cdef Dispatch *dispatch
+    cdef list held
+
+    def __dealloc__(self):
+        del self.dispatch
+
+
+@cython.final
 cdef class LaunchList:
     """Kernels with their scalars and ranges bound. A run supplies only arrays, or their addresses.
 
     Each launch is (kernel, slots, offsets, scalars, takes addresses, global size, local size).
-    The slots count a run's arrays, then the array that `arena` returns, and then the `constants`.
+    The slots count a run's arrays, then the array that `arena` returns, and then the `constants`,
+    of which the first is the counter. With the kernel `dispatcher`, they all run in its one launch.
     """
 
     cdef Queue queue
@@ -37,11 +60,15 @@ cdef class LaunchList:
     cdef size_t arguments
     cdef object arena
     cdef bint one_core
+    cdef void *dispatcher
+    cdef vector[WorkFunction] functions
     cdef list held  # the kernels and constants that are known above only by their addresses
 
     def __cinit__(
-        self, Queue queue not None, launches, size_t arguments, list constants, arena, bint one_core
+        self, Queue queue not None, launches, size_t arguments, list constants, arena,
+        bint one_core, SyclKernel dispatcher,
     ):
+        cdef void *handle = queue.queue.get_queue_ref()
         cdef Launch launch
         cdef SyclKernel kernel
         self.queue = queue
@@ -60,6 +87,11 @@ cdef class LaunchList:
             launch.global_size = global_size
             launch.local_size = local_size
             self.launches.push_back(launch)
+        if dispatcher is not None:
+            self.held.append(dispatcher)
+            self.dispatcher = dispatcher.get_kernel_ref()
+            with nogil:
+                self.functions = work_functions(handle, self.launches)
 
     def run(self, arrays, bint wait):
         cdef vector[size_t] pointers = pointers_of(arrays)
@@ -71,24 +103,43 @@ cdef class LaunchList:
         cdef void *handle = queue.queue.get_queue_ref()
         cdef vector[size_t] pointers = pointers_of(arrays)
         cdef vector[double] seconds
+        if self.dispatcher:
+            queue.wait()
+            return self.submit(pointers, wait=True, is_timed=True).dispatch.seconds()
         arena = self.add_own_memory(pointers)
         with nogil:
             seconds = _time_each(handle, queue.lock, self.launches, pointers)
         return seconds
 
-    cdef submit(self, vector[size_t] &pointers, bint wait):
+    cdef DispatchedRun submit(self, vector[size_t] &pointers, bint wait, bint is_timed=False):
+        cdef DispatchedRun run = None
+        cdef Block block
         cdef Queue queue = self.queue
         cdef void *handle = queue.queue.get_queue_ref()
         arena = self.add_own_memory(pointers)
         queue.bound_backlog()
+        if self.dispatcher:
+            run = DispatchedRun.__new__(DispatchedRun)
+            run.held = self.held
+            run.dispatch = new Dispatch(
+                self.launches, self.functions, pointers, self.arguments + 1, is_timed
+            )
         try:
             with nogil:
-                _submit(handle, queue.lock, self.launches, pointers)
+                if self.dispatcher:
+                    run.dispatch.submit(handle, queue.lock, self.dispatcher)
+                else:
+                    _submit(handle, queue.lock, self.launches, pointers)
         finally:  # some kernels may be queued, on memory that the caller is about to free
             queue.submitted += 1
             queue.sleeps = self.one_core
+            if run is not None:
+                block = Block.__new__(Block)
+                block.owner = run
+                queue.let_go(block)
             if wait:
                 queue.wait()
+        return run
 
     cdef add_own_memory(self, vector[size_t] &pointers):
         """Returns the arena, which the caller must hold until the launches are queued."""

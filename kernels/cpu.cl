@@ -9,6 +9,21 @@
 #define dn_prefetch_far(p)
 #endif
 
+/* A kernel's work is a function, which the dispatcher can call too. Launched with a second
+   dimension, the kernel only stores that function's address in its first buffer. */
+#ifdef DN_X86
+#pragma OPENCL EXTENSION __cl_clang_function_pointers : begin
+#pragma OPENCL EXTENSION __cl_clang_function_pointers : enable
+#define DN_WORK_FUNCTION __attribute__((noinline)) void
+#define DN_ENTER(WORK, P) \
+    if (get_num_groups(1) > 1) *(global ulong *)*(const ulong *)&P = (ulong)&WORK; \
+    else WORK(&P, get_group_id(0))
+#else
+#define DN_WORK_FUNCTION static inline void
+#define DN_ENTER(WORK, P) WORK(&P, get_group_id(0))
+#endif
+#define dn_worker() dn_worker_number
+
 /* Each lane of `a` and `b` holds two 16-bit integers, whose two products are added to its sum.
    The compiler makes one multiply-add instruction of exactly this form. */
 static inline int8 dn_pair_products(int8 a, int8 b) {

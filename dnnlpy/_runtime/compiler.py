@@ -75,8 +75,13 @@ def _from_disk_or_compiler(
     return kernel
 
 
+def compiles_for_x86(device: Device) -> bool:
+    """Whether Intel's CPU runtime compiles the source itself, and so offers more than OpenCL C."""
+    return device._stream.facts.is_cpu and not device._takes_spirv
+
+
 def _options(device: Device) -> str:
-    if device._stream.facts.is_cpu and not device._takes_spirv:
+    if compiles_for_x86(device):
         return "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -DDN_X86"
     return "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt"
 

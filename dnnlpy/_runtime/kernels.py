@@ -11,7 +11,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..codegen._emit import program
+from ..codegen._emit import library, program
 from ..codegen._recipe import KernelRecipe
 from ..codegen._signature import KernelSignature
 from ..codegen._target import Target
@@ -58,6 +58,17 @@ def load_all(
         if on_build:
             on_build(done, len(missing))
     return loaded
+
+
+def dispatcher(device: Device) -> Any:
+    """The kernel that calls all of a program's CPU kernels in one launch, if the device has one."""
+    return _dispatcher(device) if compiler.compiles_for_x86(device) else None
+
+
+@functools.cache
+def _dispatcher(device: Device) -> Any:
+    source = "\n".join(map(library, ("cpu.cl", "cpu_dispatcher.cl")))
+    return compiler.kernel_for(device, source, "dispatcher")
 
 
 def _in_memory(key: Hashable) -> LoadedKernel | None:

@@ -109,6 +109,7 @@ class Program:
             for step, placed in enumerate(plans)
             for launch in placed.launches
         ]
+        is_callable = all(kernel.signature.takes_addresses for kernel in loaded.values())
         self._launch_counts = [len(placed.launches) for placed in plans]
         self._launches: LaunchList = loader.native().LaunchList(
             device._stream.native,
@@ -117,6 +118,7 @@ class Program:
             pointers.resident,
             arena.arena_for(device, self.arena_bytes, keeps_large_arena) if offsets else None,
             _must_keep_to_one_core(device, target),
+            kernels.dispatcher(device) if len(bound) > 1 and is_callable else None,
         )
 
     def run(self, arrays: Sequence[AnyArray | int], wait: bool = False) -> None:

@@ -40,25 +40,39 @@ def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:
         yield f"{_INDENT}{type_name(var.type)} {var.name};"
         spell.name(var, f"p.{var.name}")
     yield f"}} {kernel.name}_scalars;\n"
-    yield f"__attribute__((reqd_work_group_size{kernel.work_group}))"
-    if kernel.sub_group:
-        yield f"__attribute__((intel_reqd_sub_group_size({kernel.sub_group})))"
-    if kernel.vector_lanes:
-        yield f"__attribute__((vec_type_hint(float{kernel.vector_lanes})))"
     written = {node.buffer for node in walk(kernel.body) if isinstance(node, Store | Address)}
     pointers = {
         spell.name(b, b.name): f"global {'' if b in written else 'const '}{OPENCL[b.scalar]} *"
         for b in kernel.buffers
     }
-    yield f"kernel void {kernel.name}("
     if not kernel.takes_addresses:
-        yield from (f"{_INDENT}{pointer}{name}," for name, pointer in pointers.items())
-    yield f"{_INDENT}const {kernel.name}_scalars p)"
+        yield from _head(kernel, pointers)
+        yield from _block(kernel.body, spell)
+        yield "}"
+        return
+    scalars = f"const {kernel.name}_scalars"
+    yield f"DN_WORK_FUNCTION {kernel.name}_work({scalars} *arguments, const long dn_worker_number)"
     yield "{"
-    for name, pointer in pointers.items() if kernel.takes_addresses else ():
+    yield f"{_INDENT}{scalars} p = *arguments;"
+    for name, pointer in pointers.items():
         yield f"{_INDENT}{pointer}{name} = ({pointer})p.{name}_address;"
     yield from _block(kernel.body, spell)
+    yield "}\n"
+    yield from _head(kernel, {})
+    yield f"{_INDENT}DN_ENTER({kernel.name}_work, p);"
     yield "}"
+
+
+def _head(kernel: Kernel, pointers: dict[str, str]) -> Iterator[str]:
+    yield f"__attribute__((reqd_work_group_size{kernel.work_group}))"
+    if kernel.sub_group:
+        yield f"__attribute__((intel_reqd_sub_group_size({kernel.sub_group})))"
+    if kernel.vector_lanes:
+        yield f"__attribute__((vec_type_hint(float{kernel.vector_lanes})))"
+    yield f"kernel void {kernel.name}("
+    yield from (f"{_INDENT}{pointer}{name}," for name, pointer in pointers.items())
+    yield f"{_INDENT}const {kernel.name}_scalars p)"
+    yield "{"
 
 
 def _block(block: Block, spell: Speller) -> Iterator[str]:

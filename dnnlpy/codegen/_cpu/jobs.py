@@ -21,8 +21,7 @@ _S32 = ir.Type(ir.Scalar.S32)
 
 
 def worker(k: ir.Builder) -> ir.Expr:
-    group = ir.call("(long)get_group_id", ir.index(0))
-    return k.let("worker", group)
+    return k.let("worker", ir.call("dn_worker"))
 
 
 @contextmanager
