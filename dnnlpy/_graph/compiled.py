@@ -58,7 +58,7 @@ class CompiledGraph:
             self._may_fault = any(FAULT in node.inputs.values() for node in graph.nodes())
             return
         target = device.target
-        nodes, self.outputs = lay_out(optimise(graph, settings), inputs, outputs)
+        nodes, self.outputs = lay_out(optimise(graph, settings, target), inputs, outputs)
         self._may_fault = any(s.memory is FAULT for node in nodes for s in node.inputs.values())
         arguments: list[Hashable] = [*graph.inputs, *map(Output, range(len(outputs)))]
         arguments += [FAULT] * self._may_fault

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from .._problems.problem import Description, Operation
 from .._problems.tensor import Spec, dense
 from .._problems.types import S32, DType
 from .views import View
@@ -113,11 +114,16 @@ def node_of(operation: Any, inputs: Mapping[str, Value]) -> Node:
     return node
 
 
+def description_of(operation: Operation, inputs: Mapping[str, Value]) -> Description:
+    """For dense inputs, since layouts are chosen later."""
+    tensors = {name: dense(Spec(value.shape, value.dtype)) for name, value in inputs.items()}
+    return operation.describe(tensors)
+
+
 def _results_of(operation: Any, inputs: Mapping[str, Value]) -> Results:
     if isinstance(operation, View):
         return {"dst": (operation.shape, inputs["src"].dtype)}
-    tensors = {name: dense(Spec(value.shape, value.dtype)) for name, value in inputs.items()}
-    specs = operation.describe(tensors).results
+    specs = description_of(operation, inputs).results
     return {name: (spec.shape, spec.dtype) for name, spec in specs.items()}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .._problems import conv, pool
 from .._problems.attention import Attention
+from .._problems.chain import ConvChain
 from .._problems.concat import Concat
 from .._problems.elementwise import Elementwise
 from .._problems.gather import Gather
@@ -19,7 +20,7 @@ from .graph import FAULT, Graph, Node, Value
 from .views import Expand, Slice, Transpose, View, Viewed
 
 COPY = Elementwise(Result(None, None), ())
-_SPATIAL = (conv.Forward, conv.BackwardData, pool.Forward, pool.Backward)
+_SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward)
 _ROW_MAJOR = (Matmul, Brgemm, Attention, Gather, conv.BackwardWeights)
 _DENSE_ROWS = {Matmul: ("src",), Attention: ("src", "keys", "values")}  # inputs that need them
 _FEW_CHANNELS = 4  # up to so many, lanes run along the rows of a plain array

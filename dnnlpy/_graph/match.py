@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from .._problems.elementwise import Elementwise
 from .._problems.epilogue import Step
+from .._problems.reduce import Reduce
 from .._problems.types import FLOATS
 from .evaluate import data_of
 from .graph import Value
@@ -80,6 +81,12 @@ def power_of(value: Value, exponent: int) -> Value | None:
         if (rest if exponent == 2 else power_of(rest, 2)) is x:
             return x
     return None
+
+
+def reduced_axes(value: Value, kind: str) -> tuple[int, ...]:
+    """The axes of such a reduction, if it keeps them, and so broadcasts back along the same."""
+    fits = is_bare(value, Reduce) and value.operation.kind == kind and value.operation.keepdims
+    return value.operation.axes if fits else ()
 
 
 def is_bare(value: Value, kind: type) -> bool:

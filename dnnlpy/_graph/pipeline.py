@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from ..codegen._target import Target
 from .graph import Graph
 from .passes.activations import recognise_activations
 from .passes.affine import fold_affine
 from .passes.algorithms import choose_algorithms
 from .passes.attention import recognise_attention
+from .passes.chains import chain_convolutions
 from .passes.fuse import fuse_chains
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
@@ -15,10 +17,11 @@ from .passes.padding import fold_padding
 from .passes.prologues import fuse_prologues
 from .passes.siblings import merge_siblings
 from .passes.simplify import simplify
+from .passes.softmax import recognise_softmax
 from .settings import Settings
 
 
-def stages(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph]]:
+def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[str, Graph]]:
     """The graph as it was written, and then after each pass, by the pass's name."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         # First, since the patterns ask whether two values are the same object.
@@ -26,6 +29,7 @@ def stages(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph]]:
         # Patterns are matched while each node is still one step.
         "recognise_norms": recognise_norms,
         "recognise_activations": recognise_activations,
+        "recognise_softmax": recognise_softmax,
         "recognise_attention": recognise_attention,
         "fold_padding": fold_padding,
         # Before any weight is scaled, which would hide that it only counts.
@@ -37,6 +41,8 @@ def stages(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph]]:
         # These compare or absorb whole epilogues.
         "fuse_prologues": fuse_prologues,
         "merge_siblings": merge_siblings,
+        # Last, since no other pass looks inside a chain.
+        "chain_convolutions": partial(chain_convolutions, target=target),
     }
     yield "written", graph
     for name, run in passes.items():
@@ -44,7 +50,7 @@ def stages(graph: Graph, settings: Settings) -> Iterator[tuple[str, Graph]]:
         yield name, graph
 
 
-def optimise(graph: Graph, settings: Settings) -> Graph:
-    for _, later in stages(graph, settings):
+def optimise(graph: Graph, settings: Settings, target: Target) -> Graph:
+    for _, later in stages(graph, settings, target):
         graph = later
     return graph

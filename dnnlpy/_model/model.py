@@ -18,6 +18,8 @@ from .._problems.tensor import Spec, dense
 from .._runtime import discovery
 from .._runtime.array import AnyArray, Array, geometry
 from .._runtime.kernels import Progress
+from ..codegen._arch import Arch
+from ..codegen._target import Target
 from ..tuning._choose import revision
 from .profile import Profile, profile
 from .source import ModelSource, Port, by_name, check_shapes, take
@@ -74,8 +76,11 @@ class Model:
 
     def graphs(self, /, *inputs: Any, **named: Any) -> dict[str, str]:
         """The graph for these inputs as text: as "written", and after each pass by its name."""
-        graph = self._write(self._take(inputs, named))
-        return {name: graph_text(each) for name, each in stages(graph, self._settings)}
+        call = self._take(inputs, named)
+        device = arrays.locate(self._device, call.arrays.values())
+        target = device.target if device else Target.from_arch(Arch.cpu)
+        found = stages(self._write(call), self._settings, target)
+        return {name: graph_text(graph) for name, graph in found}
 
     def __repr__(self) -> str:
         ends = (

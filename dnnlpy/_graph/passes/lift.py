@@ -1,6 +1,7 @@
 """Moves elementwise steps above reshapes and transposes, to the layer that they can fuse with."""
 
 import math
+from collections.abc import Mapping
 
 from ..._problems.tensor import Spec, dense
 from .. import ops
@@ -8,6 +9,8 @@ from ..graph import Graph, Value, apply
 from ..rewrite import IsPrivate, rewrite
 from ..views import Reshape, Transpose
 from .fuse import is_plain_map, takes_post_ops
+
+_MAX_VIEWS = 4  # so that a long run of views and steps takes linear time
 
 
 def lift_above_views(graph: Graph) -> Graph:
@@ -18,28 +21,38 @@ def lift_above_views(graph: Graph) -> Graph:
 def _lifted(value: Value, is_private: IsPrivate) -> Value | None:
     if value.node is None or not is_plain_map(value.node) or not value.size:
         return None
-    for viewed in value.node.inputs.values():
-        if viewed.shape != value.shape or not _is_view_of_a_layer(viewed, is_private):
-            continue
-        inputs = {
-            name: viewed["src"] if each is viewed else _before_view(each, viewed)
-            for name, each in value.node.inputs.items()
-        }
-        moved = {name: each for name, each in inputs.items() if each is not None}
-        if len(moved) == len(inputs):
-            moved["src"] = ops.expand(moved["src"], viewed["src"].shape)
-            inner = apply(value.operation, **moved)
-            return apply(viewed.operation, src=_lifted(inner, is_private) or inner)
+    for trunk in value.node.inputs.values():
+        views = _views_of_a_layer(trunk, is_private) if trunk.shape == value.shape else []
+        if views and (inputs := _before_views(value.node.inputs, views)):
+            lifted = apply(value.operation, **inputs)
+            for viewed in reversed(views):
+                lifted = apply(viewed.operation, src=lifted)
+            return lifted
     return None
 
 
-def _is_view_of_a_layer(value: Value, is_private: IsPrivate) -> bool:
-    source = value
-    while isinstance(source.operation, Reshape | Transpose) and is_private(source):
-        source = source["src"]
-    if source is value or source.node is None or source.is_constant or not is_private(source):
-        return False
-    return takes_post_ops(source.node) or is_plain_map(source.node)
+def _views_of_a_layer(value: Value, is_private: IsPrivate) -> list[Value]:
+    """The views from `value` back to a layer that can take a step, if there is such a layer."""
+    views = []
+    while isinstance(value.operation, Reshape | Transpose) and is_private(value):
+        if len(views) == _MAX_VIEWS:
+            return []
+        views.append(value)
+        value = value["src"]
+    if value.node is None or value.is_constant or not is_private(value):
+        return []
+    return views if takes_post_ops(value.node) or is_plain_map(value.node) else []
+
+
+def _before_views(inputs: Mapping[str, Value], views: list[Value]) -> dict[str, Value] | None:
+    moved = dict(inputs)
+    for viewed in views:
+        for name, value in moved.items():
+            before = viewed["src"] if value is viewed else _before_view(value, viewed)
+            if before is None:
+                return None
+            moved[name] = before
+    return moved | {"src": ops.expand(moved["src"], views[-1]["src"].shape)}
 
 
 def _before_view(operand: Value, viewed: Value) -> Value | None:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from ..._problems.norm import GroupNorm, LayerNorm
-from ..._problems.reduce import Reduce
 from ..._problems.types import F32, F64
 from .. import ops
 from ..graph import Graph, Value, apply
-from ..match import arguments, either_way, is_bare, number, power_of, shifted
+from ..match import arguments, either_way, is_bare, number, power_of, reduced_axes, shifted
 from ..rewrite import IsPrivate, rewrite
 from ..views import Reshape
 
@@ -23,13 +22,18 @@ def _layer_norm(value: Value) -> Value | None:
         return None
     for deviation, radicand in _divisions_by_a_root(value):
         variance, eps = shifted(radicand) or (radicand, 0.0)
-        axes = _mean_axes(variance)
+        axes = reduced_axes(variance, "mean")
         if not axes or not eps >= 0 or deviation.shape != value.shape:
             continue
         if power_of(variance["src"], 2) is not deviation or variance["src"].shape != value.shape:
             continue
         x, mean = arguments(deviation, "sub") or (deviation, None)
-        if mean and _mean_axes(mean) == axes and mean["src"] is x and x.dtype == value.dtype:
+        if (
+            mean
+            and reduced_axes(mean, "mean") == axes
+            and mean["src"] is x
+            and x.dtype == value.dtype
+        ):
             return apply(LayerNorm(ops.DEFAULT, (), axes, eps), src=x)
         return apply(LayerNorm(ops.DEFAULT, (), axes, eps, centred=False), src=deviation)
     return None
@@ -48,12 +52,6 @@ def _divisions_by_a_root(value: Value) -> Iterator[tuple[Value, Value]]:
     for a, root in filter(None, quotients):
         if found := arguments(root, "sqrt"):
             yield a, found[0]
-
-
-def _mean_axes(value: Value) -> tuple[int, ...]:
-    """The axes of a mean that keeps them, so that it broadcasts back along the same ones."""
-    is_mean = is_bare(value, Reduce) and value.operation.kind == "mean"
-    return value.operation.axes if is_mean and value.operation.keepdims else ()
 
 
 def _group_norm(value: Value, is_private: IsPrivate) -> Value | None:
