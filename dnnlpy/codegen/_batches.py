@@ -27,6 +27,9 @@ def merge_batch(problem: Gemm, tensors: Tensors) -> tuple[Gemm, Tensors]:
         else:
             extents.insert(0, extent)
             strides = {name: [outer[name], *strides[name]] for name in views}
+    if len(extents) == 2:  # so that attention's heads take one kernel at batch 1 and above
+        extents.insert(0, 1)
+        strides = {name: [0, *strides[name]] for name in views}
 
     def merged(name: str, view: Tensor) -> Tensor:
         own = 2 if name == "weights" else 1  # the last axes of the view, which stay as they are
