@@ -8,7 +8,6 @@ from .._primitives import options
 from .._primitives.dispatch import call
 from .._primitives.options import Named
 from .._problems import arguments
-from .._problems import conv as convolution
 from .._problems import pool as pooling
 from .._problems.problem import Operation
 from .._problems.quant import Quant
@@ -108,57 +107,56 @@ def matmul(
 
 def conv_backward_data(
     grad_y: Any, w: Any, src_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
-    dilation: Any = 1, groups: int = 1, dtype: Any = None, layout: str | None = None,
-    out: Any = None, device: Any = None,
+    dilation: Any = 1, groups: int = 1, algorithm: str = "direct", post_ops: Sequence[PostOp] = (),
+    dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
 ) -> Any:
     """The gradient of `conv` with respect to its `x`, which had shape `src_shape`."""
-    layer = options.convolution(
-        transposed=False, stride=stride, padding=padding, dilation=dilation, groups=groups,
-        dtype=dtype, layout=layout,
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.conv_backward_data(
+        steps, src_shape, algorithm, transposed=False, stride=stride, padding=padding,
+        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
-    operation = convolution.BackwardData(*layer, arguments.shape("src_shape", src_shape))
-    return call(operation, {"src": grad_y, "weights": w}, out, device, grad_y)
+    return call(operation, {"src": grad_y, "weights": w} | operands, out, device, grad_y)
 
 
 def conv_backward_weights(
     x: Any, grad_y: Any, weight_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
-    dilation: Any = 1, groups: int = 1, dtype: Any = None, layout: str | None = None,
-    out: Any = None, device: Any = None,
+    dilation: Any = 1, groups: int = 1, algorithm: str = "direct", dtype: Any = None,
+    layout: str | None = None, out: Any = None, device: Any = None,
 ) -> Any:
     """The gradients of `conv` with respect to its weights and its bias, as a pair."""
-    layer = options.convolution(
-        transposed=False, stride=stride, padding=padding, dilation=dilation, groups=groups,
-        dtype=dtype, layout=layout,
+    operation = options.conv_backward_weights(
+        weight_shape, algorithm, transposed=False, stride=stride, padding=padding,
+        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
-    operation = convolution.BackwardWeights(*layer, arguments.shape("weight_shape", weight_shape))
     return call(operation, {"src": x, "grad": grad_y}, out, device, x)
 
 
 def conv_transpose_backward_data(
     grad_y: Any, w: Any, src_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
-    output_padding: Any = 0, dilation: Any = 1, groups: int = 1, dtype: Any = None,
-    layout: str | None = None, out: Any = None, device: Any = None,
+    output_padding: Any = 0, dilation: Any = 1, groups: int = 1, algorithm: str = "direct",
+    post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None, out: Any = None,
+    device: Any = None,
 ) -> Any:
     """The gradient of `conv_transpose` with respect to its `x`, which had shape `src_shape`."""
-    layer = options.convolution(
-        transposed=True, stride=stride, padding=padding, output_padding=output_padding,
-        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
+    steps, operands = options.post_op_steps(post_ops)
+    operation = options.conv_backward_data(
+        steps, src_shape, algorithm, transposed=True, stride=stride, padding=padding,
+        output_padding=output_padding, dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
-    operation = convolution.BackwardData(*layer, arguments.shape("src_shape", src_shape))
-    return call(operation, {"src": grad_y, "weights": w}, out, device, grad_y)
+    return call(operation, {"src": grad_y, "weights": w} | operands, out, device, grad_y)
 
 
 def conv_transpose_backward_weights(
     x: Any, grad_y: Any, weight_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
-    output_padding: Any = 0, dilation: Any = 1, groups: int = 1, dtype: Any = None,
-    layout: str | None = None, out: Any = None, device: Any = None,
+    output_padding: Any = 0, dilation: Any = 1, groups: int = 1, algorithm: str = "direct",
+    dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
 ) -> Any:
     """The gradients of `conv_transpose` with respect to its weights and its bias, as a pair."""
-    layer = options.convolution(
-        transposed=True, stride=stride, padding=padding, output_padding=output_padding,
-        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
+    operation = options.conv_backward_weights(
+        weight_shape, algorithm, transposed=True, stride=stride, padding=padding,
+        output_padding=output_padding, dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
-    operation = convolution.BackwardWeights(*layer, arguments.shape("weight_shape", weight_shape))
     return call(operation, {"grad": x, "src": grad_y}, out, device, x)
 
 

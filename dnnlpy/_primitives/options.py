@@ -107,6 +107,20 @@ def conv_forward(
     return conv.Forward(*convolution(**layer), steps, algorithm, src_name)
 
 
+def conv_backward_data(
+    steps: tuple[Step, ...], src_shape: Any, algorithm: Any, **layer: Any
+) -> conv.BackwardData:
+    algorithm = arguments.choice("algorithm", algorithm, conv.ALGORITHMS)
+    shape = arguments.shape("src_shape", src_shape)
+    return conv.BackwardData(*convolution(**layer), shape, algorithm, steps)
+
+
+def conv_backward_weights(weight_shape: Any, algorithm: Any, **layer: Any) -> conv.BackwardWeights:
+    algorithm = arguments.choice("algorithm", algorithm, conv.ALGORITHMS)
+    shape = arguments.shape("weight_shape", weight_shape)
+    return conv.BackwardWeights(*convolution(**layer), shape, algorithm)
+
+
 def pooling(
     *,
     kind: Any,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from . import types
 from .epilogue import Step, fuse, operand_views, zero_point_views
-from .problem import Conv, Description, WeightGradient
+from .problem import WINOGRAD_NEEDS, Conv, Description, WeightGradient
 from .result import Result, require_shape, require_spatial
 from .tensor import Spec, Tensor
 from .window import Axis, Window
@@ -93,6 +93,8 @@ class Forward(_Layer):
 @dataclass(frozen=True)
 class BackwardData(_Layer):
     src_shape: tuple[int, ...]
+    algorithm: str = "direct"
+    post_ops: tuple[Step, ...] = ()
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -105,19 +107,23 @@ class BackwardData(_Layer):
         types.require("grad_y", grad.dtype, types.FLOATS)
         summed = types.sum_type(grad.dtype, weights.dtype, ("grad_y", "w"))
         dtype = self.result.type(inputs, grad.dtype)
+        epilogue = fuse(inputs, self.post_ops, summed, dtype)
         weights = self.grouped(weights, not self.transposed)
         groups, out_channels, in_channels = weights.shape[:3]
         problem = Conv(
             shape[0], groups, in_channels, out_channels, tuple(axis.reversed() for axis in axes),
-            not self.transposed, summed, fuse({}, (), summed, dtype), backward=True,
+            not self.transposed, summed, epilogue, self.algorithm, backward=True,
         )  # fmt: skip
-        results = {"dst": self.result.spec(self.src_shape, dtype, grad)}
-        return Description(problem, {"src": grad, "weights": weights}, results)
+        views = {"src": grad, "weights": weights}
+        views |= operand_views(epilogue, inputs, self.src_shape, channel_axis=1)
+        return Description(problem, views, {"dst": self.result.spec(self.src_shape, dtype, grad)})
 
 
 @dataclass(frozen=True)
 class BackwardWeights(_Layer):
     weight_shape: tuple[int, ...]
+    algorithm: str = "direct"
+    with_bias: bool = True  # "grad_bias" is a second result
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -133,14 +139,15 @@ class BackwardWeights(_Layer):
         types.require("x", src.dtype, types.FLOATS)
         summed = types.sum_type(src.dtype, grad.dtype, ("x", "grad_y"))
         dtype = self.result.type(inputs, src.dtype)
-        results = {
-            "dst": Spec(self.weight_shape, dtype, self.result.layout or "plain"),
-            "grad_bias": Spec(shape[1], dtype),
-        }
+        results = {"dst": Spec(self.weight_shape, dtype, self.result.layout or "plain")}
+        if self.with_bias:
+            results["grad_bias"] = Spec(shape[1], dtype)
         if self.transposed:
             axes = tuple(axis.reversed() for axis in axes)
         problem = WeightGradient(
             shape[0], self.groups, self.weight_shape[1], self.weight_shape[0] // self.groups,
-            axes, summed, bias_from="src" if self.transposed else "grad",
+            axes, summed, "src" if self.transposed else "grad", self.algorithm,
         )  # fmt: skip
+        if self.algorithm == "winograd" and not problem.admits_winograd:
+            raise ValueError(WINOGRAD_NEEDS)
         return Description(problem, views, results, {"dst": lambda t: t.split_first(self.groups)})

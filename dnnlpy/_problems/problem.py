@@ -12,8 +12,14 @@ from typing import Protocol
 
 from .epilogue import PREVIOUS, Epilogue
 from .tensor import Spec, Tensor
-from .types import DType
+from .types import F32, DType
 from .window import Axis
+
+WINOGRAD_NEEDS = (
+    "algorithm='winograd' needs float32 or halves, a layer that is not depthwise, no dilation, "
+    "strides of 1 or 2 (only 1 for the gradient of a convolution's source), and a kernel longer "
+    "than its stride, of up to 7 an axis"
+)
 
 
 class Problem:
@@ -58,6 +64,11 @@ class Conv(Problem):
         return self.groups > 1 and self.in_channels == self.out_channels == 1
 
     @property
+    def admits_winograd(self) -> bool:
+        is_dense = not self.transposed or all(axis.stride == 1 for axis in self.axes)
+        return is_dense and not self.depthwise and _suits_winograd(self.axes, self.sum_type)
+
+    @property
     def multiply_adds(self) -> int:
         taps = math.prod((a.src if self.transposed else a.dst) * a.kernel for a in self.axes)
         return self.batch * self.groups * self.in_channels * self.out_channels * taps
@@ -68,8 +79,8 @@ class WeightGradient(Problem):
     """The gradient of a forward convolution's weights.
 
     "src" is (batch, groups * in_channels, *src), "grad" (batch, groups * out_channels, *dst)
-    and "dst" (groups, out_channels, in_channels, *kernel). "grad_bias" receives the sums, by
-    channel, of the array that `bias_from` names: "grad", or "src" for a transposed convolution.
+    and "dst" (groups, out_channels, in_channels, *kernel). The optional "grad_bias" receives the
+    sums, by channel, of the array that `bias_from` names: "grad", or "src" for a transposed layer.
     """
 
     batch: int
@@ -79,11 +90,28 @@ class WeightGradient(Problem):
     axes: tuple[Axis, ...]
     sum_type: DType
     bias_from: str
+    algorithm: str = "direct"
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups > 1 and self.in_channels == self.out_channels == 1
+
+    @property
+    def admits_winograd(self) -> bool:
+        return not self.depthwise and _suits_winograd(self.axes, self.sum_type)
 
     @property
     def multiply_adds(self) -> int:
         taps = math.prod(axis.dst * axis.kernel for axis in self.axes)
         return self.batch * self.groups * self.in_channels * self.out_channels * taps
+
+
+def _suits_winograd(axes: tuple[Axis, ...], sum_type: DType) -> bool:
+    return (
+        sum_type == F32
+        and all(axis.span == axis.kernel <= 7 and axis.stride <= 2 for axis in axes)
+        and any(axis.kernel > axis.stride for axis in axes)
+    )
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ def weight_gradient(problem: WeightGradient, arrays: Mapping[str, Array]) -> Non
             patch = _by_group(widen(src[tap.src], problem.sum_type), problem.groups)
             sums[tap.place] += _by_group(gradients[tap.dst], problem.groups).mT @ patch
     dst[...] = round_to(sums, dst.dtype)
-
+    if "grad_bias" not in arrays:
+        return
     summed = grad if problem.bias_from == "grad" else src
     bias = np.zeros(summed.shape[-1])
     for block in blocks(summed.shape[:-1], bias.size):

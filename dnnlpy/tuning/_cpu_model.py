@@ -8,8 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from .._problems.problem import Conv
-from .._problems.types import F32
+from .._problems.problem import WINOGRAD_NEEDS, Conv
 from ..codegen._cpu import blocked_sums, direct, winograd
 from ..codegen._cpu.bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu.jobs import even_part
@@ -34,10 +33,7 @@ def default(problem: Conv, target: Target, reused: bool) -> Schedule:
     if problem.algorithm != "winograd":
         options.append(_direct(problem, target, reused))
     if not options:
-        raise ValueError(
-            "algorithm='winograd' needs float32 or halves, a layer that is not depthwise, no "
-            "dilation, strides of 1 or 2, and a kernel longer than its stride, of up to 7 an axis"
-        )
+        raise ValueError(WINOGRAD_NEEDS)
     return min(options, key=lambda schedule: _cost(problem, target, schedule, reused))
 
 
@@ -74,10 +70,7 @@ def _allows_winograd(problem: Conv) -> bool:
     return (
         problem.in_channels <= most
         and min(problem.in_channels, problem.out_channels) >= fewest
-        and problem.sum_type == F32
-        and not (problem.transposed or problem.depthwise)
-        and all(axis.span == axis.kernel <= 7 and axis.stride <= 2 for axis in problem.axes)
-        and any(axis.kernel > axis.stride for axis in problem.axes)
+        and problem.admits_winograd
     )
 
 

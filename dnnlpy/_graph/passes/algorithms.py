@@ -1,27 +1,38 @@
-"""Settles the algorithm of each convolution that left it open."""
+"""Settles what each convolution left open: its algorithm, and whether a bias needs a gradient."""
 
+from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
 from ..._primitives.counting import only_counts
 from ..._problems import conv
 from ..evaluate import data_of
-from ..graph import Graph, Value, apply
-from ..rewrite import IsPrivate, rewrite
+from ..graph import Graph, Node, Value, node_of
+
+_CONVOLUTIONS = (conv.Forward, conv.BackwardData, conv.BackwardWeights)
 
 
 def choose_algorithms(graph: Graph, algorithm: str) -> Graph:
     """Weights that only count get the direct sum, which is exact for them."""
+    nodes = graph.nodes()
+    used = graph.uses(nodes)
+    new: dict[Value, Value] = {}
+    for node in nodes:  # `rewrite` would pass over a weight gradient, which has two results
+        inputs = {name: new.get(value, value) for name, value in node.inputs.items()}
+        if isinstance(node.operation, _CONVOLUTIONS):
+            copy = node_of(_settled(node, algorithm, used), inputs)
+        else:
+            copy = Node(node.operation, inputs, node.results)
+        new.update((node.result(name), copy.result(name)) for name in copy.results)
+    return Graph(graph.inputs, tuple(new.get(value, value) for value in graph.outputs))
 
-    def rule(value: Value, _: IsPrivate) -> Value | None:
-        layer = value.operation
-        if not isinstance(layer, conv.Forward) or layer.algorithm != "auto":
-            return None
-        assert value.node is not None
-        weights = value["weights"]
-        counts = weights.is_constant and only_counts(data_of(weights))
-        chosen = "direct" if counts else algorithm
-        if chosen == "auto":
-            return None
-        return apply(replace(layer, algorithm=chosen), **value.node.inputs)
 
-    return rewrite(graph, rule)
+def _settled(node: Node, algorithm: str, used: Container[Value]) -> Any:
+    layer = node.operation
+    if "grad_bias" in node.results and node.result("grad_bias") not in used:
+        layer = replace(layer, with_bias=False)
+    if layer.algorithm != "auto":
+        return layer
+    weights = node.inputs.get("weights")
+    counts = weights is not None and weights.is_constant and only_counts(data_of(weights))
+    return replace(layer, algorithm="direct" if counts else algorithm)

@@ -1,7 +1,9 @@
 """Gives a convolution to the generator that its schedule names."""
 
+from dataclasses import replace
+
 from ..._problems.problem import Conv
-from .._plan import Plan, Tensors
+from .._plan import Launch, Place, Plan, Tensors
 from .._schedule import Schedule, Space
 from .._target import Target
 from . import depthwise, direct, planar, winograd
@@ -20,7 +22,29 @@ _CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd":
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    if schedule.algorithm == "winograd" and problem.transposed:
+        return _flipped(problem, tensors, target, schedule)
     made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
     if schedule.algorithm != "winograd" and planar.applies(problem, tensors):
         return planar.plan(problem, tensors, target, schedule, made)
     return made
+
+
+def _flipped(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    """With strides of 1, a transposed convolution is a forward one whose taps run backwards."""
+    axes = tuple(
+        axis._replace(before=axis.span - 1 - axis.before, after=axis.span - 1 - axis.after)
+        for axis in problem.axes
+    )
+    weights = tensors["weights"]
+    tap_strides = weights.strides[3:]
+    last_tap = sum((axis.kernel - 1) * step for axis, step in zip(axes, tap_strides, strict=True))
+    flipped = weights._replace(strides=(*weights.strides[:3], *(-step for step in tap_strides)))
+    forward = replace(problem, axes=axes, transposed=False)
+    made = plan(forward, {**tensors, "weights": flipped}, target, schedule)
+    places = {"weights": Place("weights", last_tap * weights.dtype.itemsize)}
+
+    def placed(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
+        return tuple(replace(run, places={**run.places, **places}) for run in launches)
+
+    return replace(made, launches=placed(made.launches), prepare=placed(made.prepare))

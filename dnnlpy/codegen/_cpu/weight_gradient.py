@@ -40,7 +40,7 @@ class _WeightGradientVariant(NamedTuple):
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     launches = []
-    if tensors["grad_bias"].size:
+    if "grad_bias" in tensors and tensors["grad_bias"].size:
         launches.append(channel_sums.bias_gradient(problem, tensors, target))
     if not tensors["dst"].size:
         return Plan(f"{target.path}:weight_gradient", tuple(launches))

@@ -28,9 +28,13 @@ _WORK_GROUPS = 512  # to aim for; were it the device's own count, that would cha
 
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    if problem.algorithm == "winograd":
+        raise ValueError(
+            "algorithm='winograd' is for the CPU; a GPU has only the direct sum"
+        )
     launches, scratch = channel_sums(problem, tensors, target, "grad_bias")
     name = f"{target.hardware}:bias_gradient"
-    if problem.groups > 1 and problem.in_channels == problem.out_channels == 1:
+    if problem.depthwise:
         more, memory = channel_sums(problem, tensors, target, "dst")
         name = f"{target.hardware}:depthwise_gradient"
     elif tensors["dst"].size:

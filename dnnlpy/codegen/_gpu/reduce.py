@@ -29,10 +29,10 @@ def channel_sums(
     problem: WeightGradient, tensors: Tensors, target: Target, result: str
 ) -> tuple[list[Launch], dict[str, int]]:
     """Launches and scratch for "grad_bias", or for the "dst" of a depthwise convolution."""
-    view = tensors[result]
+    view = tensors.get(result)
     rank = len(problem.axes)
     sums = SCALARS[problem.sum_type]
-    if not view.size:
+    if view is None or not view.size:
         return [], {}
     names: tuple[str, ...] = (problem.bias_from,)
     if result == "dst":
