@@ -56,7 +56,7 @@ def bound(x, layers, outs=()):
     return bind(chain, tensors, [geometry(out) for out in outs]), arrays
 
 
-def check(x, layers, threads=2, layout="channels_last"):
+def check(x, layers, threads=2, layout="channels_last", **changes):
     """Compares the chain's bits with those of the layers in turn, and returns its plan."""
     expected = x
     for layer in layers:
@@ -64,7 +64,7 @@ def check(x, layers, threads=2, layout="channels_last"):
     out = placed(np.full(expected.shape, np.nan, "f"), layout)
     binding, arrays = bound(x, layers, [out])
     device = dn.empty(1, "f", device="cpu").device
-    target = dataclasses.replace(device.target, compute_units=threads)
+    target = dataclasses.replace(device.target, compute_units=threads, **changes)
     plan = _operations.plan(binding.problem, binding.tensors, target, None)
     names = [*arrays, "dst"]
     program = Program(device, target, [PlacedPlan(plan, {n: Place(n) for n in names})], names)
@@ -114,6 +114,13 @@ def test_a_stem_from_planes_to_planes():
         Layer((16, 32, 1, 1), residual=normal((1, 16, 112, 112))),
     ]
     check(placed(normal((1, 3, 224, 224))), layers, layout="plain")
+
+
+def test_strided_arrays_and_operands_between_the_layers_on_avx2():
+    first = Layer((20, 5, 1, 1), residual=normal((2, 20, 23, 17), seed=3))
+    second = Layer((20, 1, 3, 3), residual=normal((2, 20, 23, 17), seed=4), padding=1, groups=20)
+    x = placed(normal((2, 5, 23, 17)), "reversed")
+    check(x, [first, second], layout="every_other", vector_bytes=32, cache_bytes=2**14)
 
 
 def test_the_reference_runs_the_layers_in_turn():
