@@ -58,6 +58,14 @@ def test_the_average_of_a_volume():
     np.testing.assert_allclose(dn.avg_pool(x, 256, device="cpu"), 100.1, rtol=5e-7)
 
 
+def test_a_large_average_of_doubles():
+    x = np.full((1, 3, 1000, 1000), 0.1)
+    x[0, 1, 5, 5] = np.inf
+    x[0, 2, 5, 5] = np.nan
+    averages = dn.avg_pool(x, 1000, device="cpu")
+    np.testing.assert_allclose(averages.ravel(), [0.1, np.inf, np.nan], rtol=1e-15)
+
+
 def test_a_gradient_from_very_many_windows():
     grad = np.broadcast_to(np.float32(0.1), (1, 1, 2**20 + 3))
     options = {"stride": 1, "padding": 2**20 - 1, "count_include_pad": True, "device": "cpu"}

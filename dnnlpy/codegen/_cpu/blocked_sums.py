@@ -1,8 +1,9 @@
 """Long sums of floats, taken in blocks.
 
 A running float32 sum loses more of each term as it grows, and at last stalls. So a long one starts
-again from 0 at each block of terms, and the blocks' sums are added in float64. A term's block
-follows from its place in the window alone, so no cut of the work changes a bit of the result.
+again from 0 at each block of terms, and the blocks' sums are added in float64. Where the terms are
+float64 themselves, the rounding errors of those additions are summed too. A term's block follows
+from its place in the window alone, so no cut of the work changes a bit of the result.
 
 `LongSums` would not do here. It leaves a remainder in the partial sum, so its bits depend on the
 number of carries, and a transposed box skips the blocks that are all padding.
@@ -38,11 +39,10 @@ class BlockedSums:
         self.block = block
         self.long = long
         if long:
-            lanes = sums[0].type.lanes
+            vector = ir.Type(ir.Scalar.F64, sums[0].type.lanes)
             self.current = k.mutable("current_block", 0)
-            self.totals = k.allocate("totals", ir.Scalar.F64, len(sums) * lanes)
-            for i in range(len(sums)):
-                k.store(self.totals, i * lanes, ir.Const(0, ir.Type(ir.Scalar.F64, lanes)))
+            self.totals = _zeros(k, "totals", vector, len(sums))
+            self.errors = _zeros(k, "errors", vector, len(sums)) if sums[0].type == vector else None
 
     def reach(self, term: ir.Expr) -> None:
         """Comes before the term of this number is added. It ends the block before, if need be."""
@@ -53,7 +53,7 @@ class BlockedSums:
         with k.when(ir.unequal(block, self.current)):
             k.assign(self.current, block)
             for i, partial in enumerate(self.sums):
-                k.store(self.totals, i * partial.type.lanes, self._total(i))
+                self._add_to_total(i)
                 k.assign(partial, 0)
 
     @contextmanager
@@ -77,10 +77,32 @@ class BlockedSums:
 
     def finish(self) -> None:
         """Leaves the whole sums in the registers."""
-        if self.long:
-            for i, partial in enumerate(self.sums):
-                self.k.assign(partial, ir.cast(self._total(i), partial.type.scalar))
+        if not self.long:
+            return
+        for i, partial in enumerate(self.sums):
+            lanes = partial.type.lanes
+            total = self._add_to_total(i)
+            if self.errors:  # of a total that is not finite, the error is NaN
+                corrected = total + ir.load(self.errors, i * lanes, lanes)
+                total = ir.select(ir.call("fabs", total) < math.inf, corrected, total)
+            self.k.assign(partial, ir.cast(total, partial.type.scalar))
 
-    def _total(self, i: int) -> ir.Expr:
+    def _add_to_total(self, i: int) -> ir.Expr:
+        """Adds register `i` to its total, and gives the new total."""
+        k = self.k
         lanes = self.sums[i].type.lanes
-        return ir.load(self.totals, i * lanes, lanes) + ir.cast(self.sums[i], ir.Scalar.F64)
+        partial = k.let("partial", ir.cast(self.sums[i], ir.Scalar.F64))
+        before = k.let("total", ir.load(self.totals, i * lanes, lanes))
+        after = k.let("total", before + partial)
+        k.store(self.totals, i * lanes, after)
+        if self.errors:
+            lost = partial - (after - before)
+            k.store(self.errors, i * lanes, ir.load(self.errors, i * lanes, lanes) + lost)
+        return after
+
+
+def _zeros(k: ir.Builder, name: str, vector: ir.Type, count: int) -> ir.Buffer:
+    buffer = k.allocate(name, vector.scalar, count * vector.lanes)
+    for i in range(count):
+        k.store(buffer, i * vector.lanes, ir.Const(0, vector))
+    return buffer
