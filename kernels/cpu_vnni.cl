@@ -1,17 +1,20 @@
-/* Adds to each lane the four products of its unsigned bytes in `a` and signed ones in `b`.
+/* VNNI. `dn_vnni_dot` adds to each lane the four products of its unsigned bytes in `a` and signed
+   ones in `b`, and `dn_vnni_pair_dot` the two products of its 16-bit integers.
 
-   No form of OpenCL C compiles to this instruction, so this names the compiler's own function, with
-   the signature that it has in Clang 23. `_runtime/vnni.py` finds out whether that is safe. */
+   No form of OpenCL C compiles to the first, and the compiler takes the second apart in an unrolled
+   loop. So this names the compiler's own functions, with the signatures that they have in Clang 23.
+   `_runtime/isa.py` finds out whether that is safe. */
 
-#define DN_VNNI(N, BYTES, BITS) \
-    typedef char dn_char##BYTES __attribute__((ext_vector_type(BYTES))); \
-    int##N dn_vpdpbusd##N(int##N, dn_char##BYTES, dn_char##BYTES) \
-        __asm("llvm.x86.avx512.vpdpbusd." #BITS); \
-    static inline int##N __attribute__((overloadable)) \
-    dn_vnni_dot(int##N a, int##N b, int##N sums) { \
-        return dn_vpdpbusd##N( \
-            sums, __builtin_astype(a, dn_char##BYTES), __builtin_astype(b, dn_char##BYTES)); \
+#define DN_VNNI(NAME, INSTRUCTION, T, COUNT, N, BITS) \
+    typedef T dn_##T##COUNT __attribute__((ext_vector_type(COUNT))); \
+    int##N dn_##INSTRUCTION##N(int##N, dn_##T##COUNT, dn_##T##COUNT) \
+        __asm("llvm.x86.avx512." #INSTRUCTION "." #BITS); \
+    static inline int##N __attribute__((overloadable)) NAME(int##N a, int##N b, int##N sums) { \
+        return dn_##INSTRUCTION##N( \
+            sums, __builtin_astype(a, dn_##T##COUNT), __builtin_astype(b, dn_##T##COUNT)); \
     }
 
-DN_VNNI(8, 32, 256)
-DN_VNNI(16, 64, 512)
+DN_VNNI(dn_vnni_dot, vpdpbusd, char, 32, 8, 256)
+DN_VNNI(dn_vnni_dot, vpdpbusd, char, 64, 16, 512)
+DN_VNNI(dn_vnni_pair_dot, vpdpwssd, short, 16, 8, 256)
+DN_VNNI(dn_vnni_pair_dot, vpdpwssd, short, 32, 16, 512)

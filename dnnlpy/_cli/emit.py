@@ -9,7 +9,7 @@ import dnnlpy as dn
 from .._benchdnn.errors import InputError
 from .._primitives.dispatch import capture_source
 from ..codegen._emit import program
-from ..codegen._target import Target
+from ..codegen._target import CPU_ISAS, Target
 from ..ir._pipeline import STAGES, optimise
 from ..ir._stmt import Kernel
 from ..verify._call import build_call
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_problem_arguments(parser, runs=False)
     names = [arch.name for arch in dn.Arch]
     parser.add_argument("--arch", required=True, type=str.lower, choices=names)
+    parser.add_argument("--isa", type=str.lower, choices=CPU_ISAS, help="for --arch=cpu")
     parser.add_argument(
         "--stage", choices=STAGES, help="print the IR as it is generated, or after this pass"
     )
@@ -33,10 +34,13 @@ def run(args: argparse.Namespace) -> int:
     case = cases[0]
     if case.unsupported:
         raise InputError(f"not supported: {case.unsupported}")
+    if args.isa and args.arch != "cpu":
+        raise InputError(f"--isa names an instruction set of the CPU, and --arch is {args.arch}")
+    target = Target.from_isa(args.isa) if args.isa else Target.from_arch(dn.Arch[args.arch])
     render = partial(_ir_after, args.stage) if args.stage else program
     try:
         call = build_call(case, Unfilled(case))
-        with capture_source(dn.Arch[args.arch], render) as sources:
+        with capture_source(target, render) as sources:
             call.run(None, call.results)
     except (TypeError, MemoryError) as refusal:
         raise InputError(str(refusal)) from None

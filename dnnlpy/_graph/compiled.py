@@ -11,7 +11,7 @@ from .._primitives.binding import Binding, bind
 from .._problems.errors import IndexRangeError
 from .._problems.tensor import Spec, Tensor, dense
 from .._runtime import array as usm
-from .._runtime import vnni
+from .._runtime import isa
 from .._runtime.array import AnyArray, Array
 from .._runtime.discovery import Device
 from .._runtime.kernels import Progress, load_all
@@ -64,8 +64,8 @@ class CompiledGraph:
         arguments += [FAULT] * self._may_fault
         temporaries = _temporaries(nodes)
         bindings = list(map(_binding, nodes))
-        if any(binding.multiplies_bytes for binding in bindings):
-            target = vnni.completed(target, device)
+        wanted = {feature for binding in bindings for feature in binding.wanted_features}
+        target = isa.completed(target, device, wanted)
         self.planned = [
             PlannedNode(node, binding, _plan(node, binding, target))
             for node, binding in zip(nodes, bindings, strict=True)

@@ -7,9 +7,8 @@ from .. import _operations
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Operation, Problem
 from .._problems.tensor import Spec, Tensor, dense
-from .._problems.types import S32, S64
 from ..codegen._schedule import Schedule
-from ..codegen._target import Target
+from ..codegen._target import Target, cpu_features_for
 from .arrays import require_room
 
 
@@ -24,8 +23,10 @@ class Binding:
         return not any(self.tensors[name].size for name in self.results)
 
     @property
-    def multiplies_bytes(self) -> bool:
-        return "weights" in self.tensors and getattr(self.problem, "sum_type", S64) == S32
+    def wanted_features(self) -> tuple[str, ...]:
+        """The CPU's optional features that its products could use."""
+        multiplies = any(name.endswith(("weights", "keys", "grad")) for name in self.tensors)
+        return cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
 
     def schedule(self, target: Target, reused: bool) -> Schedule:
         problem = self.problem

@@ -14,7 +14,7 @@ from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Operation
 from .._problems.tensor import Spec, Tensor
 from .._runtime import array as usm
-from .._runtime import compiler, log, threads, vnni
+from .._runtime import compiler, isa, log, threads
 from .._runtime.array import AnyArray, Array, geometry, pointer_of
 from .._runtime.discovery import Device, with_threads
 from .._runtime.program import PlacedPlan, Program, pack
@@ -157,8 +157,7 @@ class DeviceRunner(Runner):
         return call
 
     def _compile(self, binding: Binding, names: list[str]) -> tuple[Any, ...]:
-        if binding.multiplies_bytes:  # asking may take a build, which floats are spared
-            self.target = vnni.completed(self.target, self.device)
+        self.target = isa.completed(self.target, self.device, binding.wanted_features)
         target = with_threads(self.target)
         schedule = self.schedule or binding.schedule(target, self.reused)
         if self.reused:

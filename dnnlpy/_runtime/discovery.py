@@ -9,7 +9,7 @@ from typing import Any
 
 from .._problems.errors import DeviceError, FallbackWarning
 from ..codegen._arch import Arch
-from ..codegen._target import Target, arch_of, target_of
+from ..codegen._target import CPU_ISAS, Target, arch_of, target_of
 from . import loader, machine, ocloc, threads
 from .facts import opencl_twin
 from .stream import Stream, stream_of
@@ -42,8 +42,9 @@ class Device:
 
     @property
     def target(self) -> Target:
-        """What kernels are generated for: this device, or the architecture in DNNLPY_ARCH."""
-        return with_threads(_target(self._stream, os.environ.get("DNNLPY_ARCH", "")))
+        """What kernels are written for: this device, or what DNNLPY_ARCH and DNNLPY_CPU_ISA say."""
+        arch = os.environ.get("DNNLPY_ARCH", "")
+        return with_threads(_target(self._stream, arch, os.environ.get("DNNLPY_CPU_ISA", "")))
 
     @property
     def path(self) -> str:
@@ -69,14 +70,28 @@ class Device:
 
 
 @functools.lru_cache(maxsize=64)
-def _target(stream: Stream, forced: str) -> Target:
+def _target(stream: Stream, forced: str, isa: str) -> Target:
     if forced and forced.lower() not in Arch.__members__:
         raise ValueError(
             f"DNNLPY_ARCH is {forced!r}; it must be one of {', '.join(Arch.__members__)}"
         )
     if stream.facts.is_cpu:
         _warn_without_fma()
-    return target_of(stream.facts, Arch[forced.lower()] if forced else None)
+    target = target_of(stream.facts, Arch[forced.lower()] if forced else None)
+    return _with_isa(target, isa) if isa and target.arch is Arch.cpu else target
+
+
+def _with_isa(target: Target, name: str) -> Target:
+    """The set's optional instructions come later, from `isa.completed`, which probes for them."""
+    isa = name.lower()
+    if isa not in CPU_ISAS:
+        raise ValueError(f"DNNLPY_CPU_ISA is {name!r}; it must be one of {', '.join(CPU_ISAS)}")
+    vector_bytes, _, flag = CPU_ISAS[isa]
+    held_to_avx2 = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") == "core-avx2"
+    compiled_bytes = 32 if held_to_avx2 else target.vector_bytes
+    is_there = vector_bytes <= compiled_bytes and flag in machine.cpu_features().split()
+    emulated = () if is_there else (isa,)
+    return replace(target, vector_bytes=vector_bytes, isa=isa, more_emulated=emulated)
 
 
 @functools.cache

@@ -8,10 +8,12 @@ import numpy as np
 
 from .._problems.epilogue import PER_CHANNEL, PREVIOUS, Epilogue
 from .._problems.tensor import Tensor
-from .._problems.types import BOOL
+from .._problems.types import BF16, BOOL
 from ..ir import _dsl as ir
 from ._formulas import evaluate, formula_name
+from ._instructions import ROUND_TO_BF16
 from ._plan import Tensors, strides_of
+from ._target import Target
 from ._types import SCALARS
 
 _LIGHT = ("add", "sub", "mul", "relu", "leaky_relu", "clip", "sum", "take")
@@ -68,7 +70,7 @@ class Fusion(NamedTuple):
     math: ir.Scalar
     tensors: tuple[Access, ...]  # "dst", if there is one, and the operands
     lane_axis: int
-    conversion: Literal["round", "wrap", "bool"] = "round"
+    conversion: Literal["round", "flush", "wrap", "bool"] = "round"
 
     @classmethod
     def of(cls, epilogue: Epilogue, tensors: Tensors, lane_axis: int) -> "Fusion":
@@ -89,6 +91,16 @@ class Fusion(NamedTuple):
         fusion = cls.of(epilogue, tensors, len(tensors["dst"].shape) - 1)
         accesses = (Access.general(name, tensors[name]) for name, _, _ in fusion.tensors)
         return fusion._replace(tensors=tuple(accesses))
+
+    def after_products(self, tensors: Tensors, target: Target) -> "Fusion":
+        """Products of bfloat16 are rounded by the CPU's own instruction, where it has one.
+
+        That takes subnormals for zero, as its products do.
+        """
+        in_halves = tensors["src"].dtype == tensors["dst"].dtype == BF16
+        if in_halves and "bf16" in target.features and self.math is ir.Scalar.F32:
+            return self._replace(conversion="flush")
+        return self
 
     def offsets(self, k: ir.Builder, position: Sequence[ir.Value]) -> dict[str, ir.Expr]:
         """Where an element of the result, given by all its coordinates, lies in each tensor."""
@@ -178,6 +190,8 @@ class Fusion(NamedTuple):
         scalar, lanes = self.tensors[0].scalar, x.type.lanes
         if self.conversion == "bool":
             return ir.cast(ir.unequal(x, 0), scalar)
+        if self.conversion == "flush":
+            return ir.call(ROUND_TO_BF16, x, returns=ir.Type(scalar, lanes))
         if self.conversion == "wrap" and scalar.is_integer and scalar.size in _UNSIGNED:
             unsigned = _UNSIGNED[scalar.size]
             return ir.bitcast(ir.cast(x & unsigned.limits[1], unsigned), ir.Type(scalar, lanes))

@@ -37,6 +37,7 @@ class Instruction:
     feature: str | None = None
     library: str | None = None  # the file of `kernels/` that defines the function
     emulation: str | None = None  # one that defines it in portable OpenCL C
+    helpers: tuple[str, ...] = ()  # the other functions that those two files define
     key: str = "mad"  # its name in tuning keys
     unroll: int = 4  # how many steps of a CPU's inner loop to write out
 
@@ -73,7 +74,7 @@ class Instruction:
     @property
     def needs_compensation(self) -> bool:
         """Whether the source keeps its zero point, whose share must then be taken off the sums."""
-        return self.feature is not None and self.sums.is_integer
+        return self.feature is not None and self.src.size == 1
 
     def __call__(self, a: ir.Expr, b: ir.Expr, sums: ir.Expr) -> ir.Expr:
         """The sums with the products of `a` and `b` added."""
@@ -106,11 +107,22 @@ def _dpas(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar) -> Instruction:
 
 _BYTE_PAIRS = [(src, weights) for src in (_S8, _U8) for weights in (_S8, _U8)]
 
+ROUND_TO_BF16 = "dn_bf16_round"
+
 # Of the rows that can do a product, the first is taken.
 INSTRUCTIONS = (
     Instruction(
         "vnni", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_vnni_dot", feature="dp4a",
         library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl", key="dp4a",
+    ),
+    Instruction(
+        "vnni_pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_vnni_pair_dot", feature="dp4a",
+        library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl",
+    ),
+    # Its key is "mad", which is what tables have always called bfloat16 on a CPU.
+    Instruction(
+        "bf16_pairs", "cpu", _BF16, _BF16, _F32, depth=2, spelling="dn_bf16_dot", feature="bf16",
+        library="cpu_bf16.cl", emulation="cpu_bf16_emulation.cl", helpers=(ROUND_TO_BF16,),
     ),
     # Were it unrolled, the compiler would regroup the steps and run out of registers.
     Instruction("pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_pair_dot", unroll=1),
@@ -145,6 +157,6 @@ def special(
 def library_for(function: str, emulated: Container[str]) -> str | None:
     """The file of `kernels/` to include, if `function` spells an instruction that needs one."""
     for row in INSTRUCTIONS:
-        if row.spelling == function and row.feature:
+        if function in (row.spelling, *row.helpers) and row.feature:
             return row.emulation if row.feature in emulated else row.library
     return None

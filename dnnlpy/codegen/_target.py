@@ -1,14 +1,34 @@
 """What the generators know of a device, and the bridge from what the device says of itself."""
 
 from dataclasses import dataclass, replace
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
-from .._problems.types import S8, U8, DType
+from .._problems.types import BF16, BYTES, F16, S8, U8, DType
 from . import _dialects, _instructions
 from ._arch import IDS_WITHOUT_DPAS, IP_RELEASES_WITHOUT_DPAS, Arch, arch_of_ip, ip_release
 from ._types import SCALARS
 
 DPAS_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
+
+
+class CpuIsa(NamedTuple):
+    vector_bytes: int
+    features: tuple[str, ...]  # of the instruction table
+    flag: str  # what Linux calls a CPU that has the whole set
+
+
+CPU_ISAS = {
+    "avx2": CpuIsa(32, (), "avx2"),
+    "avx512": CpuIsa(64, (), "avx512f"),
+    "avx512_bf16": CpuIsa(64, ("dp4a", "bf16"), "avx512_bf16"),
+}
+
+
+def cpu_features_for(src: DType) -> tuple[str, ...]:
+    """The optional features that a CPU can use in products with a source of this type."""
+    if src == BF16:
+        return ("dp4a", "bf16")
+    return ("dp4a",) if src in (*BYTES, F16) else ()  # VNNI also has Winograd's 16-bit pairs
 
 
 @dataclass(frozen=True)
@@ -48,6 +68,15 @@ class Target:
     max_allocation: int = 2**32
     more_features: tuple[str, ...] = ()  # of the instruction table, beside dp4a and dpas
     more_emulated: tuple[str, ...] = ()  # features that are emulated, beside dpas
+    isa: str = ""  # the CPU's instruction set, if the user named one of `CPU_ISAS`
+
+    @classmethod
+    def from_isa(cls, isa: str) -> "Target":
+        """A typical CPU that has this whole instruction set."""
+        vector_bytes, features, _ = CPU_ISAS[isa]
+        others = tuple(sorted(feature for feature in features if feature != "dp4a"))
+        dp4a = "dp4a" in features
+        return cls(Arch.cpu, vector_bytes=vector_bytes, dp4a=dp4a, more_features=others, isa=isa)
 
     @classmethod
     def from_arch(cls, arch: Arch) -> "Target":
@@ -87,6 +116,12 @@ class Target:
         processor: _instructions.Processor = "cpu" if self.arch is Arch.cpu else "gpu"
         return _instructions.special(processor, self.features, SCALARS[src], SCALARS[weights])
 
+    def for_operands(self, src: DType, weights: DType) -> "Target":
+        """Without the features of floats that these types cannot use, for a cost model to see."""
+        if self.special_instruction(src, weights) or not self.more_features:
+            return self
+        return replace(self, more_features=())
+
     def instruction(self, src: DType, weights: DType) -> str:
         """What tuning keys call the instruction for these types: "mad", "dp4a" or "dpas"."""
         if self.arch is Arch.cpu and weights == U8:  # keys count all bytes on a VNNI CPU as one
@@ -112,7 +147,8 @@ class Target:
     def path(self) -> str:
         """The name of its code path."""
         if self.arch is Arch.cpu:
-            return self.hardware
+            isa = self.isa or ("avx512_bf16" if "bf16" in self.features else "")
+            return (f"cpu:{isa}" if isa else self.hardware) + "-emulated" * bool(self.emulated)
         if not self.sub_group:
             return f"{self.hardware}:portable"
         if self.dpas:

@@ -49,6 +49,7 @@ def model_of(target: Target) -> CostModel:
 
 
 def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Schedule:
+    target = target.for_operands(tensors["src"].dtype, tensors["weights"].dtype)
     return (_chooser.get() or tuned_or_modelled)(Request(problem, tensors, target, reused))
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
+from .._problems.types import BF16
 from ..codegen._cpu import blocked_sums, direct, winograd
 from ..codegen._cpu.bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu.jobs import even_part
@@ -85,6 +86,8 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     if problem.depthwise:
         return _depthwise(problem, target)
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
+    if _in_pairs(problem, target):
+        tile = tile.taking(BF16, target)
     taps = math.prod(axis.kernel for axis in problem.axes)
     panel = taps * problem.in_channels * tile.width * tile.staged.size
     if tile.vectors > 2 and panel > target.cache_bytes // 2:  # each tile reads all of it
@@ -95,6 +98,11 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     most = direct.MAX_BLOCK if pixel <= 64 else 112  # with few channels, staging the halo is dear
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
     return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
+
+
+def _in_pairs(problem: Conv, target: Target) -> bool:
+    """`choose` leaves the target this feature only if the operands are bfloat16."""
+    return "bf16" in target.features and direct.takes_pairs(problem)
 
 
 def _depthwise(problem: Conv, target: Target) -> Schedule:
@@ -142,6 +150,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         points = stored = math.prod(axis.kernel for axis in problem.axes)
         moved = 0.0
         slowdown = 1.0
+        depth = 2 if _in_pairs(problem, target) else 1
     else:
         forms = winograd.forms_of(problem, schedule)
         filters = [minimal_filter(*form) for form in forms]
@@ -149,11 +158,12 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         points = math.prod(f.products for f in filters)
         stored = math.prod(len(f.weights) for f in filters)
         slowdown = _SHORT_SUMS
+        depth = 1
         moved = winograd.TRANSFORM_COST * points * len(forms) * (channels + columns) / tile.lanes
     block = even_part(units, schedule.get("block"))
     rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
-    size = stored * channels * columns * 4
-    multiply = slowdown * rows * points * channels * columns / tile.lanes
+    size = stored * channels * columns * 4 // depth
+    multiply = slowdown * rows * points * channels * columns / tile.lanes / depth
     stream = _STREAM * size * (size > target.cache_bytes)
     per_block = math.hypot(multiply, stream) + block * moved
     return ceil_div(units, block) * per_block + (0 if reused else _PACK * size)

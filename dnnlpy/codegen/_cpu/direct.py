@@ -20,8 +20,9 @@ from .patch import Patch, staggered
 from .source import Source
 from .walk import Lattice
 
-__all__ = ["MAX_BLOCK", "DirectLayer", "plan", "tile_of"]
+__all__ = ["MAX_BLOCK", "MAX_PLANAR_CHANNELS", "DirectLayer", "plan", "takes_pairs", "tile_of"]
 
+MAX_PLANAR_CHANNELS = 8  # plain arrays with no more results a group go to `planar.py`
 _SHORT_RUN = 64  # words; the loop over fewer spends much of its time starting
 _MAX_PATCH = 2**22  # elements
 _STREAMING_PIXELS = 24  # a box of fewer takes as long, since it waits for its weights
@@ -47,6 +48,15 @@ def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
     return tile._replace(lanes=tile.lanes // 2) if is_narrow else tile
 
 
+def takes_pairs(problem: Conv) -> bool:
+    """Whether its floats may be multiplied in pairs. No layout has a say, since bits would differ.
+
+    A pair must not straddle two groups. And `planar.py` multiplies one by one.
+    """
+    is_planar = problem.out_channels <= MAX_PLANAR_CHANNELS and not problem.transposed
+    return (problem.groups == 1 or problem.in_channels % 2 == 0) and not is_planar
+
+
 class DirectLayer(NamedTuple):
     """A convolution with its strategy chosen: what a `DirectStage` needs for a box of any size."""
 
@@ -59,18 +69,19 @@ class DirectLayer(NamedTuple):
 
     @classmethod
     def of(cls, problem: Conv, tensors: Tensors, target: Target, tile: Tile) -> "DirectLayer":
-        tile = tile.for_operands(tensors, target)
+        if tile.scalar.is_integer or takes_pairs(problem):
+            tile = tile.for_operands(tensors, target)
         src = Source.of_rows(tensors, 1, tile.instruction)
         merged = problem.groups == 1 and not problem.transposed
         run_taps = problem.axes[-1].kernel if merged else 1
-        words = ceil_div(problem.in_channels * run_taps, tile.depth)
+        words = ceil_div(tile.padded(problem.in_channels) * run_taps, tile.depth)
         packing = pack(tensors, tile, merged, problem.out_channels, target)
         short_runs = words < min(packing.panel_words, _SHORT_RUN)
         can_list = packing.panel_words <= MAX_LISTED and tile.leaves_a_register(target)
         listed = short_runs and can_list and not problem.transposed
         staged = not _reads_in_place(problem, src, tile)
         lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
-        fusion = planes.fusion_for(problem.epilogue, tensors)
+        fusion = planes.fusion_for(problem.epilogue, tensors, target)
         variant = DirectVariant(
             rank=len(problem.axes),
             transposed=problem.transposed,
@@ -103,7 +114,7 @@ class DirectLayer(NamedTuple):
         return self.problem.groups * self.variant.tile.panels(self.problem.out_channels)
 
     def patch(self, box: tuple[int, ...]) -> Patch:
-        channels = self.problem.groups * self.problem.in_channels
+        channels = self.variant.tile.padded(self.problem.groups * self.problem.in_channels)
         axes = self.lattice.seen_by(box)
         if self.variant.patch_planes:
             size, values = Patch.of(axes, box, 1)

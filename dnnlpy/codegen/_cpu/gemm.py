@@ -44,7 +44,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     problem, tensors = merge_batch(problem, tensors)
     tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
     packing, values = _pack(tensors, tile, target) if schedule == REUSED else (None, {})
-    variant = _variant(problem, tensors, tile, packed=packing is not None)
+    variant = _variant(problem, tensors, tile, target, packed=packing is not None)
     cut = _cut(problem, tile, target, packed=packing is not None)
     words = ceil_div(problem.k, tile.depth)
     chunks = ceil_div(tile.panels(problem.n), cut.panels)
@@ -76,7 +76,9 @@ def _kernel(variant: GemmVariant) -> ir.Kernel:
     return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
 
 
-def _variant(problem: Gemm, tensors: Tensors, tile: Tile, packed: bool) -> GemmVariant:
+def _variant(
+    problem: Gemm, tensors: Tensors, tile: Tile, target: Target, packed: bool
+) -> GemmVariant:
     last_axis = len(tensors["src"].shape) - 1
     a = Source.of_rows(tensors, last_axis, tile.instruction)
     b = None if packed else Source.of("weights", tensors, last_axis)
@@ -90,10 +92,12 @@ def _variant(problem: Gemm, tensors: Tensors, tile: Tile, packed: bool) -> GemmV
         tile=tile,
         a=a,
         b=b,
-        b_by_columns=b is not None and not b.is_dense and dense_columns and tile.depth == 1,
-        fusion=Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1),
+        b_by_columns=b is not None and not b.is_dense and dense_columns and tile.scalar.is_float,
+        fusion=Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1).after_products(
+            tensors, target
+        ),
         staged=crowded or not a.is_ready(tile.staged) or problem.k % tile.depth != 0,
-        ragged_k=problem.k % tile.lanes != 0,
+        ragged_k=problem.k % (tile.lanes * (1 + tile.takes_float_pairs)) != 0,
         ragged_n=problem.n % tile.width != 0,
     )
 

@@ -1,5 +1,6 @@
 """The two stages that read a matrix product's operands: rows of A, and panels of B."""
 
+import functools
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
@@ -8,7 +9,7 @@ from .._long_sums import BLOCK
 from . import jobs
 from . import microkernel as micro
 from .microkernel import LINE_BYTES, Prefetch, Tile
-from .pack import PACKED, word
+from .pack import PACKED, load_words, word
 from .source import Source, lanes_below
 from .transpose import transposed
 
@@ -229,13 +230,17 @@ class PanelsOfB:
             k.loop("word", step.words, step=tile.lanes) as w,
         ):
             column = k.let("column", step.block.left + panel * tile.width + lane)
-            at = k.let("at", ir.dot([*step.b, 0, column], strides) + step.first + w)
-            mask = lanes_below(w, tile.lanes, step.words, self._variant.ragged_k)
+            row = k.let("row", (step.first + w) * tile.depth)
+            at = k.let("at", ir.dot([*step.b, 0, column], strides) + row)
             lines = []
             for i in range(tile.lanes):
                 real = column + i < k.argument("n") if self._variant.ragged_n else ir.TRUE
-                line = ir.load(buffer, at + i * strides[-1], tile.lanes, mask=real & mask)
-                lines.append(ir.cast(line, tile.scalar))
+                mask = functools.partial(self._rows_mask, row, real)
+                lines.append(load_words(tile, buffer, at + i * strides[-1], mask))
             start = k.let("start", self.start(step, panel) + w * tile.width + lane)
             for i, line in enumerate(transposed(k, lines)):
                 k.store(self.buffer, start + i * tile.width, line)
+
+    def _rows_mask(self, row: ir.Expr, is_real: ir.Expr, skipped: int) -> ir.Expr:
+        inner = self._k.argument("inner")
+        return is_real & lanes_below(row + skipped, self._tile.lanes, inner, self._variant.ragged_k)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._problems.types import DType
 from ...ir import _dsl as ir
 from .._instructions import Instruction, general
-from .._plan import Tensors, ceil_div
+from .._plan import Tensors, ceil_div, round_up
 from .._target import Target
 from .._types import SCALARS
 from .source import zero_byte
@@ -52,9 +52,16 @@ class Tile(NamedTuple):
         special = target.special_instruction(tensors["src"].dtype, tensors["weights"].dtype)
         # Compensation can only make up for a zero point that is one value of the source's type.
         compensable = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
-        if special and compensable and "weight_zero_point" not in tensors:
+        if special is None or special.sums is not self.scalar:
+            return self
+        if compensable and "weight_zero_point" not in tensors:
             return self._replace(instruction=special)
         return self
+
+    def taking(self, operands: DType, target: Target) -> "Tile":
+        """With the target's instruction for two operands of this type, if it has one."""
+        special = target.special_instruction(operands, operands)
+        return self._replace(instruction=special) if special else self
 
     @property
     def width(self) -> int:
@@ -73,6 +80,15 @@ class Tile(NamedTuple):
     @property
     def depth(self) -> int:
         return self.instruction.depth
+
+    @property
+    def takes_float_pairs(self) -> bool:
+        """A word that is half used must then be padded with 0 in both operands: 0 * NaN is NaN."""
+        return self.depth > 1 and self.scalar.is_float
+
+    def padded(self, channels: int) -> int:
+        """How many elements a pixel of so many channels takes in a run of the microkernel."""
+        return round_up(channels, self.depth) if self.takes_float_pairs else channels
 
     @property
     def unroll(self) -> int:

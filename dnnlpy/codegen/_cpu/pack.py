@@ -38,18 +38,32 @@ def word(tile: Tile, element: Callable[[int], ir.Expr]) -> ir.Expr:
     """A vector of words. `element(i)` gives the i-th weight of each, in the type of the sums."""
     if tile.depth == 1:
         return element(0)
-    weights = tile.instruction.weights
-
-    def bits(i: int) -> ir.Expr:
-        if weights.is_integer:
-            return element(i)
-        halves = ir.bitcast(ir.cast(element(i), weights), ir.Type(ir.Scalar.S16, tile.lanes))
-        return ir.cast(halves, ir.Scalar.S32)
-
-    radix = 256**weights.size
+    if tile.takes_float_pairs:
+        return pair(element(0), element(1))
+    radix = 256**tile.instruction.weights.size
     last = tile.depth - 1
-    low = [(bits(i) & (radix - 1)) * radix**i for i in range(last)]
-    return ir.bitcast(functools.reduce(operator.or_, low, bits(last) * radix**last), tile.type)
+    low = [(element(i) & (radix - 1)) * radix**i for i in range(last)]
+    return functools.reduce(operator.or_, low, element(last) * radix**last)
+
+
+def pair(first: ir.Expr, second: ir.Expr) -> ir.Expr:
+    """Words of two bfloat16, from float32 vectors whose values that type holds exactly."""
+    bits = ir.Type(ir.Scalar.U32, first.type.lanes)
+    return ir.bitcast(ir.bitcast(first, bits) // 2**16 | ir.bitcast(second, bits), first.type)
+
+
+def load_words(
+    tile: Tile, buffer: ir.Buffer, at: ir.Expr, mask: Callable[[int], ir.Expr]
+) -> ir.Expr:
+    """A vector of words from dense floats. `mask(i)` masks the vector at `at + i`."""
+    parts = [
+        ir.load(buffer, at + i, tile.lanes, mask=mask(i))
+        for i in range(0, tile.depth * tile.lanes, tile.lanes)
+    ]
+    if tile.depth == 1:
+        return ir.cast(parts[0], tile.scalar)
+    words = ir.Type(tile.scalar, tile.lanes // tile.depth)
+    return ir.vector(*(ir.bitcast(part, words) for part in parts))
 
 
 def as_3d(weights: Tensor) -> Tensor:
@@ -64,7 +78,7 @@ def pack(
     weights = as_3d(tensors["weights"])
     tensors = {**tensors, "weights": weights}
     groups, columns, channels, *kernel = weights.shape
-    run_taps = kernel[2] if merged and tile.depth > 1 else 1
+    run_taps = kernel[2] if merged and tile.scalar.is_integer else 1
     segments = math.prod(kernel) // run_taps
     words = ceil_div(run_taps * channels, tile.depth)
     source = Source.of("weights", tensors, 1)
@@ -73,10 +87,12 @@ def pack(
     values |= {"columns": columns, "channels": channels, "run": run_taps * channels}
     values |= {"words": words, "zero_points_per_group": zero_points_per_group}
     fast_taps = _taps_within_channel(weights)
-    if fast_taps and tile.depth == 1 and segments * words >= tile.lanes and not source.zero_point:
+    whole_words = tile.scalar.is_float and channels % tile.depth == 0
+    if fast_taps and whole_words and segments * words >= tile.lanes and not source.zero_point:
         writer = _by_squares
-        total = segments * words
-        part = _WORDS_PER_JOB
+        total = segments * channels
+        # The halves of a pair are stored one after the other, so both must be in one job.
+        part = total if tile.takes_float_pairs else _WORDS_PER_JOB
         values |= {"taps": fast_taps, "length": total}
     else:
         writer = _by_words
@@ -121,7 +137,8 @@ def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
         end = k.let("end", ir.minimum((block + 1) * part, length))
         with k.loop("lane", tile.width, step=tile.lanes) as lane:
             column = k.let("column", panel * tile.width + lane)
-            to = k.let("to", (group * counts[1] + panel) * length * tile.width + lane)
+            number = group * counts[1] + panel
+            to = k.let("to", number * (length // tile.depth) * tile.width + lane)
             with k.loop("square", end, start=block * part, step=tile.lanes) as square:
                 first = k.let("first", ir.minimum(square, length - tile.lanes))
                 lines = []
@@ -131,11 +148,21 @@ def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
                     lines.append(ir.cast(ir.load(buffer, at, tile.lanes, mask=real), tile.scalar))
                 channel, tap = jobs.unflatten(k, first, (0, taps))
                 for value in transposed(k, lines):
-                    k.store(packed, to + (tap * channels + channel) * tile.width, value)
+                    at = k.let("at", to + (tap * channels + channel) // tile.depth * tile.width)
+                    if tile.takes_float_pairs:
+                        value = _into_pair(ir.load(packed, at, tile.lanes), value, channel)
+                    k.store(packed, at, value)
                     wraps = k.let("wraps", tap + 1 >= taps)
                     channel = k.let("channel", ir.select(wraps, channel + 1, channel))
                     tap = k.let("tap", ir.select(wraps, 0, tap + 1))
     return jobs.finish(k, tile.lanes)
+
+
+def _into_pair(words: ir.Expr, value: ir.Expr, channel: ir.Expr) -> ir.Expr:
+    """An even channel begins the words, and the odd one that comes later completes them."""
+    bits = ir.Type(ir.Scalar.U32, value.type.lanes)
+    completed = ir.bitcast(ir.bitcast(words, bits) | ir.bitcast(value, bits), value.type)
+    return ir.select(ir.equal(channel % 2, 0), pair(value, ir.Const(0, value.type)), completed)
 
 
 @kernel_writer

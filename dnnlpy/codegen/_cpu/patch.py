@@ -184,7 +184,9 @@ class Stager(NamedTuple):
                 with k.loop("i", lanes, start=planes) as i:
                     k.store(square, i * lanes, ir.Const(0, ir.Type(buffer.scalar, lanes)))
                 transpose(k, lanes, (square, 0, lanes), (square, 0, lanes))
-                mask = lanes_below(c, lanes, self.channels, self.ragged)
+                # An odd number of halves is followed by a 0, which fills the last pair.
+                padding = self.channels % 2 if self.patch.scalar is ir.Scalar.BF16 else 0
+                mask = lanes_below(c, lanes, self.channels + padding, self.ragged)
                 with k.loop("i", ir.minimum(lanes, count - j)) as i:
                     stored = ir.load(square, i * lanes, lanes)
                     held = (j + i >= begin) & (j + i < end)

@@ -20,7 +20,6 @@ from .planar_kernel import MAX_SPAN, VECTORS, PlanarVariant, kernel
 from .source import Source
 from .walk import Lattice
 
-_MAX_OUT_CHANNELS = 8
 _MIN_RESULTS = 256  # in a box
 _MAX_RESULTS = 4096
 _MAX_STRIDE = 3
@@ -30,7 +29,7 @@ _MIN_STRIDED_ROW = 32  # results; a shorter row is mostly tail, which is read la
 def applies(problem: Conv, tensors: Tensors) -> bool:
     small_steps = all(a.stride <= _MAX_STRIDE and a.span <= MAX_SPAN for a in problem.axes)
     return (
-        problem.out_channels <= _MAX_OUT_CHANNELS
+        problem.out_channels <= direct.MAX_PLANAR_CHANNELS
         and problem.in_channels > 0
         and SCALARS[problem.sum_type].is_float
         and not (problem.transposed or "src_zero_point" in tensors)
@@ -78,7 +77,7 @@ def _variant(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule
         type=ir.Type(SCALARS[problem.sum_type], target.vector_bytes // problem.sum_type.itemsize),
         width=tile_of(problem, target, schedule).width,
         src=Source.of("src", tensors, rank + 1),
-        fusion=Fusion.of(problem.epilogue, tensors, rank + 1),
+        fusion=Fusion.of(problem.epilogue, tensors, rank + 1).after_products(tensors, target),
     )
 
 

@@ -10,6 +10,7 @@ from ..._problems.epilogue import Epilogue
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._plan import Tensors
+from .._target import Target
 from .microkernel import Tile
 from .source import Source, lanes_below
 from .transpose import transpose
@@ -17,10 +18,11 @@ from .transpose import transpose
 _STRETCH = 128  # results of a row that are transposed at a time
 
 
-def fusion_for(epilogue: Epilogue, tensors: Tensors) -> Fusion:
+def fusion_for(epilogue: Epilogue, tensors: Tensors, target: Target) -> Fusion:
     """The epilogue, with lanes along the channels if those lie together, or else along the rows."""
     dense = Source.of("dst", tensors, 1).is_dense
-    return Fusion.of(epilogue, tensors, 1 if dense else len(tensors["dst"].shape) - 1)
+    fusion = Fusion.of(epilogue, tensors, 1 if dense else len(tensors["dst"].shape) - 1)
+    return fusion.after_products(tensors, target)
 
 
 def store_row(

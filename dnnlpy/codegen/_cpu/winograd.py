@@ -48,7 +48,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         slices=1,
         src=Source.of("src", tensors, 1),
         weights=Source.of("weights", tensors, 1),
-        fusion=planes.fusion_for(problem.epilogue, tensors),
+        fusion=planes.fusion_for(problem.epilogue, tensors, target),
         ragged_channels=problem.in_channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
     )
