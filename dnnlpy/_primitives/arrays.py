@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .._problems import arguments, torch_views, types
 from .._problems.tensor import Spec, dense_strides
 from .._runtime import array as usm
-from .._runtime import discovery
+from .._runtime import discovery, foreign
 from .._runtime.array import AnyArray, Array
 from .._runtime.machine import memory_bytes
 
@@ -26,9 +26,11 @@ def view(name: str, obj: Any) -> AnyArray:
     if type(obj) is np.ndarray or isinstance(obj, Array):
         return obj
     if torch_views.is_tensor(obj):
-        return torch_views.view(name, obj)
+        return foreign.borrow(name, obj) if obj.is_xpu else torch_views.view(name, obj)
     if _is_usm(obj):
         return usm.borrow(obj)
+    if foreign.is_oneapi(obj):
+        return foreign.borrow(name, obj)
     if isinstance(obj, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; fill it first")
     if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
@@ -90,7 +92,8 @@ def writable(out: Any) -> tuple[AnyArray, ...]:
         return ()
     arrays = []
     for obj in out if isinstance(out, tuple | list) else (out,):
-        if not (isinstance(obj, np.ndarray | Array) or torch_views.is_tensor(obj) or _is_usm(obj)):
+        on_host = isinstance(obj, np.ndarray) or torch_views.is_tensor(obj)
+        if not (on_host or isinstance(obj, Array) or _is_usm(obj) or foreign.is_oneapi(obj)):
             raise TypeError(f"out must be an array that can be written, not {type(obj).__name__}")
         array = view("out", obj)
         if not (array._writable if isinstance(array, Array) else array.flags.writeable):
@@ -106,6 +109,8 @@ def writable(out: Any) -> tuple[AnyArray, ...]:
 def like(example: Any, result: AnyArray) -> Any:
     """`result`, as the same kind of array as `example`."""
     if isinstance(result, Array):
+        if torch_views.is_tensor(example):
+            return sys.modules["torch"].from_dlpack(result)
         if not is_dpnp(example):
             return result
         if result.dtype == types.BF16:

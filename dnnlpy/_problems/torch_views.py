@@ -46,7 +46,8 @@ def view(name: str, tensor: Any) -> NDArray[Any]:
     refuse_dual(name, tensor)
     if not tensor.is_cpu or tensor.layout != torch.strided:
         raise TypeError(
-            f"{name} is a {tensor.layout} tensor on {tensor.device}; use a dense CPU one"
+            f"{name} is a {tensor.layout} tensor on {tensor.device}; use a dense CPU one. "
+            "Only dnnlpy's own functions, objects and models also take xpu tensors."
         )
     if tensor.dtype not in _numpy_types():
         raise TypeError(f"{name} is a tensor of type {tensor.dtype}, which NumPy lacks")

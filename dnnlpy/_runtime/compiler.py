@@ -12,6 +12,13 @@ from .._problems.errors import BuildError
 from . import cache, loader, log, machine, ocloc
 from .discovery import Device
 
+_EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
+# Without these, Intel's GPU compiler may address a buffer with 32 bits.
+_LARGE_BUFFERS = {
+    "opencl": "-cl-intel-greater-than-4GB-buffer-required",
+    "level_zero": "-ze-opt-greater-than-4GB-buffer-required",
+}
+
 counts: Counter[str] = Counter()
 
 
@@ -81,9 +88,18 @@ def compiles_for_x86(device: Device) -> bool:
 
 
 def _options(device: Device) -> str:
-    if compiles_for_x86(device):
-        return "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt -DDN_X86"
-    return "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt"
+    """For the step from OpenCL C to SPIR-V, or all the way to a binary."""
+    if device._takes_spirv:
+        return f"-cl-std=CL1.2 {_EXACT_DIVISION}"
+    return f"-cl-std=CL1.2 {_machine_options(device)}" + " -DDN_X86" * compiles_for_x86(device)
+
+
+def _machine_options(device: Device) -> str:
+    """For the step to machine code. SPIR-V does not carry them, so they are given as it loads."""
+    facts = device._stream.facts
+    if facts.is_intel_gpu and facts.max_allocation > 2**32:
+        return f"{_EXACT_DIVISION} {_LARGE_BUFFERS[device.backend]}"
+    return _EXACT_DIVISION
 
 
 def _compile(device: Device, source: str, options: str) -> bytes:
@@ -97,13 +113,27 @@ def _compile(device: Device, source: str, options: str) -> bytes:
 
 
 def _load(device: Device, name: str, binary: bytes) -> Any:
-    program = loader.dpctl().program
+    if device._takes_spirv:
+        return _load_spirv(device, name, binary)
     try:
-        if device._takes_spirv:
-            return program.create_program_from_spirv(device.queue, binary).get_sycl_kernel(name)
         return loader.native().load(device.queue, binary, _options(device).encode(), name.encode())
-    except (RuntimeError, program.SyclProgramCompilationError) as error:
+    except RuntimeError as error:
         raise BuildError(f"{device.filter} did not load kernel {name}: {error}") from None
+
+
+def _load_spirv(device: Device, name: str, spirv: bytes) -> Any:
+    """dpctl asks Level Zero for no log, and gives a null handle for a kernel that is missing."""
+    programs = loader.dpctl().program
+    options = _machine_options(device)
+    try:
+        program = programs.create_program_from_spirv(device.queue, spirv, options)
+    except (RuntimeError, programs.SyclProgramCompilationError):
+        told = ocloc.build_log(spirv, options, device._stream.facts)
+        raise BuildError(f"{device.filter} did not build kernel {name}. {told}") from None
+    if not program.has_sycl_kernel(name):
+        told = ocloc.build_log(spirv, options, device._stream.facts)
+        raise BuildError(f"{device.filter} built a program that lacks kernel {name}. {told}")
+    return program.get_sycl_kernel(name)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,15 +1,21 @@
-"""DLPack capsules. NumPy builds and owns them; what it cannot express is filled in after."""
+"""DLPack capsules of USM, both ways.
+
+NumPy builds and owns those that we export; what it cannot express is filled in after.
+"""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._problems.types import BF16
+from .._problems.types import BF16, BOOL, DType
 
 CPU, ONEAPI = 1, 14  # DLDeviceType
 _BFLOAT = 4  # DLDataTypeCode
+_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex"}
+_BOOL = 6
+_READ_ONLY = 1  # DLPACK_FLAG_BITMASK_READ_ONLY
 _IS_COPIED = 2  # DLPACK_FLAG_BITMASK_IS_COPIED
 
 
@@ -20,6 +26,11 @@ class _TensorHead(ctypes.Structure):
         ("device_id", ctypes.c_int32),
         ("ndim", ctypes.c_int32),
         ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
@@ -47,14 +58,55 @@ def export(
     """A capsule of `view`, whose memory is on `device`. `copied` says that nobody else has it."""
     is_bfloat = view.dtype == BF16
     capsule = (view.view(np.uint16) if is_bfloat else view).__dlpack__(max_version=max_version)
-    name = _name_of(capsule)
-    if name == b"dltensor_versioned":
-        head = _VersionedHead.from_address(_pointer_of(capsule, name))
-        head.flags |= _IS_COPIED if copied else 0
-        tensor = head.tensor
-    else:  # the older kind of capsule has no flags
-        tensor = _TensorHead.from_address(_pointer_of(capsule, name))
+    tensor, versioned = _contents(capsule)
+    if versioned and copied:
+        versioned.flags |= _IS_COPIED
     tensor.device_type, tensor.device_id = device
     if is_bfloat:
         tensor.type_code = _BFLOAT
     return capsule
+
+
+class CapsuleView(NamedTuple):
+    """What a capsule describes. Its memory lasts as long as the capsule."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # in elements; None is row-major
+    dtype: DType
+    read_only: bool
+
+
+def read(capsule: Any) -> CapsuleView:
+    """The capsule is not marked as consumed, so its own destructor releases the memory."""
+    tensor, versioned = _contents(capsule)
+    return CapsuleView(
+        (tensor.data or 0) + tensor.byte_offset,
+        tuple(tensor.shape[: tensor.ndim]),
+        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
+        _type_of(tensor),
+        bool(versioned and versioned.flags & _READ_ONLY),
+    )
+
+
+def _contents(capsule: Any) -> tuple[_TensorHead, _VersionedHead | None]:
+    """The older kind of capsule has only the tensor."""
+    name = _name_of(capsule)
+    if name == b"dltensor":
+        return _TensorHead.from_address(_pointer_of(capsule, name)), None
+    head = _VersionedHead.from_address(_pointer_of(capsule, b"dltensor_versioned"))
+    if head.version[0] != 1:
+        raise BufferError(f"the capsule is of DLPack {head.version[0]}, and dnnlpy reads DLPack 1")
+    return head.tensor, head
+
+
+def _type_of(tensor: _TensorHead) -> DType:
+    if tensor.lanes == 1 and (tensor.type_code, tensor.bits) == (_BOOL, 8):
+        return BOOL
+    name = f"{_TYPE_NAMES.get(tensor.type_code)}{tensor.bits}"
+    if tensor.lanes != 1 or name not in np.sctypeDict:
+        raise TypeError(
+            f"NumPy has no type for DLPack's code {tensor.type_code} with {tensor.bits} bits and "
+            f"{tensor.lanes} lanes"
+        )
+    return np.dtype(name)

@@ -12,7 +12,15 @@ _CL_DEVICE_IP_VERSION_INTEL = 0x4250
 
 
 def pci_id(device: Any) -> int:
-    return int(loader.dpctl().utils.intel_device_info(device).get("device_id", 0))
+    """0 if the driver does not tell."""
+    utils = loader.dpctl().utils
+    with contextlib.suppress(Exception):
+        return int(utils.intel_device_info(device).get("device_id", 0))
+    # That also asks for the free memory, which Level Zero knows only through Sysman. Where Sysman
+    # is missing or denied, SYCL throws. dpctl's query for the id alone is private.
+    with contextlib.suppress(Exception):
+        return int(utils._device_queries.intel_device_info_device_id(device))
+    return 0
 
 
 def opencl_twin(device: Any) -> Any:

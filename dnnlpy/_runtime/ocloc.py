@@ -8,7 +8,6 @@ from .._problems.errors import BuildError, DeviceError
 from ..codegen._target import DeviceFacts
 
 _LIBRARY = "libocloc.so"
-_SOURCE = b"kernel.cl"
 _LOG = "stdout.log"
 # SPIR-V is the same for every device, but libocloc wants one to take the extensions from. For a
 # device that it does not know, these have float64, and each of its releases knows one of them.
@@ -28,29 +27,52 @@ def available() -> bool:
 
 
 def to_spirv(source: str, options: str, facts: DeviceFacts) -> bytes:
+    text = source.encode() + b"\0"
     logs = []
-    for device in _STAND_INS if facts.is_cpu else (f"{facts.pci_id:#06x}", *_STAND_INS):
-        status, outputs = _invoke(source, "-device", device, "-spv_only", "-options", options)
+    for device in _names_of(facts):
+        arguments = ("-device", device, "-spv_only", "-options", options)
+        status, outputs = _invoke(b"kernel.cl", text, *arguments)
         spirv = b"".join(data for name, data in outputs.items() if name.endswith(".spv"))
         if status == 0 and spirv:
             return spirv
-        logs.append(f"for device {device}:\n{outputs.get(_LOG, b'').decode(errors='replace')}")
+        logs.append(f"for device {device}:\n{_log_in(outputs)}")
     raise BuildError("libocloc did not compile a kernel " + "\n".join(logs))
 
 
-def _invoke(source: str, *arguments: str) -> tuple[int, dict[str, bytes]]:
-    """Compiles in memory, and gives the exit status and the files that were made."""
+def build_log(spirv: bytes, options: str, facts: DeviceFacts) -> str:
+    """What the driver's compiler says as it makes machine code of the SPIR-V."""
+    if not available():
+        return f"The compiler's log takes {_LIBRARY}, which was not found."
+    device = _names_of(facts)[0]
+    _, outputs = _invoke(
+        b"kernel.spv", spirv, "-spirv_input", "-device", device, "-options", options
+    )
+    return f"libocloc says, for device {device}:\n{_log_in(outputs) or 'nothing'}"
+
+
+def _names_of(facts: DeviceFacts) -> tuple[str, ...]:
+    """What to give libocloc as the device, best first."""
+    return _STAND_INS if facts.is_cpu else (f"{facts.pci_id:#06x}", *_STAND_INS)
+
+
+def _log_in(outputs: dict[str, bytes]) -> str:
+    return outputs.get(_LOG, b"").decode(errors="replace").strip("\0\n")
+
+
+def _invoke(file: bytes, text: bytes, *arguments: str) -> tuple[int, dict[str, bytes]]:
+    """Compiles a file in memory, and gives the exit status and the files that were made."""
     if (library := _library()) is None:
         raise DeviceError(
             f"Level Zero needs {_LIBRARY} to compile kernels, and it was not found. Install "
             "intel-ocloc (in Debian 12, intel-opencl-icd), or use device='opencl:gpu'."
         )
-    words = [b"ocloc", b"compile", b"-q", b"-file", _SOURCE, *map(str.encode, arguments)]
-    text = source.encode() + b"\0"
-    count, data = c_uint32(), POINTER(c_void_p)()
-    sizes, names = POINTER(c_uint64)(), POINTER(c_char_p)()
+    words = [b"ocloc", b"compile", b"-file", file, *map(str.encode, arguments)]
+    count = c_uint32()
+    data = POINTER(c_void_p)()
+    sizes = POINTER(c_uint64)()
+    names = POINTER(c_char_p)()
     outputs = byref(count), byref(data), byref(sizes), byref(names)
-    sources = 1, byref(c_char_p(text)), byref(c_uint64(len(text))), byref(c_char_p(_SOURCE))
+    sources = 1, byref(c_char_p(text)), byref(c_uint64(len(text))), byref(c_char_p(file))
     no_headers = 0, None, None, None
     argv = (c_char_p * len(words))(*words)
     status = library.oclocInvoke(len(words), argv, *sources, *no_headers, *outputs)

@@ -75,10 +75,12 @@ _IDS = {
     Arch.xe2: (
         "6420 64a0 64b0 e202 e209 e20b e20c e20d e210 e211 e212 e215 e216 e220 e221 e222 e223"
     ),
-    # Panther Lake, Wildcat Lake, Nova Lake S
     Arch.xe3: (
+        # Panther Lake, Wildcat Lake, Nova Lake S
         "b080 b081 b082 b083 b084 b085 b086 b087 b08f b090 b0a0 b0b0 fd80 fd81 "
-        "d740 d741 d742 d743 d744 d745"
+        "d740 d741 d742 d743 d744 d745 "
+        # Xe3P, which takes the same kernels: Nova Lake P, Crescent Island
+        "d74a d74b d750 d751 d752 d753 d754 d755 d756 d757 d75f 674c 674d 674e 674f 6750"
     ),
 }
 _BY_ID = {int(word, 16): arch for arch, words in _IDS.items() for word in words.split()}
@@ -111,6 +113,6 @@ def arch_of_ip(ip_version: int) -> Arch:
             return Arch.xe_hpc
         case 20, _:
             return Arch.xe2
-        case 30, _:
+        case 30 | 35, _:
             return Arch.xe3
     return Arch.unknown

@@ -49,6 +49,10 @@ class DeviceFacts:
     vector_bytes: int
     fp64: bool
 
+    @property
+    def is_intel_gpu(self) -> bool:
+        return not self.is_cpu and "intel" in self.vendor.lower()
+
 
 @dataclass(frozen=True)
 class Target:
@@ -170,7 +174,7 @@ def arch_of(facts: DeviceFacts) -> Arch:
     """By PCI id, and for a part newer than the list of ids by IP version."""
     if facts.is_cpu:
         return Arch.cpu
-    if "intel" not in facts.vendor.lower():  # every vendor numbers its own devices
+    if not facts.is_intel_gpu:  # every vendor numbers its own devices
         return Arch.unknown
     listed = Arch.from_device_id(facts.pci_id)
     return arch_of_ip(facts.ip_version) if listed is Arch.unknown else listed

@@ -44,6 +44,8 @@ CARDS = {
     "Arc B580": (card(0xE20B, (20, 1), 160, dpas=True, **WIDE), "xe2:dpas16"),
     "Lunar Lake": (card(0x64A0, (20, 4), 64, dpas=True, **WIDE), "xe2:dpas16"),
     "Arc B390": (card(0xB080, (30, 0), 96, dpas=True, **WIDE), "xe3:dpas16"),
+    "Nova Lake P": (card(0xD750, (35, 10), 96, dpas=True, **WIDE), "xe3:dpas16"),
+    "Crescent Island": (card(0x674C, (35, 11), 256, dpas=True, **WIDE), "xe3:dpas16"),
     "Broadwell": (card(0x1616, (8, 0), 24, fp64=True), "unknown:portable"),
     "Cannon Lake": (card(0x5A52, (10, 0), 40, fp64=True), "unknown:portable"),
 }

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -75,6 +76,41 @@ def test_a_build_error_carries_the_log():
         ocloc.to_spirv(KERNEL.replace("1", "nothing"), "-cl-std=CL1.2", ARC)
 
 
+@pytest.mark.needs("ocloc")
+def test_spirv_loads_with_correctly_rounded_division(spirv, device, monkeypatch):
+    programs = loader.dpctl().program
+    spy = mock.Mock(wraps=programs.create_program_from_spirv)
+    monkeypatch.setattr(programs, "create_program_from_spirv", spy)
+    compiler.kernel_for(discovery.resolve(device), KERNEL, "one")
+    assert "-cl-fp32-correctly-rounded-divide-sqrt" in spy.call_args.args[2]
+
+
+@pytest.mark.parametrize(
+    ("backend", "prefix"), [("opencl", "-cl-intel"), ("level_zero", "-ze-opt")]
+)
+def test_a_card_with_large_buffers_gets_its_drivers_option(backend, prefix):
+    def options(**changes):
+        stream = SimpleNamespace(facts=replace(ARC, **changes))
+        return compiler._machine_options(SimpleNamespace(backend=backend, _stream=stream))
+
+    assert f"{prefix}-greater-than-4GB-buffer-required" in options(max_allocation=2**34)
+    assert "4GB" not in options(max_allocation=2**32 - 8192)
+    assert "4GB" not in options(max_allocation=2**34, vendor="NVIDIA Corporation")
+
+
+@pytest.mark.needs("ocloc")
+def test_a_missing_kernel_is_noticed(spirv, device):
+    with pytest.raises(dn.BuildError, match="lacks kernel two"):
+        compiler.kernel_for(discovery.resolve(device), KERNEL, "two")
+
+
+@pytest.mark.needs("ocloc")
+def test_spirv_that_does_not_build_brings_the_compilers_log(spirv, device):
+    source = "__attribute__((intel_reqd_sub_group_size(5))) " + KERNEL
+    with pytest.raises(dn.BuildError, match=r"(?s)libocloc says.*error.*sub group size"):
+        compiler.kernel_for(discovery.resolve(device), source, "one")
+
+
 def test_without_libocloc_the_error_says_what_to_install(no_ocloc):
     with pytest.raises(dn.DeviceError, match="Install intel-ocloc"):
         ocloc.to_spirv(KERNEL, "", ARC)
@@ -111,6 +147,22 @@ def test_a_level_zero_device_learns_its_extensions_from_its_twin(opencl_gpus):
     assert facts.facts_of(card) == replace(ARC, ip_version=0, extensions=frozenset())
     opencl_gpus.append(gpu("opencl", ARC.pci_id))
     assert facts.facts_of(card) == ARC
+
+
+def test_discovery_survives_a_driver_without_sysman(opencl_gpus):
+    utils = loader.dpctl().utils
+    utils.intel_device_info = mock.Mock(side_effect=RuntimeError("UNSUPPORTED_ENUMERATION"))
+    card = gpu("level_zero", ARC.pci_id)
+    assert facts.facts_of(card).pci_id == 0
+    utils._device_queries = SimpleNamespace(intel_device_info_device_id=lambda d: d.pci_id)
+    opencl_gpus.append(gpu("opencl", ARC.pci_id))
+    assert facts.facts_of(card) == ARC
+
+
+def test_dpctl_still_has_its_query_for_the_id_alone(device):
+    found = discovery.resolve(device).queue.sycl_device
+    query = loader.dpctl().utils._device_queries.intel_device_info_device_id
+    assert query(found) == facts.pci_id(found)
 
 
 @pytest.mark.needs("ocloc")
