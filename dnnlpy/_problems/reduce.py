@@ -28,7 +28,7 @@ class Reduction(Problem):
 
     The `NORMALISING` kinds give a value for each element. The norms divide by the root of `eps`
     plus the variance, or for "rms_norm" plus the mean square. "scan" gives each element the sum of
-    its row up to itself.
+    its row up to itself. For all of these, "dst" may be the very view that "src" is.
     """
 
     kind: str

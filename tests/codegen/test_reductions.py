@@ -8,12 +8,18 @@ import torch
 from placement import assert_same, normal, placed, whole_numbers
 
 import dnnlpy as dn
+from dnnlpy._operations import plan
+from dnnlpy._primitives.binding import bind
 from dnnlpy._primitives.dispatch import call
 from dnnlpy._problems import types
 from dnnlpy._problems.epilogue import Step
-from dnnlpy._problems.norm import LayerNorm
+from dnnlpy._problems.norm import GroupNorm, LayerNorm
 from dnnlpy._problems.reduce import Moments, Reduce, Scan
 from dnnlpy._problems.result import Result
+from dnnlpy._runtime.array import geometry
+from dnnlpy._runtime.program import PlacedPlan, Program
+from dnnlpy.codegen._plan import Place
+from dnnlpy.codegen._schedule import ONCE
 
 ANY = Result(None, None)
 
@@ -237,6 +243,18 @@ def test_sources_that_are_prefetched(device):
     for function, argument in [(dn.group_norm, 18), (dn.softmax, 1), (dn.softmax, 3)]:
         expected = function(x, argument, device="reference")
         assert_close(function(x, argument, device=device), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 3, 2), (2, 40, 41, 41)])
+def test_a_graph_may_normalise_in_place(device, shape):
+    x = dn.asarray(placed(normal(shape), "channels_last"), device=device)
+    operation = GroupNorm(ANY, (), 4, 1e-5)
+    expected = np.array(run(operation, x, device))
+    binding = bind(operation, {"src": geometry(x)}, [geometry(x)])
+    made = plan(binding.problem, binding.tensors, x.device.target, ONCE)
+    both = PlacedPlan(made, dict.fromkeys(("src", "dst"), Place("x")))
+    Program(x.device, x.device.target, [both], ["x"]).run([x], wait=True)
+    assert_same(np.asarray(x), expected)
 
 
 def test_kinds_of_arrays(device):

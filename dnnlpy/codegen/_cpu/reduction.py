@@ -36,7 +36,9 @@ _LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
 _CUT_JOB = 2048  # a job that has only part of its rows
 _CUT_WIDTH = 16  # the most vectors of rows side by side in such a job
 
-_LARGEST_CACHED_SOURCE = 6 * 2**20  # in bytes; prefetching a smaller one only costs time
+# A source of fewer bytes is likely to be in a cache, and prefetching it only costs time.
+_LEAST_PREFETCHED = 2 * 2**20
+_LEAST_PREFETCHED_SOFTMAX = 6 * 2**20
 
 _EXPONENTIALS = "exponentials"
 _Span = tuple[ir.Expr, ir.Expr]  # a begin and an end
@@ -100,7 +102,8 @@ class _CpuPlanner(ReductionPlanner):
         room = math.prod(part) * self.lanes
         values = {**values, **numbered("box", box), **numbered("boxes", boxes), "room": room}
         src = self.sources["src"]
-        values["prefetches"] = src.size * src.dtype.itemsize > _LARGEST_CACHED_SOURCE
+        least = _LEAST_PREFETCHED_SOFTMAX if "softmax" in self.problem.kind else _LEAST_PREFETCHED
+        values["prefetches"] = src.size * src.dtype.itemsize >= least
         is_serial = self.problem.kind == "scan" and along_rows
         recipe = _kernel(variant, 1 if is_serial else self.lanes)
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
