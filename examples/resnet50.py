@@ -1,11 +1,10 @@
-"""Classify a photo with a pretrained ResNet-50 whose every layer is a dnnlpy primitive."""
+"""Classify a photo with a pretrained ResNet-50 that runs as one dnnlpy model."""
 
 import argparse
 import json
 import sys
 import timeit
 import warnings
-from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, track
+from rich.progress import BarColumn, DownloadColumn, Progress
 from safetensors.numpy import load_file
 from tqdm import TqdmExperimentalWarning  # type: ignore[import-untyped]
 from tqdm.rich import tqdm as rich_tqdm  # type: ignore[import-untyped]
@@ -86,75 +85,33 @@ def preprocess(photo: Image.Image, config: dict[str, Any]) -> Floats:
     return np.array([pixels], np.float32).transpose(0, 3, 1, 2)
 
 
-class ResNet:
-    """Primitive calls on buffers that are allocated once, for inputs of the example's shape."""
+def resnet(weights: dict[str, Floats], depths: list[int], pixels: Any) -> Any:
+    """The network, written plainly. `dn.compile` folds its batch norms and fuses the rest."""
 
-    def __init__(
-        self,
-        weights: dict[str, Floats],
-        depths: list[int],
-        example: Floats,
-        progress: Callable[[list[tuple[int, int]]], Iterable[tuple[int, int]]] = iter,
-    ) -> None:
-        self._weights = weights
-        self._buffers: dict[tuple[str, tuple[int, ...]], dn.Array] = {}
-        self._steps: list[Callable[[], object]] = []
-
-        self._stem = self._conv("resnet.embedder.embedder", example, 2, [dn.post.relu()])
-        x = self._features = self._buffer("stem", self._stem)
-        x = self._append(dn.Pooling(x, "max", 3, stride=2, padding=1), x, "pooled")
-        blocks = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
-        for stage, block in progress(blocks):
-            name = f"resnet.encoder.stages.{stage}.layers.{block}"
-            x = self._bottleneck(name, x, stride=2 if stage and not block else 1, first=not block)
-        x = self._append(dn.Pooling(x, "avg", x.shape[2:]), x, "pooled")
-        # On a map of one pixel, a 1x1 convolution is a linear layer.
-        w, bias = weights["classifier.1.weight"], weights["classifier.1.bias"]
-        self._logits = self._append(dn.Convolution(x, w[..., None, None], bias), x, "logits")
-        del self._weights  # The primitives hold packed copies.
-
-    def __call__(self, pixels: Floats) -> Floats:
-        self._stem(dn.asarray(pixels), out=self._features)
-        for step in self._steps:
-            step()  # Queued: only reading the logits waits.
-        return np.array(self._logits).reshape(len(pixels), -1)
-
-    def _bottleneck(self, name: str, x: dn.Array, stride: int, first: bool) -> dn.Array:
-        relu = dn.post.relu()
-        y = self._append(self._conv(f"{name}.layer.0", x, 1, [relu]), x, "narrow")
-        y = self._append(self._conv(f"{name}.layer.1", y, stride, [relu]), y, "filtered")
-        if first:
-            x = self._append(self._conv(f"{name}.shortcut", x, stride, []), x, "trunk")
-        widen = self._conv(f"{name}.layer.2", y, 1, [dn.post.add(x), relu])
-        self._steps.append(partial(widen, y, x, out=x))  # The residual is updated in place.
-        return x
-
-    def _conv(
-        self, name: str, src: dn.Array | Floats, stride: int, post_ops: list[Any]
-    ) -> dn.Convolution:
-        """A convolution with the batch norm that follows it folded into its weights and bias."""
-        w = self._weights[f"{name}.convolution.weight"]
+    def conv(name: str, x: Any, stride: int = 1) -> Any:
+        w = weights[f"{name}.convolution.weight"]
         gain, shift, mean, variance = (
-            self._weights[f"{name}.normalization.{field}"]
+            weights[f"{name}.normalization.{field}"][:, None, None]
             for field in ("weight", "bias", "running_mean", "running_var")
         )
+        y = dn.conv(x, w, stride=stride, padding=w.shape[-1] // 2)
         scale = gain / np.sqrt(variance + BATCH_NORM_EPSILON)
-        w, bias = w * scale[:, None, None, None], shift - mean * scale
-        return dn.Convolution(
-            src, w, bias, stride=stride, padding=w.shape[-1] // 2, post_ops=post_ops
-        )
+        return y * scale + (shift - mean * scale)
 
-    def _buffer(self, role: str, op: dn.Convolution | dn.Pooling) -> dn.Array:
-        """Layers with the same role and shape share memory, which then stays in cache."""
-        shape = op.result_spec().shape
-        if (role, shape) not in self._buffers:
-            self._buffers[role, shape] = dn.empty(shape, np.float32, layout="channels_last")
-        return self._buffers[role, shape]
+    def relu(x: Any) -> Any:
+        return dn.elementwise(x, [dn.post.relu()])
 
-    def _append(self, op: dn.Convolution | dn.Pooling, src: dn.Array, role: str) -> dn.Array:
-        out = self._buffer(role, op)
-        self._steps.append(partial(op, src, out=out))
-        return out
+    x = dn.max_pool(relu(conv("resnet.embedder.embedder", pixels, 2)), 3, stride=2, padding=1)
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            name = f"resnet.encoder.stages.{stage}.layers.{block}"
+            stride = 2 if stage and not block else 1
+            y = relu(conv(f"{name}.layer.0", x))
+            y = relu(conv(f"{name}.layer.1", y, stride))
+            shortcut = x if block else conv(f"{name}.shortcut", x, stride)
+            x = relu(conv(f"{name}.layer.2", y) + shortcut)
+    features = dn.reduce(x, "mean", axis=(2, 3))
+    return features @ weights["classifier.1.weight"].T + weights["classifier.1.bias"]
 
 
 def main() -> None:
@@ -171,9 +128,14 @@ def main() -> None:
     config = json.loads(fetch("config.json").read_bytes())
     pixels = preprocess(photo, json.loads(fetch("preprocessor_config.json").read_bytes()))
     del photo
-    progress = partial(track, description="Building kernels", console=Console(stderr=True))
-    model = ResNet(load_file(fetch("model.safetensors")), config["depths"], pixels, progress)
-    logits = model(pixels)[0]
+    network = partial(resnet, load_file(fetch("model.safetensors")), config["depths"])
+    with Progress(console=Console(stderr=True)) as bar:
+        task = bar.add_task("Building kernels", total=None)
+        model = dn.compile(
+            network, progress=lambda done, total: bar.update(task, completed=done, total=total)
+        )
+        logits = model(pixels)[0]
+        bar.update(task, completed=1, total=1)
     seconds = median(timeit.repeat(partial(model, pixels), number=1, repeat=9))
 
     x = dn.asarray(pixels)
