@@ -128,12 +128,10 @@ def main() -> None:
     config = json.loads(fetch("config.json").read_bytes())
     pixels = preprocess(photo, json.loads(fetch("preprocessor_config.json").read_bytes()))
     del photo
-    network = partial(resnet, load_file(fetch("model.safetensors")), config["depths"])
+    model = dn.compile(partial(resnet, load_file(fetch("model.safetensors")), config["depths"]))
     with Progress(console=Console(stderr=True)) as bar:
         task = bar.add_task("Building kernels", total=None)
-        model = dn.compile(
-            network, progress=lambda done, total: bar.update(task, completed=done, total=total)
-        )
+        model.on_build = lambda done, total: bar.update(task, completed=done, total=total)
         logits = model(pixels)[0]
         bar.update(task, completed=1, total=1)
     seconds = median(timeit.repeat(partial(model, pixels), number=1, repeat=9))

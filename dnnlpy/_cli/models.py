@@ -96,7 +96,7 @@ def _first_call(
         model = dn.load(path, device=device, precision=args.precision or "float32")
         inputs = random_inputs(model.inputs, dict(args.shape), args.seed)
         with progress_bar("Building kernels") as report:
-            model._on_build = report
+            model.on_build = report
             return model, inputs, _results(model, inputs)
     except (TypeError, IndexError, MemoryError, ImportError) as refusal:
         raise InputError(str(refusal)) from None

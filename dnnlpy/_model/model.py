@@ -48,7 +48,8 @@ class Model:
         self._settings = settings
         self._plans: OrderedDict[tuple[Any, ...], CompiledGraph] = OrderedDict()
         self._lock = threading.RLock()
-        self._on_build: Progress | None = None
+        # If set, it is called with (done, total) after each kernel that a call has to build.
+        self.on_build: Progress | None = None
 
     @property
     def inputs(self) -> dict[str, Port]:
@@ -113,7 +114,7 @@ class Model:
             graph = self._write(call)
             inputs = list(map(geometry, call.arrays.values()))
             outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]
-            compiled = CompiledGraph(graph, inputs, outputs, device, self._settings, self._on_build)
+            compiled = CompiledGraph(graph, inputs, outputs, device, self._settings, self.on_build)
             self._plans[key] = compiled
             if len(self._plans) > MAX_PLANS:
                 self._plans.popitem(last=False)

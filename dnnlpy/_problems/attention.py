@@ -20,8 +20,8 @@ class AttentionProblem(Problem):
 
     "src" is (*batch, queries, depth), "keys" (*batch, keys, depth), "values" (*batch, keys, width)
     and "dst" (*batch, queries, width). The optional "mask" is (*batch, queries, keys). A boolean
-    one replaces the score by -inf where it is false, as `is_causal` does for each key past the
-    query's own number.
+    one replaces the score by `hidden_score` where it is false. `is_causal` replaces it by -inf for
+    each key past the query's own number.
 
     A row's softmax is undefined if all its scores are -inf, or one is NaN or +inf. Its weights are
     then NaN if `undefined_rows` is "nan", and 0 if it is "zero". With "masked_zero" they are 0 in
@@ -36,6 +36,7 @@ class AttentionProblem(Problem):
     scale: float
     is_causal: bool
     undefined_rows: str
+    hidden_score: float
     sum_type: DType
     epilogue: Epilogue
 
@@ -51,6 +52,7 @@ class Attention:
     scale: float
     is_causal: bool
     undefined_rows: str = "masked_zero"
+    hidden_score: float = -math.inf
 
     keeps_types = True  # a boolean mask must not become one that is added
 
@@ -86,6 +88,6 @@ class Attention:
         views |= operand_views(epilogue, inputs, shape, channel_axis=len(shape) - 1)
         problem = AttentionProblem(
             batch, queries, keys, depth, width, self.scale, self.is_causal, self.undefined_rows,
-            summed, epilogue,
+            self.hidden_score, summed, epilogue,
         )  # fmt: skip
         return Description(problem, views, {"dst": Spec(shape, epilogue.dst_type)})

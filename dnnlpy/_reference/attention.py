@@ -18,8 +18,10 @@ def attention(problem: AttentionProblem, arrays: Mapping[str, Array]) -> None:
             scores = problem.scale * widen(arrays["src"][batch][rows], problem.sum_type) @ keys.T
             if "mask" in arrays:
                 mask = arrays["mask"][batch][rows]
-                is_boolean = mask.dtype == BOOL
-                scores = np.where(mask, scores, -np.inf) if is_boolean else scores + mask
+                if mask.dtype == BOOL:
+                    scores = np.where(mask, scores, problem.hidden_score)
+                else:
+                    scores += mask
             if problem.is_causal:
                 scores[
                     np.arange(rows.start, rows.stop)[:, None] < np.arange(problem.keys)

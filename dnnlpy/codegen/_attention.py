@@ -19,16 +19,17 @@ def attention_values(problem: AttentionProblem, tensors: Tensors) -> dict[str, f
         "depth": problem.depth,
         "width": problem.width,
         "scale": float(problem.sum_type.type(problem.scale)),
+        "hidden_score": problem.hidden_score,
     }
     batch = numbered("batch", problem.batch)
     return {**sizes, **batch, **stride_values(tensors), **parameter_values(problem.epilogue)}
 
 
-def masked(score: ir.Expr, mask: ir.Expr, stored_as: ir.Scalar) -> ir.Expr:
+def masked(k: ir.Builder, score: ir.Expr, mask: ir.Expr, stored_as: ir.Scalar) -> ir.Expr:
     """`mask` has been converted to the score's type."""
     if stored_as.is_float:
         return score + mask
-    return ir.select(ir.unequal(mask, 0), score, -math.inf)
+    return ir.select(ir.unequal(mask, 0), score, k.argument("hidden_score", score.type.scalar))
 
 
 def reference_score(largest: ir.Expr) -> ir.Expr:

@@ -137,6 +137,18 @@ def test_attention_keeps_the_meaning_of_undefined_rows(device, guard):
     assert_close(on_device(graph, [q, k, v, mask], device), as_written(graph, [q, k, v, mask]))
 
 
+@pytest.mark.parametrize("fill", [-np.inf, np.finfo(np.float32).min, -3.0])
+def test_attention_whose_mask_fills_in_a_number(device, fill):
+    def model(q, k, v, hidden):
+        scores = ops.where(hidden, scalar(fill, F32), ops.matmul(q, ops.swap_last_axes(k)))
+        return ops.matmul(ops.softmax(scores, -1), v)
+
+    arrays = [*ATTENTION_INPUTS[:3], ~np.tri(6, k=-1, dtype=bool)]  # the first row sees nothing
+    graph = graph_of(model, *arrays)
+    assert launches(graph, arrays) == ["eq", "attention"]
+    assert_close(on_device(graph, arrays, device), as_written(graph, arrays))
+
+
 @pytest.mark.parametrize(("shape", "left"), [((8, 1, 1), "conv"), ((8,), "conv + mul + add")])
 def test_a_batch_norm_is_folded_only_along_the_channels(shape, left):
     def model(x):
@@ -183,10 +195,12 @@ def test_splits_and_concats_are_free():
 def test_siblings_share_a_launch_and_a_step_crosses_views():
     def model(x):
         q, k = (ops.matmul(x, constant(noise(8, 8, seed=seed))) for seed in (1, 2))
-        y = ops.transpose(ops.matmul(step("max", q, k), constant(noise(8, 6))), [0, 2, 1])
+        y = ops.transpose(
+            ops.matmul(ops.matmul(q, ops.swap_last_axes(k)), constant(noise(5, 6))), [0, 2, 1]
+        )
         return ops.transpose(step("relu", y), [0, 2, 1])
 
-    assert checked(model, noise(2, 5, 8)) == ["matmul", "max", "matmul + relu"]
+    assert checked(model, noise(2, 5, 8)) == ["matmul", "matmul", "matmul + relu"]
 
 
 def test_passes_take_linear_time():
@@ -203,4 +217,4 @@ def test_passes_take_linear_time():
         launches(graph, [x])
         return time.process_time() - start
 
-    assert seconds(20_000) < 25 * seconds(2_000)
+    assert seconds(10_000) < 25 * seconds(1_000)

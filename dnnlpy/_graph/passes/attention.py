@@ -1,6 +1,8 @@
 """Recognises attention that an exporter wrote out as two products around a softmax."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..._problems.attention import Attention
 from ..._problems.gemm import Matmul
@@ -28,14 +30,14 @@ def _attention(value: Value, is_private: IsPrivate) -> Value | None:
         return None
     if undefined_rows == "nan" and not is_private(softmax):
         return None
-    for scores, mask in _readings(softmax["src"]):
+    for scores, mask, hidden_score in _readings(softmax["src"]):
         product, scale = scaled(scores)
         if not (_is_product(product) and is_private(product)) or product.shape != softmax.shape:
             continue
         queries, query_scale = _unscaled(product["src"])
         keys, key_scale = _unscaled(product["weights"])
         operation = Attention(
-            ops.DEFAULT, (), scale * query_scale * key_scale, False, undefined_rows
+            ops.DEFAULT, (), scale * query_scale * key_scale, False, undefined_rows, hidden_score
         )
         named = {"keys": ops.swap_last_axes(keys), "values": value["weights"]}
         return apply(operation, src=queries, **named, **({"mask": mask} if mask else {}))
@@ -62,17 +64,22 @@ def _without_nan_guard(weights: Value) -> tuple[Value, str]:
     return weights, "nan"
 
 
-def _readings(logits: Value) -> list[tuple[Value, Value | None]]:
+class _Logits(NamedTuple):
+    scores: Value
+    mask: Value | None = None
+    hidden_score: float = -math.inf  # where a boolean mask is false
+
+
+def _readings(logits: Value) -> Iterator[_Logits]:
     """The ways to read a softmax's source as scores and a mask."""
-    readings: list[tuple[Value, Value | None]] = [(logits, None)]
-    readings += [pair for pair in either_way(logits, "add") if pair[1].dtype == logits.dtype]
+    yield _Logits(logits)
+    yield from (_Logits(x, y) for x, y in either_way(logits, "add") if y.dtype == logits.dtype)
     if (found := arguments(logits, "select")) and found[2].dtype == BOOL:
         if_true, if_false, condition = found
-        if number(if_false) == -math.inf:
-            readings.append((if_true, condition))
-        elif number(if_true) == -math.inf:
-            readings.append((if_false, ops.step("eq", condition, 0)))
-    return readings
+        if (fill := number(if_false)) is not None:
+            yield _Logits(if_true, condition, fill)
+        elif (fill := number(if_true)) is not None:
+            yield _Logits(if_false, ops.step("eq", condition, 0), fill)
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:

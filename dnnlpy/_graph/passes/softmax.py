@@ -1,6 +1,6 @@
 """Recognises a softmax, or its logarithm, that an exporter wrote out in pieces."""
 
-from ..._problems.types import F32, F64
+from ..._problems.types import FLOATS
 from .. import ops
 from ..graph import Graph, Value
 from ..match import arguments, reduced_axes
@@ -14,7 +14,7 @@ def recognise_softmax(graph: Graph) -> Graph:
 
 def _softmax(value: Value, _: IsPrivate) -> Value | None:
     """`exp(s) / sum(exp(s))` or `s - log(sum(exp(s)))`, where `s` is `x - max(x)`."""
-    if value.dtype not in (F32, F64):
+    if value.dtype not in FLOATS:
         return None
     if quotient := arguments(value, "div"):
         numerator, total = quotient

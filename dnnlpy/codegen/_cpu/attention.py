@@ -206,7 +206,7 @@ class QueryPanel:
                 if mask:
                     staged, mask_start = self._scratch("staged_mask")
                     entry = ir.load(staged, mask_start + at, tile.lanes)
-                    score = masked(score, entry, mask.access.scalar)
+                    score = masked(k, score, entry, mask.access.scalar)
                 if self.variant.is_causal:
                     is_early = lanes_below(self.first + lane, tile.lanes, first_key + key)
                     score = ir.select(is_early, -math.inf, score)

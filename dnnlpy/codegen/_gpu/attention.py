@@ -112,7 +112,7 @@ class QueryRow(NamedTuple):
             query = self._read(queries, self.query, i) * scale
             k.assign(score, ir.fma(query, self._read(keys, key, i), score))
         for mask in masks:
-            k.assign(score, masked(score, self._read(mask, self.query, key), mask.scalar))
+            k.assign(score, masked(k, score, self._read(mask, self.query, key), mask.scalar))
         return k.let("score", score)
 
     def _values(self, key: ir.Expr) -> ir.Expr:
