@@ -131,6 +131,40 @@ constant uint dn_eighths[8] = {DN_EIGHTHS};
 
 #define DN_MATH_F32(N) DN_EXP(N) DN_ERF(N) DN_TANH(N) DN_LOG(N)
 
+/* Byte i of a table of 256, which comes as four vectors of words. On AVX-512, 16 lanes find their
+   words with one permutation of each vector. Elsewhere they read them from memory. */
+#ifdef DN_X86
+DN_INLINE uint16 __attribute__((overloadable))
+dn_words_at(uint16 i, uint16 a, uint16 b, uint16 c, uint16 d) {
+    const uint16 n = i >> 2;
+    const int16 is_odd = (i & 64) != 0;
+    const uint16 low = is_odd ? __builtin_shufflevector(b, n) : __builtin_shufflevector(a, n);
+    const uint16 high = is_odd ? __builtin_shufflevector(d, n) : __builtin_shufflevector(c, n);
+    return (i & 128) != 0 ? high : low;
+}
+#define DN_WORDS_AT16(N)
+#else
+#define DN_WORDS_AT16 DN_WORDS_AT
+#endif
+#define DN_WORDS_AT(N) \
+    DN_INLINE uint##N __attribute__((overloadable)) \
+    dn_words_at(uint##N i, uint16 a, uint16 b, uint16 c, uint16 d) { \
+        const uint16 table[4] = {a, b, c, d}; \
+        uint *lanes = (uint *)&i; \
+        for (uint n = 0; n < sizeof i / 4; n++) lanes[n] = ((const uint *)table)[lanes[n] >> 2]; \
+        return i; \
+    }
+#define DN_WORDS_AT2 DN_WORDS_AT
+#define DN_WORDS_AT4 DN_WORDS_AT
+#define DN_WORDS_AT8 DN_WORDS_AT
+#define DN_MATH_U8(N) \
+    DN_WORDS_AT##N(N) \
+    DN_INLINE uchar##N dn_math_look_up##N(uint##N i, uint16 a, uint16 b, uint16 c, uint16 d) { \
+        const uint##N words = dn_words_at(i, a, b, c, d); \
+        const uint##N shift = i << 3; \
+        return convert_uchar##N(words >> shift | words << -shift); \
+    }
+
 /* Arithmetic that wraps and never traps. C leaves signed overflow undefined, and division by 0 or
    of the lowest value by -1 too. Here a division by 0 gives 0. */
 #define DN_WRAPPING(NAME, OPERATOR, N) \

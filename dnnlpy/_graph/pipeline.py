@@ -15,6 +15,10 @@ from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
 from .passes.padding import fold_padding
 from .passes.prologues import fuse_prologues
+from .passes.quantised.layers import sum_bytes
+from .passes.quantised.movement import keep_bytes
+from .passes.quantised.rescaling import fold_rescaling
+from .passes.quantised.tables import tabulate
 from .passes.siblings import merge_siblings
 from .passes.simplify import simplify
 from .passes.softmax import recognise_softmax
@@ -26,6 +30,11 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
     passes: dict[str, Callable[[Graph], Graph]] = {
         # First, since the patterns ask whether two values are the same object.
         "simplify": simplify,
+        # Before any pattern takes a scale for a factor of its own.
+        "keep_bytes": keep_bytes,
+        "sum_bytes": sum_bytes,
+        "tabulate": tabulate,
+        "fold_rescaling": fold_rescaling,
         # Patterns are matched while each node is still one step.
         "recognise_norms": recognise_norms,
         "recognise_activations": recognise_activations,

@@ -18,7 +18,10 @@ class Step(NamedTuple):
     take                    The operand becomes the running value.
     power, mod, fmod        With one operand, as in NumPy. So are floor_div, bit_and, bit_or and
                             bit_xor. An integer that is divided by 0 gives 0.
-    round_f16, round_bf16   `x` rounded to that type.
+    round_f16, round_bf16   `x` rounded to that type. So do round_u8 and round_s8, which saturate.
+    fma                     `x` times the first operand, plus the second, rounded once.
+    add_scaled              `x` plus `alpha` times the operand, rounded once.
+    lookup                  The entry of `table`, 256 unsigned bytes, at round_u8 of `x`.
     neg, reciprocal, rsqrt, erf, sin, cos, tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh,
     log1p, expm1, floor, ceil, trunc, sign, isnan, isinf
     """
@@ -27,6 +30,7 @@ class Step(NamedTuple):
     operands: tuple[str, ...] = ()
     alpha: float = 0.0
     beta: float = 0.0
+    table: bytes = b""
 
     @property
     def arrays(self) -> tuple[str, ...]:

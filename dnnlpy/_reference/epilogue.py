@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._problems.epilogue import Epilogue
-from .._problems.types import BF16, F16, FLOATS, S64
+from .._problems.types import BF16, F16, FLOATS, S8, S64, U8
 from .rounding import Array, round_to, truncate, widen
 
 
@@ -60,6 +60,8 @@ _UNARY: dict[str, Callable[[Array], Any]] = {
     "round": np.rint,
     "round_bf16": lambda x: round_to(x, BF16),
     "round_f16": lambda x: round_to(x, F16),
+    "round_s8": lambda x: round_to(x, S8),
+    "round_u8": lambda x: round_to(x, U8),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sign": np.sign,
     "sin": np.sin,
@@ -105,6 +107,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "bit_and": np.bitwise_and,
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
+    "fma": lambda x, factor, addend: x * factor + addend,
     "prelu": lambda x, slope: np.where(x > 0, x, slope * x),
     "select": lambda x, other, condition: np.where(condition != 0, x, other),
     "take": lambda x, other: other,
@@ -118,7 +121,9 @@ _INTEGER: dict[str, Callable[..., Any]] = {
 }
 
 
-def apply(op: str, x: Array, *operands: Array, alpha: float = 0.0, beta: float = 0.0) -> Array:
+def apply(
+    op: str, x: Array, *operands: Array, alpha: float = 0.0, beta: float = 0.0, table: bytes = b""
+) -> Array:
     """One step, on values that are all float64 or all int64."""
     x = np.asarray(x)
     is_integer = x.dtype == S64
@@ -126,6 +131,10 @@ def apply(op: str, x: Array, *operands: Array, alpha: float = 0.0, beta: float =
         alpha, beta = truncate(np.array([alpha, beta], np.float64))
     if op == "sum":
         result = x + alpha * (operands[0] - beta)
+    elif op == "add_scaled":
+        result = x + alpha * operands[0]
+    elif op == "lookup":
+        result = np.frombuffer(table, U8)[round_to(x, U8)]
     elif is_integer and op in _INTEGER:
         result = _INTEGER[op](x, *operands)
     elif op in _WITH_PARAMETERS:
@@ -151,7 +160,8 @@ def store(
     values = [np.asarray(sums, S64 if is_integer else np.float64)]
     for step in epilogue.steps:
         operands = map(operand, step.operands)
-        values.append(apply(step.op, values[-1], *operands, alpha=step.alpha, beta=step.beta))
+        op, _, alpha, beta, table = step
+        values.append(apply(op, values[-1], *operands, alpha=alpha, beta=beta, table=table))
     if epilogue.wraps and epilogue.dst_type not in FLOATS:
         arrays["dst"][where] = values[-1].astype(epilogue.dst_type)
     else:

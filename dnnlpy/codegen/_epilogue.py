@@ -10,13 +10,15 @@ from .._problems.epilogue import PER_CHANNEL, PREVIOUS, Epilogue
 from .._problems.tensor import Tensor
 from .._problems.types import BF16, BOOL
 from ..ir import _dsl as ir
-from ._formulas import evaluate, formula_name
+from ._formulas import evaluate, formula_name, look_up
 from ._instructions import ROUND_TO_BF16
-from ._plan import Tensors, strides_of
+from ._plan import Tensors, numbered, strides_of
 from ._target import Target
 from ._types import SCALARS
 
 _LIGHT = ("add", "sub", "mul", "relu", "leaky_relu", "clip", "sum", "take")
+_LIGHT += ("fma", "linear", "add_scaled", "round_u8", "lookup")
+_TABLE_WORDS = 64
 _UNSIGNED = {1: ir.Scalar.U8, 2: ir.Scalar.U16, 4: ir.Scalar.U32}
 
 
@@ -177,6 +179,11 @@ class Fusion(NamedTuple):
         known: dict[str, ir.Expr] = {}
         x = self._widened(value)
         for i, (formula, names) in enumerate(self.steps):
+            if formula == "lookup":  # with no name for `x`, which would hide that it is bytes
+                known[f"@{i}"] = x
+                words = [f"table{i}_{word}" for word in range(_TABLE_WORDS)]
+                x = look_up(x, [k.argument(word, ir.Scalar.U32) for word in words])
+                continue
             x = known[f"@{i}"] = k.let("x", x)
             for name in names:
                 if name not in known:
@@ -209,7 +216,7 @@ def _parameter(k: ir.Builder, scalar: ir.Scalar, step: int, name: str) -> ir.Exp
 
 
 def parameter_values(epilogue: Epilogue) -> dict[str, float]:
-    """The arguments `alpha0`, `beta0` and so on, as numbers that the math type holds."""
+    """The arguments `alpha0`, `beta0` and so on, as the math type holds them, and tables' words."""
     scalar = SCALARS[epilogue.math_type]
 
     def held(value: float) -> float:
@@ -221,4 +228,5 @@ def parameter_values(epilogue: Epilogue) -> dict[str, float]:
     with np.errstate(over="ignore"):  # past float32's range, a parameter is infinite
         for i, step in enumerate(epilogue.steps):
             values |= {f"alpha{i}": held(step.alpha), f"beta{i}": held(step.beta)}
+            values |= numbered(f"table{i}_", np.frombuffer(step.table, "<u4").tolist())
     return values

@@ -36,6 +36,16 @@ def evaluate(
     return with_parameters[name](x, *operands, alpha, beta)
 
 
+def look_up(x: ir.Expr, words: Sequence[ir.Expr]) -> ir.Expr:
+    """The step "lookup", in a table of 64 words. Its conversions to and from bytes may cancel."""
+    places = ir.cast(ir.cast(x, ir.Scalar.U8), ir.Scalar.U32)
+    quarters = (ir.vector(*words[first : first + 16]) for first in range(0, len(words), 16))
+    lanes = x.type.lanes
+    name = f"dn_math_look_up{lanes if lanes > 1 else ''}"
+    entries = ir.call(name, places, *quarters, returns=ir.Type(ir.Scalar.U8, lanes))
+    return ir.cast(entries, x.type.scalar)
+
+
 def _as_number(condition: ir.Expr, like: ir.Expr) -> ir.Expr:
     return ir.select(condition, ir.Const(1, like.type), 0)
 
@@ -97,6 +107,12 @@ def _floor_div(x: ir.Expr, y: ir.Expr) -> ir.Expr:
     return ir.select(ir.equal(y, 0), x / y, truncated - _as_number(_sign_differs(remainder, y), x))
 
 
+def _round_to_unsigned_byte(x: ir.Expr) -> ir.Expr:
+    """As a cast there and back, in fewer instructions. NaN gives 0."""
+    raised = ir.select(x > 0, x, 0)
+    return ir.call("rint", ir.select(raised < 255, raised, 255))
+
+
 _BUILT_INS = (
     "sqrt", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh",
     "log1p", "expm1", "floor", "ceil", "trunc", "fmod",
@@ -119,6 +135,8 @@ _FLOAT: _Formulas = {
     "round": lambda x: ir.call("rint", x),
     "round_bf16": lambda x: ir.cast(ir.cast(x, ir.Scalar.BF16), x.type.scalar),
     "round_f16": lambda x: ir.cast(ir.cast(x, ir.Scalar.F16), x.type.scalar),
+    "round_s8": lambda x: ir.cast(ir.cast(x, ir.Scalar.S8), x.type.scalar),
+    "round_u8": _round_to_unsigned_byte,
     "rsqrt": lambda x: 1 / ir.call("sqrt", x),
     "silu": lambda x: x / _math.quick_exp(-x, 1),
     "square": lambda x: x * x,
@@ -127,6 +145,7 @@ _FLOAT: _Formulas = {
     "sub": lambda x, y: x - y,
     "mul": lambda x, y: x * y,
     "div": lambda x, y: x / y,
+    "fma": ir.fma,
     "floor_div": _floor_div,
     "mod": lambda x, y: _floored(ir.call("fmod", x, y), y),
     "power": lambda x, y: ir.call("pow", x, y),
@@ -134,6 +153,7 @@ _FLOAT: _Formulas = {
 }
 
 _FLOAT_WITH_PARAMETERS: _Formulas = {
+    "add_scaled": lambda x, y, a, b: ir.fma(a, y, x),
     "clip": _clip,
     "elu": lambda x, a, b: ir.select(x > 0, x, a * ir.call("expm1", x)),
     "hardsigmoid": lambda x, a, b: _clip(ir.fma(a, x, b), 0, 1),

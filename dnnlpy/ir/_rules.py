@@ -9,6 +9,8 @@ from ._types import Scalar
 
 INDICES = (Scalar.S32, Scalar.S64)  # indices do not overflow, so their sums may be regrouped
 
+_BYTES = (Scalar.S8, Scalar.U8)  # every float type holds them all
+
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -41,6 +43,10 @@ def _conversion(node: Op) -> Expr | None:
         if node.op == "cast" and node.type.scalar.is_integer and isinstance(first.value, int):
             low, high = node.type.scalar.limits
             return Const(min(max(first.value, low), high), node.type)
+    if node.op == "cast" and isinstance(first, Op) and first.op == "cast":
+        (inner,) = first.args  # byte(float(b)) = b
+        if inner.type == node.type and inner.type.scalar in _BYTES and first.type.scalar.is_float:
+            return inner
     return None
 
 

@@ -7,13 +7,13 @@ from ..._problems.concat import Concat
 from ..._problems.elementwise import Elementwise
 from ..._problems.epilogue import Step
 from ..._problems.result import Result
-from ..._problems.types import BF16, BOOL, BYTES, F16, F32, F64, DType
+from ..._problems.types import BF16, BOOL, BYTES, F16, F32, F64, S8, U8, DType
 from ..graph import Graph, Node, Value, apply
 from ..rewrite import Renamed, rebuild
 
 _MAX_STEPS = 16  # a longer chain builds slowly, and saves little more
 _FLOAT32_HOLDS = (F32, F16, BF16, BOOL, *BYTES)
-_ROUNDINGS = {F16: "round_f16", BF16: "round_bf16"}
+_ROUNDINGS = {F16: "round_f16", BF16: "round_bf16", U8: "round_u8", S8: "round_s8"}
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
 
 
@@ -28,7 +28,7 @@ class _Group:
 
 
 def fuse_chains(graph: Graph) -> Graph:
-    """A value in halves is still rounded where it was, so the results stay the same."""
+    """A value in halves or bytes is still rounded where it was, so the results stay the same."""
     nodes, outputs = graph.nodes(), set(graph.outputs)
     readers: defaultdict[Value, list[Node]] = defaultdict(list)
     groups: dict[Node, _Group] = {}
@@ -72,6 +72,8 @@ def takes_post_ops(node: Node) -> bool:
     if len(node.results) > 1 or node.inputs.keys() & {"dst_scale", "dst_zero_point"}:
         return False
     dtype = node.result().dtype
+    if dtype in BYTES:  # after a step, its math is float32 already
+        return bool(operation.post_ops) and src in _FLOAT32_HOLDS
     return src == F64 if dtype == F64 else dtype in (F32, F16, BF16) and src in _FLOAT32_HOLDS
 
 
@@ -105,7 +107,7 @@ def _stays_exact(node: Node) -> bool:
         of_booleans = all(value.dtype == BOOL for value in node.inputs.values())
         is_logic = of_booleans and all(step.op in ("mul", "max", "min") for step in steps)
         return is_logic or (bool(steps) and steps[-1].op in _TESTS)
-    return dtype not in BYTES
+    return True
 
 
 class _Chain:
@@ -127,7 +129,7 @@ class _Chain:
     def value(self) -> Value:
         is_computed = self._layer is not None
         for node in self._maps:
-            if is_computed and self._running.dtype in _ROUNDINGS:
+            if is_computed and self._needs_rounding():
                 self._steps.append(Step(_ROUNDINGS[self._running.dtype]))
             self._names[self._running] = f"@{len(self._steps)}"
             self._append(node)
@@ -135,6 +137,15 @@ class _Chain:
         result = Result(self._running.dtype, None)
         operation = replace(self._operation, result=result, post_ops=tuple(self._steps))
         return apply(operation, **self._inputs)
+
+    def _needs_rounding(self) -> bool:
+        """A lookup gives whole bytes, and rounds what it reads."""
+        value = self._running
+        if value.dtype != U8:
+            return value.dtype in _ROUNDINGS
+        chains = (n.operation.post_ops for n in self._maps if value in n.inputs.values())
+        is_looked_up = all([step.op for step in steps] == ["lookup"] for steps in chains)
+        return not (is_looked_up or (self._steps and self._steps[-1].op == "lookup"))
 
     def _append(self, node: Node) -> None:
         inputs, steps = dict(node.inputs), node.operation.post_ops

@@ -1,4 +1,4 @@
-"""Folds padding with zeros into the convolution that reads it."""
+"""Folds padding with zeros, or with a zero point, into the convolution that reads it."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ import numpy as np
 
 from ..._problems import conv
 from ..._problems.resample import Resample
-from ..._problems.types import FLOATS
 from ..evaluate import data_of
 from ..graph import Graph, Value, apply
 from ..match import is_bare, number
@@ -20,10 +19,12 @@ def fold_padding(graph: Graph) -> Graph:
 
 def _folded(value: Value, _: IsPrivate) -> Value | None:
     layer = value.operation
-    if not isinstance(layer, conv.Forward) or layer.transposed or value["src"].dtype not in FLOATS:
+    if not isinstance(layer, conv.Forward) or layer.transposed:
         return None
     assert value.node is not None
-    widths = _zero_padding(value["src"])
+    zero_point = value.node.inputs.get("src_zero_point")
+    zero = number(zero_point) if zero_point else 0
+    widths = None if zero is None else _padding(value["src"], zero)
     if widths is None or any(widths[0] + widths[1]):
         return None
     axes = layer.window.axes(value["src"].shape[2:], value["weights"].shape[2:])
@@ -35,12 +36,12 @@ def _folded(value: Value, _: IsPrivate) -> Value | None:
     return apply(padded, **{**value.node.inputs, "src": value["src"]["src"]})
 
 
-def _zero_padding(value: Value) -> list[tuple[int, int]] | None:
+def _padding(value: Value, zero: float) -> list[tuple[int, int]] | None:
     """How many zeros a value adds before and after each axis of its source, if that is all."""
     if value.node is None or not is_bare(value, Resample):
         return None
     inputs, widths = value.node.inputs, [(0, 0)] * value.rank
-    if "fill" not in inputs or number(inputs["fill"]) != 0:
+    if "fill" not in inputs or number(inputs["fill"]) != zero:
         return None
     for axis in value.operation.axes:
         if f"weights{axis}" in inputs or not inputs[f"indices{axis}"].is_constant:

@@ -9,6 +9,7 @@ from ..graph import Graph, Value, identity
 from ..match import arguments, either_way, is_bare, number
 from ..rewrite import IsPrivate, rewrite
 from ..views import Reshape, Slice, Transpose
+from .quantised.forms import dequantised
 
 _POWERS = {2.0: "square", -1.0: "reciprocal"}
 
@@ -35,7 +36,7 @@ def _simpler(value: Value, seen: dict[tuple[Any, ...], Value]) -> Value | None:
     if is_bare(value, Concat):
         return _shorter_concat(value, seen)
     for x, factor in either_way(value, "mul"):
-        if number(factor) == 1:
+        if number(factor) == 1 and not dequantised(value):  # later passes look for its scale
             return ops.expand(x, value.shape)
     if (found := arguments(value, "power")) and (exponent := number(found[1])) in _POWERS:
         return ops.expand(ops.step(_POWERS[exponent], found[0]), value.shape)

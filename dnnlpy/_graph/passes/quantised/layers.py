@@ -1,0 +1,135 @@
+"""Turns convolutions and products of dequantised bytes into exact sums of the bytes themselves."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...._problems import conv
+from ...._problems.gemm import Matmul
+from ...._problems.result import Result
+from ...._problems.types import BYTES, F32, S8, S32, U8
+from ... import ops
+from ...evaluate import data_of
+from ...graph import Graph, Value, apply, constant
+from ...match import is_bare
+from ...rewrite import IsPrivate, rewrite
+from .forms import aligned, all_bytes, dequantised, uncast, uniformly_dequantised
+
+_AS_FLOATS = Result(F32, None)
+_LONGEST_SUM = (2**31 - 1) // 255**2  # so many products of differences of bytes fit an int32
+
+
+def sum_bytes(graph: Graph) -> Graph:
+    """Such a layer gives its sums in float32. The scales and the bias follow as their own nodes.
+
+    So nothing is assumed of how the bias was quantised, or of the factors after the layer.
+    """
+    return rewrite(graph, _integer_layer)
+
+
+def is_byte_layer(value: Value) -> bool:
+    """Whether it is the sums of a convolution or a product of bytes, with no step after them."""
+    layer = value.operation
+    if not isinstance(layer, conv.Forward | Matmul) or layer.post_ops:
+        return False
+    assert value.node is not None
+    is_scaled = any("scale" in name or name.startswith("dst") for name in value.node.inputs)
+    return value["src"].dtype in BYTES and value["weights"].dtype in BYTES and not is_scaled
+
+
+def column_axis(layer: Value) -> int:
+    """The axis of a layer's result along which its weights differ."""
+    return 1 if isinstance(layer.operation, conv.Forward) else layer.rank - 1
+
+
+def for_columns(vector: Value, layer: Value) -> Value:
+    """Shaped to broadcast with the layer's result."""
+    return ops.reshape(vector, (-1, *[1] * (layer.rank - 1 - column_axis(layer))))
+
+
+def _integer_layer(value: Value, is_private: IsPrivate) -> Value | None:
+    sums = uncast(value, F32)
+    if sums and sums.dtype == S32 and is_byte_layer(sums) and is_private(sums):
+        assert sums.node is not None
+        return _summed(sums, dict(sums.node.inputs)) if sums["weights"].rank > 1 else None
+    if value.dtype == F32 and (is_bare(value, conv.Forward) or is_bare(value, Matmul)):
+        return _from_floats(value)
+    return None
+
+
+def _from_floats(layer: Value) -> Value | None:
+    assert layer.node is not None
+    inputs = dict(layer.node.inputs)
+    src = uniformly_dequantised(inputs.pop("src"))
+    weights = dequantised(inputs.pop("weights"))
+    if not (src and weights) or inputs.keys() - {"bias"} or not _can_sum(layer):
+        return None
+    scales, zeros = (_by_column(factor, layer) for factor in weights[1])
+    if scales is None or zeros is None:
+        return None
+    inputs |= {"src": src[0], "weights": weights[0]}
+    if src[1].zero_point:
+        inputs["src_zero_point"] = ops.cast(constant(src[1].zero_point), S32)
+    if zeros.any():
+        inputs["weight_zero_point"] = constant(zeros.astype(S32))
+    bias = inputs.pop("bias", None)
+    scale = for_columns(constant(np.asarray(scales * src[1].scale)), layer)
+    real = ops.step("mul", _summed(layer, inputs), scale)
+    if bias is None:
+        return real
+    return ops.step("add", real, for_columns(bias, layer) if bias.rank == 1 else bias)
+
+
+def _can_sum(layer: Value) -> bool:
+    weights = layer["weights"]
+    if not (layer.size and weights.size) or weights.rank < 2:
+        return False
+    if isinstance(layer.operation, Matmul):
+        return weights.shape[-2] <= _LONGEST_SUM
+    return layer.operation.algorithm != "winograd" and weights.size <= _LONGEST_SUM * layer.shape[1]
+
+
+def _by_column(factor: NDArray[Any], layer: Value) -> NDArray[Any] | None:
+    """A factor of the weights as a scalar or a vector, unless it varies within one sum."""
+    if not factor.ndim:
+        return factor
+    operation = layer.operation
+    rank = layer["weights"].rank
+    axis = rank - 1 if isinstance(operation, Matmul) else int(operation.transposed)
+    columns = layer.shape[column_axis(layer)]
+    if aligned(factor, rank).shape[axis] != factor.size:
+        return None
+    return np.tile(factor.ravel(), columns // factor.size)  # a transposed layer's groups repeat it
+
+
+def _summed(layer: Value, inputs: dict[str, Value]) -> Value:
+    """The layer on these bytes, in the form that its quickest kernel takes."""
+    zero = inputs.get("src_zero_point")
+    byte = uncast(zero, S32) if zero and not zero.rank else None
+    if byte and byte.dtype == inputs["src"].dtype:
+        inputs[f"src_zero_{byte.dtype}"] = byte
+    if signed := _signed_weights(inputs):
+        inputs["weights"] = signed
+        inputs.pop("weight_zero_point", None)
+    bias = inputs.pop("bias", None)
+    sums = apply(replace(layer.operation, result=_AS_FLOATS), **inputs)
+    if bias is None:
+        return sums
+    return ops.step("add", sums, for_columns(ops.cast(bias, F32), layer))
+
+
+def _signed_weights(inputs: dict[str, Value]) -> Value | None:
+    """Constant weights less their one zero point, if that fits the signed bytes that VNNI takes."""
+    weights = inputs["weights"]
+    zeros = inputs.get("weight_zero_point") or constant(np.zeros((), S32))
+    if not (weights.is_constant and zeros.is_constant and weights.size):
+        return None
+    zero = np.unique(data_of(zeros))
+    if zero.size != 1 or (weights.dtype != U8 and not zero.any()):
+        return None
+    data = data_of(weights)
+    if not np.isin([int(data.min()) - zero, int(data.max()) - zero], all_bytes(S8)).all():
+        return None
+    return ops.step("sub", weights, constant(zero.reshape(())), dtype=S8)
