@@ -80,16 +80,21 @@ inline std::string compile(void *queue, const std::string &source, const std::st
     check(status, "clCreateProgramWithSource");
     compiler.build(program.get(), options);
 
-    // There is a binary for each device of the context, and all but ours are empty.
-    auto sizes = answer([&](size_t room, void *to, size_t *size) {
-        return clGetProgramInfo(program.get(), CL_PROGRAM_BINARY_SIZES, room, to, size);
-    }, "clGetProgramInfo");
+    // There is a binary for each of the program's devices, and a driver may fill more than ours.
+    auto info = [&](cl_program_info name) {
+        return answer([&](size_t room, void *to, size_t *size) {
+            return clGetProgramInfo(program.get(), name, room, to, size);
+        }, "clGetProgramInfo");
+    };
+    std::string devices = info(CL_PROGRAM_DEVICES), sizes = info(CL_PROGRAM_BINARY_SIZES);
     std::string binary;
-    std::vector<char *> places(sizes.size() / sizeof(size_t), nullptr);
-    for (size_t i = 0; i < places.size() && binary.empty(); ++i) {
+    std::vector<char *> places(devices.size() / sizeof(cl_device_id), nullptr);
+    for (size_t i = 0; i < places.size(); ++i) {
+        if (reinterpret_cast<const cl_device_id *>(devices.data())[i] != compiler.device.get()) continue;
         binary.resize(reinterpret_cast<const size_t *>(sizes.data())[i]);
-        places[i] = binary.empty() ? nullptr : binary.data();
+        places[i] = binary.data();
     }
+    if (binary.empty()) throw std::runtime_error("the driver gave no binary for this device");
     check(clGetProgramInfo(program.get(), CL_PROGRAM_BINARIES, places.size() * sizeof(char *),
                            places.data(), nullptr), "clGetProgramInfo");
     return binary;
