@@ -21,6 +21,7 @@ from ..codegen._target import Target
 from .constants import Constants, is_packed_from
 from .evaluate import evaluate
 from .graph import FAULT, Graph, Value
+from .in_place import overwrite_inputs
 from .layout import Output, PlacedNode, lay_out
 from .pipeline import optimise
 from .settings import Settings
@@ -59,6 +60,7 @@ class CompiledGraph:
             return
         target = device.target
         nodes, self.outputs = lay_out(optimise(graph, settings, target), inputs, outputs)
+        nodes = list(overwrite_inputs(nodes))
         self._may_fault = any(s.memory is FAULT for node in nodes for s in node.inputs.values())
         arguments: list[Hashable] = [*graph.inputs, *map(Output, range(len(outputs)))]
         arguments += [FAULT] * self._may_fault

@@ -5,6 +5,7 @@ import numpy as np
 from dnnlpy._graph.compiled import CompiledGraph
 from dnnlpy._graph.evaluate import data_of, evaluate
 from dnnlpy._graph.graph import Graph, Value
+from dnnlpy._graph.in_place import overwrite_inputs
 from dnnlpy._graph.layout import Output, lay_out
 from dnnlpy._graph.pipeline import optimise
 from dnnlpy._graph.settings import Settings
@@ -29,7 +30,8 @@ def _plain_outputs(graph):
 
 def placed_nodes(graph, arrays):
     optimised = optimise(graph, Settings(), Target(Arch.cpu, vector_bytes=64))
-    return lay_out(optimised, [geometry(array) for array in arrays], _plain_outputs(graph))[0]
+    nodes, _ = lay_out(optimised, [geometry(array) for array in arrays], _plain_outputs(graph))
+    return list(overwrite_inputs(nodes))
 
 
 def launches(graph, arrays):
