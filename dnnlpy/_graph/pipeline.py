@@ -22,6 +22,7 @@ from .passes.quantised.tables import tabulate
 from .passes.siblings import merge_siblings
 from .passes.simplify import simplify
 from .passes.softmax import recognise_softmax
+from .passes.upsampling import fold_upsampling
 from .settings import Settings
 
 
@@ -50,6 +51,7 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         # These compare or absorb whole epilogues.
         "fuse_prologues": fuse_prologues,
         "merge_siblings": merge_siblings,
+        "fold_upsampling": fold_upsampling,
         # Last, since no other pass looks inside a chain.
         "chain_convolutions": partial(chain_convolutions, target=target),
     }

@@ -181,6 +181,19 @@ def test_zero_padding_joins_a_convolution():
     assert checked(model, noise(1, 8, 5, 5)) == ["conv"]
 
 
+@pytest.mark.parametrize("shape", [(1, 8, 32, 33), (2, 8, 600)])
+@pytest.mark.parametrize(
+    ("shift", "padding", "fused"), [(0, 1, True), (1, 1, False), (0, 0, False)]
+)
+def test_nearest_upsampling_joins_a_convolution(shape, shift, padding, fused):
+    def model(x):
+        picks = {axis: (np.arange(2 * n)[:, None] + shift) // 2 % n for axis, n in enumerate(shape)}
+        large = ops.resample(x, {axis: table for axis, table in picks.items() if axis > 1})
+        return step("relu", conv(large, noise(8, 8, *[3] * (len(shape) - 2)), padding))
+
+    assert ("resample" not in checked(model, noise(*shape))) == fused
+
+
 def test_splits_and_concats_are_free():
     def block(x):
         y = conv(x, noise(16, 8, 1, 1))

@@ -54,7 +54,9 @@ def _doubles(value: Value) -> bool:
     """Whether it repeats each element twice along every spatial axis, and does nothing else."""
     if value.node is None or not is_bare(value, Resample):
         return False
-    tables = {f"indices{axis}": extent for axis, extent in enumerate(value["src"].shape) if axis > 1}
+    tables = {
+        f"indices{axis}": extent for axis, extent in enumerate(value["src"].shape) if axis > 1
+    }
     if value.node.inputs.keys() != {"src", *tables}:
         return False
     return all(
