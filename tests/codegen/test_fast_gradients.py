@@ -97,3 +97,43 @@ def test_a_graph_computes_the_gradient_of_a_bias_only_if_it_is_read(read):
     node = node_of(layer, {"src": x, "grad": x})
     (kept,) = choose_algorithms(Graph((x,), tuple(map(node.result, read))), "auto").nodes()
     assert list(kept.results) == read
+
+
+@settings(max_examples=20)
+@given(data=st.data())
+def test_winograd_gradient_of_the_weights(data):
+    shape = 37, 35, 3, 3
+    layout = data.draw(st.sampled_from(["plain", "channels_last"]))
+    x, grad, padding = data.draw(layers(35, shape))
+    x, grad = (placed(array, layout, data.draw(st.booleans())) for array in (x, grad))
+    expected = dn.conv_backward_weights(x, grad, shape, padding=padding, device="reference")
+    out = data.draw(results(expected[0])), data.draw(results(expected[1], ["plain"]))
+    dn.conv_backward_weights(x, grad, shape, padding=padding, out=out, **WINOGRAD)
+    assert relative_error(out[0], expected[0]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("src", "weights", "options"),
+    [
+        ((8, 64, 56, 56), (64, 64, 3, 3), {}),
+        ((8, 512, 7, 7), (512, 512, 3, 3), {}),
+        ((9, 64, 256, 256), (64, 64, 3, 3), {}),  # so long that it transforms back on the way
+        ((2, 160, 14, 14), (128, 80, 3, 3), {"groups": 2}),
+        ((2, 32, 27, 28), (32, 32, 3, 3), {"stride": 2}),
+        ((2, 32, 27, 28), (32, 32, 1, 5), {"stride": (2, 1)}),
+        ((1, 32, 9, 10, 11), (32, 32, 3, 3, 3), {}),
+    ],
+)
+def test_error_of_the_gradient_of_the_weights(src, weights, options):
+    """The source is positive, as after a ReLU. Two of the gradients are then made infinite."""
+    x = placed(np.abs(normal(src)), "channels_last")
+    options = {"padding": 1, **options}
+    shape = dn.Convolution(x, np.ones(weights, "f"), device="reference", **options).result_spec()
+    grad = placed(normal(shape.shape, seed=1), "channels_last")
+    grad[0, 3, 2, 0] = x[-1, 5, 4, -1] = np.inf
+    expected, _ = dn.conv_backward_weights(x, grad, weights, device="cpu", **options)
+    actual, _ = dn.conv_backward_weights(x, grad, weights, **options, **WINOGRAD)
+    finite = np.isfinite(expected)
+    assert 0.9 < finite.mean() < 1
+    assert_same(actual[~finite], expected[~finite])
+    assert relative_error(actual[finite], expected[finite]) < 1e-5

@@ -143,16 +143,10 @@ class DirectStage:
         start = k.let("start", self.worker * k.argument("patch_size"))
         src = self.variant.src
         channels = k.argument("channels")
-        if not self.variant.patch_planes:
-            ragged = self.variant.ragged_channels
-            Stager(k, src, ir.index(0), channels, self.a, start, self.tile.lanes, ragged).stage(box)
-            return start
-        # Each plane is staged as an image of one channel.
-        plane = src._replace(access=src.access._replace(strides=(None, 1, *src.access.strides[2:])))
-        with k.loop("plane", channels) as c:
-            at = k.let("at", c * src.strides(k)[1])
-            to = k.let("to", start + c * k.argument("plane_size"))
-            Stager(k, plane, at, ir.index(1), self.a, to, self.tile.lanes, ragged=True).stage(box)
+        ragged = self.variant.ragged_channels
+        stager = Stager(k, src, ir.index(0), channels, self.a, start, self.tile.lanes, ragged)
+        stage = stager.stage_planes if self.variant.patch_planes else stager.stage
+        stage(box)
         return start
 
     def _in_place(self, box: list[Walk]) -> ir.Expr:

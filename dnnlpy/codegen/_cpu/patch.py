@@ -96,6 +96,16 @@ class Stager(NamedTuple):
         parts = enumerate(zip(walks, self._strides, strict=True))
         self._copy(*(_PatchAxis.of(self.k, i, walk, stride) for i, (walk, stride) in parts))
 
+    def stage_planes(self, walks: Sequence[Walk]) -> None:
+        """Stages each channel as an image of its own, the argument "plane_size" after the last."""
+        k = self.k
+        access = self.source.access
+        plane = self.source._replace(access=access._replace(strides=(None, 1, *access.strides[2:])))
+        with k.loop("plane", self.channels) as c:
+            at = k.let("at", (self.first_channel + c) * self.source.strides(k)[1])
+            to = k.let("to", self.start + c * k.argument("plane_size"))
+            Stager(k, plane, at, ir.index(1), self.patch, to, self.lanes, ragged=True).stage(walks)
+
     def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
         """Stages walks of one tap with no gaps between pixels, and returns each axis's pitch."""
         pitches = [ir.index(pixel)]
