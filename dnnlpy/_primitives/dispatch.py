@@ -77,15 +77,18 @@ def call(operation: Operation, named: Named, out: Any, device: Any, example: Any
 def take(named: Named, operation: Operation) -> Arrays:
     """The call's arrays, in types that the operation reads.
 
-    An operation whose `keeps_types` is true gets every type that kernels can load. For the
-    others, the first array is the source, whose type decides the arithmetic.
+    An operation whose `keeps_types` is true gets the `STORED` types as they are, and one with
+    `readable_types` gets those. For the others, the first array is the source, whose type decides
+    the arithmetic.
     """
     keeps_types = getattr(operation, "keeps_types", False)
     selects = getattr(operation, "kind", None) in ("max", "min")  # its results are source values
     inputs: Arrays = {}
     for name, obj in named.items():
         known_as = label(name, operation.names)
-        if keeps_types:
+        if hasattr(operation, "readable_types"):
+            inputs[name] = arrays.readable(known_as, obj, operation.readable_types)
+        elif keeps_types:
             inputs[name] = arrays.stored(known_as, obj)
         elif inputs:
             inputs[name] = arrays.readable(known_as, obj)

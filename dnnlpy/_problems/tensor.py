@@ -84,7 +84,7 @@ class Spec:
 
     def __init__(self, shape: Any, dtype: Any, layout: str = "plain") -> None:
         object.__setattr__(self, "shape", arguments.shape("shape", shape))
-        object.__setattr__(self, "dtype", types.parse(dtype, types.STORED))
+        object.__setattr__(self, "dtype", types.parse(dtype, types.ALL))
         object.__setattr__(self, "layout", arguments.choice("layout", layout, LAYOUTS))
         if layout == "channels_last" and len(self.shape) < 2:
             raise ValueError(f"layout 'channels_last' needs a channel axis; shape is {self.shape}")

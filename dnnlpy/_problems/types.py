@@ -19,6 +19,7 @@ S16: DType = np.dtype(np.int16)
 U16: DType = np.dtype(np.uint16)
 BOOL: DType = np.dtype(np.bool_)  # a byte that is 0 or 1
 U32: DType = np.dtype(np.uint32)
+U64: DType = np.dtype(np.uint64)
 
 
 class ElementType(NamedTuple):
@@ -46,7 +47,8 @@ ELEMENT_TYPES = (
     ElementType(S16, None, "s16", "short", F32),
     ElementType(U16, None, "u16", "ushort", F32),
     ElementType(BOOL, None, "u8", "uchar", F32),
-    ElementType(U32, None, "u32", "uint", F64),  # only inside kernels
+    ElementType(U32, None, "u32", "uint", F64),
+    ElementType(U64, None, "u64", "ulong", F64),
 )
 _SUMS = {row.dtype: row.sums for row in ELEMENT_TYPES}
 
@@ -56,7 +58,8 @@ FLOATS = tuple(row.dtype for row in ELEMENT_TYPES if "f" in row.scalar)
 BYTES = (S8, U8)
 RESULTS = tuple(BY_NAME.values())
 READABLE = (*RESULTS, S64)  # what a layer's operands may be
-STORED = tuple(row.dtype for row in ELEMENT_TYPES if row.dtype != U32)  # what an array may hold
+ALL = tuple(row.dtype for row in ELEMENT_TYPES)  # what a filter reads and writes
+STORED = tuple(dtype for dtype in ALL if dtype not in (U32, U64))  # what a map or a graph does
 
 
 def require(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:

@@ -284,7 +284,7 @@ def _constant(const: Const) -> str:
     elif scalar.is_float:
         text = repr(value) + "f" * (scalar is Scalar.F32)
     else:
-        end = {Scalar.S64: "L", Scalar.U32: "u"}.get(scalar, "")
+        end = {Scalar.S64: "L", Scalar.U32: "u", Scalar.U64: "UL"}.get(scalar, "")
         text = (
             f"{value + 1}{end} - 1" if value < 0 and value == scalar.limits[0] else f"{value}{end}"
         )

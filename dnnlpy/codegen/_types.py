@@ -1,9 +1,9 @@
 """The table of element types, indexed as generators and the emitter need it."""
 
-from .._problems.types import ELEMENT_TYPES, STORED
+from .._problems.types import ELEMENT_TYPES
 from ..ir._types import Scalar
 
-SCALARS = {row.dtype: Scalar(row.scalar) for row in ELEMENT_TYPES if row.dtype in STORED}
+SCALARS = {row.dtype: Scalar(row.scalar) for row in ELEMENT_TYPES}
 # The IR's BOOL is a condition, which no array holds.
 OPENCL = {Scalar.BOOL: "int"} | {Scalar(row.scalar): row.opencl for row in ELEMENT_TYPES}
 CONVERSIONS = {Scalar(row.scalar): row.conversions for row in ELEMENT_TYPES if row.conversions}

@@ -15,6 +15,7 @@ class Scalar(enum.Enum):
     S32 = "s32"
     U32 = "u32"
     S64 = "s64"
+    U64 = "u64"
     F16 = "f16"
     BF16 = "bf16"
     F32 = "f32"

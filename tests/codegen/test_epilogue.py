@@ -81,7 +81,7 @@ def test_results_are_rounded_once(device, source, dtype):
 
 
 def test_every_type_crosses_the_bridge():
-    assert set(SCALARS) == set(types.STORED)
+    assert set(SCALARS) == set(types.ALL)
     assert set(OPENCL) == set(Scalar)
     assert all(dtype.itemsize == scalar.size for dtype, scalar in SCALARS.items())
 
