@@ -26,9 +26,6 @@ from ._functional.layers import (
     max_pool_backward,
 )
 from ._functional.reductions import group_norm, layer_norm, reduce, softmax
-from ._load import load
-from ._model.function import compile
-from ._model.model import Model
 from ._primitives.arrays import asarray, empty
 from ._primitives.objects import Brgemm, Convolution, ConvolutionTranspose, Matmul, Pooling
 from ._problems.errors import BuildError, DeviceError, FallbackWarning, UnsupportedError
@@ -41,6 +38,11 @@ from ._runtime.discovery import Device, devices
 from ._runtime.stream import synchronize
 from ._runtime.threads import get_num_threads, set_num_threads
 from .codegen._arch import Arch
+
+if _typing.TYPE_CHECKING:
+    from ._load import load
+    from ._model.function import compile
+    from ._model.model import Model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -55,10 +57,24 @@ __all__ += ["get_num_threads", "set_num_threads"]
 __all__ += ["Model", "UnsupportedError", "attention", "compile", "load"]
 __all__ += ["concat", "elementwise", "resize"]
 
+_LOADED_ON_FIRST_USE = {
+    "Model": "_model.model:Model",
+    "compile": "_model.function:compile",
+    "load": "_load:load",
+    "torch": "torch",
+    "verify": "verify",
+}
+
 _loader.register_cpu_runtime()
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in ("torch", "verify"):  # loaded on first use
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _LOADED_ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, _, member = _LOADED_ON_FIRST_USE[name].partition(":")
+    loaded = _importlib.import_module(f"{__name__}.{module}")
+    return getattr(loaded, member) if member else loaded
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

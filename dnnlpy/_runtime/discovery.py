@@ -19,8 +19,9 @@ INSTALL_HINT = (
     "needs its driver (intel-opencl-icd on Debian and Ubuntu)."
 )
 _IMPORT_ORDER_HINT = (
-    "dpctl listed its devices before dnnlpy could register the CPU runtime: import dnnlpy first, "
-    "before dpctl and dpnp."
+    "The CPU runtime is installed, but OpenCL lists its devices only once: import dnnlpy first, "
+    "before dpctl and dpnp, and call dnnlpy.devices() before another library, such as OpenVINO, "
+    "looks for devices. Check ONEAPI_DEVICE_SELECTOR too."
 )
 
 
@@ -206,5 +207,5 @@ def _users_level() -> int:
 
 
 def _hint(known: list[Any]) -> str:
-    missed = loader.CPU_RUNTIME and loader.dpctl_came_first and not any(d.is_cpu for d in known)
+    missed = loader.CPU_RUNTIME and loader.dpctl() and not any(d.is_cpu for d in known)
     return _IMPORT_ORDER_HINT if missed else INSTALL_HINT

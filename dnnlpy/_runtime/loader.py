@@ -12,7 +12,6 @@ from typing import Any
 
 from .._problems.errors import DeviceError
 
-dpctl_came_first = sys.modules.get("dpctl") is not None
 forked = False  # whether this process was forked from one that had loaded a driver
 
 
