@@ -10,7 +10,12 @@ from .result import Result, require_shape, require_spatial
 from .tensor import Spec, Tensor
 from .window import Axis, Window
 
-ALGORITHMS = ("auto", "direct", "winograd")
+ALGORITHMS = ("auto", "direct", "winograd", "fast")
+
+
+def _algorithm_for(algorithm: str, src: types.DType) -> str:
+    """Only on halves may "fast" round more than "auto" does."""
+    return "auto" if algorithm == "fast" and src not in (types.F16, types.BF16) else algorithm
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Forward(_Layer):
         summed = types.sum_type(src.dtype, weights.dtype, names)
         dtype = self.result.type(inputs, types.default_result(src.dtype, summed, "scale" in inputs))
         epilogue = fuse(inputs, self.post_ops, summed, dtype)
-        algorithm = self.algorithm
+        algorithm = _algorithm_for(self.algorithm, src.dtype)
         if src.dtype in types.BYTES or "weight_zero_point" in inputs:
             if algorithm == "winograd":
                 raise ValueError(
@@ -112,7 +117,8 @@ class BackwardData(_Layer):
         groups, out_channels, in_channels = weights.shape[:3]
         problem = Conv(
             shape[0], groups, in_channels, out_channels, tuple(axis.reversed() for axis in axes),
-            not self.transposed, summed, epilogue, self.algorithm, backward=True,
+            not self.transposed, summed, epilogue, _algorithm_for(self.algorithm, grad.dtype),
+            backward=True,
         )  # fmt: skip
         views = {"src": grad, "weights": weights}
         views |= operand_views(epilogue, inputs, self.src_shape, channel_axis=1)
@@ -146,7 +152,8 @@ class BackwardWeights(_Layer):
             axes = tuple(axis.reversed() for axis in axes)
         problem = WeightGradient(
             shape[0], self.groups, self.weight_shape[1], self.weight_shape[0] // self.groups,
-            axes, summed, "src" if self.transposed else "grad", self.algorithm,
+            axes, summed, "src" if self.transposed else "grad",
+            "auto" if self.algorithm == "fast" else self.algorithm,
         )  # fmt: skip
         if self.algorithm == "winograd" and not problem.admits_winograd:
             raise ValueError(WINOGRAD_NEEDS)

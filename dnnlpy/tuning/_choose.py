@@ -61,7 +61,9 @@ def tuned_or_modelled(request: Request) -> Schedule:
     for entry in _store.lookup(key, tensors["src"].layout):
         algorithm, parameters = entry.schedule
         # Entries are timed with packed weights, so they cannot choose a single call's algorithm.
-        if algorithm != default.algorithm and (entry.forced or not reused):
+        # Nor can they choose for "fast", which has faster products than they were timed with.
+        may_choose = reused and not entry.forced and problem.algorithm != "fast"
+        if algorithm != default.algorithm and not may_choose:
             continue
         is_whole = len(parameters) == len(space_of(key)[algorithm])
         for schedule in [entry.schedule] if is_whole else _completions(entry.schedule, request):

@@ -26,6 +26,10 @@ _PACK = 0.3  # for each byte of weights that a single call packs
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
 _MAX_ERROR = 800
+# With scaled products, the root mean square of the error is 1.4e-5 of the result's for each unit.
+# This bound keeps it near 0.3%, so that few tiles fail the kernel's own test and are summed again.
+_MAX_SCALED_ERROR = 240
+_SCALING = 1.3  # the transforms take so much longer with it
 
 
 def default(problem: Conv, target: Target, reused: bool) -> Schedule:
@@ -61,11 +65,12 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
         return problem.algorithm != "winograd" and problem.depthwise == (
             schedule.algorithm == "depthwise"
         )
-    return _allows_winograd(problem) and _is_accurate(problem, winograd.forms_of(problem, schedule))
+    forms = winograd.forms_of(problem, schedule)
+    return _allows_winograd(problem) and _is_accurate(problem, target, forms)
 
 
 def _allows_winograd(problem: Conv) -> bool:
-    fewest = {"auto": _MIN_AUTO_CHANNELS, "winograd": 1}.get(problem.algorithm, math.inf)
+    fewest = {"direct": math.inf, "winograd": 1}.get(problem.algorithm, _MIN_AUTO_CHANNELS)
     # Winograd does not sum in blocks, so a long sum is left to the direct kernel.
     most = math.inf if problem.algorithm == "winograd" else blocked_sums.LONGEST_PLAIN_PRODUCT
     return (
@@ -75,11 +80,12 @@ def _allows_winograd(problem: Conv) -> bool:
     )
 
 
-def _is_accurate(problem: Conv, forms: tuple[Form, ...]) -> bool:
+def _is_accurate(problem: Conv, target: Target, forms: tuple[Form, ...]) -> bool:
     if not all(is_stable(*form) for form in forms):
         return False
     growth = math.prod(minimal_filter(*form).error_growth for form in forms)
-    return growth * math.sqrt(problem.in_channels) <= _MAX_ERROR
+    most = _MAX_SCALED_ERROR if winograd.pairs_for(problem, target) else _MAX_ERROR
+    return growth * math.sqrt(problem.in_channels) <= most
 
 
 def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
@@ -128,7 +134,7 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
     for results in itertools.product(*sizes):
         pairs = zip(results, problem.axes, strict=True)
         forms = tuple(Form(size, axis.kernel, axis.stride) for size, axis in pairs)
-        if not _is_accurate(problem, forms):
+        if not _is_accurate(problem, target, forms):
             continue
         tiles = math.prod(winograd.tile_counts(problem, forms))
         block = even_part(tiles, 5 * tile.rows) if reused else 4 * tile.rows
@@ -158,12 +164,15 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         points = math.prod(f.products for f in filters)
         stored = math.prod(len(f.weights) for f in filters)
         slowdown = _SHORT_SUMS
-        depth = 1
+        depth = 2 if winograd.pairs_for(problem, target) else 1
         moved = winograd.TRANSFORM_COST * points * len(forms) * (channels + columns) / tile.lanes
+        moved *= _SCALING if depth > 1 else 1
     block = even_part(units, schedule.get("block"))
     rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
     size = stored * channels * columns * 4 // depth
     multiply = slowdown * rows * points * channels * columns / tile.lanes / depth
     stream = _STREAM * size * (size > target.cache_bytes)
     per_block = math.hypot(multiply, stream) + block * moved
-    return ceil_div(units, block) * per_block + (0 if reused else _PACK * size)
+    # Scaled weights are first packed as floats, and those are then read twice.
+    packing = _PACK * size * (4 if depth > 1 and schedule.algorithm == "winograd" else 1)
+    return ceil_div(units, block) * per_block + (0 if reused else packing)

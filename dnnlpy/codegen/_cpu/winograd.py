@@ -3,18 +3,21 @@
 A job is a block of tiles and one panel of output channels.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._problems.problem import Conv
+from ..._problems.types import S16
 from ...ir import _dsl as ir
 from .._epilogue import parameter_values
-from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from .._instructions import Instruction
+from .._plan import Place, Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
-from . import cuts, jobs, planes
+from . import cuts, jobs, planes, winograd_scaled
 from .bilinear import Form, TileTransform, minimal_filter
 from .microkernel import Tile
 from .pack import PACKED
@@ -40,6 +43,11 @@ def tile_counts(problem: Conv, forms: tuple[Form, ...]) -> list[int]:
     return [problem.batch, *(ceil_div(axis.dst, form.results) for axis, form in pairs)]
 
 
+def pairs_for(problem: Conv, target: Target) -> Instruction | None:
+    """The instruction for scaled products, if the problem allows them and the target has one."""
+    return target.special_instruction(S16, S16) if problem.algorithm == "fast" else None
+
+
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
     variant = WinogradVariant(
@@ -51,6 +59,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         fusion=planes.fusion_for(problem.epilogue, tensors, target),
         ragged_channels=problem.in_channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
+        pairs=pairs_for(problem, target),
     )
     cut = cuts.quickest(_cuts(problem, variant, schedule.get("block")), target)
     layout = _scratch_layout(problem, cut.choice)
@@ -58,21 +67,51 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     parameters = parameter_values(problem.epilogue)
     run = cut.launch(kernel(cut.choice.variant), values | parameters, target)
     scratch = {
-        name: run.groups[0] * layout[f"{name}_size"] * tile.scalar.size
-        for name in ("transformed", "products", "patch", "sums")
-        if f"{name}_size" in layout
+        name.removesuffix("_size"): run.groups[0] * size * tile.scalar.size
+        for name, size in layout.items()
+        if name.endswith("_size")
     }
+    scratch["transformed"] //= variant.product_tile.depth
     packer = _weights_kernel(
         variant.forms, tile._replace(rows=0), variant.weights, variant.ragged_panels
     )
     panels = problem.groups * tile.panels(problem.out_channels)
-    return Plan(
+    float_size = _panel_size(variant, problem.in_channels)
+    made = Plan(
         f"{target.path}:winograd_{'x'.join(str(form.results) for form in variant.forms)}",
         (run,),
         scratch,
-        (jobs.launch(packer, values, panels, target),),
-        {PACKED: panels * values["panel_size"] * tile.scalar.size},
+        (jobs.launch(packer, values | {"panel_size": float_size}, panels, target),),
+        {PACKED: panels * float_size * tile.scalar.size},
     )
+    return _with_scaled_weights(made, variant, values, panels, target) if variant.pairs else made
+
+
+def _with_scaled_weights(
+    made: Plan, variant: WinogradVariant, values: dict[str, int], panels: int, target: Target
+) -> Plan:
+    """The panels of floats become scratch memory, from which a second launch packs integers."""
+    tile = variant.product_tile._replace(rows=0)
+    (floats,) = made.prepare
+    scaler = winograd_scaled.weights_kernel(variant.forms, tile)
+    return dataclasses.replace(
+        made,
+        path=f"{made.path}_int16",
+        scratch={**made.scratch, winograd_scaled.FLOAT_WEIGHTS: made.packed[PACKED]},
+        prepare=(
+            dataclasses.replace(floats, places={PACKED: Place(winograd_scaled.FLOAT_WEIGHTS)}),
+            jobs.launch(scaler, values, panels * tile.vectors, target),
+        ),
+        packed={
+            PACKED: panels * values["panel_size"] * tile.scalar.size,
+            winograd_scaled.COLUMN_SCALES: panels * tile.width * tile.scalar.size,
+        },
+    )
+
+
+def _panel_size(variant: WinogradVariant, words: int) -> int:
+    """A spare word after each point staggers them over the cache's sets."""
+    return math.prod(variant.stored_points) * (words + 1) * variant.tile.width * variant.slices
 
 
 class _Blocking(NamedTuple):
@@ -91,7 +130,9 @@ def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.Job
         panels = problem.groups * tile.panels(problem.out_channels)
         for block in cuts.distinct(jobs.even_part(tiles, n) for n in cuts.smaller(most)):
             per_channel = block * TRANSFORM_COST * len(whole.forms) / tile.lanes / 2
-            product = cuts.product_cycles(tile, block, problem.in_channels)
+            product = cuts.product_cycles(
+                tile, block, problem.in_channels // whole.product_tile.depth
+            )
             yield cuts.JobCut(
                 _Blocking(variant, block),
                 jobs=ceil_div(tiles, block) * panels,
@@ -110,13 +151,15 @@ def _arguments(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     for field in ("src", "dst", "before"):
         values |= numbered(f"axis_{field}", (getattr(axis, field) for axis in problem.axes))
     packed_width = tile.width * variant.slices
+    words = ceil_div(problem.in_channels, variant.product_tile.depth)
     return values | {
+        "words": words,
         "in_channels": problem.in_channels,
         "out_channels": problem.out_channels,
         "groups": problem.groups,
         "panels": tile.panels(problem.out_channels),
         "packed_panels": ceil_div(problem.out_channels, packed_width),
-        "panel_size": math.prod(variant.stored_points) * (problem.in_channels + 1) * packed_width,
+        "panel_size": _panel_size(variant, words),
         "rate": tile.prefetch_rate(ceil_div(block, tile.rows)),
         "block": block,
         "all_tiles": math.prod(tiles),
@@ -129,8 +172,14 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     tile = variant.tile
     pitch = round_up(problem.in_channels, tile.lanes)
     values = {"pitch": pitch}
-    for name, row in (("transformed", pitch), ("products", tile.width)):
-        values[f"{name}_plane"] = (block + tile.rows) * row + _STAGGER
+    if variant.pairs:
+        values |= winograd_scaled.scratch_layout(variant, block, pitch)
+    rows = (
+        ("transformed", pitch, _STAGGER * variant.product_tile.depth),
+        ("products", tile.width, _STAGGER),
+    )
+    for name, row, stagger in rows:
+        values[f"{name}_plane"] = round_up((block + tile.rows) * row, stagger) + stagger
         values[f"{name}_size"] = math.prod(variant.points) * values[f"{name}_plane"]
     longest_run = min(block, tile_counts(problem, variant.forms)[-1])
     if not variant.src.is_dense:

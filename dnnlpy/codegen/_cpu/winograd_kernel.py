@@ -10,13 +10,14 @@ from ...ir import _dsl as ir
 from .._recipe import kernel_writer
 from . import jobs
 from . import microkernel as micro
-from .bilinear import Reader, TileTransform
+from .bilinear import Reader, TileTransform, Writer
 from .microkernel import Prefetch
 from .pack import PACKED
 from .patch import Stager
 from .source import lanes_below
 from .walk import Walk
 from .winograd_results import write_results
+from .winograd_scaled import SourceScaler
 from .winograd_tiles import TileBlock, TileRun, WinogradVariant
 
 _CHANNELS_AT_ONCE = 64  # in the source's transform
@@ -44,6 +45,7 @@ def kernel(variant: WinogradVariant) -> ir.Kernel:
 def transform_source(block: TileBlock) -> None:
     """Fills "transformed". A source whose channels lie in planes goes through a patch."""
     k = block.k
+    scaler = SourceScaler(block) if block.variant.pairs else None
     with block.runs() as run:
         pitches = None if block.variant.src.is_dense else _stage(block, run)
         with k.loop("t", run.length) as t:
@@ -51,26 +53,31 @@ def transform_source(block: TileBlock) -> None:
                 read = functools.partial(_from_source, block, block.corner(run, t))
             else:
                 read = functools.partial(_from_patch, block, pitches, t)
-            _transform_tile(block, read, run.first + t)
+            number = run.first + t
+            if scaler:
+                _transform_tile(block, read, scaler.keep)
+                scaler.scale(number)
+            else:
+                _transform_tile(block, read, functools.partial(_keep, block, number))
 
 
 def multiply(block: TileBlock, panel: ir.Expr) -> None:
     """Fills "products", from "transformed" and one panel of the weights."""
     k = block.k
     variant = block.variant
-    tile = variant.tile
-    channels = k.argument("in_channels")
+    tile = variant.product_tile
+    words = k.argument("words")
     packed = k.buffer(PACKED, tile.scalar)
-    pitch = ir.index(tile.width * variant.slices)  # between the channels of a packed panel
+    pitch = ir.index(tile.width * variant.slices)  # between the words of a packed panel
     number = block.group * k.argument("packed_panels") + panel // variant.slices
     start = k.let("start", number * k.argument("panel_size") + panel % variant.slices * tile.width)
     with k.loops("point", variant.points) as point:
         stored = [ir.minimum(p, n - 1) for p, n in zip(point, variant.stored_points, strict=True)]
         row = jobs.flatten(stored, variant.stored_points)
-        weights = k.let("weights", start + row * (channels + 1) * pitch)
+        weights = k.let("weights", start + row * (words + 1) * pitch)
         prefetch = None
         if variant.slices == 1:  # otherwise most of what follows is for other workers
-            ahead = k.mutable("ahead", weights + (channels + 1) * pitch)
+            ahead = k.mutable("ahead", weights + (words + 1) * pitch)
             prefetch = Prefetch(ahead, k.argument("rate"))
         a, a_plane = block.plane("transformed", point)
         c, c_plane = block.plane("products", point)
@@ -82,7 +89,7 @@ def multiply(block: TileBlock, panel: ir.Expr) -> None:
                 starts = [k.let("row", a_start + t * k.argument("pitch")) for t in tiles]
                 sums = micro.new_sums(k, tile, rows)
                 micro.multiply_add(
-                    k, tile, sums, a, starts, packed, weights, channels,
+                    k, tile, sums, a, starts, packed, weights, words,
                     ragged=variant.ragged_channels, prefetch=prefetch, pitch=pitch,
                 )  # fmt: skip
                 micro.store_sums(k, tile, sums, c, k.let("at", c_start + first * tile.width))
@@ -90,20 +97,26 @@ def multiply(block: TileBlock, panel: ir.Expr) -> None:
             micro.for_height(k, tile, height, product)
 
 
-def _transform_tile(block: TileBlock, read: Reader, number: ir.Expr) -> None:
+def _transform_tile(block: TileBlock, read: Reader, keep: Writer) -> None:
     k = block.k
     variant = block.variant
     channels = k.argument("in_channels")
     width = _CHANNELS_AT_ONCE if len(variant.forms) < 3 else variant.tile.width
     with k.loop("first", channels, step=width) as first:
-
-        def write(point: list[ir.Expr], c: ir.Expr, value: ir.Expr) -> None:
-            transformed, plane = block.plane("transformed", point)
-            k.store(transformed, plane + number * k.argument("pitch") + first + c, value)
-
         transform = TileTransform(k, [f.inputs for f in variant.filters], variant.tile.type, width)
         count = k.let("channels", ir.minimum(width, channels - first))
-        transform.run(lambda element, c: read(element, first + c), write, count)
+        transform.run(
+            lambda element, c: read(element, first + c),
+            lambda point, c, value: keep(point, first + c, value),
+            count,
+        )
+
+
+def _keep(
+    block: TileBlock, number: ir.Expr, point: list[ir.Expr], channel: ir.Expr, value: ir.Expr
+) -> None:
+    transformed, plane = block.plane("transformed", point)
+    block.k.store(transformed, plane + number * block.k.argument("pitch") + channel, value)
 
 
 def _from_source(

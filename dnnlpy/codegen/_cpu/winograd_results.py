@@ -1,14 +1,14 @@
 """The last stage of a Winograd kernel: transforms each tile back, and runs the epilogue.
 
 The transforms spread an infinity or a NaN over a whole tile. So a tile that comes out not finite
-is computed again, directly.
+is computed again, directly. So is one whose scaled products have too large an error.
 """
 
 import math
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
-from . import jobs, planes
+from . import jobs, planes, winograd_scaled
 from .bilinear import TileTransform
 from .source import lanes_below
 from .winograd_tiles import TileBlock, TileRun
@@ -22,8 +22,11 @@ def write_results(block: TileBlock, panel: ir.Expr) -> None:
         with k.loop("t", run.length) as t:
             sums = _TileSums.of(block, panel, t)
             is_finite = sums.transform_back(run.first + t)
-            with k.when(~is_finite):
-                sums.mend(block.corner(run, t))
+            if block.variant.pairs:
+                sums.mend_scaled(block.corner(run, t), run.first + t)
+            else:
+                with k.when(~is_finite):
+                    sums.mend(block.corner(run, t))
             if not along_rows:
                 sums.store(block.corner(run, t))
         if along_rows:
@@ -68,19 +71,24 @@ class _TileSums(NamedTuple):
         return lanes_below(self.column + lane, variant.tile.lanes, end, variant.ragged_panels)
 
     def transform_back(self, number: ir.Expr) -> ir.Expr:
-        """Fills the sums from that tile of the block. Gives false if any of them is not finite."""
+        """Fills the sums from that tile of the block. Tells if all are finite, unless scaled."""
         k = self.block.k
         tile = self.block.variant.tile
+        scaled = self.block.variant.pairs is not None
         check = k.mutable("check", ir.Const(0, tile.type))
 
         def read(point: list[ir.Expr], lane: ir.Expr) -> ir.Expr:
             products, plane = self.block.plane("products", point)
-            return ir.load(products, plane + number * tile.width + lane, tile.lanes)
+            sums = ir.load(products, plane + number * tile.width + lane, tile.lanes)
+            return winograd_scaled.real_product(self.block, number, point, sums) if scaled else sums
 
         def write(result: list[ir.Expr], lane: ir.Expr, value: ir.Expr) -> None:
+            if scaled:
+                value *= winograd_scaled.column_scales(self.block, self.column + lane)
             value = k.let("y", value)
             k.store(self.buffer, self.at(result, lane), value)
-            k.assign(check, check + value)
+            if not scaled:
+                k.assign(check, check + value)
 
         matrices = [each.output for each in self.block.variant.filters]
         TileTransform(k, matrices, tile.type, tile.width).run(read, write, tile.width)
@@ -96,6 +104,30 @@ class _TileSums(NamedTuple):
                 k.assign(check, ir.fma(self.load(result, lane), 0, check))
             with k.when(~_is_finite(check)):
                 self._sum_directly(corner, lane)
+
+    def mend_scaled(self, corner: list[ir.Expr], number: ir.Expr) -> None:
+        """As `mend`, by the error that the scales foretell. Only results within the array count."""
+        k = self.block.k
+        variant = self.block.variant
+        lanes = range(0, variant.tile.width, variant.tile.lanes)
+        squares = [k.mutable("squares", ir.Const(0, variant.tile.type)) for _ in lanes]
+        counts = [k.let("count", count) for count in self._counts(corner, 1)]
+        with k.loops("result", counts) as result:
+            for lane, total in zip(lanes, squares, strict=True):
+                y = k.let("y", self.load(result, lane))
+                k.assign(total, ir.fma(y, y, total))
+        real = ir.cast(math.prod(counts, start=ir.index(1)), variant.tile.scalar)
+        to_whole_tile = k.let("to_whole_tile", math.prod(variant.results) / real)
+        margins = k.allocate("margins", variant.tile.scalar, variant.tile.vectors)
+        for i, (lane, total) in enumerate(zip(lanes, squares, strict=True)):
+            whole = total * to_whole_tile
+            k.store(
+                margins, i, winograd_scaled.margin(self.block, number, self.column + lane, whole)
+            )
+        with k.loop("vector", variant.tile.vectors) as i:
+            margin = k.let("margin", ir.load(margins, i))
+            with k.when(~((margin >= 0) & (margin < math.inf))):
+                self._sum_directly(corner, i * variant.tile.lanes)
 
     def _sum_directly(self, corner: list[ir.Expr], lane: ir.Expr) -> None:
         """In the direct kernel's order, from the weights as they were given."""

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
+from .._instructions import Instruction
 from . import jobs
 from .bilinear import Bilinear, Form, minimal_filter
 from .microkernel import Tile
@@ -28,6 +29,12 @@ class WinogradVariant(NamedTuple):
     fusion: Fusion
     ragged_channels: bool  # the source's channels do not fill the last vector
     ragged_panels: bool  # the result's channels do not fill the last panel
+    pairs: Instruction | None = None  # multiplies 16-bit integers, if the products are scaled
+
+    @property
+    def product_tile(self) -> Tile:
+        """`tile` has the float32 of the transforms, and this the products' own types."""
+        return self.tile._replace(instruction=self.pairs) if self.pairs else self.tile
 
     @property
     def filters(self) -> list[Bilinear]:
@@ -113,7 +120,10 @@ class TileBlock(NamedTuple):
 
         "transformed" is [point][tile][channel], and "products" is [point][tile][column].
         """
-        points = self.variant.points
-        number = self.worker * math.prod(points) + jobs.flatten(point, points)
-        buffer = self.k.buffer(name, self.variant.tile.scalar)
+        return self.numbered_plane(name, jobs.flatten(point, self.variant.points))
+
+    def numbered_plane(self, name: str, point: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        tile = self.variant.product_tile
+        number = self.worker * math.prod(self.variant.points) + point
+        buffer = self.k.buffer(name, tile.staged if name == "transformed" else tile.scalar)
         return buffer, number * self.k.argument(f"{name}_plane")
