@@ -14,6 +14,7 @@ from .passes.fuse import fuse_chains
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
 from .passes.padding import fold_padding
+from .passes.precision import narrow_to_bfloat16
 from .passes.prologues import fuse_prologues
 from .passes.quantised.layers import sum_bytes
 from .passes.quantised.movement import keep_bytes
@@ -52,6 +53,8 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         "fuse_prologues": fuse_prologues,
         "merge_siblings": merge_siblings,
         "fold_upsampling": fold_upsampling,
+        # After fusing, so that nothing is rounded inside a kernel.
+        **({"narrow_to_bfloat16": narrow_to_bfloat16} if settings.precision == "bfloat16" else {}),
         # Last, since no other pass looks inside a chain.
         "chain_convolutions": partial(chain_convolutions, target=target),
     }

@@ -1,10 +1,17 @@
 """What a user may choose about how a graph is compiled."""
 
+import warnings
 from typing import Any, NamedTuple
 
 from .._problems import arguments
+from .._problems.types import BF16
+from .._runtime import isa
+from .._runtime.discovery import Device
+from ..codegen._target import cpu_features_for
 
-PRECISIONS = ("float32",)
+_DEFAULT_ALGORITHMS = {"float32": "auto", "bfloat16": "fast"}
+PRECISIONS = tuple(_DEFAULT_ALGORITHMS)
+ALGORITHMS = ("auto", "direct", "fast")
 
 
 class Settings(NamedTuple):
@@ -14,5 +21,17 @@ class Settings(NamedTuple):
     @classmethod
     def parse(cls, precision: Any, algorithm: Any) -> "Settings":
         precision = arguments.choice("precision", precision, PRECISIONS)
-        algorithm = "auto" if algorithm is None else algorithm
-        return cls(precision, arguments.choice("algorithm", algorithm, ("auto", "direct")))
+        algorithm = _DEFAULT_ALGORITHMS[precision] if algorithm is None else algorithm
+        return cls(precision, arguments.choice("algorithm", algorithm, ALGORITHMS))
+
+    def warn_if_no_faster(self, device: Device) -> None:
+        if self.precision != "bfloat16":
+            return
+        target = isa.completed(device.target, device, cpu_features_for(BF16))
+        instruction = target.special_instruction(BF16, BF16)
+        if instruction is None or instruction.feature in target.emulated:
+            message = (
+                f"{device.name} has no bfloat16 instructions under the code path {target.path}, "
+                "so precision='bfloat16' will be no faster than 'float32'"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=4)  # the caller of the model

@@ -111,6 +111,8 @@ class Model:
             if key in self._plans:
                 self._plans.move_to_end(key)
                 return self._plans[key]
+            if device and not self._plans:
+                self._settings.warn_if_no_faster(device)
             graph = self._write(call)
             inputs = list(map(geometry, call.arrays.values()))
             outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ..._problems.chain import ConvChainProblem, input_name, layer_scope
 from ..._problems.epilogue import PREVIOUS
 from ..._problems.tensor import Tensor
-from ..._problems.types import F32
 from ...ir import _dsl as ir
 from .._plan import Launch, Place, Plan, Tensors, ceil_div
 from .._schedule import Schedule
@@ -29,11 +28,11 @@ def plan(problem: ConvChainProblem, tensors: Tensors, target: Target, schedule: 
     layout = _buffer_layout(middle, cut) | {"chunks": ceil_div(first.panels, cut.chunk)}
     values = layout | ir.scoped(layer_scope(0), first.arguments(cut.strip))
     values |= ir.scoped(layer_scope(1), middle.arguments(cut.band))
-    scratch = {"strips": layout["strips_size"] * F32.itemsize}
+    scratch = {"strips": layout["strips_size"] * first.tensors["dst"].dtype.itemsize}
     scratch |= ir.scoped(layer_scope(0), first.scratch(cut.strip))
     if last:
         values |= ir.scoped(layer_scope(2), last.arguments(cut.band))
-        scratch["band"] = layout["band_size"] * F32.itemsize
+        scratch["band"] = layout["band_size"] * last.tensors["src"].dtype.itemsize
         scratch |= ir.scoped(layer_scope(2), last.scratch(cut.band))
     variant = ChainVariant(first.variant, middle.variant, last.variant if last else None)
     run = best.launch(kernel(variant), values, target)
@@ -59,7 +58,8 @@ def _layers(
     """Between two layers lies a tensor of the whole shape, with the strides of a small buffer."""
 
     def between(layer: int, columns: int, pixel: int) -> Tensor:
-        return Tensor(problem.result_of(layer).shape, (0, 1, columns * pixel, pixel), F32)
+        spec = problem.result_of(layer)
+        return Tensor(spec.shape, (0, 1, columns * pixel, pixel), spec.dtype)
 
     tile = tile_of(problem.layers[0], target)
     strip = between(0, cut.strip[-1], tile.width)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..._problems.problem import Conv
-from ..._problems.types import F32
+from ..._problems.types import BF16, F32
 from .._arch import Arch
 from .._plan import ceil_div
 from .._target import Target
@@ -51,7 +51,8 @@ def applies(layers: Sequence[Conv]) -> bool:
     return (
         all(len(layer.axes) == 2 and not layer.transposed for layer in layers)
         and all(layer.sum_type == F32 and layer.algorithm != "winograd" for layer in layers)
-        and all(layer.epilogue.dst_type == F32 and not layer.reads_result for layer in layers[:-1])
+        and all(layer.epilogue.dst_type in (F32, BF16) for layer in layers[:-1])
+        and not any(layer.reads_result for layer in layers[:-1])
         and all(layer.batch * layer.in_channels * layer.out_channels > 0 for layer in layers)
         and first.groups == 1
         and (_is_pointwise(first) or first.in_channels <= _MAX_STEM_CHANNELS)

@@ -1,0 +1,155 @@
+"""`precision="bfloat16"`: multiplies float32 in halves, and keeps activations in them.
+
+An activation is a value that a layer has had a part in. Inputs, results, statistics, biases and
+whatever is worked out from positions or masks are none, and stay float32.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from ..._problems import conv
+from ..._problems.attention import Attention
+from ..._problems.elementwise import Elementwise
+from ..._problems.epilogue import Step
+from ..._problems.gemm import Brgemm, Matmul
+from ..._problems.norm import LayerNorm, Softmax
+from ..._problems.reduce import Moments, Reduce, Scan
+from ..._problems.types import BF16, F32
+from .. import ops
+from ..evaluate import data_of
+from ..graph import Graph, Node, Value, node_of
+from ..views import Expand, View
+
+_LAYERS = (conv.Forward, Matmul, Brgemm, Attention)
+_FACTORS = ("src", "weights", "keys", "values")
+_MIN_DEPTH = 8  # a shorter sum is of pixels or positions, and gains nothing from halves
+# A small change in the argument of one of these changes its result altogether.
+_SENSITIVE = frozenset(
+    ["floor", "ceil", "trunc", "round", "mod", "fmod", "floor_div", "sin", "cos", "tan", "eq", "ne"]
+)
+_LARGEST = float(ml_dtypes.finfo(BF16).max)
+
+
+def narrow_to_bfloat16(graph: Graph) -> Graph:
+    nodes = graph.nodes()
+    narrow = _narrow_values(graph, nodes)
+    new: dict[Value, Value] = {}
+    casts: dict[Value, Value] = {}
+
+    def in_halves(value: Value) -> Value:
+        if isinstance(value.operation, Expand):
+            return ops.expand(in_halves(value["src"]), value.shape)
+        if value not in casts:
+            casts[value] = ops.cast(value, BF16)
+        return casts[value]
+
+    for node in nodes:
+        inputs = {name: new.get(value, value) for name, value in node.inputs.items()}
+        inputs |= {name: in_halves(inputs[name]) for name in _factors(node)}
+        operation = node.operation
+        if not _follows_source(node) and node.result().dtype == F32:
+            dtype = BF16 if node.result() in narrow else F32
+            operation = replace(operation, result=operation.result._replace(dtype=dtype))
+        copy = node_of(operation, inputs)
+        new.update((node.result(name), copy.result(name)) for name in node.results)
+    return Graph(graph.inputs, tuple(new.get(value, value) for value in graph.outputs))
+
+
+def _factors(node: Node) -> list[str]:
+    """The inputs that the node multiplies in halves. A depthwise layer takes what it is given."""
+    names = [name for name in _FACTORS if name in node.inputs]
+    if not _is_layer(node) or any(node.inputs[name].dtype != F32 for name in names):
+        return []
+    depth = node.inputs["src"].shape[-1]
+    if isinstance(node.operation, conv.Forward):
+        depth = node.inputs["src"].shape[1] // node.operation.groups
+    return names if depth >= _MIN_DEPTH else []
+
+
+def _narrow_values(graph: Graph, nodes: list[Node]) -> set[Value]:
+    """The float32 values to store in halves."""
+    multiplied = _only_multiplied(graph, nodes)
+    wide = _needed_wide(graph, nodes) | _unbounded(graph, nodes)
+    narrow: set[Value] = set()
+    for node in nodes:
+        value = node.result()
+        if _follows_source(node):
+            is_narrow = node.inputs["src"] in narrow
+        else:
+            is_narrow = value in multiplied or (value not in wide and _is_activation(node, narrow))
+        if is_narrow and value.dtype == F32 and len(node.results) == 1:
+            narrow.add(value)
+    return narrow
+
+
+def _is_activation(node: Node, narrow: set[Value]) -> bool:
+    if isinstance(node.operation, Reduce | Moments | Scan):
+        return False
+    is_convolution = isinstance(node.operation, conv.Forward) and node.inputs["src"].dtype == F32
+    return is_convolution or bool(_factors(node)) or not narrow.isdisjoint(node.inputs.values())
+
+
+def _only_multiplied(graph: Graph, nodes: list[Node]) -> set[Value]:
+    """The values that all their readers would round to halves anyway."""
+    answers: defaultdict[Value, list[bool]] = defaultdict(list)
+    for value in graph.outputs:
+        answers[value].append(False)
+    for node in reversed(nodes):
+        passes_on = isinstance(node.operation, View) and all(answers[node.result()])
+        factors = _factors(node)
+        for name, value in node.inputs.items():
+            answers[value].append(passes_on or name in factors)
+    return {value for value, each in answers.items() if all(each)}
+
+
+def _needed_wide(graph: Graph, nodes: list[Node]) -> set[Value]:
+    """The values whose readers need all their digits, back to the layers that they come from."""
+    uses = graph.uses(nodes)
+    wide = set(graph.outputs)
+    for node in reversed(nodes):
+        results = [node.result(name) for name in node.results]
+        if isinstance(node.operation, LayerNorm) and uses[node.inputs["src"]] > 1:
+            wide.add(node.inputs["src"])  # a residual stream, whose roundings would add up
+        if _is_layer(node):
+            wide.update(value for name, value in node.inputs.items() if name == "mask")
+        elif (
+            isinstance(node.operation, Softmax)
+            or any(value in wide or value.dtype != F32 for value in results)
+            or any(step.op in _SENSITIVE for step in _steps(node))
+        ):
+            wide.update(node.inputs.values())
+    return wide
+
+
+def _unbounded(graph: Graph, nodes: list[Node]) -> set[Value]:
+    """The values that may hold a mask's fill. The lowest float32 would round to -inf."""
+    found = set(graph.inputs)
+    for node in nodes:
+        passes_all = isinstance(node.operation, Elementwise | View)
+        terms = [v for name, v in node.inputs.items() if passes_all or name.startswith("operand")]
+        numbers = [number for step in _steps(node) for number in (step.alpha, step.beta)]
+        constants = (data_of(ops.unexpanded(v)) for v in terms if v.is_constant and v.dtype == F32)
+        if not found.isdisjoint(terms) or any(map(_overflows, (numbers, *constants))):
+            found.add(node.result())
+    return found
+
+
+def _overflows(numbers: object) -> bool:
+    sizes = np.abs(np.asarray(numbers))
+    return bool(np.any((sizes > _LARGEST) & np.isfinite(sizes)))
+
+
+def _is_layer(node: Node) -> bool:
+    return isinstance(node.operation, _LAYERS)
+
+
+def _follows_source(node: Node) -> bool:
+    """Whether its result has its source's type whatever is asked, as a view's or a gather's."""
+    return not hasattr(node.operation, "result")
+
+
+def _steps(node: Node) -> tuple[Step, ...]:
+    return (*getattr(node.operation, "pre_ops", ()), *getattr(node.operation, "post_ops", ()))
