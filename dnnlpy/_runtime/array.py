@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], DType]  # shape, strides in bytes, type
 
 USM_TYPES = ("device", "shared", "host")
+_SMALLEST_ADOPTED = 2**16  # bytes
 
 
 class Array:
@@ -204,6 +205,18 @@ def upload(host: NDArray[Any], device: Device, usm_type: str = "device") -> Arra
     array = _allocate_view(_element_view(host), device, usm_type)
     array._memory.stream.copy(array._pointer, host.ctypes.data, host.nbytes)
     return array
+
+
+def adopt(host: NDArray[Any], device: Device) -> Array:
+    """A dense array that never changes again, as a program's constant.
+
+    A device that reads the host needs no copy. A small array gets one, which aligns its vectors.
+    """
+    if not device._reads_host or host.nbytes < _SMALLEST_ADOPTED:
+        return upload(host, device)
+    memory = loader.native().Memory(device._stream, host, "host", host.nbytes, None)
+    memory.lent = True  # so that it is never reused for another array
+    return _array(host.ctypes.data, memory, _in_bytes(_element_view(host)), writable=False)
 
 
 def duplicate(array: Array) -> Array:

@@ -4,6 +4,7 @@ import os
 from collections import ChainMap
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
 
@@ -30,8 +31,9 @@ def read(source: str | os.PathLike[str] | ModelProto) -> ModelSource:
     path = Path(source)
     require_room(Spec((path.stat().st_size,), U8))
     try:
-        model = ModelProto.FromString(path.read_bytes())
-    except DecodeError as error:
+        # Mapping the file spares a copy of the weights.
+        model = ModelProto.FromString(np.memmap(path, U8, "r").data)
+    except (DecodeError, ValueError) as error:
         raise ValueError(f"{path} is truncated, or is not an ONNX model: {error}") from None
     return OnnxSource(model, path.parent.resolve())
 
