@@ -61,6 +61,7 @@ _LOADED_ON_FIRST_USE = {
     "Model": "_model.model:Model",
     "compile": "_model.function:compile",
     "load": "_load:load",
+    "ndimage": "ndimage",
     "torch": "torch",
     "verify": "verify",
 }

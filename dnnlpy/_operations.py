@@ -15,6 +15,7 @@ from ._problems.attention import Attention, AttentionProblem
 from ._problems.chain import ConvChain, ConvChainProblem
 from ._problems.concat import Concat, ConcatProblem
 from ._problems.elementwise import Elementwise, MapProblem
+from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
 from ._problems.resample import Resample, ResampleProblem
@@ -64,6 +65,9 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "elements:plan_gather"),
     ResampleProblem: Definition(
         (Resample,), "resample:resample", "resample:plan", "elements:plan_resample"
+    ),
+    FilterProblem: Definition(
+        (Filter,), "filter:filter_array", "filters.planning:plan", "filter:plan"
     ),
     AttentionProblem: Definition(
         (Attention,), "attention:attention", "attention:plan", "attention:plan"

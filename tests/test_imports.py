@@ -22,7 +22,7 @@ ROWS = [
     ["_interop"],
     ["_model"],
     ["_graph"],
-    ["_functional"],
+    ["_functional", "ndimage"],
     ["_dask"],
     ["_primitives"],
     ["_runtime", "post", "_operations"],
@@ -139,4 +139,4 @@ def test_each_library_stays_with_its_owner():
 
 def test_the_package_shows_only_what_it_exports():
     shown = {name for name in dir(dn) if not name.startswith("_")}
-    assert shown - {"kernels", "torch", "verify"} == set(dn.__all__)
+    assert shown - {"kernels", "ndimage", "torch", "verify"} == set(dn.__all__)

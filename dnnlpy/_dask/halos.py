@@ -17,8 +17,9 @@ Ranges = list[tuple[int, int]]  # (start, stop) along one axis
 def regions(array: Any, cuts: Sequence[Ranges]) -> Any:
     """An array whose chunks are these ranges of each axis, which may overlap or leave gaps.
 
-    It goes axis by axis. That takes about 3 tasks for each chunk and axis, while cutting all axes
-    at once would take one for each of a volume's 26 neighbours.
+    A range that passes an end of its axis wraps around. The work goes axis by axis. That takes
+    about 3 tasks for each chunk and axis, while cutting all axes at once would take one for each
+    of a volume's 26 neighbours.
     """
     for axis, ranges in enumerate(cuts):
         if ranges == list(itertools.pairwise(edges_of(array.chunks[axis]))):
@@ -54,13 +55,14 @@ def _halo_tasks(chunks: Chunks, axis: int, ranges: Ranges, name: str, source: st
     tasks: Tasks = {}
     for position, (start, stop) in enumerate(ranges):
         shares = _shares(edges, start, stop)
-        largest = max(shares, key=lambda i: shares[i].stop - shares[i].start)
-        cuts = {i: (slice(None),) * axis + (share,) for i, share in shares.items()}
+        lengths = [share.stop - share.start for _, share in shares]
+        largest = lengths.index(max(lengths))
+        cuts = [(chunk, (slice(None),) * axis + (share,)) for chunk, share in shares]
         for before, after in others:
             index = (*before, position, *after)
             pieces: list[Any] = []
-            for i, cut in cuts.items():
-                block = (source, *before, i, *after)
+            for i, (chunk, cut) in enumerate(cuts):
+                block = (source, *before, chunk, *after)
                 if i == largest:
                     pieces.append((operator.getitem, block, cut))
                 else:
@@ -70,13 +72,17 @@ def _halo_tasks(chunks: Chunks, axis: int, ranges: Ranges, name: str, source: st
     return tasks
 
 
-def _shares(edges: list[int], start: int, stop: int) -> dict[int, slice]:
-    """What each chunk holds of a range. An empty range is an empty slice of the first chunk."""
-    chunks = range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
-    shares = {
-        i: slice(max(start - edges[i], 0), min(stop, edges[i + 1]) - edges[i]) for i in chunks
-    }
-    return shares or {0: slice(0, 0)}
+def _shares(edges: list[int], start: int, stop: int) -> list[tuple[int, slice]]:
+    """The chunks and slices that make up a range. An empty one is an empty slice of chunk 0."""
+    shares = []
+    while start < stop:
+        place = start % edges[-1]
+        chunk = bisect.bisect_right(edges, place) - 1
+        first = place - edges[chunk]
+        length = min(stop - start, edges[chunk + 1] - place)
+        shares.append((chunk, slice(first, first + length)))
+        start += length
+    return shares or [(0, slice(0, 0))]
 
 
 def _copy_of(block: Any, cut: tuple[slice, ...]) -> Any:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import dask
 import dask.base
 import numpy as np
 
@@ -21,9 +20,9 @@ from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Description, Pool
 from .._problems.tensor import Spec, dense
 from .._problems.window import Axis
-from .._runtime import discovery, threads
+from .._runtime import threads
 from .halos import Ranges, edges_of, ranges_between, regions, sizes_of
-from .lazy import Tasks, da, lazy_array
+from .lazy import Tasks, da, device_name, lazy_array, sized_array
 
 
 class _Part(NamedTuple):
@@ -54,7 +53,7 @@ def call(operation: Any, named: Named, out: Any, device: Any, example: Any) -> A
     inputs = {name: _taken(name, obj) for name, obj in named.items()}
     description = _describe(operation, inputs)
     problem = description.problem
-    device = _device_name(device)
+    device = device_name(device)
     assert isinstance(problem, Conv | Pool)
     specs = list(description.results.values())
     if not math.prod(specs[0].shape):
@@ -68,10 +67,7 @@ def _taken(name: str, obj: Any) -> Any:
     """A Dask array as it is, or a NumPy copy that the caller can no longer change."""
     if not dask.base.is_dask_collection(obj):
         return np.array(arrays.readable(name, obj))
-    array = da.asanyarray(obj)
-    if any(map(math.isnan, array.shape)):
-        raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
-    return array
+    return sized_array(name, obj)
 
 
 def _describe(operation: Any, inputs: Named) -> Description:
@@ -85,14 +81,6 @@ def _describe(operation: Any, inputs: Named) -> Description:
         binding = Binding(description.problem, views, description.results)
         binding.schedule(ReferenceRunner.target, reused=False)
     return description
-
-
-def _device_name(device: Any) -> str | None:
-    """Only a name can travel to another process, whose devices may differ from ours."""
-    if isinstance(device, str) and dask.config.get("scheduler", None) == "dask.distributed":
-        return device
-    found = None if device is None else discovery.resolve(device)
-    return found.filter if found and not isinstance(device, str) else device
 
 
 def _results(

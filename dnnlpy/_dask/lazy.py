@@ -4,6 +4,7 @@ The tasks are written only when Dask needs them, so making an array costs nothin
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import dask.array
 import dask.base
 import dask.highlevelgraph
 import numpy as np
+
+from .._runtime import discovery
 
 # Dask is only partly annotated.
 da: Any = dask.array
@@ -21,6 +24,22 @@ Tasks = dict[Any, Any]
 Chunks = tuple[tuple[int, ...], ...]
 # Takes the names of the new array and of its inputs. It must be picklable.
 TaskWriter = Callable[..., Tasks]
+
+
+def sized_array(name: str, obj: Any) -> Any:
+    """A Dask collection as an array whose chunks have known sizes."""
+    array = da.asanyarray(obj)
+    if any(map(math.isnan, array.shape)):
+        raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes() first")
+    return array
+
+
+def device_name(device: Any) -> str | None:
+    """Only a name can travel to another process, whose devices may differ from ours."""
+    if isinstance(device, str) and dask.config.get("scheduler", None) == "dask.distributed":
+        return device
+    found = None if device is None else discovery.resolve(device)
+    return found.filter if found and not isinstance(device, str) else device
 
 
 def lazy_array(

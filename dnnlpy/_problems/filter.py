@@ -1,0 +1,112 @@
+"""Image filters: a window slides along up to three axes of an array of any rank."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from . import types
+from .problem import Description, Problem
+from .result import require_shape
+from .tensor import Spec, Tensor
+from .types import BOOL, F32, F64, FLOATS, DType
+
+MAX_FILTERED_AXES = 3
+
+Kind = Literal["separable", "dense", "mean", "max", "min"]
+
+
+class FilterAxis(NamedTuple):
+    """Result i has the window of `size` source elements from `i + trim[0] - before` on.
+
+    `mode` says how "a b c d" goes on past its ends, in SciPy's words:
+
+    constant    k k | a b c d | k k         reflect     b a | a b c d | d c
+    nearest     a a | a b c d | d d         mirror      c b | a b c d | c b
+    wrap        c d | a b c d | a b
+    """
+
+    axis: int
+    size: int
+    before: int
+    mode: str
+    trim: tuple[int, int] = (0, 0)  # how many results are left out at each end
+    phase: int = 0  # where result 0 lies in a whole array, modulo `size`; it decides only rounding
+
+    @property
+    def reach(self) -> int:
+        """How far the window of result 0 starts before the source does. It may be negative."""
+        return self.before - self.trim[0]
+
+
+@dataclass(frozen=True)
+class FilterProblem(Problem):
+    """Filters "src" into "dst". Beyond an axis whose mode is "constant", elements are `fill`.
+
+    separable   Correlates along each of `axes` in turn, and every pass meets `fill` anew.
+                "weights" is a vector: the weights of one axis after those of another.
+    dense       "weights" has an axis for each of `axes`. A weight of 0 counts for nothing, even
+                on a NaN.
+    mean        The mean of the window.
+    max, min    Its largest or smallest element, or NaN if it holds one.
+
+    With `flipped`, the weights of each axis are read backwards. All arithmetic is in `work_type`,
+    and is rounded once. An integer result saturates, and a boolean is true unless it rounds to 0.
+    """
+
+    kind: Kind
+    axes: tuple[FilterAxis, ...]
+    fill: float
+    flipped: bool
+    work_type: DType
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A dense filter's weights may have further axes of one element, anywhere."""
+
+    kind: Kind
+    axes: tuple[FilterAxis, ...]
+    dtype: DType
+    fill: float = 0.0
+    flipped: bool = False
+    readable_types: ClassVar[tuple[DType, ...]] = types.ALL
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": "input"}
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        src = inputs["src"]
+        shape = list(src.shape)
+        for each in self.axes:
+            shape[each.axis] -= sum(each.trim)
+        views = {"src": src}
+        sizes = tuple(each.size for each in self.axes)
+        if self.kind == "separable":
+            views["weights"] = inputs["weights"]
+            require_shape("weights", views["weights"].shape, (sum(sizes),))
+        elif self.kind == "dense":
+            views["weights"] = _squeezed(inputs["weights"])
+            require_shape("weights", views["weights"].shape, sizes)
+        fill = self.fill if any(each.mode == "constant" for each in self.axes) else 0.0
+        selects = self.kind in ("max", "min") and src.dtype == self.dtype
+        work_type = src.dtype if selects and _holds(src.dtype, fill) else self.sum_type(src.dtype)
+        problem = FilterProblem(self.kind, self.axes, fill, self.flipped, work_type)
+        return Description(problem, views, {"dst": Spec(shape, self.dtype)})
+
+    def sum_type(self, src: DType) -> DType:
+        is_wide = src.itemsize >= 4 and src != F32
+        return F64 if is_wide or self.dtype == F64 else F32
+
+
+def _squeezed(tensor: Tensor) -> Tensor:
+    return tensor.permute(*(axis for axis, extent in enumerate(tensor.shape) if extent != 1))
+
+
+def _holds(dtype: DType, value: float) -> bool:
+    """Whether this is an integer type that holds the value, and int64 does too."""
+    if dtype in FLOATS or not math.isfinite(value) or value != int(value):
+        return False
+    bits = 1 if dtype == BOOL else min(8 * dtype.itemsize - (dtype.kind == "i"), 63)
+    return (-(2**bits) if dtype.kind == "i" else 0) <= value < 2**bits
