@@ -52,7 +52,7 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     WeightGradient: Definition(
         (conv.BackwardWeights,), "conv:weight_gradient", "weight_gradient:plan", "gradient:plan"
     ),
-    Gemm: Definition((gemm.Matmul, gemm.Brgemm), "gemm:multiply", "gemm:plan", "gemm:plan"),
+    Gemm: Definition((gemm.Matmul, gemm.Brgemm), "gemm:multiply", "thin:plan", "gemm:plan"),
     Pool: Definition((pool.Forward, pool.Backward), "pool:pool", "pool:plan", "window:pool"),
     reduce.Reduction: Definition(
         (reduce.Reduce, reduce.Moments, reduce.Scan, norm.Softmax, norm.LayerNorm, norm.GroupNorm),
