@@ -44,7 +44,7 @@ class Slices(NamedTuple):
 
     @property
     def dst(self) -> Tensor:
-        """What a kernel writes as "dst": the result, with an axis of slices in front."""
+        """What a kernel writes: the result, with an axis of slices in front."""
         result = self.result
         if self.count == 1:
             return result.insert_axes(0)
@@ -55,8 +55,8 @@ class Slices(NamedTuple):
             size *= result.shape[axis]
         return tensor_of((self.count, *result.shape), (size, *strides), self.summed)
 
-    def added(self, plan: Plan, target: Target) -> Plan:
-        """The whole plan, given one that writes `dst`."""
+    def added(self, plan: Plan, target: Target, name: str = "dst") -> Plan:
+        """The whole plan for the result `name`, given one that writes `dst` under that name."""
         if self.count == 1:
             return plan
         total = Reduce(Result(self.result.dtype, None), (), "sum", (0,), keepdims=True)
@@ -64,11 +64,9 @@ class Slices(NamedTuple):
         assert isinstance(problem, reduction.Reduction)
         tensors = {"src": self.dst, "dst": self.result.insert_axes(0)}
         adding = reduction.plan(problem, tensors, target, ONCE)
-        launches = [
-            replace(run, places={**run.places, name: Place(_SLICES)})
-            for name, each in (("dst", plan), ("src", adding))
-            for run in each.launches
-        ]
+        launches = [replace(run, places={name: Place(_SLICES)}) for run in plan.launches]
+        places = {"src": Place(_SLICES), "dst": Place(name)}
+        launches += (replace(run, places={**run.places, **places}) for run in adding.launches)
         scratch = {**plan.scratch, **adding.scratch, _SLICES: self.dst.size * self.summed.itemsize}
         return Plan(plan.path, tuple(launches), scratch)
 

@@ -1,7 +1,5 @@
 """Plans the gradients of a convolution's weights and bias, by choosing among their generators."""
 
-from dataclasses import replace
-
 from ..._problems.problem import WeightGradient
 from .._plan import Plan, Tensors
 from .._schedule import Schedule
@@ -14,7 +12,9 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
     if "grad_bias" not in tensors or not tensors["grad_bias"].size:
         return made
     bias = channel_sums.bias_gradient(problem, tensors, target)
-    return replace(made, launches=(bias, *made.launches))
+    sizes = made.scratch, bias.scratch
+    scratch = {name: max(each.get(name, 0) for each in sizes) for name in {**sizes[0], **sizes[1]}}
+    return Plan(made.path, bias.launches + made.launches, scratch)
 
 
 def _weights(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
@@ -23,6 +23,5 @@ def _weights(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     if forms := winograd_gradient.chosen_forms(problem):
         return winograd_gradient.plan(problem, tensors, target, forms)
     if problem.in_channels == problem.out_channels == 1:
-        run = channel_sums.depthwise_gradient(problem, tensors, target)
-        return Plan(f"{target.path}:depthwise_weight_gradient", (run,))
+        return channel_sums.depthwise_gradient(problem, tensors, target)
     return direct_gradient.plan(problem, tensors, target)
