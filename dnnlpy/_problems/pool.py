@@ -69,6 +69,7 @@ class Forward(_PoolingLayer):
 @dataclass(frozen=True)
 class Backward(_PoolingLayer):
     src_shape: tuple[int, ...]
+    post_ops: tuple[Step, ...] = ()
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -86,8 +87,10 @@ class Backward(_PoolingLayer):
             types.require("indices", views["indices"].dtype, (S64, S32))
         summed = self.sum_type(grad.dtype, axes)
         dtype = self.result.type(inputs, grad.dtype)
+        epilogue = fuse(inputs, self.post_ops, summed, dtype)
+        views |= operand_views(epilogue, inputs, self.src_shape, channel_axis=1)
         problem = Pool(
             self.kind, shape[0], shape[1], tuple(axis.reversed() for axis in axes),
-            self.count_padding, True, summed, fuse({}, (), summed, dtype),
+            self.count_padding, True, summed, epilogue,
         )  # fmt: skip
         return Description(problem, views, {"dst": self.result.spec(self.src_shape, dtype, grad)})

@@ -41,8 +41,9 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
     window = tuple(axis.kernel for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)
     ragged = problem.channels % lanes != 0
-    simple = src.is_dense and not (indices or ragged)
-    unrolled = simple and math.prod(window) <= _MAX_UNROLLED_TAPS
+    plane = math.prod(axis.src for axis in problem.axes)
+    simple = src.is_dense and not ragged
+    unrolled = simple and not indices and math.prod(window) <= _MAX_UNROLLED_TAPS
     return PoolVariant(
         kind=problem.kind,
         backward=problem.backward,
@@ -54,6 +55,7 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
         vectors=next((v for v in (4, 2) if simple and problem.channels % (v * lanes) == 0), 1),
         src=src,
         indices=indices,
+        index=ir.Scalar.S64 if indices and plane >= 2**31 else ir.Scalar.S32,
         fusion=Fusion.of(problem.epilogue, tensors, 1),
         ragged=ragged,
         long=_is_long(problem),

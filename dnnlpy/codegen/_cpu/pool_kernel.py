@@ -33,6 +33,7 @@ class PoolVariant(NamedTuple):
     vectors: int
     src: Source
     indices: Access | None
+    index: ir.Scalar  # the type in which it follows where a maximum lies
     fusion: Fusion
     ragged: bool  # the channels do not fill the last vector
     long: bool  # it sums in blocks
@@ -220,18 +221,28 @@ class _PoolResult(NamedTuple):
     def indexed_maximum(self, indices: Access) -> list[ir.Expr]:
         """Also stores where the maximum lies."""
         k = self.k
-        (top,) = self.lowest()
-        where = k.mutable("where", ir.Const(-1, ir.Type(ir.Scalar.S64, top.type.lanes)))
+        lanes = self.variant.type.lanes
+        best = self.lowest()
+        # The first real element wins if none is above the lowest value.
+        is_empty = ~ir.all_of(low < high for low, high in self.ranges)
+        parts = zip(self.axes, self.position[1:], self.ranges, strict=True)
+        corner = [axis.origin(at) + low * axis.dilation for axis, at, (low, _) in parts]
+        first = k.let("first", ir.select(is_empty, -1, self.flat(corner)))
+        places = [k.mutable("where", self.as_index(first)) for _ in best]
         with self.each() as spatial:
-            (x,) = self.read(spatial)
-            first_nan = ir.unequal(x, x) & ir.equal(top, top)
-            wins = k.let("wins", (x > top) | first_nan | (where < 0))
-            k.assign(where, ir.select(wins, self.flat(spatial), where))
-            k.assign(top, ir.select(wins, x, top))
+            here = k.let("here", self.as_index(self.flat(spatial)))
+            for top, where, x in zip(best, places, self.read(spatial), strict=True):
+                wins = k.let("wins", ~(x <= top) & ir.equal(top, top))  # so the first NaN wins
+                k.assign(where, ir.select(wins, here, where))
+                k.assign(top, ir.select(wins, x, top))
         buffer, strides = indices.bind(k)
-        at = ir.dot(self.place(self.position[1:]), strides)
-        k.store(buffer, at, where, strides[1], self.mask)
-        return [top]
+        for v, where in enumerate(places):
+            at = ir.dot(self.place(self.position[1:], v * lanes), strides)
+            k.store(buffer, at, ir.cast(where, buffer.scalar), strides[1], self.mask)
+        return list(best)
+
+    def as_index(self, flat: ir.Expr) -> ir.Expr:
+        return ir.broadcast(ir.cast(flat, self.variant.index), self.variant.type.lanes)
 
     def averages(self) -> list[ir.Expr]:
         sums = self.running("sum", 0)
@@ -255,16 +266,16 @@ class _PoolResult(NamedTuple):
             triples = zip(self.axes, windows, self.position[1:], strict=True)
             on_tap = (ir.equal((x - a.origin(window)) % a.dilation, 0) for a, window, x in triples)
             with self.k.when(ir.all_of(on_tap)):
-                for total, gradient in zip(sums, self.read(windows), strict=True):
-                    self.k.assign(total, total + self.share(gradient, windows))
+                for v, (total, gradient) in enumerate(zip(sums, self.read(windows), strict=True)):
+                    self.k.assign(total, total + self.share(gradient, windows, v))
         return list(sums)
 
-    def share(self, gradient: ir.Expr, windows: list[ir.Expr]) -> ir.Expr:
-        """This element's part of one window's gradient."""
+    def share(self, gradient: ir.Expr, windows: list[ir.Expr], v: int) -> ir.Expr:
+        """This element's part of one window's gradient, in vector `v`."""
         if self.variant.indices is None:
             return gradient / self.divisor(windows, gradient.type.scalar)
         buffer, strides = self.variant.indices.bind(self.k)
-        at = ir.dot(self.place(windows), strides)
+        at = ir.dot(self.place(windows, v * gradient.type.lanes), strides)
         winner = ir.load(buffer, at, gradient.type.lanes, strides[1], self.mask)
         return ir.select(ir.equal(winner, self.flat(self.position[1:])), gradient, 0)
 
