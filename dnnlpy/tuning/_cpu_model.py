@@ -23,6 +23,7 @@ _DEPTHWISE_ELEMENTS = 7168
 _STREAM = 0.25  # for each byte of weights from beyond the core's caches
 _SHORT_SUMS = 1.15  # Winograd's products have short sums and few rows, and so run slower
 _PACK = 0.3  # for each byte of weights that a single call packs
+_FUSED_BLOCK = 32  # tiles that share each transform of the weights, where the kernel does that
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
 _MAX_ERROR = 800
@@ -140,8 +141,13 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
         block = even_part(tiles, 5 * tile.rows) if reused else 4 * tile.rows
         rows = max(even_part(block, tile.rows), 2)
         names = dict(zip(winograd.TILE_NAMES, (1, 1, *results)[-3:], strict=True))
-        yield Schedule.of("winograd", rows=rows, vectors=tile.vectors, block=block, **names)
+        schedule = Schedule.of("winograd", rows=rows, vectors=tile.vectors, block=block, **names)
+        yield schedule
         if not reused:
+            points = math.prod(len(minimal_filter(*form).weights) for form in forms)
+            size = points * problem.in_channels * problem.out_channels * 4
+            if size > 2 * target.cache_bytes and not winograd.pairs_for(problem, target):
+                yield schedule.but(fused=1, block=_FUSED_BLOCK)
             return
 
 
@@ -172,6 +178,9 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
     size = stored * channels * columns * 4 // depth
     multiply = slowdown * rows * points * channels * columns / tile.lanes / depth
     stream = _STREAM * size * (size > target.cache_bytes)
+    if winograd.is_fused(schedule):
+        multiply *= 1 + winograd.FUSED_ROWS / rows
+        return ceil_div(units, block) * (multiply + block * moved) + _PACK * channels * columns * 4
     per_block = math.hypot(multiply, stream) + block * moved
     # Scaled weights are first packed as floats, and those are then read twice.
     packing = _PACK * size * (4 if depth > 1 and schedule.algorithm == "winograd" else 1)

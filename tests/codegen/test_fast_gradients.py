@@ -1,15 +1,19 @@
 """The backward passes of a convolution with `algorithm` and `post_ops`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from placement import assert_same, normal, placed, results
+from placement import LAYOUTS, assert_same, normal, placed, results
 
 import dnnlpy as dn
 from dnnlpy._graph.graph import Graph, Value, node_of
 from dnnlpy._graph.passes.algorithms import choose_algorithms
 from dnnlpy._primitives import options as parsers
+from dnnlpy.codegen._schedule import Schedule
+from dnnlpy.tuning._choose import forcing
 
 WINOGRAD = {"algorithm": "winograd", "device": "cpu"}  # only the CPU has these kernels
 
@@ -137,3 +141,17 @@ def test_error_of_the_gradient_of_the_weights(src, weights, options):
     assert 0.9 < finite.mean() < 1
     assert_same(actual[~finite], expected[~finite])
     assert relative_error(actual[finite], expected[finite]) < 1e-5
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:3])
+def test_weights_are_transformed_alike_inside_the_kernel_and_before_it(layout):
+    """The two passes find different axes of the same weights dense."""
+    x = placed(normal((2, 150, 9, 10)), "channels_last")
+    w = placed(normal((150, 150, 3, 3), seed=1), layout)
+    packed = Schedule.of("winograd", rows=6, vectors=2, block=7, tile_d=1, tile_h=2, tile_w=2)
+    for run in (partial(dn.conv, x, w), partial(dn.conv_backward_data, x, w, x.shape)):
+        with forcing(packed):
+            before = run(padding=1, **WINOGRAD)
+        with forcing(packed.but(fused=1)):
+            assert_same(run(padding=1, **WINOGRAD), before)
+        assert relative_error(before, run(padding=1, device="reference")) < 1e-5

@@ -10,31 +10,36 @@ from typing import NamedTuple
 
 from ..._problems.problem import Conv
 from ..._problems.types import S16
-from ...ir import _dsl as ir
 from .._epilogue import parameter_values
 from .._instructions import Instruction
 from .._plan import Place, Plan, Tensors, ceil_div, numbered, round_up, stride_values
-from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from . import cuts, jobs, planes, winograd_scaled
-from .bilinear import Form, TileTransform, minimal_filter
+from .bilinear import Form
 from .microkernel import Tile
 from .pack import PACKED
 from .patch import staggered
-from .source import Source, lanes_below
+from .source import Source
 from .winograd_kernel import kernel
 from .winograd_tiles import WinogradVariant
+from .winograd_weights import CHUNK, WeightTransform, packer
 
 MAX_BLOCK = 96
 TILE_NAMES = ("tile_d", "tile_h", "tile_w")
 TRANSFORM_COST = 3.0  # multiply-adds, for each vector that a pass of a transform loads or stores
+FUSED_ROWS = 10  # transforming the weights takes as long as multiplying so many tiles by them
 _STAGGER = 16  # words between the points' planes, which would otherwise share their cache sets
 
 
 def forms_of(problem: Conv, schedule: Schedule) -> tuple[Form, ...]:
     pairs = zip(TILE_NAMES[-len(problem.axes) :], problem.axes, strict=True)
     return tuple(Form(schedule.get(name), axis.kernel, axis.stride) for name, axis in pairs)
+
+
+def is_fused(schedule: Schedule) -> bool:
+    """Whether the kernel transforms the weights itself. Only a single call's schedule says so."""
+    return ("fused", 1) in schedule.parameters
 
 
 def tile_counts(problem: Conv, forms: tuple[Form, ...]) -> list[int]:
@@ -59,6 +64,8 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         fusion=planes.fusion_for(problem.epilogue, tensors, target),
         ragged_channels=problem.in_channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
+        weights_run=WeightTransform.run_of(tensors["weights"]),
+        fused=is_fused(schedule),
         pairs=pairs_for(problem, target),
     )
     cut = cuts.quickest(_cuts(problem, variant, schedule.get("block")), target)
@@ -72,18 +79,19 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         if name.endswith("_size")
     }
     scratch["transformed"] //= variant.product_tile.depth
-    packer = _weights_kernel(
-        variant.forms, tile._replace(rows=0), variant.weights, variant.ragged_panels
-    )
+    path = f"{target.path}:winograd_{'x'.join(str(form.results) for form in variant.forms)}"
+    if variant.fused:
+        return Plan(path, (run,), scratch)
     panels = problem.groups * tile.panels(problem.out_channels)
     float_size = _panel_size(variant, problem.in_channels)
-    made = Plan(
-        f"{target.path}:winograd_{'x'.join(str(form.results) for form in variant.forms)}",
-        (run,),
-        scratch,
-        (jobs.launch(packer, values | {"panel_size": float_size}, panels, target),),
-        {PACKED: panels * float_size * tile.scalar.size},
+    chunks = ceil_div(problem.in_channels, CHUNK)
+    packing = jobs.launch(
+        packer(variant.weight_transform),
+        values | {"panel_size": float_size},
+        panels * chunks,
+        target,
     )
+    made = Plan(path, (run,), scratch, (packing,), {PACKED: panels * float_size * tile.scalar.size})
     return _with_scaled_weights(made, variant, values, panels, target) if variant.pairs else made
 
 
@@ -133,6 +141,8 @@ def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.Job
             product = cuts.product_cycles(
                 tile, block, problem.in_channels // whole.product_tile.depth
             )
+            if variant.fused:
+                product += FUSED_ROWS * problem.in_channels * tile.vectors / 2
             yield cuts.JobCut(
                 _Blocking(variant, block),
                 jobs=ceil_div(tiles, block) * panels,
@@ -181,6 +191,8 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     for name, row, stagger in rows:
         values[f"{name}_plane"] = round_up((block + tile.rows) * row, stagger) + stagger
         values[f"{name}_size"] = math.prod(variant.points) * values[f"{name}_plane"]
+    if variant.fused:
+        values["chunk_size"] = math.prod(variant.stored_points) * (CHUNK + 1) * tile.width
     longest_run = min(block, tile_counts(problem, variant.forms)[-1])
     if not variant.src.is_dense:
         values["pixel"] = staggered(pitch)
@@ -190,31 +202,3 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
         values["sums_pitch"] = round_up(longest_run * last, tile.lanes) * tile.width + _STAGGER
         values["sums_size"] = math.prod(outer) * values["sums_pitch"]
     return values
-
-
-@kernel_writer
-def _weights_kernel(
-    forms: tuple[Form, ...], tile: Tile, weights: Source, ragged: bool
-) -> ir.Kernel:
-    """Packs to [group][panel][point][channel][column]. A spare channel staggers the points."""
-    k = ir.Builder("winograd_weights")
-    matrices = [minimal_filter(*form).weights for form in forms]
-    packed = k.buffer(PACKED, tile.scalar)
-    channels = k.argument("in_channels")
-    with jobs.each_job(k, jobs.worker(k)) as job, k.loop("channel", channels) as channel:
-        group, panel = jobs.unflatten(k, job, (0, k.argument("packed_panels")))
-
-        def read(tap: list[ir.Expr], lane: ir.Expr) -> ir.Expr:
-            column = panel * tile.width + lane
-            mask = lanes_below(column, tile.lanes, k.argument("out_channels"), ragged)
-            at = ir.dot([group, column, channel, *tap], weights.strides(k))
-            return weights.read(k, at, tile.type, lanes_mask=mask)
-
-        def write(point: list[ir.Expr], lane: ir.Expr, value: ir.Expr) -> None:
-            row = jobs.flatten(point, list(map(len, matrices))) * (channels + 1) + channel
-            at = k.let("at", job * k.argument("panel_size") + row * tile.width + lane)
-            k.store(packed, at, value)
-            k.run("dn_prefetch_far", ir.address(packed, at + tile.width))
-
-        TileTransform(k, matrices, tile.type, tile.width).run(read, write, tile.width)
-    return jobs.finish(k, tile.lanes)

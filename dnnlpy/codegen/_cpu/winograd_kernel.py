@@ -5,6 +5,7 @@ point of the transform, and transforms each tile back. All that lies between sta
 """
 
 import functools
+import itertools
 
 from ...ir import _dsl as ir
 from .._recipe import kernel_writer
@@ -19,7 +20,9 @@ from .walk import Walk
 from .winograd_results import write_results
 from .winograd_scaled import SourceScaler
 from .winograd_tiles import TileBlock, TileRun, WinogradVariant
+from .winograd_weights import CHUNK
 
+_LINE = micro.LINE_BYTES // 4  # floats
 _CHANNELS_AT_ONCE = 64  # in the source's transform
 
 
@@ -37,7 +40,7 @@ def kernel(variant: WinogradVariant) -> ir.Kernel:
         with k.when(ir.unequal(unit, ready)):
             k.assign(ready, unit)
             transform_source(block)
-        multiply(block, panel)
+        (multiply_unpacked if variant.fused else multiply)(block, panel)
         write_results(block, panel)
     return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
 
@@ -72,9 +75,7 @@ def multiply(block: TileBlock, panel: ir.Expr) -> None:
     number = block.group * k.argument("packed_panels") + panel // variant.slices
     start = k.let("start", number * k.argument("panel_size") + panel % variant.slices * tile.width)
     with k.loops("point", variant.points) as point:
-        stored = [ir.minimum(p, n - 1) for p, n in zip(point, variant.stored_points, strict=True)]
-        row = jobs.flatten(stored, variant.stored_points)
-        weights = k.let("weights", start + row * (words + 1) * pitch)
+        weights = k.let("weights", start + _stored_point(variant, point) * (words + 1) * pitch)
         prefetch = None
         if variant.slices == 1:  # otherwise most of what follows is for other workers
             ahead = k.mutable("ahead", weights + (words + 1) * pitch)
@@ -95,6 +96,58 @@ def multiply(block: TileBlock, panel: ir.Expr) -> None:
                 micro.store_sums(k, tile, sums, c, k.let("at", c_start + first * tile.width))
 
             micro.for_height(k, tile, height, product)
+
+
+def multiply_unpacked(block: TileBlock, panel: ir.Expr) -> None:
+    """As `multiply`, and with the same bits, from weights that it transforms chunk by chunk."""
+    k = block.k
+    variant = block.variant
+    tile = variant.tile
+    channels = k.argument("in_channels")
+    chunk = k.buffer("chunk", tile.scalar)
+
+    def chunk_at(point: ir.Expr, channel: ir.Value) -> ir.Expr:
+        return (
+            block.worker * k.argument("chunk_size") + (point * (CHUNK + 1) + channel) * tile.width
+        )
+
+    def keep(point: ir.Expr, channel: ir.Expr, column: ir.Expr, value: ir.Expr) -> None:
+        k.store(chunk, chunk_at(point, channel) + column, value)
+
+    with k.loop("first", channels, step=CHUNK) as done:
+        count = k.let("channels", ir.minimum(CHUNK, channels - done))
+        variant.weight_transform.apply(k, [block.group, panel * tile.width, done], count, keep)
+        with k.loops("point", variant.points) as point:
+            weights = k.let("weights", chunk_at(_stored_point(variant, point), 0))
+            a, a_plane = block.plane("transformed", point)
+            c, c_plane = block.plane("products", point)
+            a_start = k.let("plane", a_plane + done)
+            c_start = k.let("plane", c_plane)
+            with micro.row_tiles(k, tile, block.count) as (first, height):
+
+                def product(rows: int) -> None:
+                    tiles = (ir.minimum(first + r, block.count - 1) for r in range(rows))
+                    starts = [k.let("row", a_start + t * k.argument("pitch")) for t in tiles]
+                    ahead = k.argument("transformed_plane")  # the rows are too short to be guessed
+                    for start, lane in itertools.product(starts, range(0, CHUNK, _LINE)):
+                        k.run("dn_prefetch_far", ir.address(a, start + ahead + lane))
+                    at = k.let("at", c_start + first * tile.width)
+                    sums = micro.new_sums(k, tile, rows)
+                    with k.when(done > 0):
+                        micro.add_stored(k, tile, sums, c, at)
+                    micro.multiply_add(
+                        k, tile, sums, a, starts, chunk, weights, count,
+                        ragged=variant.ragged_channels,
+                    )  # fmt: skip
+                    micro.store_sums(k, tile, sums, c, at)
+
+                micro.for_height(k, tile, height, product)
+
+
+def _stored_point(variant: WinogradVariant, point: list[ir.Expr]) -> ir.Expr:
+    """The number of the transformed weights that this point takes."""
+    stored = [ir.minimum(p, n - 1) for p, n in zip(point, variant.stored_points, strict=True)]
+    return jobs.flatten(stored, variant.stored_points)
 
 
 def _transform_tile(block: TileBlock, read: Reader, keep: Writer) -> None:

@@ -16,6 +16,7 @@ from . import jobs
 from .bilinear import Bilinear, Form, minimal_filter
 from .microkernel import Tile
 from .source import Source
+from .winograd_weights import WeightTransform
 
 _Count = TypeVar("_Count", int, ir.Expr)
 
@@ -29,7 +30,14 @@ class WinogradVariant(NamedTuple):
     fusion: Fusion
     ragged_channels: bool  # the source's channels do not fill the last vector
     ragged_panels: bool  # the result's channels do not fill the last panel
+    weights_run: str  # as `WeightTransform.run`
+    fused: bool  # it transforms the weights itself, and needs no packed ones
     pairs: Instruction | None = None  # multiplies 16-bit integers, if the products are scaled
+
+    @property
+    def weight_transform(self) -> WeightTransform:
+        tile = self.tile._replace(rows=0)
+        return WeightTransform(self.forms, tile, self.weights, self.weights_run, self.ragged_panels)
 
     @property
     def product_tile(self) -> Tile:
