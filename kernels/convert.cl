@@ -33,13 +33,13 @@
     }
 
 /* As convert_T_sat_rte, in half the CPU's instructions. Adding 1.5 * 2^23 leaves the rounded value
-   in the low bits. */
-#define DN_TO_BYTE(T, N, LOW, HIGH) \
+   in the low bits, and a conversion between integers keeps those. */
+#define DN_TO_NARROW(T, N, LOW, HIGH) \
     static inline T##N dn_to_##T##N(float##N x) { \
         if (LOW) x = x == x ? x : 0; \
         x = x > LOW ? x : LOW; \
         x = x < HIGH ? x : HIGH; \
-        return as_##T##N(convert_uchar##N(as_uint##N(x + 0x1.8p23f))); \
+        return convert_##T##N(as_int##N(x + 0x1.8p23f)); \
     }
 
 /* As convert_doubleN, which the CPU runtime makes of four lanes at a time. */

@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
     global_vectors: Macro | None = None
     narrow_loads: Macro | None = None  # of several words of bytes or halves, from global memory
     masked_vectors: Macro | None = None  # dense ones, with a mask for each lane
-    float_to_byte: Macro | None = None
+    float_to_narrow: Macro | None = None  # to integers of 8 or 16 bits
     float_to_double: Macro | None = None  # of vectors
 
 
@@ -31,10 +31,10 @@ _BY_WORDS = Macro("DN_BY_WORDS({scalar}, {lanes}, {words})", "dn_load_words_{sca
 _MASKED = Macro(
     "DN_MASKED({space}, {scalar}, {lanes})", "dn_{action}_masked_{space}_{scalar}{lanes}"
 )
-_TO_BYTE = Macro("DN_TO_BYTE({scalar}, {lanes}, {low}, {high})", "dn_to_{scalar}{lanes}")
+_TO_NARROW = Macro("DN_TO_NARROW({scalar}, {lanes}, {low}, {high})", "dn_to_{scalar}{lanes}")
 _TO_DOUBLE = Macro("DN_TO_DOUBLE({lanes})", "dn_to_double{lanes}")
 
-AVX2 = Dialect(float_to_byte=_TO_BYTE, float_to_double=_TO_DOUBLE)
+AVX2 = Dialect(float_to_narrow=_TO_NARROW, float_to_double=_TO_DOUBLE)
 AVX512 = AVX2._replace(masked_vectors=_MASKED)
 PORTABLE_GPU = Dialect(local_vectors=_LOCAL, global_vectors=_GLOBAL)
 INTEL_GPU = Dialect(local_vectors=_LOCAL, narrow_loads=_BY_WORDS)

@@ -231,8 +231,8 @@ class Speller:
         if not result.scalar.is_integer:
             return f"{convert}({text})"
         low, high = result.scalar.limits
-        macro = self._dialect.float_to_byte
-        if macro and source is Scalar.F32 and result.scalar.size == 1:
+        macro = self._dialect.float_to_narrow
+        if macro and source is Scalar.F32 and result.scalar.size <= 2:
             scalar = OPENCL[result.scalar]
             function = self._function(macro, scalar=scalar, lanes=suffix, low=low, high=high)
             return f"{function}({text})"
