@@ -12,6 +12,7 @@ import dnnlpy as dn
 from dnnlpy._graph.graph import Graph, Value, node_of
 from dnnlpy._graph.passes.algorithms import choose_algorithms
 from dnnlpy._primitives import options as parsers
+from dnnlpy._runtime import threads
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.tuning._choose import forcing
 
@@ -155,3 +156,41 @@ def test_weights_are_transformed_alike_inside_the_kernel_and_before_it(layout):
         with forcing(packed.but(fused=1)):
             assert_same(run(padding=1, **WINOGRAD), before)
         assert relative_error(before, run(padding=1, device="reference")) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("channels", "weights", "algorithm"),
+    [
+        (3, (64, 3, 7, 7), "direct"),
+        (64, (64, 64, 3, 3), "winograd"),
+        (64, (64, 1, 3, 3), "direct"),
+    ],
+)
+def test_sliced_sums_do_not_depend_on_the_threads(channels, weights, algorithm):
+    x = placed(normal((4, channels, 64, 64)), "plain" if channels == 3 else "channels_last")
+    grad = placed(normal((4, 64, 64, 64), seed=1), "channels_last")
+    options = {"padding": "same", "groups": channels // weights[1]}
+    expected = dn.conv_backward_weights(x, grad, weights, device="reference", **options)
+    found = []
+    for count in (1, 7):
+        with threads.exactly(count):
+            found.append(
+                dn.conv_backward_weights(
+                    x, grad, weights, algorithm=algorithm, device="cpu", **options
+                )
+            )
+    for alone, shared, exact in zip(*found, expected, strict=True):
+        assert_same(alone, shared)
+        assert relative_error(alone, exact) < 1e-5
+
+
+def test_a_graph_fuses_steps_into_the_gradient_of_a_pooling(device):
+    x = placed(normal((2, 32, 9, 9)), "channels_last")
+    grad, indices = dn.max_pool(x, 3, stride=2, return_indices=True, device=device)
+
+    def gradient(x, grad, indices):
+        return dn.max_pool_backward(grad, indices, x.shape, 3, stride=2, device=device) + x
+
+    model = dn.compile(gradient, device=device)
+    assert model.profile(x, grad, indices)[0].operators == "max_pool_backward + add"
+    assert_same(model(x, grad, indices), gradient(x, grad, indices))

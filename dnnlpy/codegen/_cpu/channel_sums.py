@@ -15,16 +15,19 @@ from ..._problems.tensor import Tensor
 from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._epilogue import Access
-from .._long_sums import BLOCK, carry_stored
+from .._long_sums import carry_stored
 from .._plan import Plan, Tensors, ceil_div, numbered, stride_values
 from .._recipe import kernel_writer
 from .._target import Target
 from .._types import SCALARS
 from . import jobs
+from .box_prefetch import BoxPrefetch
 from .gradient_slices import SliceBoxes, Slices
 from .source import Source, lanes_below
 from .walk import Lattice, Walk, real_span, walks
 
+_PIXELS = 64  # in a box, so that its channels stay in the first-level cache
+_ROW_PIXELS = 1024  # in a box of one channel
 _CHUNK = 128  # the most channels in a job
 _SLICE_TERMS = 2**18  # a slice with fewer products does not repay adding it to the others
 
@@ -68,7 +71,7 @@ def _plan(
     lanes = target.vector_bytes // problem.sum_type.itemsize
     along_rows = channels == 1 or not (src or grad).is_dense
     lattice = Lattice.of(problem.batch, axes, False)
-    box = lattice.box(BLOCK * (4 if along_rows else 1))
+    box = lattice.box(_ROW_PIXELS if along_rows else _PIXELS)
     most = 1 if along_rows else min(channels, _CHUNK)
     slices = Slices.of(
         boxes=math.prod(lattice.counts(box)),
@@ -136,14 +139,30 @@ class _ChannelSumsJob:
         boxes = SliceBoxes.of(k, self.slice)
         with k.loop("box", boxes.count) as number:
             box = walks(k, boxes.first + number, len(self.kernel))
+            prefetches = self.prefetches(boxes.first + ir.minimum(number + 1, boxes.count - 1))
             at = k.mutable("at", self.start)
             with k.loops("tap", self.kernel) as tap:
                 met = [box[0], *map(self.met_by, box[1:], tap)]
                 with self.each_channel(at) as channel:
+                    for prefetch in prefetches:
+                        prefetch.step()
                     self.add(met, channel, at)
         at = k.mutable("at", self.start)
         with k.loops("tap", self.kernel) as tap, self.each_channel(at) as channel:
             self.store(tap, channel, at)
+
+    def prefetches(self, number: ir.Expr) -> list[BoxPrefetch]:
+        """Of that box. They take a step for each call of `add`."""
+        if self.variant.src is None:
+            return []
+        box = walks(self.k, number, len(self.kernel))
+        results = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in box]
+        channels = self.end - self.first
+        steps = math.prod(self.kernel) * ir.ceil_div(channels, self.variant.channels)
+        return [
+            BoxPrefetch(self.k, source, self.first, channels, its_box, steps)
+            for source, its_box in ((self.variant.src, box), (self.variant.grad, results))
+        ]
 
     @contextmanager
     def each_channel(self, at: ir.Var) -> Iterator[ir.Expr]:

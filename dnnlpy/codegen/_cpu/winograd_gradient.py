@@ -28,7 +28,7 @@ _MAX_POINTS = 144
 _MAX_ERROR_GROWTH = 30
 # These fix the order of the sums, so they must not depend on the device.
 _BOX_TILES = 32
-_SLICE_TILES = 96  # a shorter slice spends too much of its time transforming back
+_SLICE_TILES = 192  # a shorter slice spends too much of its time transforming back
 _BLOCK = 64  # input channels in a job, and about as many output channels
 # Against one multiply-add of a direct sum:
 _POINT_COST = 1.6  # a multiply-add at a point, with its share of the tiles' transforms

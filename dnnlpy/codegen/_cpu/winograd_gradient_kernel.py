@@ -20,6 +20,7 @@ from .._recipe import kernel_writer
 from . import jobs
 from . import microkernel as micro
 from .bilinear import Bilinear, Form, Matrix, TileTransform, minimal_filter
+from .box_prefetch import BoxPrefetch
 from .gradient_slices import SliceBoxes
 from .microkernel import Tile
 from .patch import Stager, staggered
@@ -133,7 +134,8 @@ class _WinogradGradientJob:
                 box = self.box(number)
                 self.transform(self.src, box)
                 self.transform(self.grad, self.gradient_walks(box))
-                self.multiply(math.prod(walk.length for walk in box), begun=number > first)
+                tiles = math.prod(walk.length for walk in box)
+                self.multiply(tiles, self.prefetches(number + 1), begun=number > first)
             self.transform_back(check)
         with k.when(~_all_finite(check)):
             self.mend()
@@ -228,7 +230,16 @@ class _WinogradGradientJob:
         at = ir.dot([n, operand.first_channel + channel, *spatial], operand.source.strides(self.k))
         return operand.source.read(self.k, at, wanted, 0, mask, is_real)
 
-    def multiply(self, tiles: ir.Value, begun: ir.Expr) -> None:
+    def prefetches(self, number: ir.Expr) -> list[BoxPrefetch]:
+        """Of that box, or of the last one. They take a step for each tile of the microkernel."""
+        box = self.box(ir.minimum(number, self.boxes.count - 1))
+        steps = math.prod(self.points) * ir.ceil_div(self.src.channels, self.tile.rows)
+        return [
+            BoxPrefetch(self.k, each.source, each.first_channel, each.channels, its_box, steps)
+            for each, its_box in ((self.src, box), (self.grad, self.gradient_walks(box)))
+        ]
+
+    def multiply(self, tiles: ir.Value, prefetches: list[BoxPrefetch], begun: ir.Expr) -> None:
         """Each box is summed from 0 and then added. Unless `begun`, "products" holds nothing."""
         k = self.k
         tile = self.tile
@@ -237,6 +248,8 @@ class _WinogradGradientJob:
             k.loop("point", math.prod(self.points)) as point,
             micro.row_tiles(k, tile, self.src.channels) as (first, height),
         ):
+            for prefetch in prefetches:
+                prefetch.step()
             a, a_plane = self.transformed(self.src, point)
             b, b_plane = self.transformed(self.grad, point)
             a_start = k.let("row", a_plane + first)
