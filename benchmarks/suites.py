@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchmarks import networks
+from benchmarks import filters, networks
 from benchmarks.models import MODELS, TRAINING_STEPS
 from benchmarks.workloads import Network, Product, Workload
 
@@ -198,4 +198,12 @@ def _call_suites() -> dict[str, Suite]:
     }
 
 
+def _filter_suites() -> dict[str, Suite]:
+    ours = "dnnlpy-ndimage"
+    images = Comparison("Image filters / OpenCV", filters.IMAGES, ours, ("opencv",), "mean")
+    volumes = Comparison("Volume filters / SciPy", filters.VOLUMES, ours, ("scipy",), "mean")
+    return {"filters": Suite(Pace(3, 0.04), images), "volumes": Suite(Pace(2, 0.04), volumes)}
+
+
 SUITES = _model_suites() | _float32_suites() | _narrow_type_suites() | _call_suites()
+SUITES |= _filter_suites()

@@ -46,6 +46,7 @@ _F16 = 2e-3
 _BF16 = 1e-2
 _BF16_FAST = 3e-2  # "fast" promises 1% in root mean square, and single elements are further off
 _INT8 = 1e-2
+_FIXED_POINT = 1.5e-2  # OpenCV blurs bytes with weights of 8 bits, and can be two levels off
 _GRADIENTS = 2e-2  # a rounding that flips one ReLU or maximum changes a gradient by a whole term
 _PINNED = {"OMP_PROC_BIND": "true"}
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
@@ -62,6 +63,7 @@ CONTESTANTS = {
     "dnnlpy-train": _in("torch_models:dnnlpy_training", _GRADIENTS),
     "dnnlpy-start": _in("start:dnnlpy_warm"),
     "dnnlpy-cold-start": _in("start:dnnlpy_cold"),
+    "dnnlpy-ndimage": _in("filters:dnnlpy"),
     "torch": _in("pytorch:channels_last", **_PINNED),
     "torch-plain": _in("pytorch:plain", **_PINNED),
     "torch-train": _in("torch_models:eager_training", _GRADIENTS, **_PINNED),
@@ -81,6 +83,8 @@ CONTESTANTS = {
     "openvino-int8": _in("ov:int8", _INT8),
     "openvino-start": _in("start:openvino"),
     "openvino-cached-start": _in("start:openvino_cached"),
+    "opencv": _in("filters:opencv", _FIXED_POINT),
+    "scipy": _in("filters:scipy"),
     "numpy": _in("baselines:blas"),
     "dpctl": _in("baselines:empty_kernel"),
 }

@@ -14,9 +14,11 @@ from ..._target import Target
 from .. import jobs, rows
 from . import kernel
 from .passes import levels_for
-from .stage import BLOCK, Depth, FilterVariant
+from .stage import Depth, FilterVariant
 
 _LEAST_RANK = 5
+_VECTORS = 4
+_LEAST_ROW_BYTES = 2048
 _FEW_CHANNELS = 64  # so many are always interleaved in the rows, where their strides allow it
 _MANY_CHANNELS = 512  # more never are, because the halo grows with them
 _SHORT_ROW = 16
@@ -70,7 +72,7 @@ def plan(problem: FilterProblem, tensors: Tensors, target: Target, schedule: Sch
         "columns_each": tiling.pitch(box[-1]),
     }
     order = _fill_order(problem, layout)
-    variant = FilterVariant(arithmetic, tiling.lanes, len(box), tiling.depth, order)
+    variant = FilterVariant(arithmetic, tiling.lanes, tiling.vectors, len(box), tiling.depth, order)
     writer = kernel.separable if tiling.is_separable else kernel.dense
     launch = rows.launch(writer(variant), values, layout.shape, box, target, {})
     workers = launch.groups[0]
@@ -155,7 +157,8 @@ class _FilterTiling:
         self.target = target
         self.element_bytes = work.size
         self.lanes = target.vector_bytes // work.size
-        self.block = BLOCK * self.lanes
+        self.vectors = _VECTORS
+        self.block = self.vectors * self.lanes
         self.is_separable = problem.kind != "dense"
         self.has_weights = problem.kind in ("separable", "dense")
         self.sizes = {name: layout.window(problem, name).size for name in "zyx"}
@@ -182,7 +185,7 @@ class _FilterTiling:
     def _width(self) -> int:
         """As wide as the ring of rows allows, but so wide that the halo is a small share."""
         fitting = _ROW_RING_BYTES // ((self.sizes["y"] + 2) * self.element_bytes) - self.x_halo
-        least = max(2048 // self.element_bytes, 2 * self.x_halo)
+        least = max(_LEAST_ROW_BYTES // self.element_bytes, 2 * self.x_halo)
         return min(jobs.even_part(self.shape[-1], max(fitting, least), self.block), self.shape[-1])
 
     def box(self) -> tuple[int, ...]:

@@ -8,7 +8,6 @@ from ....ir import _dsl as ir
 from ..._filter import FilterMath, SlidingWindow
 from .. import jobs
 
-BLOCK = 4  # the vectors that are computed together. Staged rows are padded to whole blocks.
 # How the z axis is filtered. Without a ring, each result reads its source planes again.
 Depth = Literal["none", "ring", "reread"]
 
@@ -16,6 +15,7 @@ Depth = Literal["none", "ring", "reread"]
 class FilterVariant(NamedTuple):
     math: FilterMath
     lanes: int
+    vectors: int  # in a block, which is computed together. Staged rows are whole blocks.
     rank: int
     depth: Depth
     # If not empty, borders are staged as 0. The fill is then added to the results as passes in
@@ -31,7 +31,7 @@ class FilterStage:
         self.variant = variant
         self.math = variant.math
         self.lanes = variant.lanes
-        self.block = BLOCK * variant.lanes
+        self.block = variant.vectors * variant.lanes
         self.windows = {name: SlidingWindow(k, name) for name in "zyx"}
         self.channels = k.argument("channels", low=1)
         self.pitch = k.argument("pitch", low=1)  # from one staged row to the next
@@ -57,7 +57,7 @@ class FilterStage:
 
     def load(self, at: ir.Expr) -> list[ir.Expr]:
         """One block."""
-        starts = (at + i * self.lanes for i in range(BLOCK))
+        starts = (at + i * self.lanes for i in range(self.variant.vectors))
         return [self.k.let("staged", ir.load(self.scratch, i, self.lanes)) for i in starts]
 
     def store(self, at: ir.Expr, block: Sequence[ir.Expr]) -> None:
@@ -66,7 +66,7 @@ class FilterStage:
 
     def totals(self, at: ir.Expr | None = None, weight: ir.Expr | None = None) -> list[ir.Var]:
         """A block of running totals, which start with a first term if one is given."""
-        first = [self.math.neutral(self.lanes)] * BLOCK if at is None else self.load(at)
+        first = [self.math.neutral(self.lanes)] * self.variant.vectors if at is None else self.load(at)
         return [self.k.mutable("total", v if weight is None else weight * v) for v in first]
 
     def add(self, totals: Sequence[ir.Var], at: ir.Expr, weight: ir.Expr | None = None) -> None:
