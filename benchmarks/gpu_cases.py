@@ -112,6 +112,14 @@ PRODUCTS: dict[str, Case] = {
         np.array([0.5, -0.5, 1.5, -2.5, 0.49, 7.51, 3e9, -1e30, np.inf, np.nan, 0, 2**24], "f4"),
         quant=dn.Quant(dst_zero_point=np.arange(12) // 2),
     ),
+    "conv_f16_interior": _call(
+        dn.conv, data(1, 72, 3, 40, dtype="f2", last=True), data(8, 72, 2, 2, dtype="f2"),
+        padding=(1, 0),
+    ),
+    "matmul_bf16_rows": _call(dn.matmul, data(2, 44, 72, dtype=BF16), data(2, 72, 8, dtype=BF16)),
+    "matmul_u8_rows": _call(
+        dn.matmul, data(20, 144, dtype="u1", full=True), data(144, 20, dtype="i1", full=True)
+    ),
     "brgemm": _brgemm_into_out,
     "brgemm_zero_point": _call(
         dn.brgemm, data(3, 5, 37, dtype="i1"), data(3, 37, 9, dtype="i1"), b_offsets=[2, 0, 2],
@@ -154,6 +162,9 @@ ELEMENTS: dict[str, Case] = {
         [dn.post.sub(data(5, 1, 1)), dn.post.swish(), dn.post.gelu_erf(), dn.post.linear(4)],
         dtype="i1", layout="channels_last",
     ),
+    "attention": _call(  # its scores are all 0, and it averages 64 integers
+        dn.attention, np.zeros((2, 35, 40), "f4"), data(2, 64, 40), data(2, 64, 70)
+    ),
     "resize": _call(dn.resize, data(2, 3, 4, 5), (8, 10), mode="linear"),
 }  # fmt: skip
 
@@ -166,7 +177,38 @@ REDUCTIONS: dict[str, Case] = {
     ),
 }
 
-CASES = PRODUCTS | WINDOWS | ELEMENTS | REDUCTIONS
+
+def _winograd(function: Callable[..., Any], *args: Any, **keywords: Any) -> Case:
+    """Its error is far under a half, so rounding gives the exact sums."""
+    return lambda device: np.rint(function(*args, algorithm="winograd", device=device, **keywords))
+
+
+def _with_infinities() -> NDArray[Any]:
+    x = data(2, 5, 9, 11, last=True)
+    x[0, 1, 4, 4] = np.inf
+    x[1, 4, 8, 0] = np.nan
+    return x
+
+
+WINOGRAD: dict[str, Case] = {
+    "winograd": _winograd(
+        dn.conv, data(2, 38, 9, 11, last=True), data(22, 19, 3, 3), data(22), groups=2,
+        padding=((2, 0), (-1, 1)), post_ops=[dn.post.relu()],
+    ),
+    "winograd_not_finite": _winograd(
+        dn.conv, _with_infinities(), np.abs(data(6, 5, 3, 3)) + 1, data(6), padding=1,
+        post_ops=[dn.post.relu()],
+    ),
+    "winograd_strided_f16": _winograd(
+        dn.conv, data(2, 7, 23, dtype="f2"), data(5, 7, 3, dtype="f2"), stride=2, dtype="f4",
+        post_ops=[dn.post.abs()],
+    ),
+    "winograd_backward_data": _winograd(
+        dn.conv_backward_data, data(2, 7, 8), data(7, 5, 4), (2, 5, 9), padding=[(2, 0)]
+    ),
+}  # fmt: skip
+
+CASES = WINOGRAD | PRODUCTS | WINDOWS | ELEMENTS | REDUCTIONS
 
 
 def require_reference_result(case: Case, device: str) -> None:

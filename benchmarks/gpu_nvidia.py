@@ -1,6 +1,7 @@
 """Races the portable kernels against cuBLAS and cuDNN on an NVIDIA card, in true float32.
 
-It needs pyopencl and a CUDA build of PyTorch. `--tune` also times other tilings.
+It then runs ResNet-50 and MiniLM whole, with seeded random weights, against the reference.
+It needs pyopencl, onnx, transformers and a CUDA build of PyTorch. `--tune` times other tilings.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,11 +21,14 @@ import torch
 import dnnlpy as dn
 from benchmarks.gpu_cases import CASES
 from benchmarks.gpu_rig import DEVICE, Rig, disagreements
+from benchmarks.gpu_rig_models import run_model
+from benchmarks.models.architectures import seeded
 from benchmarks.networks import alone, resnet50
 from benchmarks.workloads import Layer
 from dnnlpy._operations import plan
 from dnnlpy._problems.problem import Conv
 from dnnlpy.tuning._gpu_model import candidates
+from dnnlpy.verify._model import compare
 
 SIDE = 4096
 BATCH = 64
@@ -55,7 +60,7 @@ def race_product(rig: Rig) -> tuple[float, float]:
     a, b = torch.randn(2, SIDE, SIDE, device="cuda")
     ours = dn.matmul(a.cpu().numpy(), b.cpu().numpy(), device=DEVICE)
     require_agreement(ours, a.double() @ b.double())
-    return rig.seconds(rig.plan.prepare + rig.plan.launches), peer_seconds(lambda: a @ b)
+    return rig.seconds(rig.bind(rig.plan.prepare + rig.plan.launches)), peer_seconds(lambda: a @ b)
 
 
 def race_layer(rig: Rig, layer: Layer) -> tuple[float, float]:
@@ -67,7 +72,29 @@ def race_layer(rig: Rig, layer: Layer) -> tuple[float, float]:
     ours = dn.conv(last[0].cpu().numpy(), w.cpu().numpy(), device=DEVICE, **window)
     require_agreement(ours, theirs(x.double(), w.double()))
     best = min(peer_seconds(partial(theirs, *pair)) for pair in ((x, w), last))
-    return rig.seconds(rig.plan.launches), best
+    return rig.seconds(rig.bind(rig.plan.launches)), best
+
+
+def check_model(rig: Rig, name: str, module: torch.nn.Module, x: torch.Tensor) -> bool:
+    """Prints its error against the reference on a few samples, and its time for all of them."""
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        path = Path(folder, "model.onnx")
+        options: dict[str, Any] = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+        torch.onnx.export(module, (x[:2],), path, dynamo=False, opset_version=18, **options)
+        found, program = run_model(rig, dn.load(path), x.numpy())
+        deviation = compare(found[-2:], dn.load(path, device="reference")(x[-2:].numpy()))
+        theirs = peer_seconds(partial(module.cuda(), x.cuda()))
+    seconds = rig.seconds(program.launches, repeats=2)
+    print(
+        f"{name} at batch {len(x)}: {len(program.launches)} launches in {seconds * 1e3:.2f} ms "
+        f"(PyTorch: {theirs * 1e3:.2f} ms); error {deviation.error:.1e} of the largest result"
+    )
+    by_path: dict[str, float] = defaultdict(float)
+    for kind, launches in program.steps:
+        by_path[kind] += rig.seconds(launches, rounds=1)
+    for kind, seconds in by_path.items():
+        print(f"    {seconds * 1e3:6.2f} ms {kind}")
+    return deviation.passed
 
 
 def tune(rig: Rig, count: int) -> None:
@@ -77,12 +104,12 @@ def tune(rig: Rig, count: int) -> None:
     assert isinstance(problem, Conv)
     for schedule in candidates(problem, rig.target)[:count]:
         rig.adopt(plan(problem, rig.binding.tensors, rig.target, schedule))
-        times[schedule] = rig.seconds(rig.plan.launches, rounds=1)
+        times[schedule] = rig.seconds(rig.bind(rig.plan.launches), rounds=1)
     for schedule, seconds in times.items():
         print(f"    {min(times.values()) / seconds:.2f} {dict(schedule.parameters)}")
 
 
-def report(name: str, flops: int, ours: float, theirs: float) -> None:
+def report(name: str, flops: float, ours: float, theirs: float) -> None:
     rates = " | ".join(f"{flops / seconds / 1e12:.1f}" for seconds in (ours, theirs))
     print(f"| {name} | {ours * 1e3:.3f} | {theirs * 1e3:.3f} | {rates} | {theirs / ours:.2f} |")
 
@@ -108,19 +135,22 @@ def main() -> int:
     failures = disagreements(rig, list(CASES))
     print(*failures, f"{rig.name}: {len(CASES) - len(failures)} of {len(CASES)} agree", sep="\n")
     print("| Work | ms | Peer's ms | TFLOP/s | Peer's TFLOP/s | Ratio |\n" + "|---" * 6 + "|")
-    totals = np.zeros(2)
-    flops = 0
+    rows = []  # for each kind of layer, all their FLOPs, our time and cuDNN's
     with rig.installed():
         report(f"{SIDE}³ product", 2 * SIDE**3, *race_product(rig))
-        for work in alone(layer for layer in resnet50(BATCH).layers if layer.op == "conv"):
-            times = race_layer(rig, work.layers[0])
-            report(f"{work.count} × {work.name}", work.layers[0].flops, *times)
-            totals += np.multiply(times, work.count)
-            flops += work.count * work.layers[0].flops
+        works = alone(layer for layer in resnet50(BATCH).layers if layer.op == "conv")
+        for work in works:
+            layer = work.layers[0]
+            row = (layer.flops, *race_layer(rig, layer))
+            report(f"{work.count} × {work.name}", *row)
+            rows.append(np.multiply(row, work.count))
             if tilings:
                 tune(rig, tilings)
-    report("ResNet-50's convolutions", flops, *totals)
-    return 1 if failures else 0
+    dense = [(work.layers[0].kernel, work.layers[0].stride) == (3, 1) for work in works]
+    report("ResNet-50's 3×3 stride-1 layers", *np.sum(np.array(rows)[dense], axis=0))
+    report("ResNet-50's convolutions", *np.sum(rows, axis=0))
+    agree = [check_model(rig, name, *seeded(name, BATCH)) for name in ("resnet50", "minilm")]
+    return 1 if failures or not all(agree) else 0
 
 
 if __name__ == "__main__":

@@ -5,16 +5,19 @@
 
 import argparse
 import functools
+import operator
+import re
 import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 import pyopencl as cl
+from numpy.typing import NDArray
 
 from benchmarks.gpu_cases import CASES, require_reference_result
 from dnnlpy import Arch
@@ -35,6 +38,13 @@ from dnnlpy.ir._stmt import Kernel
 DEVICE = "rig"
 
 
+class RigLaunch(NamedTuple):
+    kernel: Any  # with its arguments set
+    whole: tuple[int, ...]
+    local: tuple[int, ...]
+    arguments: list[Any]  # a kernel does not keep its buffers alive
+
+
 class Rig:
     """An OpenCL device. `binding`, `plan` and `buffers` are those of the latest call on it."""
 
@@ -46,7 +56,8 @@ class Rig:
         device = cl.get_platforms()[0].get_devices()[0]
         self.name: str = device.name
         profiling = cl.command_queue_properties.PROFILING_ENABLE
-        self.queue = cl.CommandQueue(cl.Context([device]), properties=profiling)
+        self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context, properties=profiling)
         self.target = replace(
             Target.from_arch(Arch.unknown),
             compute_units=device.max_compute_units,
@@ -57,41 +68,62 @@ class Rig:
         self.built = functools.cache(self._build)
 
     def source(self, kernel: Kernel) -> str:
-        return program([kernel], self.target)
+        """OpenCL's buffers cannot begin at any byte, so each argument gets an offset beside it."""
+        text = program([kernel], self.target)
+        library, start, rest = text.partition(f"kernel void {kernel.name}(")
+        head, brace, body = rest.partition("{")
+        head = re.sub(r"(\w+),", r"\1, long \1_start,", head)
+        moves = "".join(f"{b.name} += {b.name}_start / sizeof(*{b.name});" for b in kernel.buffers)
+        return library + start + head + brace + moves + body
 
     def _build(self, kernel: Kernel) -> Any:
         options = "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt"
-        compiled = cl.Program(self.queue.context, self.source(kernel)).build(options)
-        return cl.Kernel(compiled, kernel.name)
+        return cl.Program(self.context, self.source(kernel)).build(options)
+
+    def upload(self, array: NDArray[Any]) -> Any:
+        """A dense array's bytes, in the order in which they lie."""
+        buffer = self.allocate(array.nbytes)
+        if array.size:
+            cl.enqueue_copy(self.queue, buffer, _bytes_of(array))
+        return buffer
+
+    def download(self, buffer: Any, array: NDArray[Any]) -> None:
+        if array.size:
+            cl.enqueue_copy(self.queue, _bytes_of(array), buffer)
 
     def allocate(self, size: int) -> Any:
-        return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(size, 1))
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
 
     def adopt(self, made: Plan) -> None:
         """Makes it the latest plan, and packs its weights."""
         self.plan = made
         sizes = {**made.packed, **made.scratch}
         self.buffers |= {name: self.allocate(size) for name, size in sizes.items()}
-        self.enqueue(made.prepare)
+        self.enqueue(self.bind(made.prepare))
 
-    def enqueue(self, launches: Sequence[Launch]) -> list[Any]:
-        events = []
+    def bind(
+        self, launches: Sequence[Launch], locate: Callable[[str], Place] | None = None
+    ) -> list[RigLaunch]:
+        """`locate` gives a named array's buffer and offset. By default it is one of `buffers`."""
+        bound = []
         for launch in launches:
             kernel = launch.kernel
-            local = launch.kernel.work_group
-            whole = tuple(n * size for n, size in zip(launch.groups, local, strict=True))
-            buffers = (self._buffer(launch, buffer.name) for buffer in kernel.buffers)
-            scalars = KernelSignature.of(kernel).packed_scalars(launch.values)
-            events.append(self.built(kernel)(self.queue, whole, local, *buffers, scalars))
-        return events
+            arguments = []
+            for buffer in kernel.buffers:
+                array, offset = launch.places.get(buffer.name, Place(buffer.name))
+                name = "dst" if array == PREVIOUS else str(array)
+                memory, start = locate(name) if locate else Place(self.buffers[name])
+                arguments += memory, np.int64(start + offset)
+            handle = cl.Kernel(self.built(kernel), kernel.name)
+            handle.set_args(*arguments, KernelSignature.of(kernel).packed_scalars(launch.values))
+            whole = tuple(map(operator.mul, launch.groups, kernel.work_group))
+            bound.append(RigLaunch(handle, whole, kernel.work_group, arguments))
+        return bound
 
-    def _buffer(self, launch: Launch, name: str) -> Any:
-        memory, offset = launch.places.get(name, Place(name))
-        if offset:
-            raise ValueError(f"the rig cannot start {name!r} inside another buffer")
-        return self.buffers[str(memory)]
+    def enqueue(self, launches: Sequence[RigLaunch]) -> list[Any]:
+        return [cl.enqueue_nd_range_kernel(self.queue, *launch[:3]) for launch in launches]
 
-    def seconds(self, launches: Sequence[Launch], repeats: int = 10, rounds: int = 5) -> float:
+    def seconds(self, launches: Sequence[RigLaunch], repeats: int = 10, rounds: int = 5) -> float:
         """The median over rounds of runs back to back, by the device's clock."""
         times = []
         for _ in range(rounds + 1):
@@ -140,22 +172,21 @@ class _RigRunner(Runner):
         rig = self.rig
         specs = call.binding.results
         results = dict(zip(specs, outs or map(host_empty, specs.values()), strict=True))
-        raw = {name: a.ravel(order="K").view(np.uint8) for name, a in {**inputs, **results}.items()}
-        if not outs:
-            for name in results:
-                raw[name][...] = 0xFF  # NaN in every float type, which shows what is not written
+        for result in () if outs else results.values():
+            _bytes_of(result)[...] = (
+                0xFF  # NaN in every float type, which shows what is not written
+            )
         rig.binding = call.binding
-        rig.buffers = {name: rig.allocate(data.size) for name, data in raw.items()}
-        rig.buffers[PREVIOUS] = rig.buffers["dst"]
-        for name, data in raw.items():
-            if data.size:
-                cl.enqueue_copy(rig.queue, rig.buffers[name], data)
+        rig.buffers = {name: rig.upload(array) for name, array in {**inputs, **results}.items()}
         rig.adopt(call.plan)
-        rig.enqueue(call.plan.launches)
-        for name in results:
-            if raw[name].size:
-                cl.enqueue_copy(rig.queue, raw[name], rig.buffers[name])
+        rig.enqueue(rig.bind(call.plan.launches))
+        for name, result in results.items():
+            rig.download(rig.buffers[name], result)
         return list(results.values())
+
+
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.ravel(order="K").view(np.uint8)
 
 
 def disagreements(rig: Rig, names: Sequence[str]) -> list[str]:

@@ -47,3 +47,12 @@ DN_EMULATE(bf16, bf16, 16, int, short, int, float)
 #define intel_sub_group_u8_u8_matrix_mad_k32 dn_dpas_u8_u8
 #define intel_sub_group_f16_f16_matrix_mad_k16 dn_dpas_f16_f16
 #define intel_sub_group_bf16_bf16_matrix_mad_k16 dn_dpas_bf16_bf16
+
+/* The 2D block read of gpu_dpas.cl. A surface that breaks the hardware's rules gives all ones. */
+static inline int8 dn_read_rows_2d(global void *base, int width, int height, int pitch, int x, int y) {
+    const int most = 1 << 24;
+    if ((size_t)base % 64 || width < 64 || width % 4 || pitch < width || pitch % 16 || pitch > most
+        || height > most || 4 * (x + 8) > width) return -1;
+    const long row = y + get_sub_group_local_id();
+    return row < height ? vload8(0, (global int *)((global char *)base + row * pitch) + x) : 0;
+}

@@ -22,6 +22,17 @@ def build(name: str) -> Example:
     return module.eval(), x
 
 
+def seeded(name: str, batch: int) -> Example:
+    """ "resnet50" or "minilm" with random weights, for a machine that cannot download them."""
+    torch.manual_seed(0)
+    if name == "resnet50":
+        module = _calibrated(_classifier("ResNet"), _noise(1, 3, 224, 224))[0]
+        return module.eval(), _noise(batch, 3, 224, 224)
+    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    encoder = _transformers("BertModel")(_transformers("BertConfig")(**sizes))
+    return _OneOutput(encoder, "last_hidden_state").eval(), torch.randint(20000, (batch, 128))
+
+
 class _OneOutput(nn.Module):
     """A transformers model, as a module from one tensor to one tensor."""
 

@@ -67,6 +67,8 @@ def _head(kernel: Kernel, pointers: dict[str, str]) -> Iterator[str]:
     yield f"__attribute__((reqd_work_group_size{kernel.work_group}))"
     if kernel.sub_group:
         yield f"__attribute__((intel_reqd_sub_group_size({kernel.sub_group})))"
+    if kernel.doubles_registers:
+        yield '__attribute__((annotate("num-thread-per-eu 4")))'
     if kernel.vector_lanes:
         yield f"__attribute__((vec_type_hint(float{kernel.vector_lanes})))"
     yield f"kernel void {kernel.name}("

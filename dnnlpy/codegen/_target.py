@@ -122,9 +122,9 @@ class Target:
 
     def for_operands(self, src: DType, weights: DType) -> "Target":
         """Without the features of floats that these types cannot use, for a cost model to see."""
-        if self.special_instruction(src, weights) or not self.more_features:
+        if not (self.more_features or self.dpas) or self.special_instruction(src, weights):
             return self
-        return replace(self, more_features=())
+        return replace(self, more_features=(), dpas=False)
 
     def instruction(self, src: DType, weights: DType) -> str:
         """What tuning keys call the instruction for these types: "mad", "dp4a" or "dpas"."""

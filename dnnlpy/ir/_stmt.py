@@ -98,6 +98,7 @@ class Kernel:
     body: Block
     work_group: tuple[int, int, int] = (1, 1, 1)
     sub_group: int = 0  # the required sub-group size, if any
+    doubles_registers: bool = False  # an Intel GPU runs half as many threads, with twice as many
     vector_lanes: int = 0  # if not 0, it is vectorised already and the compiler must not do so
     # If set, buffers are passed as addresses in the structure. The CPU runtime looks up every
     # pointer argument at every launch, which doubles the cost of launching.

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
 from .._problems.types import BF16
+from ..codegen._bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu import blocked_sums, direct, winograd
-from ..codegen._cpu.bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu.jobs import even_part
 from ..codegen._cpu.microkernel import Tile
 from ..codegen._plan import ceil_div

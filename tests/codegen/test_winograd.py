@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from placement import assert_same, normal, placed, results
 
 import dnnlpy as dn
-from dnnlpy.codegen._cpu.bilinear import is_stable, minimal_filter
+from dnnlpy.codegen._bilinear import is_stable, minimal_filter
 
 FORMS = [f for f in itertools.product(range(1, 8), range(1, 8), (1, 2)) if is_stable(*f)]
 

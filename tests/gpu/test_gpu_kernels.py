@@ -1,29 +1,34 @@
 """Every family's kernels, run on the device under test through DNNLPY_ARCH."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import dnnlpy as dn
-from benchmarks.gpu_cases import CASES, PRODUCTS, data, require_reference_result
+from benchmarks.gpu_cases import BF16, CASES, PRODUCTS, data, require_reference_result
 from dnnlpy._cli import main
+from dnnlpy._primitives import runner
+from dnnlpy._primitives.arrays import host_empty
 from dnnlpy._problems.types import F32
-from dnnlpy.codegen._gpu import gradient
+from dnnlpy.codegen._gpu import gradient, winograd
 from dnnlpy.codegen._gpu.tiling import ranked
 from dnnlpy.tuning._choose import forcing
 
 BYTES = ["conv_u8_s8", "conv_s8_s8", "conv_s8_u8", "conv_u8_u8"]
 HALVES = ["conv_f16", "conv_bf16_first_layer", "backward_data_bf16", "backward_weights_f16"]
 ZERO_POINTS = ["conv_zero_point", "brgemm_zero_point"]
+DENSE = ["conv_f16_interior", "matmul_bf16_rows", "matmul_u8_rows"]  # for dpas's interior loop
 
 # Families share most of their code, so each takes the cases that reach what is new in it.
 SAMPLES = {
     "unknown": list(CASES),
-    "gen9": [name for name in PRODUCTS if name not in BYTES[1:] + HALVES[1:] + ZERO_POINTS],
+    "gen9": [name for name in PRODUCTS if name not in BYTES[1:] + HALVES[1:] + ZERO_POINTS + DENSE],
     "gen11": ["conv", "conv_u8_s8", "depthwise", "max_pool"],
     "xe_lp": ["conv", *BYTES, "conv_zero_point", "avg_pool_u8"],
     "xe_hp": ["conv_f16", "conv_u8_s8"],
-    "xe_hpg": [*HALVES, *BYTES, *ZERO_POINTS],
-    "xe_hpc": ["conv_tails", "conv_f16", "backward_data_bf16", "conv_zero_point"],
+    "xe_hpg": [*HALVES, *BYTES, *ZERO_POINTS, *DENSE],
+    "xe_hpc": ["conv_tails", "conv_f16", "backward_data_bf16", "conv_zero_point", *DENSE],
     "xe2": ["conv_f16", "conv_zero_point"],
     "xe3": ["conv_f16", "conv_zero_point"],
 }
@@ -115,6 +120,59 @@ def test_a_long_gradient_is_summed_piece_by_piece(portable, device, monkeypatch)
     )
 
 
-def test_winograd_is_refused(portable, device):
-    with pytest.raises(ValueError, match="does not apply on a GPU"):
-        dn.conv(data(1, 32, 8, 8), data(32, 32, 3, 3), algorithm="winograd", device=device)
+@pytest.mark.parametrize(
+    ("kernel", "stride", "size"),
+    [((3, 3), 1, 14), ((3, 3), 2, 15), ((1, 7), 1, 9), ((3, 3, 3), 1, 5)],
+)
+def test_winograd_keeps_its_promised_accuracy(portable, device, kernel, stride, size):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 256, *[size] * len(kernel)), np.float32)
+    w = rng.standard_normal((8, 256, *kernel), np.float32)
+    layer = dn.Convolution(x, w, stride=stride, padding=1, algorithm="winograd", device=device)
+    assert "winograd" in layer.path
+    for offset in (0, 3):
+        exact = dn.conv(x + offset, w, stride=stride, padding=1, device="reference")
+        assert np.abs(layer(x + offset) - exact).max() < 0.5e-4 * np.abs(exact).max()
+
+
+def test_winograd_takes_a_large_batch_in_pieces(portable, device, monkeypatch):
+    monkeypatch.setattr(winograd, "_SCRATCH_BYTES", 2**15)
+    x, w = data(3, 5, 9, 11, last=True), data(6, 5, 3, 3)
+    layer = dn.Convolution(x, w, padding=1, algorithm="winograd", device=device)
+    assert len(layer._example_call.plan.launches) > 3
+    np.testing.assert_array_equal(np.rint(layer(x)), dn.conv(x, w, padding=1, device="reference"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "weight", "expected"),
+    [
+        ("unknown", "f4", 2, "winograd"),
+        ("unknown", "f4", 1, "conv"),  # its weights only count
+        ("xe_hpg", "f4", 2, "winograd"),
+        ("xe_hpg", "f2", 2, "conv"),  # dpas is quicker
+    ],
+)
+def test_auto_takes_winograd_where_it_pays(arch, dtype, weight, expected, device, monkeypatch):
+    monkeypatch.setenv("DNNLPY_ARCH", arch)
+    monkeypatch.setattr(runner, "Program", mock.Mock())  # only the choice matters, so none is built
+    monkeypatch.setattr(runner, "pack", lambda *_: {})
+    src = dn.Spec((32, 128, 28, 28), dtype, "channels_last")
+    layer = dn.Convolution(src, np.full((128, 128, 3, 3), weight, dtype), padding=1, device=device)
+    assert layer.path.startswith(f"{arch}:{expected}")
+
+
+def test_winograd_is_refused_where_it_does_not_apply(portable, device):
+    with pytest.raises(ValueError, match="algorithm='winograd' needs"):
+        dn.conv(data(1, 8, 8), data(8, 8, 3), dilation=2, algorithm="winograd", device=device)
+
+
+@pytest.mark.parametrize("arch", ["xe_hpg", "xe_hpc"])
+def test_rows_that_are_not_aligned_leave_the_interior_loop(arch, device, monkeypatch):
+    monkeypatch.setenv("DNNLPY_ARCH", arch)
+    whole = host_empty(dn.Spec((2, 44, 96), BF16))  # it begins on a cache line
+    whole[...] = data(2, 44, 96)
+    b = data(2, 72, 8, dtype=BF16)
+    for offset in (0, 1, 8):
+        require_reference_result(
+            lambda on, at=offset: dn.matmul(whole[..., at : at + 72], b, device=on), device
+        )

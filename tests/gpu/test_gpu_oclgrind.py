@@ -13,7 +13,8 @@ TAILS_AND_PADDING = [
     "conv_tails", "conv_first_layer", "conv_no_channels", "conv_quantised", "conv_transpose",
     "backward_weights_f16", "brgemm", "depthwise", "depthwise_transpose_quantised",
     "depthwise_backward_weights", "max_pool", "max_pool_backward", "avg_pool_backward",
-    "elementwise", "resize", "sum", "softmax", "group_norm",
+    "elementwise", "resize",
+    "winograd_not_finite", "winograd_backward_data", "sum", "softmax", "group_norm",
 ]  # fmt: skip
 
 # Runs the rig with one piece of each kernel's text replaced.
@@ -24,6 +25,13 @@ old, new = sys.argv.pop(1), sys.argv.pop(1)
 source = gpu_rig.Rig.source
 gpu_rig.Rig.source = lambda rig, kernel: source(rig, kernel).replace(old, new)
 gpu_rig.main()
+"""
+
+MODELS = """
+from benchmarks import gpu_models, gpu_rig, gpu_rig_models
+for small in gpu_models.SMALL_MODELS.values():
+    found, _ = gpu_rig_models.run_model(gpu_rig.Rig(), small.compiled("reference"), small.x)
+    small.require_right(found)
 """
 
 
@@ -38,6 +46,11 @@ def test_tails_and_padding_are_clean():
     run = oclgrind("-m", "benchmarks.gpu_rig", *TAILS_AND_PADDING)
     assert run.stderr == ""
     assert f"Oclgrind Simulator: {len(TAILS_AND_PADDING)} of {len(TAILS_AND_PADDING)}" in run.stdout
+
+
+def test_whole_models_are_clean():
+    run = oclgrind("-c", MODELS)
+    assert (run.returncode, run.stderr) == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ..._problems.problem import Conv
 from ..._problems.types import S16
+from .._bilinear import Form
 from .._epilogue import parameter_values
 from .._instructions import Instruction
 from .._plan import Place, Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from . import cuts, jobs, planes, winograd_scaled
-from .bilinear import Form
 from .microkernel import Tile
 from .pack import PACKED
 from .patch import staggered

@@ -10,11 +10,11 @@ import math
 
 from ..._problems.problem import WeightGradient
 from ..._problems.window import Axis
+from .._bilinear import Form, is_stable
 from .._epilogue import Access
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._target import Target
 from . import jobs
-from .bilinear import Form, is_stable
 from .gradient_slices import Slices
 from .microkernel import Tile
 from .patch import SLACK, staggered

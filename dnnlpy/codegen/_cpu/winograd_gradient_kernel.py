@@ -14,17 +14,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from ...ir import _dsl as ir
+from .._bilinear import Bilinear, Form, Matrix, minimal_filter
 from .._epilogue import Access
 from .._long_sums import BLOCKS_PER_CARRY
 from .._recipe import kernel_writer
 from . import jobs
 from . import microkernel as micro
-from .bilinear import Bilinear, Form, Matrix, TileTransform, minimal_filter
 from .box_prefetch import BoxPrefetch
 from .gradient_slices import SliceBoxes
 from .microkernel import Tile
 from .patch import Stager, staggered
 from .source import Source, lanes_below
+from .tile_transform import TileTransform
 from .walk import Walk, walks
 from .weight_sink import WeightSink
 

@@ -11,11 +11,11 @@ from ...ir import _dsl as ir
 from .._recipe import kernel_writer
 from . import jobs
 from . import microkernel as micro
-from .bilinear import Reader, TileTransform, Writer
 from .microkernel import Prefetch
 from .pack import PACKED
 from .patch import Stager
 from .source import lanes_below
+from .tile_transform import Reader, TileTransform, Writer
 from .walk import Walk
 from .winograd_results import write_results
 from .winograd_scaled import SourceScaler

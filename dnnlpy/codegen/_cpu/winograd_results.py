@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ...ir import _dsl as ir
 from . import jobs, planes, winograd_scaled
-from .bilinear import TileTransform
 from .source import lanes_below
+from .tile_transform import TileTransform
 from .winograd_tiles import TileBlock, TileRun
 
 

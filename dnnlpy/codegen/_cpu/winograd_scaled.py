@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...ir import _dsl as ir
+from .._bilinear import Bilinear, Form, minimal_filter
 from .._plan import round_up
 from .._recipe import kernel_writer
 from . import jobs
-from .bilinear import Bilinear, Form, minimal_filter
 from .microkernel import Tile
 from .pack import PACKED, word
 from .winograd_tiles import TileBlock, WinogradVariant

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from ...ir import _dsl as ir
+from .._bilinear import Bilinear, Form, minimal_filter
 from .._epilogue import Fusion
 from .._instructions import Instruction
 from . import jobs
-from .bilinear import Bilinear, Form, minimal_filter
 from .microkernel import Tile
 from .source import Source
 from .winograd_weights import WeightTransform

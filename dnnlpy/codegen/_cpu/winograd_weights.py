@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
+from .._bilinear import Form, minimal_filter
 from .._recipe import kernel_writer
 from . import jobs
-from .bilinear import Form, TileTransform, minimal_filter
 from .microkernel import Tile
 from .pack import PACKED
 from .source import Source, lanes_below
+from .tile_transform import TileTransform
 from .transpose import transposed
 
 CHUNK = 64  # input channels that are transformed at a time

@@ -1,6 +1,13 @@
-"""Attention: a work-item goes through all keys for one query and a few columns of the result."""
+"""Attention on any GPU. A work-group takes a block of queries through all keys, a block at a time.
 
+Both products go through local memory. A work-item keeps the running softmax of four queries, and
+makes their scores for four keys of each block, and a few columns of their results.
+"""
+
+import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..._problems.attention import AttentionProblem
@@ -13,10 +20,12 @@ from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
-from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
+from .index import LIBRARY, Divisor, index_type, launch, unravel, work_item
+from .tiling import RUN
 
-_COLUMNS = 16
-_BLOCK = 256  # keys whose terms are summed apart, which keeps a long sum accurate
+_SIDE = 8  # a work-group is a square of work-items
+_BLOCK = _SIDE * RUN  # of queries, of keys, and of the elements of their dot products
+_PITCH = _BLOCK + RUN  # spreads transposing stores over the banks of local memory
 
 
 class GpuAttentionVariant(NamedTuple):
@@ -26,7 +35,7 @@ class GpuAttentionVariant(NamedTuple):
     undefined_rows: str
     fusion: Fusion
     index: ir.Scalar
-    items: int
+    lanes: int  # a work-item's columns of the result
 
 
 def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -39,88 +48,174 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
         problem.undefined_rows,
         Fusion.of(problem.epilogue, tensors, last),
         index_type(tensors),
-        element_group(target),
+        RUN if problem.width <= _BLOCK else 2 * RUN,
     )
-    parts = ceil_div(problem.width, _COLUMNS)
-    values = attention_values(problem, tensors) | {"parts": parts}
-    run = launch_each(_kernel(variant), values, math.prod(problem.batch) * problem.queries * parts)
+    bands = ceil_div(problem.queries, _BLOCK)
+    parts = ceil_div(problem.width, _SIDE * variant.lanes)
+    values = attention_values(problem, tensors) | {"bands": bands, "parts": parts}
+    run = launch(_kernel(variant), values, math.prod(problem.batch) * bands * parts)
     return Plan(f"{target.hardware}:attention", (run,))
 
 
 @kernel_writer
 def _kernel(variant: GpuAttentionVariant) -> ir.Kernel:
     k = ir.Builder("attention", variant.index)
-    extents = Divisor.arguments(k, "batch", variant.fusion.lane_axis - 1)
-    extents += [Divisor.argument(k, "query_count"), Divisor.argument(k, "parts")]
-    with each_element(k) as at:
-        *batch, query, part = unravel(k, at, extents[1:])
-        column = k.let("column", part * _COLUMNS)
-        inside = ir.ramp(column, _COLUMNS) < k.argument("width")
-        row = QueryRow(k, variant, batch, query, column, inside).weighted_values()
-        variant.fusion.store(k, row, variant.fusion.offsets(k, [*batch, query, column]), inside)
-    return k.finish(work_group=(variant.items, 1, 1), reserved_regs=64, libraries=(LIBRARY,))
+    band = _QueryBand(k, variant)
+    four = ir.Type(variant.sums, RUN)
+    largest = k.mutable("largest", ir.Const(-math.inf, four))
+    total = k.mutable("total", ir.Const(0, four))
+    sums = band.new_sums()
+    end: ir.Expr = k.argument("key_count")
+    if variant.is_causal:
+        end = ir.minimum(end, band.first_query + _BLOCK)
+
+    with k.loop("first_key", end, step=_BLOCK) as first_key:
+        scores = band.scores(first_key)
+        earlier = k.let("earlier", largest)
+        k.assign(largest, band.largest(scores, earlier))
+        reference = k.let("reference", reference_score(largest))
+        weights = [quick_exp(score - reference) for score in scores]
+        block_total, block_sums = band.weighted_values(first_key, weights)
+        decay = k.let("decay", quick_exp(earlier - reference))
+        k.assign(total, ir.fma(total, decay, block_total))
+        for row, block_sum in enumerate(block_sums):
+            k.assign(sums[row], ir.fma(sums[row], ir.shuffle(decay, row), block_sum))
+
+    for row in range(RUN):
+        band.store(row, sums[row], k.let("total", ir.shuffle(total, row)))
+    return k.finish(work_group=(_SIDE**2, 1, 1), reserved_regs=112, libraries=(LIBRARY,))
 
 
-class QueryRow(NamedTuple):
-    """One query, and the columns of the result from `column` on that are `inside` it."""
+class _QueryBand:
+    """A work-group's queries. A vector of scores holds one key's, for a work-item's queries."""
 
-    k: ir.Builder
-    variant: GpuAttentionVariant
-    batch: list[ir.Expr]
-    query: ir.Expr
-    column: ir.Expr
-    inside: ir.Expr
+    def __init__(self, k: ir.Builder, variant: GpuAttentionVariant) -> None:
+        self.k = k
+        self.variant = variant
+        extents = Divisor.arguments(k, "batch", variant.fusion.lane_axis - 1)
+        extents += [Divisor.argument(k, "bands"), Divisor.argument(k, "parts")]
+        *self.batch, band, part = unravel(k, work_item(k, "group_id"), extents[1:])
+        self.first_query = k.let("first_query", band * _BLOCK)
+        self.columns = _SIDE * variant.lanes
+        self.first_column = k.let("first_column", part * self.columns)
+        self.item = work_item(k, "local_id")
+        self.x = k.let("x", self.item % _SIDE)
+        self.y = k.let("y", self.item // _SIDE * RUN)
+        # It holds queries and keys, transposed, and later the values.
+        self.staged = k.allocate("staged", variant.sums, 2 * _BLOCK * _PITCH, "local")
+        self.weights = k.allocate("weights", variant.sums, _BLOCK * _PITCH, "local")
+        self.maxima = k.allocate("maxima", variant.sums, _SIDE * _PITCH, "local")
 
-    def weighted_values(self) -> ir.Expr:
-        k, variant = self.k, self.variant
-        end: ir.Expr = k.argument("key_count")
-        end = k.let("end", ir.minimum(end, self.query + 1)) if variant.is_causal else end
-        largest = k.mutable("largest", ir.Const(-math.inf, ir.Type(variant.sums)))
-        total, sums = self._new_sums()
-        with k.loop("block", end, step=_BLOCK) as first:
-            before_block = k.let("earlier", largest)
-            part_total, part_sums = self._new_sums()
-            with k.loop("key", ir.minimum(first + _BLOCK, end), start=first) as key:
-                score = self._score(key)
-                earlier = k.let("earlier", largest)
-                k.assign(largest, ir.select(score > largest, score, largest))
-                decay = k.let("decay", quick_exp(earlier - reference_score(largest)))
-                weight = k.let("weight", quick_exp(score - reference_score(largest)))
-                k.assign(part_total, ir.fma(part_total, decay, weight))
-                k.assign(part_sums, ir.fma(weight, self._values(key), part_sums * decay))
-            decay = k.let("decay", quick_exp(before_block - reference_score(largest)))
-            k.assign(total, ir.fma(total, decay, part_total))
-            k.assign(sums, ir.fma(sums, decay, part_sums))
-        k.assign(sums, sums / divisor(total, variant.undefined_rows))
-        if variant.undefined_rows == "zero":
-            with k.when(ir.unequal(total, total)):  # the sum is 0, unless a value is not finite
-                k.assign(sums, 0)
-                with k.loop("key", k.argument("key_count")) as key:
-                    k.assign(sums, sums + 0 * self._values(key))
-        return sums
+    def new_sums(self) -> list[ir.Var]:
+        zero = ir.Const(0, ir.Type(self.variant.sums, self.variant.lanes))
+        return [self.k.mutable("sums", zero) for _ in range(RUN)]
 
-    def _new_sums(self) -> tuple[ir.Var, ir.Var]:
-        """The total of some weights, and their sums of values."""
-        total = self.k.mutable("total", ir.Const(0, ir.Type(self.variant.sums)))
-        return total, self.k.mutable("sums", ir.Const(0, ir.Type(self.variant.sums, _COLUMNS)))
-
-    def _score(self, key: ir.Expr) -> ir.Expr:
-        k, (queries, keys, _, *masks) = self.k, self.variant.inputs
+    def scores(self, first_key: ir.Expr) -> list[ir.Expr]:
+        """Masked, and -inf past the last key."""
+        k = self.k
+        queries, keys, *_ = self.variant.inputs
         scale = k.argument("scale", self.variant.sums)
-        score = k.mutable("score", ir.Const(0, scale.type))
-        with k.loop("i", k.argument("depth")) as i:
-            query = self._read(queries, self.query, i) * scale
-            k.assign(score, ir.fma(query, self._read(keys, key, i), score))
-        for mask in masks:
-            k.assign(score, masked(k, score, self._read(mask, self.query, key), mask.scalar))
-        return k.let("score", score)
+        scores = [
+            k.mutable("score", ir.Const(0, ir.Type(scale.type.scalar, RUN))) for _ in range(RUN)
+        ]
+        with k.loop("first", k.argument("depth"), step=_BLOCK) as first:
+            with self._each_cell(_BLOCK) as (row, i):
+                is_real = first + i < k.argument("depth")
+                query = self._read(
+                    queries, self.first_query + row, first + i, "query_count", is_real
+                )
+                key = self._read(keys, first_key + row, first + i, "key_count", is_real)
+                k.store(self.staged, i * _PITCH + row, ir.select(is_real, query * scale, 0))
+                k.store(self.staged, (_BLOCK + i) * _PITCH + row, key)
+            k.run("dn_barrier")
+            with k.loop("i", _BLOCK, unroll=RUN) as i:
+                a = k.let("a", ir.load(self.staged, i * _PITCH + self.y, RUN))
+                b = k.let("b", ir.load(self.staged, (_BLOCK + i) * _PITCH + self.x * RUN, RUN))
+                for lane, score in enumerate(scores):
+                    k.assign(score, ir.fma(a, ir.shuffle(b, lane), score))
+            k.run("dn_barrier")
+        return [self._masked(s, first_key + self.x * RUN + i) for i, s in enumerate(scores)]
 
-    def _values(self, key: ir.Expr) -> ir.Expr:
-        return self._read(self.variant.inputs[2], key, self.column, self.inside)
+    def largest(self, scores: list[ir.Expr], earlier: ir.Expr) -> ir.Expr:
+        """Of all work-items' scores for the same queries, and `earlier`. NaN does not count."""
+        k = self.k
+
+        def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+            b = k.let("other", b)
+            return k.let("larger", ir.select(b > a, b, a))
+
+        k.store(self.maxima, self.x * _PITCH + self.y, functools.reduce(larger, scores, earlier))
+        k.run("dn_barrier")
+        each = (ir.load(self.maxima, x * _PITCH + self.y, RUN) for x in range(_SIDE))
+        return functools.reduce(larger, each, earlier)
+
+    def weighted_values(
+        self, first_key: ir.Expr, weights: list[ir.Expr]
+    ) -> tuple[ir.Var, list[ir.Var]]:
+        """The block's total of weights, and its sums for each query."""
+        k = self.k
+        lanes = self.variant.lanes
+        for i, weight in enumerate(weights):
+            k.store(self.weights, (self.x * RUN + i) * _PITCH + self.y, weight)
+        with self._each_cell(self.columns) as (key, column):
+            at = self.first_column + column
+            is_real = at < k.argument("width")
+            value = self._read(self.variant.inputs[2], first_key + key, at, "key_count", is_real)
+            k.store(self.staged, key * self.columns + column, value)
+        k.run("dn_barrier")
+        total = k.mutable("total", ir.Const(0, weights[0].type))
+        sums = self.new_sums()
+        with k.loop("key", _BLOCK, unroll=RUN) as key:
+            weight = k.let("weight", ir.load(self.weights, key * _PITCH + self.y, RUN))
+            value = k.let("value", ir.load(self.staged, key * self.columns + self.x * lanes, lanes))
+            k.assign(total, total + weight)
+            for row, row_sums in enumerate(sums):
+                k.assign(row_sums, ir.fma(ir.shuffle(weight, row), value, row_sums))
+        k.run("dn_barrier")
+        return total, sums
+
+    def store(self, row: int, sums: ir.Var, total: ir.Expr) -> None:
+        k = self.k
+        variant = self.variant
+        query = k.let("query", self.first_query + self.y + row)
+        column = k.let("column", self.first_column + self.x * variant.lanes)
+        inside = ir.ramp(column, variant.lanes) < k.argument("width")
+        with k.when(query < k.argument("query_count")):
+            k.assign(sums, sums / divisor(total, variant.undefined_rows))
+            if variant.undefined_rows == "zero":
+                with k.when(ir.unequal(total, total)):  # the sum is 0, unless a value is not finite
+                    k.assign(sums, 0)
+                    with k.loop("key", k.argument("key_count")) as key:
+                        values = self._read(variant.inputs[2], key, column, "key_count", inside)
+                        k.assign(sums, sums + 0 * values)
+            offsets = variant.fusion.offsets(k, [*self.batch, query, column])
+            variant.fusion.store(k, sums, offsets, inside)
+
+    def _masked(self, scores: ir.Expr, key: ir.Expr) -> ir.Expr:
+        k = self.k
+        key = k.let("key", key)
+        query = self.first_query + self.y
+        is_real = k.let("is_real", key < k.argument("key_count"))
+        for mask in self.variant.inputs[3:]:
+            each = (self._read(mask, query + i, key, "query_count", is_real) for i in range(RUN))
+            scores = masked(k, scores, ir.vector(*each), mask.scalar)
+        if self.variant.is_causal:
+            scores = ir.select(ir.ramp(query, RUN) < key, -math.inf, scores)
+        return k.let("score", ir.select(is_real, scores, -math.inf))
+
+    @contextmanager
+    def _each_cell(self, columns: int) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """Shares out a block of rows, so that neighbouring work-items take neighbouring columns."""
+        k = self.k
+        rows = _SIDE**2 // columns
+        with k.loop("row", _BLOCK, step=rows, unroll=RUN) as row:
+            yield k.let("row", row + self.item // columns), k.let("column", self.item % columns)
 
     def _read(
-        self, access: Access, row: ir.Expr, column: ir.Expr, mask: ir.Expr = ir.TRUE
+        self, access: Access, row: ir.Expr, column: ir.Expr, rows: str, mask: ir.Expr
     ) -> ir.Expr:
+        """0 where the mask is false, and past as many rows as the argument `rows` says."""
         buffer, strides = access.bind(self.k)
         at = ir.dot([*self.batch, row, column], strides)
+        mask = mask & (row < self.k.argument(rows))
         return ir.cast(ir.load(buffer, at, mask.type.lanes, strides[-1], mask), self.variant.sums)

@@ -12,10 +12,10 @@ from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
-from . import compensation, window
+from . import compensation, window, winograd
 from .doubles import Ending, fusion_of
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Storer
+from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Runs, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
 from .taps import Slide, axis_values
@@ -32,6 +32,8 @@ def phases_and_pixels(problem: Conv) -> tuple[list[int], list[int]]:
 def plan_convolution(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     if problem.depthwise:
         return window.depthwise(problem, tensors, target)
+    if schedule.algorithm == "winograd":
+        return winograd.plan(problem, tensors, target, schedule)
     return plan(problem, tensors, target, Tiling.of(schedule))
 
 
@@ -138,16 +140,25 @@ class _ConvolutionProduct:
         def is_real(row: ir.Expr, term: ir.Expr) -> ir.Expr:
             return inside(window(row)[1:], moves(term))
 
-        def loader(row: ir.Expr) -> Loader:
+        def runs(row: ir.Expr) -> Runs:
             image, *origins = window(row)
             base = image * batch_stride + first_channel * channel_stride
             base = k.let("base", base + ir.dot(origins, strides))
 
-            def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
+            def run(term: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
                 moved = moves(term)
-                at = base + ir.dot(moved, strides) + inner * channel_stride
-                mask = inside(origins, moved) & mask
-                return self.source.load(k, at, channel_stride, first_channel + inner, lanes, mask)
+                return base + ir.dot(moved, strides), inside(origins, moved)
+
+            return run
+
+        def loader(row: ir.Expr) -> Loader:
+            run = runs(row)
+
+            def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
+                start, is_inside = run(term)
+                at = start + inner * channel_stride
+                channel = first_channel + inner
+                return self.source.load(k, at, channel_stride, channel, lanes, is_inside & mask)
 
             return load
 
@@ -165,5 +176,8 @@ class _ConvolutionProduct:
 
             return store
 
-        kept = self.source.keeps_zero_point
-        return ProductOperands(terms, packed_row, loader, storer, is_real=is_real if kept else None)
+        return ProductOperands(
+            terms, packed_row, loader, storer,
+            is_real=is_real if self.source.keeps_zero_point else None,
+            dense=self.source.dense_rows(k, channel_stride, runs),
+        )  # fmt: skip

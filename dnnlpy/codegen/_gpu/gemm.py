@@ -15,17 +15,18 @@ from .._target import Target
 from . import compensation
 from .doubles import Ending, fusion_of
 from .index import Divisor, index_type, unravel
-from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Storer
+from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Runs, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
-from .tiling import Arithmetic, Tiling, ranked
+from .tiling import Arithmetic, Tiling, is_long, ranked
 
 _MANY_ROWS = 2**20
+_LARGEST_SURFACE = 2**24  # in rows, and in bytes of a row
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     problem, tensors = merge_batch(problem, tensors)
-    return plan_tiled(problem, tensors, target, _tiling(problem, target))
+    return plan_tiled(problem, tensors, target, _tiling(problem, tensors, target))
 
 
 def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:
@@ -50,6 +51,7 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
         fusion_of(problem.epilogue, tensors, len(problem.batch) + 1, target),
         problem.terms is not None,
         tuple(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
+        _suits_2d_reads(tensors["src"], arithmetic),
     )
     index = index_type(tensors, (), size, (problem.terms or 0) * values["padded"])
     name = "matmul" if problem.terms is None else "brgemm"
@@ -61,15 +63,28 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
     return made
 
 
-def _tiling(problem: Gemm, target: Target) -> Tiling:
+def _tiling(problem: Gemm, tensors: Tensors, target: Target) -> Tiling:
     """The best tiling of those that pack B alike, since packing must not depend on the source."""
-    best_first = partial(ranked, problem.sum_type, target, steps=len(problem.epilogue.steps))
+    target = target.for_operands(tensors["src"].dtype, tensors["weights"].dtype)
+    long = is_long(problem.sum_type, (problem.terms or 1) * problem.k)
+    steps = len(problem.epilogue.steps)
+    best_first = partial(ranked, problem.sum_type, target, steps=steps, long=long)
     packed_for = best_first(1, _MANY_ROWS, problem.n)[0]
     return next(
         tiling
         for tiling in best_first(math.prod(problem.batch), problem.m, problem.n)
         if (tiling.columns, tiling.depth) == (packed_for.columns, packed_for.depth)
     )
+
+
+def _suits_2d_reads(src: Tensor, arithmetic: Arithmetic) -> bool:
+    """The hardware's rules for a surface. The kernel tests the alignment of its first byte."""
+    if not (arithmetic.instruction.is_collective and arithmetic.sub_group == 16):
+        return False
+    *batch, pitch, _ = (stride * src.dtype.itemsize for stride in src.strides)
+    height, width = src.shape[-2:]
+    fits = width * src.dtype.itemsize <= pitch <= _LARGEST_SURFACE and height <= _LARGEST_SURFACE
+    return fits and pitch % 16 == 0 and all(stride % 64 == 0 for stride in batch)
 
 
 def _distinct_matrices(weights: Tensor) -> tuple[Tensor, list[int]]:
@@ -89,6 +104,7 @@ class _MatrixProduct:
     fusion: Ending
     reduces: bool
     picked: tuple[str, ...]  # the arrays whose matrices are named by offsets
+    suits_2d_reads: bool
 
     def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands:
         _, (*batch_strides, row_stride, inner_stride) = self.source.access.bind(k)
@@ -107,9 +123,12 @@ class _MatrixProduct:
             steps = k.arguments("matrix_step", len(batch_strides))
             return locate("weights", term, steps) * k.argument("pitch")
 
+        def runs(row: ir.Expr) -> Runs:
+            return lambda term: (locate("src", term, batch_strides) + row * row_stride, ir.TRUE)
+
         def loader(row: ir.Expr) -> Loader:
             def load(term: ir.Expr, inner: ir.Expr, lanes: int, mask: ir.Expr) -> ir.Expr:
-                at = locate("src", term, batch_strides) + row * row_stride + inner * inner_stride
+                at = runs(row)(term)[0] + inner * inner_stride
                 return self.source.load(k, at, inner_stride, inner, lanes, mask)
 
             return load
@@ -121,4 +140,6 @@ class _MatrixProduct:
 
         terms = k.argument("terms") if self.reduces else ir.Const(1, k.index_type)
         is_real = (lambda row, term: ir.TRUE) if self.source.keeps_zero_point else None
-        return ProductOperands(terms, packed_row, loader, storer, is_real=is_real)
+        pitch = row_stride if self.suits_2d_reads else None
+        dense = self.source.dense_rows(k, inner_stride, runs, pitch)
+        return ProductOperands(terms, packed_row, loader, storer, is_real=is_real, dense=dense)

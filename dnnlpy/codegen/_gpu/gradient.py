@@ -29,9 +29,7 @@ _WORK_GROUPS = 512  # to aim for; were it the device's own count, that would cha
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     if problem.algorithm == "winograd":
-        raise ValueError(
-            "algorithm='winograd' is for the CPU; a GPU has only the direct sum"
-        )
+        raise ValueError("algorithm='winograd' is for the CPU; a GPU has only the direct sum")
     launches, scratch = channel_sums(problem, tensors, target, "grad_bias")
     name = f"{target.hardware}:bias_gradient"
     if problem.depthwise:
@@ -57,7 +55,8 @@ def _products(
     inner = axes[-1].dst
     arithmetic = Arithmetic.of(tensors["src"].dtype, grad.dtype, problem.sum_type, target)
     products = groups * target.compute_units  # slicing will fill the device, whatever the tiling
-    tiling = ranked(problem.sum_type, target, products, m, n, scattered=True)[0]
+    usable = target.for_operands(tensors["src"].dtype, grad.dtype)
+    tiling = ranked(problem.sum_type, usable, products, m, n, scattered=True)[0]
     layout = ProductLayout.of(arithmetic, tiling, 1, inner, n, folded=True)
     layout = layout._replace(ragged_inner=True, short_inner=0)  # one kernel for every width
 

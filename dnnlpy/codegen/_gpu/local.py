@@ -2,10 +2,15 @@
 
 from ...ir import _dsl as ir
 from .._plan import ceil_div
-from .operands import TileWalk, multiply_add
+from .operands import TileWalk, load_aligned, multiply_add
 from .tiling import RUN
 
 _NEIGHBOURS = 8  # work-items side by side, whose stores fill 128 bytes of floats
+_BANKS = 32  # of local memory
+# NVIDIA's registers lie in two banks, the even and the odd. A vector of sums and one of weights
+# both begin at an even register, so each product would read one bank twice. Weights are therefore
+# kept in local memory with their neighbours swapped.
+_SWAPPED = (1, 0, 3, 2)
 
 
 def local_tile(walk: TileWalk, item: ir.Expr) -> None:
@@ -16,9 +21,7 @@ def local_tile(walk: TileWalk, item: ir.Expr) -> None:
     stage = _LocalStager(walk, item)
     across = tiling.columns // tiling.item_columns
     down = tiling.rows // tiling.item_rows
-    near = min(across, _NEIGHBOURS)
-    x = k.let("x", (item % near + item // (near * down) * near) * RUN)
-    y = k.let("y", item // near % down * RUN)
+    x, y = _corner(k, item, across, down)
     columns: list[ir.Value] = [x + i * across * RUN for i in range(tiling.item_columns // RUN)]
     rows = [y + i * down * RUN for i in range(tiling.item_rows // RUN)]
     zero = ir.Const(0, ir.Type(scalar, RUN))
@@ -39,10 +42,11 @@ def local_tile(walk: TileWalk, item: ir.Expr) -> None:
                 long_sums.carry(walk.begins_block(*place))
             left_at, right_at = (k.let("slice", base) for base in stage.bases(1 - half))
             with k.loop("i", tiling.depth, unroll=tiling.depth) as i:
-                left_row = left_at + i * stage.pitch
+                left_row = left_at + stage.line(i)
                 right_row = right_at + i * tiling.columns
                 a = [k.let("a", ir.load(stage.left, left_row + row, RUN)) for row in rows]
                 b = [k.let("b", ir.load(stage.right, right_row + col, RUN)) for col in columns]
+                b = [k.let("b", ir.shuffle(vector, *_SWAPPED)) for vector in b]
                 for r, row_sums in enumerate(sums):
                     for right, total in zip(b, row_sums, strict=True):
                         left = ir.shuffle(a[r // RUN], r % RUN)
@@ -56,6 +60,19 @@ def local_tile(walk: TileWalk, item: ir.Expr) -> None:
         walk.store(rows[r // RUN] + r % RUN, columns, row_sums)
 
 
+def _corner(k: ir.Builder, item: ir.Expr, across: int, down: int) -> tuple[ir.Expr, ir.Expr]:
+    """A work-item's first column and row.
+
+    Neighbours take two rows in turn, and pairs lie side by side. Then each vector that a work-item
+    reads from local memory is also read by one of the next two, and such reads are merged.
+    """
+    near = min(across, _NEIGHBOURS)
+    pair = 2 - down % 2
+    x = item // pair % near + item // (near * down) * near
+    y = item // (pair * near) % (down // pair) * pair + item % pair
+    return k.let("x", x * RUN), k.let("y", y * RUN)
+
+
 class _LocalStager:
     """Moves slices from global memory through registers into one half of local memory."""
 
@@ -64,8 +81,9 @@ class _LocalStager:
         tiling = walk.layout.tiling
         scalar = walk.layout.arithmetic.sums
         self.walk = walk
-        self.pitch = tiling.rows + RUN  # spreads the transposing stores over the banks
-        self.left = k.allocate("left", scalar, 2 * tiling.depth * self.pitch, "local")
+        self.pitch = tiling.rows
+        self.skew = _BANKS * RUN // tiling.depth  # spreads the transposing stores over the banks
+        self.left = k.allocate("left", scalar, 2 * (tiling.depth * self.pitch + _BANKS), "local")
         self.right = k.allocate("right", scalar, 2 * tiling.depth * tiling.columns, "local")
 
         def share(first: ir.Expr, step: int, count: int) -> list[tuple[ir.Expr, ir.Expr, ir.Var]]:
@@ -83,6 +101,10 @@ class _LocalStager:
         self.loaders = [walk.operands.loader(walk.clamped(row)) for row, _, _ in self.rows]
         self.panel = share(item * RUN, tiling.items * RUN, tiling.depth * tiling.columns)
 
+    def line(self, i: ir.Expr) -> ir.Expr:
+        """Where the left slice holds element i of each row."""
+        return i * self.pitch + i // RUN * self.skew
+
     def bases(self, half: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         return half * (self.left.size // 2), half * (self.right.size // 2)
 
@@ -98,14 +120,15 @@ class _LocalStager:
         for loader, (_, _, staged) in zip(self.loaders, self.rows, strict=True):
             walk.k.assign(staged, walk.load(loader, term, inner, RUN))
         for place, exists, staged in self.panel:
-            walk.k.assign(staged, ir.load(packed, panel + place, RUN, mask=exists))
+            with walk.k.when(exists):
+                walk.k.assign(staged, load_aligned(packed, panel + place, RUN))
 
     def keep(self, half: ir.Expr) -> None:
         k = self.walk.k
         left_at, right_at = self.bases(half)
         for row, exists, staged in self.rows:
             for lane in range(RUN):
-                at = left_at + (self.run + lane) * self.pitch + row
+                at = left_at + self.line(self.run) + lane * self.pitch + row
                 k.store(self.left, at, ir.shuffle(staged, lane), mask=exists)
         for place, exists, staged in self.panel:
-            k.store(self.right, right_at + place, staged, mask=exists)
+            k.store(self.right, right_at + place, ir.shuffle(staged, *_SWAPPED), mask=exists)

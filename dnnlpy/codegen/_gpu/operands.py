@@ -14,14 +14,21 @@ from .._instructions import general
 from .._long_sums import BLOCK, LongSums
 from .._plan import ceil_div, round_up
 from .index import Divisor, unravel
-from .tiling import RUN, Arithmetic, Tiling
+from .tiling import LONGEST_PLAIN_SUM, RUN, Arithmetic, Tiling
 
 PACKED = "packed"
-# Longer sums of floats are taken in blocks. That doubles their registers, so shorter ones are not.
-LONGEST_PLAIN_SUM = 8192
 
 Loader = Callable[[ir.Expr, ir.Expr, int, ir.Expr], ir.Expr]  # of term, inner, lanes and mask
 Storer = Callable[[ir.Expr, ir.Expr, ir.Expr], None]  # of column, sums and mask
+Runs = Callable[[ir.Expr], tuple[ir.Expr, ir.Expr]]  # where a term begins, and if it is real
+
+
+class DenseRows(NamedTuple):
+    """A left matrix whose terms an instruction can read as they are stored."""
+
+    buffer: ir.Buffer
+    runs: Callable[[ir.Expr], Runs]  # of a row
+    pitch: ir.Expr | None = None  # between rows, if it suits 2D block reads
 
 
 class ProductOperands(NamedTuple):
@@ -34,6 +41,7 @@ class ProductOperands(NamedTuple):
     span: tuple[ir.Expr, ir.Expr] | None = None  # the part of a folded sum to take, if not all
     # Whether a row's term is real, not padding. It is given if the sums need compensation.
     is_real: Callable[[ir.Expr, ir.Expr], ir.Expr] | None = None
+    dense: DenseRows | None = None
 
 
 class ProductLayout(NamedTuple):
@@ -174,6 +182,19 @@ class LeftMatrix(NamedTuple):
         """An instruction that takes bytes gets them as stored, and the sums are compensated."""
         return self.has_zero_point and self.scalar.size == 1
 
+    def dense_rows(
+        self,
+        k: ir.Builder,
+        step: ir.Expr,
+        runs: Callable[[ir.Expr], Runs],
+        pitch: ir.Expr | None = None,
+    ) -> DenseRows | None:
+        """None unless neighbours in a sum, which lie `step` apart, can be read as words."""
+        is_dense = isinstance(step, ir.Const) and step.value == 1
+        if is_dense and self.access.scalar is self.scalar:
+            return DenseRows(self.access.bind(k)[0], runs, pitch)
+        return None
+
     def load(
         self, k: ir.Builder, at: ir.Expr, step: ir.Expr, channel: ir.Expr, lanes: int, mask: ir.Expr
     ) -> ir.Expr:
@@ -185,6 +206,12 @@ class LeftMatrix(NamedTuple):
         zeros = k.buffer("src_zero_point", ir.Scalar.S32)
         stride = k.argument("src_zero_point_stride0")
         return value - ir.cast(ir.load(zeros, channel * stride, lanes, stride, mask), self.scalar)
+
+
+def load_aligned(buffer: ir.Buffer, at: ir.Expr, lanes: int) -> ir.Expr:
+    """From a plan's own memory, where a vector is known to be aligned to its size."""
+    loaded = ir.Type(buffer.scalar, lanes)
+    return ir.call(f"dn_load_aligned_{loaded}", ir.address(buffer, at), returns=loaded, pure=False)
 
 
 def multiply_add(a: ir.Expr, b: ir.Expr, sums: ir.Expr) -> ir.Expr:

@@ -11,6 +11,7 @@ from .index import LIBRARY, Divisor, launch, unravel, work_item
 from .local import local_tile
 from .operands import ProductLayout, ProductOperands, TileWalk
 from .subgroup import sub_group_tile
+from .tiling import USUAL_SUMS
 
 
 class Product(Hashable, Protocol):
@@ -63,9 +64,12 @@ def _kernel(name: str, product: Product, layout: ProductLayout, index: ir.Scalar
     if arithmetic.sub_group:
         libraries.append("gpu_subgroup.cl")
     sums = tiling.item_rows * tiling.item_columns * arithmetic.sums.size // 4 * (1 + layout.long)
+    # A tile that only a card with dpas takes, or that card's long sums.
+    has_room = arithmetic.instruction.is_collective or sums > USUAL_SUMS * (1 + layout.long)
     return k.finish(
         work_group=(tiling.items, 1, 1),
         sub_group=arithmetic.sub_group,
+        doubles_registers=bool(arithmetic.sub_group) and sums > USUAL_SUMS and has_room,
         reserved_regs=sums + 48,  # the operands of a step, and those on their way
         libraries=tuple(libraries),
     )

@@ -6,7 +6,7 @@ from ..._problems.errors import DeviceError
 from ..._problems.types import F64, DType
 from ...ir import _dsl as ir
 from .._instructions import Instruction, general
-from .._plan import Tensors, ceil_div
+from .._plan import Tensors, ceil_div, round_up
 from .._schedule import Schedule, Space
 from .._target import Target
 from .._types import SCALARS
@@ -14,7 +14,15 @@ from .._types import SCALARS
 RUN = 4  # the fewest neighbours in a sum that are loaded together
 FRAGMENT_COLUMNS = 8  # a sub-group's instruction takes 8 columns of 32 bytes each
 FRAGMENT_BYTES = 32
+# Longer sums of floats are taken in blocks. That doubles their registers, so shorter ones are not.
+LONGEST_PLAIN_SUM = 8192
+USUAL_SUMS = 64  # in a sub-group's work-item; a card with dpas can double a thread's registers
+TILE_NAMES = ("tile_d", "tile_h", "tile_w")  # the results of a Winograd tile along each axis
 _MANY_STEPS = 12  # with a longer epilogue, only the smallest tile builds quickly
+
+
+def is_long(sums: DType, products: int) -> bool:
+    return SCALARS[sums].is_float and products > LONGEST_PLAIN_SUM
 
 
 def _sub_group(sums: DType, target: Target) -> int:
@@ -86,9 +94,9 @@ class Tiling(NamedTuple):
             return False
         if sub_group := _sub_group(sums, target):
             whole = self.columns == self.item_columns and self.columns % FRAGMENT_COLUMNS == 0
-            few = self.item_rows * self.columns <= 64
+            few = self.item_rows * self.columns <= USUAL_SUMS * (1 + target.dpas)
             return whole and few and not self.depth and self.items % sub_group == 0
-        staged = 2 * self.depth * (self.rows + RUN + self.columns) * sums.itemsize
+        staged = 2 * (self.depth * (self.rows + self.columns) + 32) * sums.itemsize
         registers = self.item_rows * self.item_columns * sums.itemsize // 4
         shared_out = self.item_rows >= RUN and self.items * RUN >= self.depth > 0
         return shared_out and registers <= 128 and staged <= target.local_memory
@@ -101,13 +109,18 @@ VALUES = (
     (4, 8, 16, 32),
     (0, 8, 16, 32),
 )
-SPACE: Space = {"direct": dict(zip(Tiling._fields, VALUES, strict=True))}
+_TILINGS = dict(zip(Tiling._fields, VALUES, strict=True))
+SPACE: Space = {
+    "direct": _TILINGS,
+    "winograd": {**_TILINGS, **dict.fromkeys(TILE_NAMES, range(1, 7))},
+}
 
 # Each tiling's speed on a large product, relative to the best. The first table was measured on an
-# NVIDIA H200; the second is estimated from the share of loads.
+# NVIDIA H100; the second is estimated from the share of loads.
 _LOCAL_SPEEDS = {
     Tiling(128, 128, 8, 8, 16): 1.0,
-    Tiling(128, 64, 8, 8, 16): 0.9,
+    Tiling(64, 128, 8, 8, 16): 0.96,
+    Tiling(128, 64, 8, 8, 16): 0.88,
     Tiling(64, 64, 8, 4, 16): 0.85,
     Tiling(32, 16, 4, 4, 8): 0.4,
 }
@@ -127,28 +140,42 @@ def ranked(
     n: int,
     steps: int = 0,
     scattered: bool = False,
+    long: bool = False,
 ) -> list[Tiling]:
     """The usual tilings that fit the device, the quickest for such products first.
 
-    `steps` are the epilogue's, whose code is repeated for each of a work-item's results.
-    `scattered` rows take so much index arithmetic that a work-item has registers for only one.
+    `target` has dpas only if the operands can use it. `steps` are the epilogue's, whose code is
+    repeated for each of a work-item's results. `scattered` rows take so much index arithmetic,
+    and `long` sums so many registers, that a sub-group's work-item has room for fewer rows.
     """
     sub_group = _sub_group(sums, target)
-    speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
-
-    def time(tiling: Tiling) -> float:
-        groups = matrices * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
-        # Intel counts vector engines, which run one sub-group each; others count whole cores.
-        parts = tiling.items // sub_group if sub_group else 1
-        waves = ceil_div(groups * parts, target.compute_units)
-        return waves * tiling.rows * tiling.columns / parts / speeds[tiling]
-
-    usual = [tiling for tiling in speeds if not (sub_group and scattered and tiling.item_rows > 1)]
-    if steps > _MANY_STEPS:
-        usual = usual[-1:]
+    if sub_group and target.dpas and steps <= _MANY_STEPS:
+        usual = [_for_dpas(m, n, scattered or long)]
+    else:
+        speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
+        usual = [t for t in speeds if not (sub_group and scattered and t.item_rows > 1)]
+        usual = usual[-1:] if steps > _MANY_STEPS else usual
+        usual.sort(key=lambda tiling: duration(tiling, target, matrices, m, n))
     if fitting := [tiling for tiling in usual if tiling.fits(sums, target)]:
-        return sorted(fitting, key=time)
+        return fitting
     raise DeviceError(
         f"no tile fits work-groups of {target.max_work_group} items with {target.local_memory} "
         "bytes of local memory"
     )
+
+
+def duration(tiling: Tiling, target: Target, matrices: int, m: int, n: int) -> float:
+    """Of a usual tiling without dpas: how many results the device could make in that time."""
+    groups = matrices * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
+    # Intel counts vector engines, which run one sub-group each; others count whole cores.
+    parts = 1 if tiling.depth else tiling.items // target.sub_group
+    slots = round_up(groups * parts, target.compute_units)
+    speed = (_LOCAL_SPEEDS | _SUB_GROUP_SPEEDS)[tiling]
+    return slots * tiling.rows * tiling.columns / parts / speed
+
+
+def _for_dpas(m: int, n: int, is_crowded: bool) -> Tiling:
+    """Loads bound the matrix engine, so a work-item takes all that the matrices can fill."""
+    columns = next((count for count in (8, 16) if n <= count), 32)
+    item_rows = 1 if m <= 32 else 2 if is_crowded else 4
+    return Tiling(32 * item_rows, columns, item_rows, columns, 0)

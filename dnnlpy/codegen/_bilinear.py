@@ -7,16 +7,18 @@ filters). A strided filter is a sum of dense ones, one on each phase of the sour
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from ...ir import _dsl as ir
-from .jobs import flatten
+from ..ir import _dsl as ir
 
 Matrix = tuple[tuple[Fraction, ...], ...]
 MAX_POINTS = 8  # in one phase; with more, float32 loses too many digits
+# Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
+# times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
+MAX_ERROR = 800
 
 # Pairs ±p share half their arithmetic. Points near 1 and near each other's inverse keep errors low.
 _PAIRS = {
@@ -66,6 +68,14 @@ class Bilinear:
 
 def is_stable(results: int, taps: int, stride: int) -> bool:
     return stride <= taps and results + math.ceil(taps / stride) - 1 <= MAX_POINTS
+
+
+def is_accurate(forms: Sequence[Form], channels: int, most: float = MAX_ERROR) -> bool:
+    """Whether such tiles keep the promised accuracy in a sum over so many channels."""
+    if not all(is_stable(*form) for form in forms):
+        return False
+    growth = math.prod(minimal_filter(*form).error_growth for form in forms)
+    return growth * math.sqrt(channels) <= most
 
 
 @functools.cache
@@ -173,46 +183,3 @@ def _combination(factors: Sequence[Fraction], values: Sequence[ir.Expr]) -> ir.E
         else:
             total = ir.fma(value, float(factor), total)
     return total
-
-
-Reader = Callable[[list[ir.Expr], ir.Expr], ir.Expr]
-Writer = Callable[[list[ir.Expr], ir.Expr, ir.Expr], None]
-
-
-class TileTransform(NamedTuple):
-    """Applies a matrix along each axis of a tile in turn, through small private buffers."""
-
-    k: ir.Builder
-    matrices: Sequence[Matrix]
-    vector: ir.Type
-    width: int  # the most channels at each place of the tile
-
-    def run(self, read: Reader, write: Writer, channels: ir.Value) -> None:
-        """`read` and `write` take a place's coordinates and a first channel."""
-        k = self.k
-        shape = [len(matrix[0]) for matrix in self.matrices]
-        for axis, matrix in reversed(list(enumerate(self.matrices))):
-            taken = shape[axis]
-            shape[axis] = len(matrix)
-            read_back, store = self._buffer(tuple(shape)) if axis else (read, write)
-            with k.loops("place", shape[:axis] + shape[axis + 1 :]) as rest, k.group(ir.MASK_GROUP):
-                with k.loop("c", channels, step=self.vector.lanes) as c:
-                    places = [
-                        [*rest[:axis], ir.index(i), *rest[axis:]]
-                        for i in range(max(taken, len(matrix)))
-                    ]
-                    values = [k.let("x", read(place, c)) for place in places[:taken]]
-                    for place, value in zip(places, transform(k, matrix, values), strict=False):
-                        store(place, c, value)
-            read = read_back
-
-    def _buffer(self, shape: tuple[int, ...]) -> tuple[Reader, Writer]:
-        buffer = self.k.allocate("partial", self.vector.scalar, math.prod(shape) * self.width)
-
-        def read(place: list[ir.Expr], c: ir.Expr) -> ir.Expr:
-            return ir.load(buffer, flatten(place, shape) * self.width + c, self.vector.lanes)
-
-        def write(place: list[ir.Expr], c: ir.Expr, value: ir.Expr) -> None:
-            self.k.store(buffer, flatten(place, shape) * self.width + c, value)
-
-        return read, write
