@@ -77,7 +77,7 @@ class CompiledGraph:
         load_all(device, target, recipes, on_build)
         constants = Constants(device, target, nodes)
         plans = [
-            constants.with_packed(node, placed) if _has_constant_weights(node) else placed
+            constants.with_packed(node, placed) if _has_constant_weights(node, target) else placed
             for node, _, placed in self.planned
         ]
         self.program = Program(device, target, plans, arguments, constants, temporaries)
@@ -123,7 +123,7 @@ def _binding(node: PlacedNode) -> Binding:
 
 
 def _plan(node: PlacedNode, binding: Binding, target: Target) -> PlacedPlan:
-    schedule = binding.schedule(target, reused=_has_constant_weights(node))
+    schedule = binding.schedule(target, reused=_has_constant_weights(node, target))
     plan = _operations.plan(binding.problem, binding.tensors, target, schedule)
     places = {
         name: Place(storage.memory, storage.offset * storage.tensor.dtype.itemsize)
@@ -132,6 +132,6 @@ def _plan(node: PlacedNode, binding: Binding, target: Target) -> PlacedPlan:
     return PlacedPlan(plan, places)
 
 
-def _has_constant_weights(node: PlacedNode) -> bool:
-    memories = [each.memory for name, each in node.inputs.items() if is_packed_from(name)]
+def _has_constant_weights(node: PlacedNode, target: Target) -> bool:
+    memories = [each.memory for name, each in node.inputs.items() if is_packed_from(name, target)]
     return bool(memories) and all(isinstance(m, Value) and m.is_constant for m in memories)

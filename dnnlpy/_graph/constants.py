@@ -11,6 +11,7 @@ from .._runtime import discovery
 from .._runtime.array import Array
 from .._runtime.discovery import Device
 from .._runtime.program import PlacedPlan, pack
+from ..codegen._arch import Arch
 from ..codegen._plan import Place
 from ..codegen._target import Target
 from .evaluate import data_of
@@ -20,9 +21,9 @@ from .layout import PlacedNode
 _resident: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
 
 
-def is_packed_from(name: str) -> bool:
+def is_packed_from(name: str, target: Target) -> bool:
     """Whether a plan's `prepare` launches may read the input of this name."""
-    return "weight" in name or "src_zero" in name
+    return "weight" in name or ("src_zero" in name and target.arch is not Arch.cpu)
 
 
 class Constants(Mapping[Any, Array]):
@@ -57,7 +58,7 @@ class Constants(Mapping[Any, Array]):
     def with_packed(self, node: PlacedNode, placed: PlacedPlan) -> PlacedPlan:
         """The plan, reading weights that are packed already: now, or for an earlier shape."""
         plan = placed.plan
-        sources = {name: each for name, each in node.inputs.items() if is_packed_from(name)}
+        sources = {n: each for n, each in node.inputs.items() if is_packed_from(n, self._target)}
         recipes = (launch.recipe for launch in plan.prepare)
         form = (self._device, identity(node.operation, {}), *sources.items(), *recipes)
         keys = {name: (*form, name, size) for name, size in plan.packed.items()}

@@ -111,9 +111,10 @@ ROUND_TO_BF16 = "dn_bf16_round"
 
 # Of the rows that can do a product, the first is taken.
 INSTRUCTIONS = (
+    # Over more than two steps, the compiler loads early and spills the sums of a 1x1 layer.
     Instruction(
         "vnni", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_vnni_dot", feature="dp4a",
-        library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl", key="dp4a",
+        library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl", key="dp4a", unroll=2,
     ),
     Instruction(
         "vnni_pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_vnni_pair_dot", feature="dp4a",

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._problems.problem import Conv
+from ...ir import _dsl as ir
 from .._epilogue import parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
-from . import blocked_sums, cuts, jobs, planes
+from . import blocked_sums, cuts, jobs, planes, weight_sums
 from .direct_kernel import MAX_BLOCK, MAX_LISTED, DirectVariant, kernel
 from .microkernel import Tile
 from .pack import Packing, pack
@@ -29,8 +30,8 @@ _STREAMING_PIXELS = 24  # a box of fewer takes as long, since it waits for its w
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    layer = DirectLayer.of(problem, tensors, target, tile_of(problem, target, schedule))
-    cut = cuts.quickest(_cuts(layer, schedule.get("block")), target)
+    whole = DirectLayer.of(problem, tensors, target, tile_of(problem, target, schedule))
+    cut = cuts.quickest(_cuts(whole, schedule.get("block")), target)
     layer, box, chunk = cut.choice
     values = layer.arguments(box) | {"chunk": chunk, "chunks": ceil_div(layer.panels, chunk)}
     run = cut.launch(kernel(layer.variant), values, target)
@@ -38,7 +39,10 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     variant = layer.variant
     few_channels = variant.merged and variant.staged and problem.in_channels < variant.tile.lanes
     path = f"{target.path}:{'first_layer' if few_channels else 'direct'}"
-    return layer.packing.before(Plan(path, (run,), scratch))
+    made = layer.packing.before(Plan(path, (run,), scratch))
+    if problem.transposed or not variant.src.is_compensated(variant.tile.instruction):
+        return made
+    return weight_sums.after_packing(made, whole.packing, whole.variant.tile, target)
 
 
 def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
@@ -93,6 +97,8 @@ class DirectLayer(NamedTuple):
             merged=merged,
             listed=listed,
             patch_planes=listed and merged and _keeps_planes(problem, tensors, src, tile),
+            byte_planes=problem.in_channels
+            * (merged and _interleaves(problem, tensors, src, tile)),
             long=blocked_sums.is_long(problem),
             spaced=fusion.along_rows and lattice.phases[-1] > 1,
             ragged_run=not listed and words % tile.unroll != 0,
@@ -183,6 +189,18 @@ def _keeps_planes(problem: Conv, tensors: Tensors, src: Source, tile: Tile) -> b
         and last.stride <= last.span == last.kernel
         and tile.depth == 1
         and src.zero_point is None
+    )
+
+
+def _interleaves(problem: Conv, tensors: Tensors, src: Source, tile: Tile) -> bool:
+    """Whether the source has planes of bytes, and so few that a word holds a whole pixel."""
+    last = problem.axes[-1]
+    return (
+        not src.is_dense
+        and tensors["src"].strides[-1] == 1
+        and tile.staged is ir.Scalar.U8
+        and 0 < problem.in_channels <= tile.depth
+        and last.stride <= last.span == last.kernel
     )
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._recipe import kernel_writer
-from . import jobs
+from . import jobs, weight_sums
 from . import microkernel as micro
 from .blocked_sums import PRODUCT_BLOCK, BlockedSums
 from .microkernel import Prefetch, Tile
@@ -38,6 +38,7 @@ class DirectVariant(NamedTuple):
     merged: bool  # a row of taps is one run of the microkernel, so that few channels fill its loop
     listed: bool  # all the runs are joined into one, through a list of where each word lies
     patch_planes: bool  # the patch keeps a plane for each channel, as the source does
+    byte_planes: int  # the source has so many planes of bytes, which are interleaved; or 0
     long: bool  # it sums in blocks
     spaced: bool  # a box takes every few results of a row
     ragged_run: bool  # a run is no multiple of the microkernel's unrolling
@@ -91,7 +92,9 @@ class DirectStage:
         self.rows = k.allocate("rows", ir.Scalar.S64, capacity + tile.rows)  # each pixel's, in A
         # A transposed box has its own taps: for each axis their count, and the first one's weight.
         self.taps = k.allocate("taps", ir.Scalar.S64, 2 * variant.rank)
-        self.zero = variant.src.staged_zero(k) if tile.instruction.needs_compensation else None
+        self.zero = (
+            variant.src.staged_zero(k) if variant.src.is_compensated(tile.instruction) else None
+        )
         self.listing = self._list_words() if variant.listed else None
 
     def read(self, box: list[Walk], shift: ir.Value = 0) -> None:
@@ -119,7 +122,7 @@ class DirectStage:
         weights = self._weights(panel, group, own)
         prefetch = self._prefetch_after(panel)
         pixels = k.let("pixels", self.pixels)
-        compensation = self._compensation(weights)
+        compensation = self._compensation(weights, group, own)
         columns = Columns(group, k.let("column", own * tile.width), ir.index(shift))
         with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
@@ -145,8 +148,12 @@ class DirectStage:
         channels = k.argument("channels")
         ragged = self.variant.ragged_channels
         stager = Stager(k, src, ir.index(0), channels, self.a, start, self.tile.lanes, ragged)
-        stage = stager.stage_planes if self.variant.patch_planes else stager.stage
-        stage(box)
+        if self.variant.byte_planes:
+            stager.stage_interleaved(box, self.variant.byte_planes)
+        elif self.variant.patch_planes:
+            stager.stage_planes(box)
+        else:
+            stager.stage(box)
         return start
 
     def _in_place(self, box: list[Walk]) -> ir.Expr:
@@ -176,18 +183,22 @@ class DirectStage:
         cursor = k.mutable("ahead", following * k.argument("panel_size"))
         return Prefetch(cursor, k.argument("rate"))
 
-    def _compensation(self, weights: ir.Expr) -> ir.Buffer | None:
+    def _compensation(self, weights: ir.Expr, group: ir.Expr, own: ir.Expr) -> ir.Buffer | None:
         """What the source's zero point adds to each of the panel's sums, if that needs undoing."""
         if self.zero is None:
             return None
         k = self.k
         stored = k.allocate("compensation", self.tile.scalar, self.tile.width)
-        sums = micro.new_sums(k, self.tile, 1)
-        with self._runs() as (_, word):
-            at = weights + word * self.pitch
-            micro.add_compensation(
-                k, self.tile, sums, self.zero, self.b, at, self.words, self.pitch
-            )
+        if self.variant.transposed:  # each box takes its own share of the taps
+            sums = micro.new_sums(k, self.tile, 1)
+            with self._runs() as (_, word):
+                at = weights + word * self.pitch
+                micro.add_compensation(
+                    k, self.tile, sums, self.zero, self.b, at, self.words, self.pitch
+                )
+        else:
+            column = group * k.argument("packed_group_panels") * self.pitch + own * self.tile.width
+            sums = weight_sums.compensation(k, self.tile, self.zero, column)
         micro.store_sums(k, self.tile, sums, stored, 0)
         return stored
 

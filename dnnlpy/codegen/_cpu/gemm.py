@@ -16,7 +16,7 @@ from .._plan import Plan, Tensors, ceil_div, numbered, stride_values
 from .._recipe import kernel_writer
 from .._schedule import REUSED, Schedule
 from .._target import Target
-from . import jobs
+from . import jobs, weight_sums
 from .gemm_operands import GemmVariant
 from .gemm_product import GemmStage
 from .microkernel import Tile
@@ -63,7 +63,11 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     run = jobs.launch(_kernel(variant), arguments, math.prod(counts), target)
     scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
     made = Plan(f"{target.path}:brgemm", (run,), scratch)
-    return packing.before(made) if packing else made
+    if packing is None:
+        return made
+    if not variant.a.is_compensated(tile.instruction):
+        return packing.before(made)
+    return weight_sums.after_packing(packing.before(made), packing, tile, target)
 
 
 @kernel_writer

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._long_sums import BLOCK
-from . import jobs
+from . import jobs, weight_sums
 from . import microkernel as micro
 from .microkernel import LINE_BYTES, Prefetch, Tile
 from .pack import PACKED, load_words, word
@@ -141,7 +141,8 @@ class PanelsOfB:
         self._tile = variant.tile
         self._worker = worker
         self.buffer = k.buffer("block" if variant.b else PACKED, variant.tile.scalar)
-        self._zero = variant.a.staged_zero(k) if self._tile.instruction.needs_compensation else None
+        is_compensated = variant.a.is_compensated(self._tile.instruction)
+        self._zero = variant.a.staged_zero(k) if is_compensated else None
 
     def start(self, step: GemmStep, panel: ir.Expr) -> ir.Expr:
         """Where a panel of the step lies in `buffer`."""
@@ -157,15 +158,21 @@ class PanelsOfB:
     def prepare(self, step: GemmStep) -> None:
         """Packs the step's panels, and works out their compensation."""
         k = self._k
+        tile = self._tile
         if b := self._variant.b:
             (self._pack_columns if self._variant.b_by_columns else self._pack)(b, step)
         if self._zero is None:
             return
         with k.loop("panel", step.block.panels) as panel:
-            row = micro.new_sums(k, self._tile, 1)
             start = self.start(step, panel)
-            micro.add_compensation(k, self._tile, row, self._zero, self.buffer, start, step.words)
-            micro.store_sums(k, self._tile, row, *self._compensation(panel))
+            if b:
+                row = micro.new_sums(k, tile, 1)
+                micro.add_compensation(k, tile, row, self._zero, self.buffer, start, step.words)
+            else:  # a product's first step takes it for all the steps
+                is_first = ir.equal(step.first, 0) & (step.words > 0)
+                column = start // ir.maximum(k.argument("words"), 1)
+                row = weight_sums.compensation(k, tile, self._zero, column, is_first)
+            micro.store_sums(k, tile, row, *self._compensation(panel))
 
     def compensate(self, sums: micro.Sums, panel: ir.Expr) -> None:
         if self._zero is not None:

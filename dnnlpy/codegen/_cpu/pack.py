@@ -29,6 +29,7 @@ class Packing(NamedTuple):
     launch: Launch
     panel_words: int  # for each column
     size: int
+    panels: int  # of all groups
 
     def before(self, plan: Plan) -> Plan:
         return dataclasses.replace(plan, prepare=(self.launch,), packed={PACKED: self.size})
@@ -104,7 +105,7 @@ def pack(
         writer(tile._replace(rows=0), source, ragged), values, math.prod(counts), target
     )
     size = groups * counts[1] * segments * words * tile.width * tile.scalar.size
-    return Packing(run, segments * words, size)
+    return Packing(run, segments * words, size, groups * counts[1])
 
 
 def _taps_within_channel(weights: Tensor) -> int:

@@ -17,7 +17,8 @@ from .source import Source, lanes_below, lanes_within
 from .transpose import transpose
 from .walk import Walk, real_span
 
-SLACK = 32  # elements after the last pixel, whose last vector is stored whole
+SLACK = 64  # elements after the last pixel, since the last vector of a row is stored whole
+_BYTES = ir.Type(ir.Scalar.U8, 16)
 
 
 class _Layout(NamedTuple):
@@ -105,6 +106,36 @@ class Stager(NamedTuple):
             at = k.let("at", (self.first_channel + c) * self.source.strides(k)[1])
             to = k.let("to", self.start + c * k.argument("plane_size"))
             Stager(k, plane, at, ir.index(1), self.patch, to, self.lanes, ragged=True).stage(walks)
+
+    def stage_interleaved(self, walks: Sequence[Walk], planes: int) -> None:
+        """As `stage`, for up to four planes of bytes whose rows are dense, and are not unfolded.
+
+        A vector of words takes a pixel in each. Every four of them are closed up and stored.
+        """
+        k = self.k
+        parts = enumerate(zip(walks, self._strides, strict=True))
+        *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
+        buffer, (_, plane_stride, *_) = self.source.access.bind(k)
+        begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
+        used = [4 * pixel + plane for pixel in range(4) for plane in range(planes)]
+        closed_up = used + [0] * (16 - len(used))
+        with self._places(outer) as (at, to, inside), k.loop("x", row.window, step=16) as x:
+            words = k.mutable("words", ir.Const(0, ir.Type(ir.Scalar.U32, 16)))
+
+            def interleave(real: ir.Expr) -> None:
+                for plane in range(planes):
+                    first = at + plane * plane_stride + row.walk.src + x
+                    stored = ir.load(buffer, first, 16, 1, real)
+                    staged = self.source.real(k, stored, _BYTES, 0, ir.TRUE, real)
+                    k.assign(words, words | ir.cast(staged, ir.Scalar.U32) * 256**plane)
+
+            with k.when(inside & (x >= begin) & (x + 16 <= end)):
+                interleave(ir.TRUE)
+            with k.otherwise():
+                interleave(inside & lanes_within(x, 16, begin, end))
+            for i in range(0, 16, 4):
+                four = ir.bitcast(ir.shuffle(words, *range(i, i + 4)), _BYTES)
+                k.store(self.patch, to + (x + i) * planes, ir.shuffle(four, *closed_up))
 
     def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
         """Stages walks of one tap with no gaps between pixels, and returns each axis's pitch."""

@@ -43,10 +43,13 @@ class Source(NamedTuple):
     def strides(self, k: ir.Builder) -> list[ir.Expr]:
         return self.access.bind(k)[1]
 
-    def staged_zero(self, k: ir.Builder) -> ir.Expr | None:
-        """The unsigned byte that stands for a real 0, unless that is 0 itself."""
-        if self.zero_byte is None and self.access.scalar is ir.Scalar.U8:
-            return None
+    def is_compensated(self, instruction: Instruction) -> bool:
+        """Whether that instruction reads it with a zero point, which the sums must make up for."""
+        is_shifted = self.zero_byte is not None or self.access.scalar is ir.Scalar.S8
+        return instruction.needs_compensation and is_shifted
+
+    def staged_zero(self, k: ir.Builder) -> ir.Expr:
+        """The unsigned byte that stands for a real 0."""
         return _unsigned(self._stored_zero(k))
 
     def _stored_zero(self, k: ir.Builder) -> ir.Expr:
