@@ -6,7 +6,7 @@ from ..._problems.problem import Conv
 from .._plan import Launch, Place, Plan, Tensors
 from .._schedule import Schedule, Space
 from .._target import Target
-from . import depthwise, direct, planar, winograd
+from . import depthwise, direct, phases, planar, winograd
 
 _TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
 SPACE: Space = {
@@ -24,6 +24,8 @@ _CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd":
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     if schedule.algorithm == "winograd" and problem.transposed:
         return _flipped(problem, tensors, target, schedule)
+    if phases.applies(problem, tensors):
+        return phases.plan(problem, tensors, target)
     made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
     if schedule.algorithm != "winograd" and planar.applies(problem, tensors):
         return planar.plan(problem, tensors, target, schedule, made)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 
 from ..._problems.problem import Conv
+from ..._problems.types import BF16
 from ...ir import _dsl as ir
 from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, numbered, round_up, stride_values
@@ -16,7 +17,7 @@ from .._target import Target
 from .._types import SCALARS
 from . import blocked_sums, cuts, depthwise, direct
 from .patch import Patch
-from .planar_kernel import MAX_SPAN, VECTORS, PlanarVariant, kernel
+from .planar_kernel import MAX_SPAN, SHARED_TAPS, VECTORS, PlanarVariant, kernel
 from .source import Source
 from .walk import Lattice
 
@@ -27,14 +28,20 @@ _MIN_STRIDED_ROW = 32  # results; a shorter row is mostly tail, which is read la
 
 
 def applies(problem: Conv, tensors: Tensors) -> bool:
-    small_steps = all(a.stride <= _MAX_STRIDE and a.span <= MAX_SPAN for a in problem.axes)
+    if problem.transposed:
+        may_pair = not problem.depthwise and tensors["src"].dtype == tensors["weights"].dtype == BF16
+        suits = not may_pair and all(axis.dilation == 1 for axis in problem.axes)
+    else:
+        last = problem.axes[-1]
+        small_steps = all(a.stride <= _MAX_STRIDE and a.span <= MAX_SPAN for a in problem.axes)
+        is_long_row = last.stride == 1 or last.dst >= _MIN_STRIDED_ROW
+        suits = (small_steps or not _is_stepped(problem)) and is_long_row
     return (
         problem.out_channels <= direct.MAX_PLANAR_CHANNELS
         and problem.in_channels > 0
         and SCALARS[problem.sum_type].is_float
-        and not (problem.transposed or "src_zero_point" in tensors)
-        and (small_steps or not _is_stepped(problem))
-        and (problem.axes[-1].stride == 1 or problem.axes[-1].dst >= _MIN_STRIDED_ROW)
+        and "src_zero_point" not in tensors
+        and suits
         and tensors["src"].strides[-1] == tensors["dst"].strides[-1] == 1
     )
 
@@ -42,7 +49,7 @@ def applies(problem: Conv, tensors: Tensors) -> bool:
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, base: Plan) -> Plan:
     """`base` is the plan that this one replaces, and packs the weights."""
     variant = _variant(problem, tensors, target, schedule)
-    lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
+    lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
     cut = cuts.quickest(_cuts(problem, lattice, variant.type.lanes, target), target)
     values = stride_values(tensors) | lattice.values(cut.choice)
     values |= _scratch_layout(problem, lattice, cut.choice, variant.type.lanes)
@@ -62,7 +69,17 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, ba
 
 
 def _is_stepped(problem: Conv) -> bool:
-    return any(axis.stride > 1 or axis.dilation > 1 for axis in problem.axes)
+    """Each phase of a transposed convolution has a stride of 1."""
+    return not problem.transposed and any(a.stride > 1 or a.dilation > 1 for a in problem.axes)
+
+
+def _is_tall(problem: Conv) -> bool:
+    """Whether a result's terms run down the columns of its window, and those are long."""
+    if not problem.depthwise or len(problem.axes) < 2 or blocked_sums.is_long(problem):
+        return False
+    rows = problem.axes[-2]
+    taps = rows.kernel // (rows.stride if problem.transposed else 1)
+    return taps > SHARED_TAPS and not _is_stepped(problem)
 
 
 def _variant(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> PlanarVariant:
@@ -73,6 +90,9 @@ def _variant(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule
         depthwise=problem.depthwise,
         one_channel=problem.in_channels == 1,
         stepped=_is_stepped(problem),
+        transposed=problem.transposed,
+        spaced=problem.transposed and problem.axes[-1].stride > 1,
+        tall=_is_tall(problem),
         long=blocked_sums.is_long(problem),
         type=ir.Type(SCALARS[problem.sum_type], target.vector_bytes // problem.sum_type.itemsize),
         width=tile_of(problem, target, schedule).width,
@@ -85,11 +105,11 @@ def _cuts(
     problem: Conv, lattice: Lattice, lanes: int, target: Target
 ) -> Iterator[cuts.JobCut[tuple[int, ...]]]:
     """Boxes to choose from. The first is the largest whose source rows stay in the cache."""
-    rows = math.prod(axis.kernel for axis in problem.axes[:-1]) * problem.in_channels
+    rows = math.prod(axis.kernel for axis in lattice.steps[:-1]) * problem.in_channels
     most = min(max(target.cache_bytes // (4 * rows), _MIN_RESULTS), _MAX_RESULTS)
     for box in cuts.distinct(map(lattice.box, cuts.smaller(most, _MIN_RESULTS))):
         vectors = round_up(math.prod(box), VECTORS * lanes) // lanes
-        cycles = (vectors * problem.out_channels * problem.axes[-1].kernel + 4 * vectors) * rows
+        cycles = (vectors * problem.out_channels * lattice.steps[-1].kernel + 4 * vectors) * rows
         yield cuts.JobCut(box, math.prod(lattice.counts(box)) * problem.groups, cycles)
 
 
@@ -98,16 +118,20 @@ def _scratch_layout(
 ) -> dict[str, int]:
     """The arguments that lay out a worker's patch and sums, in elements."""
     phased = [
-        a._replace(kernel=(a.span - 1) // a.stride + 1, stride=1, dilation=1) for a in lattice.axes
+        a._replace(kernel=(a.span - 1) // a.stride + 1, stride=1, dilation=1) for a in lattice.steps
     ]
-    phases = [min(axis.stride, axis.span) for axis in problem.axes]
+    phases = [min(axis.stride, axis.span) for axis in lattice.steps[1:]]
     patch = Patch.of(phased, box, 1)
     step = VECTORS * lanes
     plane = round_up(patch.size, step) + lanes  # the extra vector staggers planes over cache sets
     row_pitch = patch.values[f"pitch{len(problem.axes) - 1}"]
+    sums_pitch = round_up(box[-1], lanes) if _is_tall(problem) else row_pitch
+    tile_rows = VECTORS if _is_tall(problem) else 1
+    overrun = max(tile_rows * row_pitch, step)  # of the last tile
     sizes = {
+        "sums_pitch": sums_pitch,
         "plane": plane,
-        "patch_size": problem.in_channels * math.prod(phases) * plane + step + lanes,
-        "sums_size": round_up(box[-2] * row_pitch, step) + lanes,
+        "patch_size": problem.in_channels * math.prod(phases) * plane + round_up(overrun, lanes) + lanes,
+        "sums_size": round_up(round_up(box[-2], tile_rows) * sums_pitch, step) + lanes,
     }
     return patch.values | numbered("planes", phases) | sizes
