@@ -90,11 +90,17 @@ def _part(
         views[name] = _by_phase(whole, len(phases), length, axis.stride)
         offset = channel * whole.strides[1] + first * whole.strides[-1]
         places[name] = Place(name, offset * whole.dtype.itemsize)
-    return replace(problem, out_channels=len(phases), axes=(*problem.axes[:-1], last)), views, places
+    return (
+        replace(problem, out_channels=len(phases), axes=(*problem.axes[:-1], last)),
+        views,
+        places,
+    )
 
 
 def _by_phase(tensor: Tensor, phases: int, length: int, stride: int) -> Tensor:
     """Axis 1 now steps through the phases of the last axis, and that takes whole strides."""
     shape = (tensor.shape[0], phases, *tensor.shape[2:-1], length)
     step = tensor.strides[-1]
-    return tensor_of(shape, (tensor.strides[0], step, *tensor.strides[2:-1], step * stride), tensor.dtype)
+    return tensor_of(
+        shape, (tensor.strides[0], step, *tensor.strides[2:-1], step * stride), tensor.dtype
+    )

@@ -29,7 +29,9 @@ _MIN_STRIDED_ROW = 32  # results; a shorter row is mostly tail, which is read la
 
 def applies(problem: Conv, tensors: Tensors) -> bool:
     if problem.transposed:
-        may_pair = not problem.depthwise and tensors["src"].dtype == tensors["weights"].dtype == BF16
+        may_pair = (
+            not problem.depthwise and tensors["src"].dtype == tensors["weights"].dtype == BF16
+        )
         suits = not may_pair and all(axis.dilation == 1 for axis in problem.axes)
     else:
         last = problem.axes[-1]
@@ -131,7 +133,9 @@ def _scratch_layout(
     sizes = {
         "sums_pitch": sums_pitch,
         "plane": plane,
-        "patch_size": problem.in_channels * math.prod(phases) * plane + round_up(overrun, lanes) + lanes,
+        "patch_size": problem.in_channels * math.prod(phases) * plane
+        + round_up(overrun, lanes)
+        + lanes,
         "sums_size": round_up(round_up(box[-2], tile_rows) * sums_pitch, step) + lanes,
     }
     return patch.values | numbered("planes", phases) | sizes

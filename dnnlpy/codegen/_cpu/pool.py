@@ -1,15 +1,16 @@
 """Plans pooling and its gradients. A job is a box of results and a chunk of channels."""
 
 import math
+from dataclasses import replace
 
 from ..._problems.problem import Pool
 from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion, parameter_values
-from .._plan import Plan, Tensors, ceil_div, stride_values
+from .._plan import Launch, Plan, Tensors, ceil_div, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
-from . import jobs
+from . import jobs, pool_rows
 from .pool_kernel import PoolVariant, kernel
 from .source import Source
 from .walk import Lattice
@@ -19,19 +20,25 @@ _LONGEST_PLAIN_SUM = 256
 
 
 def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    parts = pool_rows.parts(problem, tensors, target.vector_bytes // problem.sum_type.itemsize)
+    return Plan(f"{target.path}:{problem.kind}_pool", tuple(_launch(p, target) for p in parts))
+
+
+def _launch(part: pool_rows.PoolPart, target: Target) -> Launch:
+    problem, tensors, places, along_rows = part
     variant = _variant(problem, tensors, target)
     lanes = variant.type.lanes
     lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
     taps = math.prod(min(axis.kernel, max(axis.src, axis.dst)) for axis in problem.axes)
     results_per_job = max(jobs.JOB_CYCLES // 2 // taps, 1) * lanes
-    widest_chunk = results_per_job if variant.src.is_dense else lanes
+    widest_chunk = results_per_job if variant.src.is_dense or along_rows else lanes
     chunk = jobs.even_part(problem.channels, widest_chunk, variant.vectors * lanes)
     chunks = ceil_div(problem.channels, chunk)
     box = lattice.box(results_per_job // chunk)
     values = stride_values(tensors) | lattice.values(box) | parameter_values(problem.epilogue)
     values |= {"channels": problem.channels, "chunk": chunk, "chunks": chunks}
     run = jobs.launch(kernel(variant), values, math.prod(lattice.counts(box)) * chunks, target)
-    return Plan(f"{target.path}:{problem.kind}_pool", (run,))
+    return replace(run, places=places)
 
 
 def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
