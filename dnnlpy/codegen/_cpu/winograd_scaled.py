@@ -60,6 +60,7 @@ class SourceScaler:
         k = block.k
         vector = block.variant.tile.type
         bits = ir.Type(ir.Scalar.S32, vector.lanes)
+        halves = ir.Type(ir.Scalar.S16, vector.lanes)
         pitch = k.argument("pitch")
         scales, start = _scales(block, number)
         any_bits = k.mutable("any_bits", ir.Const(0, bits))
@@ -79,8 +80,10 @@ class SourceScaler:
             with k.loop("c", pitch, step=vector.lanes) as c:
                 x = ir.load(self._floats, self._row(point) + c, vector.lanes)
                 dither = ir.load(self._dither, c & (_DITHER_PERIOD - 1), vector.lanes)
-                low = ir.cast(_rounded(ir.fma(x, factor, dither)), ir.Scalar.U16)
-                k.store(transformed, row + c, ir.bitcast(low, ir.Type(ir.Scalar.S16, vector.lanes)))
+                rounded = _rounded(ir.fma(x, factor, dither))
+                # A cast would saturate, where this keeps the low bits.
+                low = ir.call(f"convert_short{vector.lanes}", rounded, returns=halves)
+                k.store(transformed, row + c, low)
             scale = k.let("scale", norm * ir.load(self._weight_norms, point) * (1 / _NORM))
             k.store(scales, start + point, scale)
             noise = k.let("noise", scale * ir.load(self._gains, point) * _NOISE)
@@ -176,6 +179,7 @@ def weights_kernel(forms: tuple[Form, ...], tile: Tile) -> ir.Kernel:
                     place = point * 977 + 2 * w + i
                     places = ir.ramp(ir.cast(place % 2**14, ir.Scalar.S32), tile.lanes, 61)
                     low = _rounded(ir.fma(weight(point, 2 * w + i), factor, _dither(places)))
+                    low &= 0xFFFF
                     return low if i == 0 else ir.select(low < 0x8000, low, low - 0x10000)
 
                 row = (panel * points + point) * (words + 1) + w
@@ -213,8 +217,8 @@ def _dither(places: ir.Expr) -> ir.Expr:
 
 
 def _rounded(x: ir.Expr) -> ir.Expr:
-    """The bits of the nearest int16. Adding 1.5 * 2^23 leaves them at the low end."""
-    return ir.bitcast(x + 1.5 * 2**23, ir.Type(ir.Scalar.S32, x.type.lanes)) & 0xFFFF
+    """Adding 1.5 * 2^23 leaves the nearest int16 in the low bits."""
+    return ir.bitcast(x + 1.5 * 2**23, ir.Type(ir.Scalar.S32, x.type.lanes))
 
 
 def _larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
