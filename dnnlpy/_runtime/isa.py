@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..codegen._arch import Arch
 from ..codegen._emit import library
 from ..codegen._target import CPU_ISAS, Target
-from . import compiler, machine
+from . import amx, compiler, machine
 from .discovery import Device
 
 _PROBE = """
@@ -83,7 +83,13 @@ def _has_bf16(device: Device, vector_bytes: int) -> bool:
     return _compiles_to(device, _ROOTS, vector_bytes, _VCVTNEPS2BF16)
 
 
-_PROBES = {"dp4a": _has_vnni, "bf16": _has_bf16}
+def _has_amx(device: Device, vector_bytes: int) -> bool:
+    """No portable code compiles to it, so its probe is a trial in a child process."""
+    has_the_rest = _has_vnni(device, vector_bytes) and _has_bf16(device, vector_bytes)
+    return has_the_rest and amx.is_usable(device)
+
+
+_PROBES = {"dp4a": _has_vnni, "bf16": _has_bf16, "amx": _has_amx}
 
 
 def _compiles_to(device: Device, statement: str, vector_bytes: int, encoding: bytes) -> bool:

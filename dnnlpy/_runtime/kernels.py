@@ -126,12 +126,12 @@ def _disk_key(device: Device, target: Target, recipe: KernelRecipe) -> str | Non
     text = repr(recipe)
     if not text.startswith("dnnlpy.") or " at 0x" in text or "<locals>" in text:
         return None
-    identity = (_sources_digest(), sorted(disabled_passes()), target, text)
+    identity = (sources_digest(), sorted(disabled_passes()), target, text)
     return cache.RECIPE_PREFIX + compiler.key_of(device, repr(identity))
 
 
 @functools.cache
-def _sources_digest() -> str:
+def sources_digest() -> str:
     """Of all the files that have a say in a kernel's text."""
     package = Path(__file__).parents[1]
     paths = [p for part in ("_problems", "ir", "codegen") for p in (package / part).rglob("*.py")]

@@ -72,6 +72,11 @@ class Instruction:
         return self.processor == "gpu" and self.step_bytes > self.sums.size
 
     @property
+    def has_own_registers(self) -> bool:
+        """Whether its operands and sums lie in a CPU's tile registers, and not in vectors."""
+        return self.processor == "cpu" and self.tile[1] != ANY_WIDTH
+
+    @property
     def needs_compensation(self) -> bool:
         """Whether the source keeps its zero point, whose share must then be taken off the sums."""
         return self.feature is not None and self.src.size == 1
@@ -105,6 +110,15 @@ def _dpas(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar) -> Instruction:
     )  # fmt: skip
 
 
+def _amx(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar, spelling: str) -> Instruction:
+    """`_cpu/amx.py` calls it, with the numbers of three registers."""
+    helpers = tuple(f"dn_amx_{name}" for name in ("configure", "release", "zero", "load", "store"))
+    return Instruction(
+        "amx", "cpu", src, weights, sums, 64 // src.size, spelling, tile=(16, 16), feature="amx",
+        library="cpu_amx.cl", emulation="cpu_amx_emulation.cl", helpers=helpers,
+    )  # fmt: skip
+
+
 _BYTE_PAIRS = [(src, weights) for src in (_S8, _U8) for weights in (_S8, _U8)]
 
 ROUND_TO_BF16 = "dn_bf16_round"
@@ -125,6 +139,8 @@ INSTRUCTIONS = (
         "bf16_pairs", "cpu", _BF16, _BF16, _F32, depth=2, spelling="dn_bf16_dot", feature="bf16",
         library="cpu_bf16.cl", emulation="cpu_bf16_emulation.cl", helpers=(ROUND_TO_BF16,),
     ),
+    _amx(_U8, _S8, _S32, "dn_amx_dot_bytes"),
+    _amx(_BF16, _BF16, _F32, "dn_amx_dot_bf16"),
     # Were it unrolled, the compiler would regroup the steps and run out of registers.
     Instruction("pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_pair_dot", unroll=1),
     *(Instruction("fma", "cpu", t, t, t, depth=1, spelling="fma") for t in (_F32, _F64)),
@@ -150,9 +166,17 @@ def special(
     sources = (src, _U8) if processor == "cpu" and src is _S8 else (src,)
     for row in INSTRUCTIONS:
         available = row.processor == processor and row.feature and row.feature in features
-        if available and row.src in sources and row.weights is weights:
+        takes_them = row.src in sources and row.weights is weights
+        if available and takes_them and not row.has_own_registers:
             return row
     return None
+
+
+def matrix_form(vector: Instruction, features: Container[str]) -> Instruction | None:
+    """The instruction on tile registers that takes the same words as this one, if there is one."""
+    rows = (row for row in INSTRUCTIONS if row.has_own_registers and row.feature)
+    alike = (row for row in rows if (row.src, row.weights) == (vector.src, vector.weights))
+    return next((row for row in alike if row.feature and row.feature in features), None)
 
 
 def library_for(function: str, emulated: Container[str]) -> str | None:

@@ -21,14 +21,18 @@ CPU_ISAS = {
     "avx2": CpuIsa(32, (), "avx2"),
     "avx512": CpuIsa(64, (), "avx512f"),
     "avx512_bf16": CpuIsa(64, ("dp4a", "bf16"), "avx512_bf16"),
+    "amx": CpuIsa(64, ("dp4a", "bf16", "amx"), "amx_tile"),
 }
+_NAMING_FEATURES = {"amx": "amx", "avx512_bf16": "bf16"}  # the first that a target has names it
 
 
 def cpu_features_for(src: DType) -> tuple[str, ...]:
     """The optional features that a CPU can use in products with a source of this type."""
     if src == BF16:
-        return ("dp4a", "bf16")
-    return ("dp4a",) if src in (*BYTES, F16) else ()  # VNNI also has Winograd's 16-bit pairs
+        return ("dp4a", "bf16", "amx")
+    if src in BYTES:
+        return ("dp4a", "amx")
+    return ("dp4a",) if src == F16 else ()  # VNNI also has Winograd's 16-bit pairs
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Target:
         return _instructions.special(processor, self.features, SCALARS[src], SCALARS[weights])
 
     def for_operands(self, src: DType, weights: DType) -> "Target":
-        """Without the features of floats that these types cannot use, for a cost model to see."""
+        """Without bfloat16 pairs and AMX if these types cannot use them, for a cost model."""
         if not (self.more_features or self.dpas) or self.special_instruction(src, weights):
             return self
         return replace(self, more_features=(), dpas=False)
@@ -151,7 +155,8 @@ class Target:
     def path(self) -> str:
         """The name of its code path."""
         if self.arch is Arch.cpu:
-            isa = self.isa or ("avx512_bf16" if "bf16" in self.features else "")
+            sets = [isa for isa, feature in _NAMING_FEATURES.items() if feature in self.features]
+            isa = self.isa or next(iter(sets), "")
             return (f"cpu:{isa}" if isa else self.hardware) + "-emulated" * bool(self.emulated)
         if not self.sub_group:
             return f"{self.hardware}:portable"

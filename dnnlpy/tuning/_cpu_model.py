@@ -22,6 +22,7 @@ _MIN_AUTO_CHANNELS = 32
 _DEPTHWISE_ELEMENTS = 7168
 _STREAM = 0.25  # for each byte of weights from beyond the core's caches
 _SHORT_SUMS = 1.15  # Winograd's products have short sums and few rows, and so run slower
+_AMX_GAIN = 4  # over bfloat16 pairs; a guess, since AMX has never been timed
 _PACK = 0.3  # for each byte of weights that a single call packs
 _FUSED_BLOCK = 32  # tiles that share each transform of the weights, where the kernel does that
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
@@ -161,7 +162,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         units = problem.batch * math.prod(axis.dst for axis in problem.axes)
         points = stored = math.prod(axis.kernel for axis in problem.axes)
         moved = 0.0
-        slowdown = 1.0
+        slowdown = 1 / _AMX_GAIN if "amx" in target.features else 1.0
         depth = 2 if _in_pairs(problem, target) else 1
     else:
         forms = winograd.forms_of(problem, schedule)

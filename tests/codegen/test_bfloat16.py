@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from placement import arrays, assert_same, normal, placed, results, whole_numbers
+from test_attention import operands
 from test_convolutions import TWO_LAYOUTS, layers
 
 import dnnlpy as dn
@@ -57,6 +58,37 @@ def test_products(data):
     op = dn.Brgemm(a, b, device="cpu")
     assert "= dn_bf16_dot" in op.source
     assert_same(op(a), expected)
+
+
+@pytest.mark.parametrize("isa", ["avx512_bf16", "amx"])
+@settings(max_examples=12)
+@given(sizes=st.tuples(*map(st.sampled_from, [(1, 45), (17, 64, 301), (19, 64), (3, 40)])))
+def test_attention(monkeypatch, isa, sizes):
+    monkeypatch.setenv("DNNLPY_CPU_ISA", isa)
+    q, k, v = operands(*sizes, bfloat16)
+    found = dn.attention(q, k, v, is_causal=True, device="cpu")
+    wanted = dn.attention(q, k, v, is_causal=True, device="reference", dtype="float32")
+    np.testing.assert_allclose(found.astype("f"), wanted, rtol=2**-8, atol=2**-7)
+
+
+def test_attention_rounds_no_weight_for_a_wider_result():
+    q, k, v = operands(40, 70, 32, 32, bfloat16)
+    found, wanted = (dn.attention(q, k, v, dtype="f", device=d) for d in ("cpu", "reference"))
+    np.testing.assert_allclose(found, wanted, atol=5e-6)
+
+
+@pytest.mark.parametrize(("batch", "side"), [(2, 5), (5, 9), (3, 30)])
+def test_gradients(batch, side):
+    x = placed(whole_numbers((batch, 19, side, side), bfloat16), "channels_last")
+    grad = placed(whole_numbers((batch, 21, side - 2, side - 2), bfloat16, seed=1))
+    w = whole_numbers((21, 19, 3, 3), bfloat16, seed=2)
+    options = {"algorithm": "direct", "dtype": "float32"}
+    for function, arguments in (
+        (dn.conv_backward_weights, (x, grad, w.shape)),
+        (dn.conv_backward_data, (grad, w, x.shape)),
+    ):
+        found, wanted = (function(*arguments, device=d, **options) for d in ("cpu", "reference"))
+        np.testing.assert_equal(found, wanted)
 
 
 def test_subnormals_count_as_zero_unless_the_set_is_avx512(monkeypatch):

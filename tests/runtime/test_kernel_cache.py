@@ -61,7 +61,7 @@ def test_a_warm_start_writes_no_ir(device, folder, monkeypatch):
     assert count == cache.usage()[1] > 0
     with mock.patch.object(KernelRecipe, "kernel", None):
         assert start() == 0
-    monkeypatch.setattr(kernels, "_sources_digest", lambda: "another release")
+    monkeypatch.setattr(kernels, "sources_digest", lambda: "another release")
     assert (start(), dn.cache_info().builds) == (count, builds)  # their texts are the same
     monkeypatch.setattr(kernels, "disabled_passes", lambda: {"hoist_exprs"})
     assert start() == count

@@ -2,12 +2,18 @@
 
 A job is one panel of queries, which lie along the lanes. So the softmax needs no work across
 lanes, and the keys and values are the microkernel's rows, which need no packing.
+
+On bfloat16, a word holds two columns of a query or a key. In the second product it holds two keys'
+weights or values. That rounds the weights to bfloat16, so only a result of that type gets it.
 """
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from ..._problems.attention import AttentionProblem
+from ..._problems.types import BF16
 from ...ir import _dsl as ir
 from .._attention import attention_values, divisor, masked, reference_score
 from .._epilogue import Fusion
@@ -16,9 +22,10 @@ from .._plan import Plan, Tensors, ceil_div, round_up
 from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
-from . import jobs
+from . import amx, jobs
 from . import microkernel as micro
 from .microkernel import Tile
+from .pack import pair
 from .source import Source, lanes_below
 from .transpose import transpose
 
@@ -27,7 +34,8 @@ _BLOCK_ELEMENTS = 2**16  # of a block's keys and values, which so stay in the se
 
 
 class AttentionVariant(NamedTuple):
-    tile: Tile
+    tile: Tile  # of the keys' product
+    value_tile: Tile
     queries: Source
     keys: Source
     values: Source
@@ -39,8 +47,13 @@ class AttentionVariant(NamedTuple):
 
 def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     tile = Tile.of(8 if target.vector_bytes >= 64 else 4, 2, problem.sum_type, target)
+    value_tile = tile
+    if tensors["src"].dtype == tensors["keys"].dtype == BF16:
+        tile = tile.taking(BF16, target).on_matrix_unit(target, problem.depth)
+    if tensors["values"].dtype == tensors["dst"].dtype == BF16:
+        value_tile = value_tile.taking(BF16, target).on_matrix_unit(target, problem.keys)
     # A spare vector keeps rows of a power of two from crowding a few of the cache's sets.
-    key_pitch = round_up(problem.depth, tile.lanes) + tile.lanes
+    key_pitch = round_up(ceil_div(problem.depth, tile.depth), tile.lanes) + tile.lanes
     value_pitch = round_up(problem.width, tile.lanes) + tile.lanes
     most = min(_BLOCK_ELEMENTS // (key_pitch + value_pitch), _MAX_KEYS)
     block = jobs.even_part(problem.keys, most, tile.lanes)
@@ -58,13 +71,14 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
     last = len(problem.batch) + 1
     variant = AttentionVariant(
         tile,
+        value_tile,
         Source.of("src", tensors, last),
         Source.of("keys", tensors, last),
         Source.of("values", tensors, last),
         Source.of("mask", tensors, last) if "mask" in tensors else None,
         problem.is_causal,
         problem.undefined_rows,
-        Fusion.of(problem.epilogue, tensors, last),
+        Fusion.of(problem.epilogue, tensors, last).after_products(tensors, target),
     )
     run = jobs.launch(_kernel(variant), values, math.prod(problem.batch) * panels, target)
     scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
@@ -91,7 +105,7 @@ def _kernel(variant: AttentionVariant) -> ir.Kernel:
                 k.assign(staged_matrix, matrix)
             stage.add_block(first_key, k.let("count", ir.minimum(count, stage.key_end - first_key)))
         stage.finish()
-    return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 3)
+    return jobs.finish(k, variant.tile.lanes, reserved_regs=min(variant.tile.rows, 8) + 3)
 
 
 class QueryPanel:
@@ -118,8 +132,9 @@ class QueryPanel:
         self.lanes = range(0, tile.width, tile.lanes)
         self.largest = [k.mutable("largest", ir.Const(-math.inf, tile.type)) for _ in self.lanes]
         self.totals = [k.mutable("total", ir.Const(0, tile.type)) for _ in self.lanes]
-        scale = k.argument("scale", tile.scalar)
-        self._stage_columns(variant.queries, "staged_queries", 0, k.argument("depth"), scale)
+        self.words = ir.ceil_div(k.argument("depth"), tile.depth)  # of a query or a key
+        self.scale = k.argument("scale", tile.scalar)
+        self._stage_columns("staged_queries", self.words, self._query_words)
         sums, start = self._scratch("sums")
         with k.loop("i", k.argument("sums_size"), step=tile.lanes) as i:
             k.store(sums, start + i, ir.Const(0, tile.type))
@@ -127,15 +142,27 @@ class QueryPanel:
     def stage_keys_and_values(self, first_key: ir.Expr, count: ir.Expr) -> None:
         """Converts their rows into scratch memory, padded with zeros to whole vectors."""
         k = self.k
-        for source, name, length, pitch in (
-            (self.variant.keys, "staged_keys", "depth", "key_pitch"),
-            (self.variant.values, "staged_values", "width", "value_pitch"),
-        ):
-            staged, start = self._scratch(name)
-            with k.loop("row", count) as row:
-                with k.loop("c", k.argument(length), step=self.tile.lanes) as c:
-                    line = self._read(source, first_key + row, c, k.argument(length))
-                    k.store(staged, start + row * k.argument(pitch) + c, line)
+        lanes = self.tile.lanes
+        keys, start = self._scratch("staged_keys")
+        with k.loop("row", count) as row, k.loop("c", self.words, step=lanes) as c:
+            line = self._read_words(self.variant.keys, first_key + row, c)
+            k.store(keys, start + row * k.argument("key_pitch") + c, line)
+        tile = self.variant.value_tile
+        values, start = self._scratch("staged_values")
+        width = k.argument("width")
+        pitch = k.argument("value_pitch")
+        steps = k.let("steps", ir.ceil_div(count, tile.depth))
+        with k.loop("step", steps) as step, k.loop("c", width, step=lanes) as c:
+            key = step * tile.depth
+            line = self._read(self.variant.values, first_key + key, c, width)
+            if tile.takes_float_pairs:
+                end = ir.select(key + 1 < count, width, 0)
+                line = pair(line, self._read(self.variant.values, first_key + key + 1, c, end))
+            k.store(values, start + step * pitch + c, line)
+        if tile.matrix:  # AMX wants the steps of a row side by side
+            with k.loop("step", steps, step=lanes) as step, k.loop("c", width, step=lanes) as c:
+                square = values, k.let("at", start + step * pitch + c), pitch
+                transpose(k, lanes, square, square)
 
     def add_block(self, first_key: ir.Expr, count: ir.Expr) -> None:
         self._multiply_keys(count)
@@ -180,25 +207,32 @@ class QueryPanel:
             )
 
     def _multiply_keys(self, count: ir.Expr) -> None:
-        k, tile = self.k, self.tile
+        k = self.k
+        tile = self.tile
         keys, key_start = self._scratch("staged_keys")
         scores, start = self._scratch("scores")
-        with k.loop("row", count, step=tile.rows) as first:
-            rows = [
-                k.let("row", key_start + ir.minimum(first + r, count - 1) * k.argument("key_pitch"))
-                for r in range(tile.rows)
-            ]
-            sums = micro.new_sums(k, tile, tile.rows)
-            queries = self._scratch("staged_queries")
-            micro.multiply_add(k, tile, sums, keys, rows, *queries, k.argument("depth"))
-            micro.store_sums(k, tile, sums, scores, k.let("at", start + first * tile.width))
+
+        def row(key: ir.Expr) -> ir.Expr:
+            return key_start + ir.minimum(key, count - 1) * k.argument("key_pitch")
+
+        def take(key: ir.Expr, sums: list[ir.Var]) -> None:
+            for lane, total in zip(self.lanes, sums, strict=True):
+                score = total * self.scale if tile.takes_float_pairs else total
+                k.store(scores, start + key * tile.width + lane, score)
+
+        queries, panel = self._scratch("staged_queries")
+        operands = amx.AmxOperands(keys, row, queries, tile.width)
+        _product(k, tile, operands, panel, self.words, count, take)
 
     def _mask_and_find_largest(self, first_key: ir.Expr, count: ir.Expr) -> None:
         """A NaN is passed over here, and spoils its row's total later."""
         k, tile, mask = self.k, self.tile, self.variant.mask
         scores, start = self._scratch("scores")
         if mask:
-            self._stage_columns(mask, "staged_mask", first_key, count)
+            end = first_key + count
+            self._stage_columns(
+                "staged_mask", count, lambda query, c: self._read(mask, query, first_key + c, end)
+            )
         with k.loop("key", count) as key:
             for lane, largest in zip(self.lanes, self.largest, strict=True):
                 at = key * tile.width + lane
@@ -218,45 +252,55 @@ class QueryPanel:
     def _exponentiate(
         self, count: ir.Expr, references: list[ir.Expr], decays: list[ir.Expr]
     ) -> None:
-        k, tile = self.k, self.tile
+        """Turns the scores into the panel of the second product, in place."""
+        k = self.k
+        tile = self.variant.value_tile
         scores, start = self._scratch("scores")
+        with k.when(count % tile.depth > 0):  # a key of no weight fills the last pair
+            for lane in self.lanes:
+                k.store(scores, start + count * tile.width + lane, ir.Const(-math.inf, tile.type))
         parts = [k.mutable("part", ir.Const(0, tile.type)) for _ in self.lanes]
-        with k.loop("key", count) as key:
+        with k.loop("step", ir.ceil_div(count, tile.depth)) as step:
             for lane, reference, part in zip(self.lanes, references, parts, strict=True):
-                at = start + key * tile.width + lane
-                weight = k.let("weight", quick_exp(ir.load(scores, at, tile.lanes) - reference))
-                k.store(scores, at, weight)
-                k.assign(part, part + weight)
+                weights = []
+                for i in range(tile.depth):
+                    at = start + (step * tile.depth + i) * tile.width + lane
+                    weight = k.let("weight", quick_exp(ir.load(scores, at, tile.lanes) - reference))
+                    weights.append(_to_bfloat16(k, weight) if tile.takes_float_pairs else weight)
+                word = pair(*weights) if tile.takes_float_pairs else weights[0]
+                k.store(scores, start + step * tile.width + lane, word)
+                k.assign(part, part + sum(weights[1:], start=weights[0]))
         for total, decay, part in zip(self.totals, decays, parts, strict=True):
             k.assign(total, ir.fma(total, decay, part))
 
     def _multiply_values(self, count: ir.Expr, decays: list[ir.Expr]) -> None:
-        """A row of the microkernel is a column of the values, and a step is one key."""
-        k, tile = self.k, self.tile
+        """A row of the microkernel is a column of the values, and a step is a key or two."""
+        k = self.k
+        tile = self.variant.value_tile
         values, value_start = self._scratch("staged_values")
         carried, start = self._scratch("sums")
-        with k.loop("column", k.argument("width"), step=tile.rows) as first:
-            sums = micro.new_sums(k, tile, tile.rows)
-            rows = [value_start + first + r for r in range(tile.rows)]
-            micro.multiply_add(
-                k, tile, sums, values, rows, *self._scratch("scores"), count,
-                column=lambda key: key * k.argument("value_pitch"),
-            )  # fmt: skip
-            for r, row in enumerate(sums):
-                for lane, total, decay in zip(self.lanes, row, decays, strict=True):
-                    at = start + (first + r) * tile.width + lane
-                    k.store(carried, at, ir.fma(ir.load(carried, at, tile.lanes), decay, total))
+        pitch = k.argument("value_pitch")
+
+        def row(column: ir.Expr) -> ir.Expr:
+            within = column % tile.lanes  # for AMX, each square has been transposed
+            return value_start + (column - within + within * pitch if tile.matrix else column)
+
+        def take(column: ir.Expr, sums: list[ir.Var]) -> None:
+            for lane, total, decay in zip(self.lanes, sums, decays, strict=True):
+                at = start + column * tile.width + lane
+                k.store(carried, at, ir.fma(ir.load(carried, at, tile.lanes), decay, total))
+
+        weights, panel = self._scratch("scores")
+        operands = amx.AmxOperands(values, row, weights, tile.width, lambda step: step * pitch)
+        steps = k.let("steps", ir.ceil_div(count, tile.depth))
+        _product(k, tile, operands, panel, steps, k.argument("width"), take)
 
     def _stage_columns(
-        self,
-        source: Source,
-        name: str,
-        first: ir.Value,
-        count: ir.Expr,
-        factor: ir.Expr | None = None,
+        self, name: str, count: ir.Expr, read: Callable[[ir.Expr, ir.Expr], ir.Expr]
     ) -> None:
-        """Stages `count` columns of the queries' rows of `source`, as the steps of a panel."""
-        k, tile = self.k, self.tile
+        """Stages `count` words for each query, as a panel's steps. `read` gives a vector."""
+        k = self.k
+        tile = self.tile
         staged, start = self._scratch(name)
         with (
             k.loop("lane", tile.width, step=tile.lanes) as lane,
@@ -265,15 +309,69 @@ class QueryPanel:
             at = k.let("at", start + c * tile.width + lane)
             with k.loop("r", tile.lanes) as r:
                 query = self.first + ir.minimum(lane + r, self.queries - 1)
-                line = self._read(source, query, first + c, first + count)
-                k.store(staged, at + r * tile.width, line if factor is None else line * factor)
+                k.store(staged, at + r * tile.width, read(query, c))
             transpose(k, tile.lanes, (staged, at, tile.width), (staged, at, tile.width))
 
-    def _read(self, source: Source, row: ir.Expr, column: ir.Expr, end: ir.Expr) -> ir.Expr:
+    def _query_words(self, query: ir.Expr, first: ir.Expr) -> ir.Expr:
+        """Halves would be rounded if they were scaled, so their scores are scaled instead."""
+        words = self._read_words(self.variant.queries, query, first)
+        return words if self.tile.takes_float_pairs else words * self.scale
+
+    def _read_words(self, source: Source, row: ir.Expr, first: ir.Expr) -> ir.Expr:
+        """A vector of the words of a query or a key."""
+        tile = self.tile
+        depth = self.k.argument("depth")
+        if not tile.takes_float_pairs:
+            return self._read(source, row, first, depth)
+        columns = (first * tile.depth + i * tile.lanes for i in range(tile.depth))
+        parts = (self._read(source, row, column, depth, tile.staged) for column in columns)
+        words = ir.Type(tile.scalar, tile.lanes // tile.depth)
+        return ir.vector(*(ir.bitcast(part, words) for part in parts))
+
+    def _read(
+        self,
+        source: Source,
+        row: ir.Expr,
+        column: ir.Expr,
+        end: ir.Expr,
+        scalar: ir.Scalar | None = None,
+    ) -> ir.Expr:
         at = ir.dot([*self.batch, row, column], source.strides(self.k))
         mask = lanes_below(column, self.tile.lanes, end)
-        return source.read(self.k, at, self.tile.type, lanes_mask=mask)
+        wanted = ir.Type(scalar or self.tile.scalar, self.tile.lanes)
+        return source.read(self.k, at, wanted, lanes_mask=mask)
 
     def _scratch(self, name: str) -> tuple[ir.Buffer, ir.Expr]:
         """A scratch buffer, and where this worker's part of it starts."""
         return self.k.buffer(name, self.tile.scalar), self.worker * self.k.argument(f"{name}_size")
+
+
+def _product(
+    k: ir.Builder,
+    tile: Tile,
+    operands: amx.AmxOperands,
+    panel: ir.Expr,
+    words: ir.Expr,
+    rows: ir.Expr,
+    take: Callable[[ir.Expr, list[ir.Var]], None],
+) -> None:
+    """Multiplies so many rows by one panel, and hands each row's number and sums to `take`."""
+    a, row, b, _, column = operands
+    with amx.registers(k, tile) as registers, k.loop("row", rows, step=tile.rows) as first:
+        if registers:
+            own = operands._replace(row=lambda r: row(first + r))
+            run = amx.AmxRun(ir.index(0), panel, words)
+            height = ir.minimum(tile.rows, rows - first)
+            with registers.product(own, lambda: nullcontext(run), height) as (r, (totals,)):
+                take(first + r, totals)
+            return
+        starts = [k.let("row", row(first + r)) for r in range(tile.rows)]
+        sums = micro.new_sums(k, tile, tile.rows)
+        micro.multiply_add(k, tile, sums, a, starts, b, panel, words, column=column)
+        for i, totals in enumerate(sums):
+            take(first + i, totals)
+
+
+def _to_bfloat16(k: ir.Builder, weight: ir.Expr) -> ir.Expr:
+    """Rounds to eight digits, as Veltkamp's splitting does. The result is still float32."""
+    return k.let("rounded", ir.fma(weight, -(2.0**16), weight * (2.0**16 + 1)))

@@ -87,7 +87,8 @@ def sliced(tile: Tile, slices: int) -> Tile:
     if slices == 1:
         return tile
     vectors = tile.vectors // slices
-    return tile._replace(rows=min(_SLICE_ROWS, tile.rows * slices), vectors=vectors)
+    rows = tile.rows if tile.matrix else min(_SLICE_ROWS, tile.rows * slices)
+    return tile._replace(rows=rows, vectors=vectors)
 
 
 def product_cycles(tile: Tile, rows: int, words: int) -> float:

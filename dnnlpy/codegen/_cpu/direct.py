@@ -25,6 +25,8 @@ __all__ = ["MAX_BLOCK", "MAX_PLANAR_CHANNELS", "DirectLayer", "plan", "takes_pai
 
 MAX_PLANAR_CHANNELS = 8  # plain arrays with no more results a group go to `planar.py`
 _SHORT_RUN = 64  # words; the loop over fewer spends much of its time starting
+# AMX adds 32 products at once to a sum, which can so take that many times more without blocks.
+_MAX_MATRIX_TERMS = 32 * blocked_sums.LONGEST_PLAIN_PRODUCT
 _MAX_PATCH = 2**22  # elements
 _STREAMING_PIXELS = 24  # a box of fewer takes as long, since it waits for its weights
 
@@ -79,10 +81,12 @@ class DirectLayer(NamedTuple):
         merged = problem.groups == 1 and not problem.transposed
         run_taps = problem.axes[-1].kernel if merged else 1
         words = ceil_div(tile.padded(problem.in_channels) * run_taps, tile.depth)
+        if problem.in_channels * math.prod(a.kernel for a in problem.axes) <= _MAX_MATRIX_TERMS:
+            tile = tile.on_matrix_unit(target, problem.in_channels * run_taps)
         packing = pack(tensors, tile, merged, problem.out_channels, target)
         short_runs = words < min(packing.panel_words, _SHORT_RUN)
         can_list = packing.panel_words <= MAX_LISTED and tile.leaves_a_register(target)
-        listed = short_runs and can_list and not problem.transposed
+        listed = short_runs and can_list and not (problem.transposed or tile.matrix)
         staged = not _reads_in_place(problem, src, tile)
         lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
         fusion = planes.fusion_for(problem.epilogue, tensors, target)
@@ -99,7 +103,7 @@ class DirectLayer(NamedTuple):
             patch_planes=listed and merged and _keeps_planes(problem, tensors, src, tile),
             byte_planes=problem.in_channels
             * (merged and _interleaves(problem, tensors, src, tile)),
-            long=blocked_sums.is_long(problem),
+            long=blocked_sums.is_long(problem) and not tile.matrix,
             spaced=fusion.along_rows and lattice.phases[-1] > 1,
             ragged_run=not listed and words % tile.unroll != 0,
             ragged_channels=staged and problem.groups * problem.in_channels % tile.lanes != 0,

@@ -2,13 +2,14 @@
 
 A job owns a block of the weights and goes through a slice of the pixels, box by box and in order,
 so nothing is added atomically. In the microkernel a row is one input channel at one tap, and a step
-is one pixel.
+is one pixel. On bfloat16 a step is that pixel in two images, one from each half of the batch.
 """
 
 import math
 from typing import NamedTuple
 
 from ..._problems.problem import WeightGradient
+from ..._problems.types import BF16
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._long_sums import BLOCK, BLOCKS_PER_CARRY, carry_stored
@@ -19,6 +20,7 @@ from . import jobs
 from . import microkernel as micro
 from .gradient_slices import SliceBoxes, Slices
 from .microkernel import Tile
+from .pack import pair
 from .patch import Patch, Stager, staggered
 from .source import Source
 from .walk import Lattice, Walk, walks
@@ -44,7 +46,9 @@ class _DirectGradientVariant(NamedTuple):
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
-    lattice = Lattice.of(problem.batch, problem.axes, False)
+    if problem.batch > 1 and tensors["src"].dtype == tensors["grad"].dtype == BF16:
+        tile = tile.taking(BF16, target)
+    lattice = Lattice.of(ceil_div(problem.batch, tile.depth), problem.axes, False)
     box = lattice.box(_PIXELS)
     kernel = tensors["dst"].shape[3:]
     all_rows = problem.in_channels * math.prod(kernel)
@@ -84,8 +88,8 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     patch = Patch.of(axes, box, 1 if variant.patch_planes else staggered(channels))
     rows = channels * math.prod(taps)
     sizes = {
-        "patch": round_up(patch.size * (channels if variant.patch_planes else 1), 64),
-        "panels": chunk * _PIXELS * tile.width,
+        "patch": round_up(patch.size * (channels if variant.patch_planes else 1), 64) * tile.depth,
+        "panels": chunk * _PIXELS * tile.width * tile.depth,
         "partial": chunk * (rows + tile.rows) * tile.width,
     }
     sizes["totals"] = sizes["partial"] if slices.longest > BLOCKS_PER_CARRY else 0
@@ -94,6 +98,7 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     values |= numbered("count", counts) | numbered("taps", taps)
     values |= {f"{name}_size": size for name, size in sizes.items()}
     values |= {"in_channels": problem.in_channels, "out_channels": problem.out_channels}
+    values |= {"batch": problem.batch}
     values |= {"channels": channels, "rows": rows, "chunk": chunk, "plane_size": patch.size}
     run = jobs.launch(_kernel(variant), values, math.prod(counts), target)
     scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
@@ -173,8 +178,13 @@ class _DirectGradientStage:
             with k.when((number > 0) & ir.equal(number % BLOCKS_PER_CARRY, 0)):
                 self.carry(begun=number > BLOCKS_PER_CARRY)
             box = walks(k, boxes.first + number, self.variant.rank)
-            self.stage_source(block, box)
-            self.multiply(block, sink.rows, self.stage_gradient(block, box))
+            pixels = self.list_pixels(box)
+            if self.tile.takes_float_pairs:
+                self.stage_pairs(block, box, pixels)
+            else:
+                self.stage_source(block, box)
+                self.stage_gradient(block, box)
+            self.multiply(block, sink.rows, pixels)
         self.store(block, sink, has_totals=boxes.count > BLOCKS_PER_CARRY)
 
     def clear(self, name: str, buffer: ir.Buffer) -> None:
@@ -196,7 +206,41 @@ class _DirectGradientStage:
         with k.loop("spare", self.tile.rows) as spare:  # a tile may reach past the last row
             k.store(self.rows, sink.rows + spare, self.start["patch"])
 
-    def stage_source(self, block: _WeightBlock, box: list[Walk]) -> None:
+    def list_pixels(self, box: list[Walk]) -> ir.Expr:
+        """Returns their number."""
+        k = self.k
+        pixel = k.mutable("pixel", 0)
+        with k.loops("j", [walk.length for walk in box]) as j:
+            k.store(self.pixels, pixel, ir.dot(j, k.arguments("result_pitch", len(box))))
+            k.assign(pixel, pixel + 1)
+        return k.let("pixels", pixel)
+
+    def stage_pairs(self, block: _WeightBlock, box: list[Walk], pixels: ir.Expr) -> None:
+        """Stages the box in both halves of the batch, and joins the two copies in the first."""
+        k = self.k
+        images, *spatial = box
+        patch_half = k.let("patch_half", k.argument("patch_size") // 2)
+        panels_half = k.let("panels_half", k.argument("panels_size") // 2)
+        with k.when(images.src + k.argument("axis_src0") + images.length > k.argument("batch")):
+            self.clear("patch", self.patch)  # the last image of an odd batch is paired with zeros
+            self.clear("panels", self.panels)
+        with k.loop("half", 2) as half:
+            first = k.let("first", images.src + half * k.argument("axis_src0"))
+            count = k.let("count", ir.minimum(images.length, k.argument("batch") - first))
+            own = [images._replace(src=first, dst=first, length=count), *spatial]
+            self.stage_source(block, own, half * patch_half)
+            self.stage_gradient(block, own, half * panels_half)
+        self.join(self.patch, self.start["patch"], patch_half, patch_half)
+        with k.loop("panel", block.panels) as panel:
+            self.join(self.panels, self.panel_at(panel), pixels * self.tile.width, panels_half)
+
+    def join(self, buffer: ir.Buffer, start: ir.Expr, count: ir.Expr, distance: ir.Expr) -> None:
+        lanes = self.tile.lanes
+        with self.k.loop("i", start + count, start=start, step=lanes) as i:
+            words = pair(ir.load(buffer, i, lanes), ir.load(buffer, i + distance, lanes))
+            self.k.store(buffer, i, words)
+
+    def stage_source(self, block: _WeightBlock, box: list[Walk], shift: ir.Value = 0) -> None:
         """Stages what the block's taps read for the box."""
         batch, *spatial = box
         narrowed = [
@@ -205,30 +249,25 @@ class _DirectGradientStage:
         ]
         channel = block.group * self.k.argument("in_channels") + block.first_channel
         stager = Stager(
-            self.k, self.variant.src, channel, block.channels, self.patch, self.start["patch"],
-            self.tile.lanes, self.variant.ragged_channels,
+            self.k, self.variant.src, channel, block.channels, self.patch,
+            self.start["patch"] + shift, self.tile.lanes, self.variant.ragged_channels,
         )  # fmt: skip
         stage = stager.stage_planes if self.variant.patch_planes else stager.stage
         stage([batch, *narrowed])
 
-    def stage_gradient(self, block: _WeightBlock, box: list[Walk]) -> ir.Expr:
-        """Packs the box's gradients into panels, lists its pixels, and returns their number."""
+    def stage_gradient(self, block: _WeightBlock, box: list[Walk], shift: ir.Value = 0) -> None:
+        """Packs the box's gradients into panels."""
         k = self.k
         tile = self.tile
         out_channels = k.argument("out_channels")
-        pixel = k.mutable("pixel", 0)
-        with k.loops("j", [walk.length for walk in box]) as j:
-            k.store(self.pixels, pixel, ir.dot(j, k.arguments("result_pitch", len(box))))
-            k.assign(pixel, pixel + 1)
         results = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in box]
         with k.loop("panel", block.panels) as panel:
             column = k.let("column", block.left + panel * tile.width)
             Stager(
                 k, self.variant.grad, block.group * out_channels + column,
                 k.let("columns", ir.minimum(tile.width, out_channels - column)), self.panels,
-                self.panel_at(panel), tile.lanes, self.variant.ragged_panels,
+                self.panel_at(panel) + shift, tile.lanes, self.variant.ragged_panels,
             ).stage_dense(results, tile.width)  # fmt: skip
-        return k.let("pixels", pixel)
 
     def panel_at(self, panel: ir.Expr) -> ir.Expr:
         return self.start["panels"] + panel * (_PIXELS * self.tile.width)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._recipe import kernel_writer
-from . import jobs, weight_sums
+from . import amx, jobs, weight_sums
 from . import microkernel as micro
 from .blocked_sums import PRODUCT_BLOCK, BlockedSums
 from .microkernel import Prefetch, Tile
@@ -124,7 +124,25 @@ class DirectStage:
         pixels = k.let("pixels", self.pixels)
         compensation = self._compensation(weights, group, own)
         columns = Columns(group, k.let("column", own * tile.width), ir.index(shift))
-        with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
+        with (
+            amx.registers(k, tile) as registers,
+            k.group(ir.MASK_GROUP),
+            micro.row_tiles(k, tile, pixels) as (first, height),
+        ):
+
+            def multiply_tiles(registers: amx.TileRegisters) -> None:
+                operands = amx.AmxOperands(
+                    self.a,
+                    lambda r: ir.load(self.rows, first + r) + first_channel,
+                    self.b,
+                    self.pitch,
+                )
+                runs = functools.partial(self._matrix_runs, weights)
+                with registers.product(operands, runs, height) as (r, sums):
+                    if compensation is not None:
+                        micro.compensate(k, tile, sums, compensation, 0)
+                    self.sink.take(sums, first + r, pixels, columns)
+                    self.sink.end_tile(first + r, ir.index(1), columns)
 
             def multiply(rows: int) -> None:
                 self.sink.prefetch(first, rows, columns)
@@ -136,8 +154,11 @@ class DirectStage:
                 self._multiply_add(sums, named, weights, prefetch)
                 self.sink.take(sums, first, pixels, columns)
 
-            micro.for_height(k, tile, height, multiply)
-            self.sink.end_tile(first, ir.minimum(height, pixels - first), columns)
+            if registers:
+                multiply_tiles(registers)
+            else:
+                micro.for_height(k, tile, height, multiply)
+                self.sink.end_tile(first, ir.minimum(height, pixels - first), columns)
         self.sink.end_box(box, columns)
 
     def _stage(self, box: list[Walk]) -> ir.Expr:
@@ -230,6 +251,11 @@ class DirectStage:
                     for i, t in zip(axes, tap, strict=True)
                 ]
             yield distance, k.let("first_word", jobs.flatten(tap, kernels) * self.words)
+
+    @contextmanager
+    def _matrix_runs(self, weights: ir.Expr) -> Iterator[amx.AmxRun]:
+        with self._runs() as (distance, first):
+            yield amx.AmxRun(distance, self.k.let("at", weights + first * self.pitch), self.words)
 
     def _multiply_add(
         self, sums: micro.Sums, rows: list[ir.Expr], weights: ir.Expr, prefetch: Prefetch | None

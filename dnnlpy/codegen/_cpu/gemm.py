@@ -43,6 +43,7 @@ class _Cut(NamedTuple):
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     problem, tensors = merge_batch(problem, tensors)
     tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
+    tile = tile.on_matrix_unit(target, problem.k)
     packing, values = _pack(tensors, tile, target) if schedule == REUSED else (None, {})
     variant = _variant(problem, tensors, tile, target, packed=packing is not None)
     cut = _cut(problem, tile, target, packed=packing is not None)

@@ -91,7 +91,7 @@ class RowsOfA:
         if variant.staged:
             self.buffer = k.allocate("a", variant.tile.staged, variant.tile.rows * self._pitch)
 
-    def start(self, step: GemmStep, first: ir.Expr, r: int) -> ir.Expr:
+    def start(self, step: GemmStep, first: ir.Expr, r: ir.Value) -> ir.Expr:
         """Where row `r` of the tile that begins at row `first` lies in `buffer`."""
         return ir.index(r * self._pitch) if self._variant.staged else self._row(step, first + r)
 

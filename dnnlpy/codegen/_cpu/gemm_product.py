@@ -5,8 +5,11 @@ few rows of A at a time stay in the first while those panels stream by. Each ste
 and then added to the block's partial sums, so a long sum stays accurate.
 """
 
+from contextlib import nullcontext
+
 from ...ir import _dsl as ir
 from .._long_sums import BLOCKS_PER_CARRY, carry_stored
+from . import amx
 from . import microkernel as micro
 from .gemm_operands import GemmBlock, GemmStep, GemmVariant, PanelsOfB, RowsOfA
 from .source import lanes_below
@@ -49,7 +52,10 @@ class GemmStage:
         # Each tile of rows prefetches its share of the words of the step ahead.
         share = k.let("share", ir.ceil_div(ahead.words, ir.ceil_div(block.rows, tile.rows)))
         fetched = k.mutable("fetched", 0)
-        with micro.row_tiles(k, tile, block.rows) as (first, height):
+        with (
+            amx.registers(k, tile) as registers,
+            micro.row_tiles(k, tile, block.rows) as (first, height),
+        ):
             self._a.stage(step, first, height)
             self._b.prefetch_source(ahead, fetched, share)
             with k.loop("panel", block.panels) as panel:
@@ -68,19 +74,38 @@ class GemmStage:
                         ragged=self._variant.ragged_k,
                         prefetch=self._b.cursor(ahead, panel, ir.minimum(fetched, ahead.words)),
                     )  # fmt: skip
-                    with k.when(number > 0):
-                        micro.add_stored(k, tile, sums, self._partial, partial_at)
-                    with k.when(last):
-                        micro.store_sums(k, tile, sums, self._finished, 0)
-                    with k.otherwise():
-                        micro.store_sums(k, tile, sums, self._partial, partial_at)
+                    self._keep(sums, number, last, partial_at, 0)
 
-                micro.for_height(k, tile, height, multiply)
+                if registers:
+                    operands = amx.AmxOperands(
+                        self._a.buffer,
+                        lambda r: self._a.start(step, first, r),
+                        self._b.buffer,
+                        tile.width,
+                    )
+                    run = amx.AmxRun(ir.index(0), self._b.start(step, panel), step.words)
+                    with registers.product(operands, lambda: nullcontext(run), height) as (r, sums):
+                        self._b.compensate(sums, panel)
+                        self._keep(sums, number, last, partial_at, r * tile.width)
+                else:
+                    micro.for_height(k, tile, height, multiply)
                 if tile.scalar.is_float:
                     self._carry(number, last, at, height)
                 with k.when(last):
                     self._store(block, first, height, left)
             k.assign(fetched, fetched + share)
+
+    def _keep(
+        self, sums: micro.Sums, number: ir.Expr, last: ir.Expr, tile_at: ir.Expr, offset: ir.Value
+    ) -> None:
+        """Adds a step's sums to those before. They lie `offset` past their tile's start."""
+        k = self._k
+        with k.when(number > 0):
+            micro.add_stored(k, self._tile, sums, self._partial, tile_at + offset)
+        with k.when(last):
+            micro.store_sums(k, self._tile, sums, self._finished, offset)
+        with k.otherwise():
+            micro.store_sums(k, self._tile, sums, self._partial, tile_at + offset)
 
     def _carry(self, number: ir.Expr, last: ir.Expr, at: ir.Expr, height: ir.Expr) -> None:
         """Carries a tile's partial sums into their totals, and at the end adds those back."""

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from ..._problems.types import DType
 from ...ir import _dsl as ir
-from .._instructions import Instruction, general
+from .._instructions import Instruction, general, matrix_form
 from .._plan import Tensors, ceil_div, round_up
 from .._target import Target
 from .._types import SCALARS
 from .source import zero_byte
 
 LINE_BYTES = 64
+_MIN_MATRIX_RUN = 8  # words; a shorter run would fill a tile register mostly with zeros
 Sums = list[list[ir.Var]]
 
 
@@ -30,6 +31,7 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     instruction: Instruction
+    matrix: Instruction | None = None  # if set, `amx.py` runs the products, on the same words
 
     @classmethod
     def of(cls, rows: int, vectors: int, summed: DType, target: Target) -> "Tile":
@@ -62,6 +64,13 @@ class Tile(NamedTuple):
         """With the target's instruction for two operands of this type, if it has one."""
         special = target.special_instruction(operands, operands)
         return self._replace(instruction=special) if special else self
+
+    def on_matrix_unit(self, target: Target, run: int) -> "Tile":
+        """With AMX, if the target has it for these operands and `run` elements lie side by side."""
+        matrix = matrix_form(self.instruction, target.features)
+        if matrix is None or self.lanes != matrix.tile[1] or run < _MIN_MATRIX_RUN * self.depth:
+            return self
+        return self._replace(rows=2 * matrix.tile[0], matrix=matrix)
 
     @property
     def width(self) -> int:
@@ -124,8 +133,12 @@ def row_tiles(k: ir.Builder, tile: Tile, count: ir.Expr) -> Iterator[tuple[ir.Ex
     """Covers `count` rows with tiles of full height and of one less, so that few rows are wasted.
 
     Yields a tile's first row and its height. Only a count too small to be split so leaves the last
-    tile reaching past it.
+    tile reaching past it. With AMX, every tile but the last is full.
     """
+    if tile.matrix:
+        with k.loop("first_row", count, step=tile.rows) as first:
+            yield first, k.let("height", ir.minimum(tile.rows, count - first))
+        return
     tiles = k.let("tiles", ir.ceil_div(count, tile.rows))
     full = k.let("full_tiles", ir.maximum(count - tiles * (tile.rows - 1), 0))
     with k.loop("tile", tiles) as i:
@@ -188,15 +201,16 @@ def multiply_add(
     lie `pitch` words apart, which by default is the tile's width.
     """
     apart = tile.width if pitch is None else pitch
+    per_word = tile.scalar.size // a.scalar.size  # `a` may hold elements, or whole words
 
     def step(i: ir.Expr) -> None:
-        at = k.let("column", column(i)) if column else i * tile.depth
+        at = k.let("column", column(i)) if column else i * per_word
         columns = [
             k.let("b", ir.load(b, panel + i * apart + v * tile.lanes, tile.lanes))
             for v in range(tile.vectors)
         ]
         for row, totals in zip(rows, sums, strict=True):
-            word = ir.bitcast(ir.load(a, row + at, tile.depth), ir.Type(tile.scalar))
+            word = ir.bitcast(ir.load(a, row + at, per_word), ir.Type(tile.scalar))
             spread = k.let("a", ir.broadcast(word, tile.lanes))
             for total, vector in zip(totals, columns, strict=True):
                 k.assign(total, tile.instruction(spread, vector, total))
