@@ -127,6 +127,15 @@ class Prefetch(NamedTuple):
     cursor: ir.Var
     rate: ir.Expr
 
+    def advance(self, k: ir.Builder, tile: Tile, panels: ir.Buffer) -> None:
+        """Asks for every line that it passes, as long as three tiles or more share the work.
+
+        Lines that are skipped, or asked only into the second-level cache, arrive late.
+        """
+        for word in range(0, tile.prefetch_rate(tiles=3), LINE_BYTES // tile.scalar.size):
+            k.run("dn_prefetch", ir.address(panels, self.cursor + word))
+        k.assign(self.cursor, self.cursor + self.rate)
+
 
 @contextmanager
 def row_tiles(k: ir.Builder, tile: Tile, count: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Expr]]:
@@ -222,8 +231,7 @@ def multiply_add(
     whole = k.let("whole", words // tile.unroll * tile.unroll if ragged else words)
     with k.loop("k", whole, step=tile.unroll) as first:
         if prefetch:
-            k.run("dn_prefetch_far", ir.address(b, prefetch.cursor))
-            k.assign(prefetch.cursor, prefetch.cursor + prefetch.rate)
+            prefetch.advance(k, tile, b)
         with k.loop("u", tile.unroll, unroll=tile.unroll) as u:
             step(first + u)
     if ragged and tile.unroll > 1:
