@@ -1,5 +1,6 @@
 """Opens a model's file, through the front end for its format."""
 
+import os
 from typing import Any
 
 from ._graph.graph import Value
@@ -11,16 +12,27 @@ from ._model.source import ModelSource
 def load(
     source: Any, *, device: Any = None, precision: str = "float32", algorithm: str | None = None
 ) -> Model:
-    """An ONNX file, given by its path or as an `onnx.ModelProto`, as a `Model`.
+    """An ONNX model or a program of `torch.export` as a `Model`.
 
+    `source` is an `onnx.ModelProto`, an `ExportedProgram`, or the path of an ONNX or .pt2 file.
     Raises `UnsupportedError`, with all that the file has and dnnlpy lacks.
     """
-    from ._interop.onnx import read  # it needs the `onnx` extra
+    # Each front end needs an extra of its own.
+    if _is_exported_from_torch(source):
+        from ._interop.torch_export import read
+    else:
+        from ._interop.onnx import read
 
     settings = Settings.parse(precision, algorithm)
     found = read(source)
     _check_if_sizes_are_fixed(found)
     return Model(found, device, settings)
+
+
+def _is_exported_from_torch(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source).lower().endswith(".pt2")
+    return type(source).__module__.startswith("torch.export")
 
 
 def _check_if_sizes_are_fixed(source: ModelSource) -> None:

@@ -56,13 +56,20 @@ def view(name: str, tensor: Any) -> NDArray[Any]:
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     try:
-        needed = tensor.storage_offset() * tensor.itemsize + span_bytes(tensor)
-        is_stored = tensor.data_ptr() and needed <= tensor.untyped_storage().nbytes()
+        has_elements = is_stored(tensor)
     except RuntimeError as error:
         raise TypeError(f"{name} is a tensor that NumPy cannot view: {error}") from None
-    if not is_stored and tensor.numel():
+    if not has_elements and tensor.numel():
         raise ValueError(f"{name} is a tensor whose storage does not hold all its elements")
     return _unchecked_view(tensor)
+
+
+def is_stored(tensor: Any) -> bool:
+    """Whether a dense tensor's memory holds all its elements, and holds them as they are."""
+    if tensor.is_neg() or not tensor.data_ptr():
+        return False
+    needed = tensor.storage_offset() * tensor.itemsize + span_bytes(tensor)
+    return bool(needed <= tensor.untyped_storage().nbytes())
 
 
 def with_views(name: str, obj: Any) -> Any:
@@ -114,18 +121,18 @@ def announce_write(tensor: Any) -> None:
 
 
 @functools.cache
-def _torch_type(dtype: types.DType) -> Any:
+def torch_type(dtype: types.DType) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 
 
 @functools.cache
 def _numpy_types() -> dict[Any, types.DType]:
-    return {_torch_type(dtype): dtype for dtype in _SHARED_TYPES}
+    return {torch_type(dtype): dtype for dtype in _SHARED_TYPES}
 
 
 def _new_tensor(shape: Any, strides: Any, dtype: types.DType) -> Any:
     torch = sys.modules["torch"]
-    return torch.empty_strided(shape, strides, dtype=_torch_type(dtype), device="cpu")
+    return torch.empty_strided(shape, strides, dtype=torch_type(dtype), device="cpu")
 
 
 def _unchecked_view(tensor: Any) -> NDArray[Any]:

@@ -1,6 +1,5 @@
-"""Most tests lower to the reference: the graph's rewriting is the same, and nothing is built."""
+"""Most tests lower to the reference: the translation is the same, and nothing is built."""
 
-import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import dnnlpy as dn
-from dnnlpy._primitives import arrays
+from dnnlpy._interop.torch_backend import piece
+from dnnlpy._runtime import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -25,15 +25,16 @@ def _inference():
 
 
 @pytest.fixture
-def packings(monkeypatch):
-    """A weak reference to each convolution that is packed."""
-    made, create = [], dn.Convolution.__init__
+def plans(monkeypatch):
+    """A weak reference to each graph that is compiled, and the number of its inputs."""
+    made, create = [], piece.CompiledGraph
 
-    def record(self, *arguments, **options):
-        made.append(weakref.ref(self))
-        create(self, *arguments, **options)
+    def record(graph, *arguments):
+        compiled = create(graph, *arguments)
+        made.append((weakref.ref(compiled), len(graph.inputs)))
+        return compiled
 
-    monkeypatch.setattr(dn.Convolution, "__init__", record)
+    monkeypatch.setattr(piece, "CompiledGraph", record)
     return made
 
 
@@ -62,14 +63,14 @@ def test_resnet50_is_lowered_whole(device):
     x = torch.randn(1, 3, 224, 224).to(memory_format=torch.channels_last)
     report = checked(randomised(resnet50()), x, device=device)
     assert len(report.lowered) == 56
-    assert set(report.kept) <= {"view", "as_strided"}
+    assert (report.programs, report.kept) == (1, ())
     assert "16 x convolution + batch_norm + add + relu" in str(report)
 
 
 def test_unet(device):
     report = checked(randomised(UNet()), torch.randn(1, 3, 24, 32), device=device)
     assert report.lowered.count("convolution + batch_norm + relu") == 10
-    assert report.kept == ("cat", "interpolate", "cat")
+    assert (report.programs, report.kept) == (1, ())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -84,10 +85,12 @@ def test_interpolation_stays_one_operator(dynamic):
             F.interpolate(y.flatten(2), 7, mode="linear"),
         )
 
-    assert checked(model, torch.randn(3, 2, 5, 6), dynamic=dynamic).kept.count("interpolate") == 3
+    assert (
+        checked(model, torch.randn(3, 2, 5, 6), dynamic=dynamic).lowered.count("interpolate") == 3
+    )
 
 
-def test_activations_and_arithmetic_are_fused():
+def test_activations_and_arithmetic_are_lowered():
     w, scale, slopes = torch.randn(4, 4, 1), torch.randn(4, 1), torch.randn(4)
     tails = [
         F.relu6, F.gelu, F.silu, F.mish, F.hardswish, F.hardsigmoid, torch.sigmoid, torch.tanh,
@@ -97,21 +100,66 @@ def test_activations_and_arithmetic_are_fused():
         lambda y: (y * 0.2 + 1) - 3, lambda y: F.dropout(y, training=False).relu(),
     ]  # fmt: skip
     report = checked(lambda x: [tail(F.conv1d(x, w)) for tail in tails], torch.randn(2, 4, 9))
-    assert set(report.kept) <= {"view"}
+    assert not report.kept
 
 
-def test_what_cannot_be_fused_stays_right():
-    w, wide = torch.randn(4, 4, 1), torch.randn(3, 1, 1, 1)
+def test_what_cannot_be_lowered_stays_right_and_cuts_few_pieces():
+    w = torch.randn(4, 4, 1)
     tails = [
-        lambda x, y: x - y, lambda x, y: y + y, lambda x, y: torch.add(y, x, alpha=2),
-        lambda x, y: y + wide, lambda x, y: y + x.double(), lambda x, y: F.selu(y),
-        lambda x, y: y * y.sigmoid(), lambda x, y: y.clamp(1, -1), lambda x, y: y / 3,
-        lambda x, y: F.batch_norm(y, None, None, training=True),
-        lambda x, y: F.avg_pool2d(y[None], 2, divisor_override=3),
-        lambda x, y: F.max_pool2d(y, 2), lambda x, y: y[None].mean((1, 2)),
+        lambda y: y.cumprod(1), lambda y: F.avg_pool2d(y, 2, divisor_override=3),
+        lambda y: y.sort().values, lambda y: y.diagonal(0, 1, 2), lambda y: torch.fft.fft(y).real,
+        lambda y: y.long() // y.abs().add(1).long(), lambda y: y + torch.rand_like(y),
     ]  # fmt: skip
-    report = checked(lambda x: [tail(x, F.conv1d(x, w)) for tail in tails], torch.randn(2, 4, 9))
-    assert set(report.lowered) == {"convolution"}
+
+    def model(x):
+        return [tail(F.conv1d(x, w)) * 2 for tail in tails]
+
+    x = torch.randn(2, 4, 9)
+    run, reports = compiled(model, fullgraph=True)
+    assert_matches(seeded(run, x), seeded(model, x))
+    assert reports[0].programs == 2
+    assert {"cumprod", "avg_pool2d", "sort", "floor_divide", "rand_like"} <= set(reports[0].kept)
+
+
+def seeded(function, *inputs):
+    torch.manual_seed(1)
+    return function(*inputs)
+
+
+def test_sizes_that_depend_on_elements_stay_in_pytorch():
+    def model(x):
+        return (x * 2)[x > 0].sin().sum() + x.mean()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert "sin" in checked(model, torch.randn(9)).kept
+
+
+def test_errors_are_raised_as_in_eager_mode(device):
+    run, _ = compiled(nn.Embedding(5, 3), device)
+    for index in (5, -1):
+        with pytest.raises(IndexError):
+            run(torch.tensor([0, index]))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        compiled(lambda x: 1 + x // x)[0](torch.tensor([1, 0]))
+    run, _ = compiled(torch.relu)
+    run(freed := torch.ones(4))
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage does not hold"):
+        run(freed)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_layers_of_transformers(norm_first):
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 12, 0.0, batch_first=True, norm_first=norm_first
+    ).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+
+    def model(x):
+        masked = layer(x, src_key_padding_mask=padding)
+        return masked, layer(x), *layer.self_attn(x, x, x, padding)
+
+    assert not checked(model, torch.randn(2, 5, 8)).kept
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -141,24 +189,28 @@ def test_every_kind_of_layer(rank):
         nn.GELU(),
     )
     report = checked(randomised(model), torch.randn(2, 2, *(7, 6, 5)[:rank]))
-    assert not [name for name in report.kept if any(k in name for k in ("conv", "pool", "norm"))]
+    assert (report.programs, report.kept) == (1, ())
     assert report.lowered[-2:] == ("linear + batch_norm", "linear + gelu")
 
 
-def test_adaptive_windows_and_dynamic_sizes(device):
-    conv = nn.Conv2d(3, 8, 3, padding=1)
+def test_a_new_size_costs_a_plan_but_no_trace_and_soon_no_build(device, plans, monkeypatch):
+    conv, table = nn.Conv2d(3, 8, 3, padding=1), torch.randn(64, 8)
 
     def model(x):
-        y = conv(x).relu()
-        return F.adaptive_avg_pool2d(y, (4, 2)), y.mean((2, 3))
+        y = F.interpolate(conv(x).relu(), scale_factor=2.0)
+        rows = y.mean(3).mT + table[torch.arange(y.shape[2])] / x.shape[3]
+        heads = rows.unflatten(2, (2, 4)).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return F.adaptive_avg_pool2d(y, (3, 5)), attended
 
     run, reports = compiled(model, device, dynamic=True)
-    for shape in [(2, 3, 8, 6), (5, 3, 10, 12), (2, 3, 3, 4), (2, 3, 8, 6)]:
-        x = torch.randn(shape)
-        assert_matches(run(x), model(x))
-    assert [report.lowered for report in reports] == [
-        ("convolution + relu", "adaptive_avg_pool2d", "mean")
-    ]
+    shapes = [(2, 3, 11, 14), (5, 3, 13, 17), (4, 3, 14, 13), (2, 3, 11, 14)]
+    for shape in shapes:
+        assert_matches(run(x := torch.randn(shape)), model(x))
+    assert [(report.programs, report.kept) for report in reports] == [(1, ())]
+    assert len(plans) == 3
+    monkeypatch.setattr(kernels, "_stored", None)  # each kernel must be in memory already
+    assert_matches(run(x := torch.randn(6, 3, 13, 14)), model(x))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -183,18 +235,44 @@ def test_views_mutations_and_strides_are_eagers(layout):
     assert results[0].data_ptr() == results[1].data_ptr()
 
 
-def test_weights_are_packed_once_buffers_reused_and_results_left_alone(packings, monkeypatch):
-    buffers, empty = [], arrays.empty
-    monkeypatch.setattr(arrays, "empty", lambda *a, **k: buffers.append(k) or empty(*a, **k))
-    model = randomised(nn.Sequential(*[Bottleneck(8, 2) for _ in range(4)]))
-    run, _ = compiled(model)
-    inputs = torch.randn(3, 1, 8, 5, 5)
+def test_weights_are_packed_once_and_results_left_alone(device, plans):
+    model = randomised(Bottleneck(8, 2))
+    run, _ = compiled(model, device)
+    inputs = torch.randn(3, 1, 8, 4, 4)
     assert_matches([run(x) for x in inputs], [model(x) for x in inputs])
-    assert len(packings) == 12
-    assert [buffer["layout"] for buffer in buffers] == ["channels_last"] * 3
+    assert [inputs for _, inputs in plans] == [1]
 
 
-def test_every_way_to_change_weights_is_noticed(packings):
+def test_weights_that_keep_changing_are_not_packed_until_they_rest(device, plans):
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    run, _ = compiled(model, device)
+    for call in range(30):
+        if call < 20:
+            model.weight.data = torch.randn(4, 4)
+        assert_matches(run(x), model(x))
+    assert [inputs for _, inputs in plans] == [1, 1, 1, 3, 1]
+
+
+def test_a_kernel_of_ones_counts_exactly_even_as_an_argument(device):
+    mask, ones = (torch.rand(1, 64, 16, 16) > 0.99).float(), torch.ones(64, 64, 3, 3)
+    assert torch.equal(compiled(F.conv2d, device)[0](mask, ones), F.conv2d(mask, ones))
+
+
+def test_no_more_threads_are_used_than_pytorch_has(device, monkeypatch):
+    workers, create = [], piece.CompiledGraph
+    monkeypatch.setattr(
+        piece, "CompiledGraph", lambda *a: workers.append(a[3].target.compute_units) or create(*a)
+    )
+    run, _ = compiled(torch.relu, device)
+    with dn._runtime.threads.exactly(2):
+        for allowed in (3, 1):
+            monkeypatch.setattr(torch, "get_num_threads", lambda allowed=allowed: allowed)
+            run(torch.ones(4))
+    assert workers == [2, 1]
+
+
+def test_every_way_to_change_weights_is_noticed(device, plans, monkeypatch):
+    monkeypatch.setattr("dnnlpy._interop.torch_backend.weights._CALLS_THAT_PAY", 0)  # always pack
     model = randomised(normalised(48, 48, 3))
     (conv, norm), x = model, torch.randn(2, 48, 3, 3)
 
@@ -218,55 +296,54 @@ def test_every_way_to_change_weights_is_noticed(packings):
         step,
         lambda: step(fused=True),
     ]
-    run, _ = compiled(model)
+    run, _ = compiled(model, device)
     for edit in edits:
         before = run(x)
         edit()
         assert not torch.allclose(before, model(x), atol=1e-2)
         assert_matches(run(x), model(x))
-    assert len(packings) == len(edits) + 1
+    assert [inputs for _, inputs in plans] == [1] * (len(edits) + 1)
 
 
-def test_instances_share_a_graph_but_not_weights_and_free_them(packings):
+def test_instances_share_a_graph_but_not_weights_and_free_them(device, plans):
     models, x = [randomised(Bottleneck(8, 2)) for _ in range(2)], torch.randn(1, 8, 4, 4)
-    run, reports = compiled(lambda model, x: model(x))
+    run, reports = compiled(lambda model, x: model(x), device)
     assert_matches([run(model, x) for model in models * 2], [model(x) for model in models * 2])
-    assert (len(reports), len(packings)) == (1, 6)
+    assert (len(reports), len(plans)) == (1, 2)
     models.pop()
     gc.collect()
-    assert [packed() is not None for packed in packings] == [True] * 3 + [False] * 3
+    assert [plan() is not None for plan, _ in plans] == [True, False]
 
 
-def test_weights_that_are_computed_or_passed_in(packings):
+def test_weights_that_are_computed_or_passed_in(device):
     conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 3))
 
     def model(x, w):
         return F.conv1d(conv(x), w).relu()
 
-    run, reports = compiled(model)
+    run, reports = compiled(model, device)
     for x, w in zip(torch.randn(2, 1, 2, 9), torch.randn(2, 4, 3, 2), strict=True):
         conv.parametrizations.weight.original0.mul_(2)
         assert_matches(run(x, w), model(x, w))
-    assert reports[0].lowered == ("convolution", "convolution + relu")
-    assert not packings
+    assert reports[0].lowered[1:] == ("convolution", "convolution + relu")
 
 
-def test_a_model_made_in_inference_mode():
+def test_a_model_made_in_inference_mode(device):
     with torch.inference_mode():
         model, x = randomised(normalised(2, 3, 3)), torch.randn(1, 2, 4, 4)
-        run, reports = compiled(model)
+        run, reports = compiled(model, device)
         for _ in range(2):
             assert_matches(run(x), model(x))
             model[0].weight.mul_(2)
     assert reports[0].lowered == ("convolution + batch_norm",)
 
 
-def test_autocast(packings):
+def test_autocast(device):
     model, x = randomised(Bottleneck(8, 2)), torch.randn(1, 8, 5, 5).bfloat16()
-    run, reports = compiled(model)
+    run, reports = compiled(model, device)
     with torch.autocast("cpu"):
         assert_matches(run(x), model(x), 2e-2)
-    assert (reports[0].kept, len(packings)) == ((), 3)
+    assert (reports[0].programs, reports[0].kept) == (1, ())
 
 
 def test_calls_from_several_threads(device):
@@ -278,31 +355,10 @@ def test_calls_from_several_threads(device):
         assert_matches(list(pool.map(run, inputs)), [model(x) for x in inputs])
 
 
-@pytest.mark.parametrize(
-    ("training", "layout"), [(True, torch.contiguous_format), (False, torch.channels_last)]
-)
-def test_gradients_and_statistics(training, layout):
-    model = nn.Sequential(
-        Bottleneck(3, 2), nn.MaxPool2d(2), nn.ConvTranspose2d(8, 4, 3, 2, groups=2), nn.ReLU(),
-        nn.Upsample(8), nn.AvgPool2d(2, padding=1), nn.AdaptiveAvgPool2d(3), nn.Flatten(),
-        nn.Linear(36, 3),
-    )  # fmt: skip
-    model = randomised(model).train(training).to(memory_format=layout)
-    twin = copy.deepcopy(model)
-    run, reports = compiled(model, fullgraph=True)
-    for x in torch.randn(2, 4, 3, 6, 6):
-        found = []
-        for call, module in ((run, model), (twin, twin)):
-            leaf = x.clone(memory_format=layout).requires_grad_()
-            with torch.enable_grad():
-                call(leaf).square().sum().backward()
-            found.append([leaf.grad, *(p.grad for p in module.parameters()), *module.buffers()])
-            torch.optim.SGD(module.parameters(), 0.01).step()
-        assert_close(*found, rtol=1e-3, atol=1e-4)
-    assert [report.kind for report in reports] == ["forward", "backward"]
-    ours = {"convolution_backward", "max_pool2d_with_indices_backward", "avg_pool2d_backward"}
-    assert ours <= set(reports[1].lowered)
-    assert not [name for report in reports for name in report.kept if "conv" in name]
+def test_aot_compile_is_refused_with_a_way_out():
+    run, _ = compiled(lambda x: x + 1, fullgraph=True)
+    with pytest.raises(NotImplementedError, match=r"serialise.*dnnlpy\.load"):
+        run.aot_compile(((torch.ones(2),), {}))
 
 
 @pytest.mark.parametrize(
@@ -310,7 +366,7 @@ def test_gradients_and_statistics(training, layout):
     [
         ({"devise": "cpu"}, "'devise'"),
         ({"device": "no such thing"}, "no SYCL device"),
-        ({"algorithm": "fast"}, "algorithm must be"),
+        ({"algorithm": "quick"}, "algorithm must be"),
         ({"report": True}, "report must be"),
     ],
 )

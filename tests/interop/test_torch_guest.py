@@ -23,8 +23,8 @@ def _fresh(monkeypatch):
     torch.compiler.reset()
 
 
-def compiled(model):
-    return torch.compile(model, backend="dnnlpy")
+def compiled(model, device=None):
+    return torch.compile(model, backend="dnnlpy", options={"device": device})
 
 
 def assert_resizable(*tensors):
@@ -66,9 +66,9 @@ def test_an_object_follows_tensors_whose_memory_has_moved():
         op(x)
 
 
-def test_a_compiled_model_leaves_tensors_resizable_and_follows_them():
+def test_a_compiled_model_leaves_tensors_resizable_and_follows_them(device):
     model, x = nn.Conv1d(64, 128, 3).requires_grad_(False), torch.randn(1, 64, 5)
-    fast = compiled(model)
+    fast = compiled(model, device)
     y = fast(x)
     model.weight.data.resize_(1_000_000)[100] = 9
     assert_close(fast(x), model(x))
@@ -134,10 +134,11 @@ class ThroughData(torch.optim.Optimizer):
             parameter.data -= parameter.grad
 
 
-def test_every_optimiser_step_is_noticed():
+def test_every_optimiser_step_is_noticed(device, monkeypatch):
     """Only one row has a gradient, and no sample of the weights lies in it."""
+    monkeypatch.setattr("dnnlpy._interop.torch_backend.weights._CALLS_THAT_PAY", 0)  # always pack
     model, x = nn.Linear(512, 1000, bias=False), torch.randn(2, 512)
-    weights, fast = [model.weight], compiled(model)
+    weights, fast = [model.weight], compiled(model, device)
     plain = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
     optimisers = [
         kind(weights, lr=0.1, weight_decay=0, **{how: True})
@@ -166,6 +167,6 @@ def test_a_missing_private_name_is_explained(monkeypatch):
         torch_release.explaining_missing_names(),
     ):
         from torch._dynamo.backends.common import _gone  # noqa: F401
-    monkeypatch.setattr(torch_backend, "rewrite", lambda *_: torch.ops.aten._gone)
+    monkeypatch.setattr(torch_backend, "Stages", lambda *_: torch.ops.aten._gone)
     with pytest.raises(RuntimeError, match=message % "_gone"):
         fast(torch.ones(1, 1, 2))

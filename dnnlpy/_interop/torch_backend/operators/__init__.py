@@ -1,0 +1,17 @@
+"""The table of the ATen operators that are lowered. Each module enters one kind of them."""
+
+from . import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    indexing,
+    layers,
+    losses,
+    norms,
+    reductions,
+    resize,
+    shapes,
+)
+from .common import OPERATORS, Traced
+
+__all__ = ["OPERATORS", "Traced"]

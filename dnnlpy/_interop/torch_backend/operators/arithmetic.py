@@ -1,0 +1,201 @@
+"""Elementwise arithmetic, comparisons and logic, with PyTorch's promotion of types."""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from ...._graph import ops
+from ...._graph.graph import Value
+from ...._graph.ops import step
+from ...._problems import torch_views, types
+from ...._problems.types import BOOL, FLOATS, DType
+from .common import (
+    Operand,
+    Traced,
+    add,
+    choose,
+    converted,
+    div,
+    mul,
+    number,
+    one_minus,
+    require,
+    sub,
+    times,
+    translates,
+    wide,
+)
+
+# ATen and `Step` have the same names for these.
+_UNARY = (
+    "abs neg exp expm1 log log1p sqrt rsqrt reciprocal erf floor ceil trunc round "
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+)
+_BINARY = {
+    "mul": "mul.Tensor mul.Scalar",
+    "div": "div.Tensor div.Scalar",
+    "max": "maximum clamp_min clamp_min.Tensor",
+    "min": "minimum clamp_max clamp_max.Tensor",
+}
+_DIVISIONS = {
+    "mod": "remainder.Tensor remainder.Scalar",
+    "fmod": "fmod.Tensor fmod.Scalar",
+    "floor_div": "floor_divide",
+}
+_LOGIC = {"and": "min", "or": "max", "xor": "ne"}
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", 2: "square"}
+
+
+def _one_step(op: str, out: Traced, *arguments: Operand) -> Value:
+    return step(op, *(converted(x, out.dtype) for x in arguments))
+
+
+def _division(op: str, out: Traced, x: Value, y: Operand) -> Value:
+    # PyTorch raises for an integer that is divided by 0, which a kernel cannot.
+    require(out.dtype in FLOATS or (y and not isinstance(y, Value)), "a divisor that is known")
+    return _one_step(op, out, x, y)
+
+
+def _comparison(op: str, out: Traced, x: Value, y: Operand) -> Value:
+    dtype = _promoted(x, y)
+    other = ops.cast(y, dtype) if isinstance(y, Value) else number(y, dtype)
+    return step(op, ops.cast(x, dtype), other)
+
+
+def _promoted(*arguments: Operand) -> DType:
+    """Tensors of rank 0 and numbers count for less than other tensors."""
+    examples: list[Any] = [
+        torch.empty(x.shape[:1], dtype=torch_views.torch_type(x.dtype), device="meta")
+        if isinstance(x, Value)
+        else x
+        for x in arguments
+    ]
+    return types.parse(torch.result_type(*examples), types.STORED)
+
+
+def _logical(name: str, out: Traced, x: Operand, y: Operand) -> Value:
+    return step(_LOGIC[name], converted(x, BOOL), converted(y, BOOL))
+
+
+def _bitwise(name: str, out: Traced, x: Value, y: Operand) -> Value:
+    return _logical(name, out, x, y) if out.dtype == BOOL else _one_step(f"bit_{name}", out, x, y)
+
+
+for _op, _names in (*_BINARY.items(), *((name, name) for name in _UNARY.split())):
+    translates(_names)(partial(_one_step, _op))
+for _op, _names in _DIVISIONS.items():
+    translates(_names)(partial(_division, _op))
+for _op in ops.COMPARISONS:
+    translates(f"{_op}.Tensor {_op}.Scalar")(partial(_comparison, _op))
+for _op in _LOGIC:
+    translates(f"logical_{_op}")(partial(_logical, _op))
+    translates(f"bitwise_{_op}.Tensor bitwise_{_op}.Scalar")(partial(_bitwise, _op))
+
+
+def _sum(op: str, out: Traced, x: Operand, y: Operand, alpha: float) -> Value:
+    if alpha == 1:
+        return _one_step(op, out, x, y)
+    first, second = (wide(converted(each, out.dtype)) for each in (x, y))
+    return step(op, first, times(second, alpha))
+
+
+translates("add.Tensor add.Scalar")(partial(_sum, "add"))
+translates("sub.Tensor sub.Scalar")(partial(_sum, "sub"))
+
+
+@translates("rsub.Tensor rsub.Scalar")
+def _rsub(out: Traced, x: Value, y: Operand, alpha: float) -> Value:
+    return _sum("sub", out, y, x, alpha)
+
+
+@translates("div.Tensor_mode div.Scalar_mode")
+def _rounded_division(out: Traced, x: Value, y: Operand, mode: str | None) -> Value:
+    quotient = _division("floor_div" if mode == "floor" else "div", out, x, y)
+    return step("trunc", quotient) if mode == "trunc" else quotient
+
+
+@translates("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _pow(out: Traced, x: Operand, y: Operand) -> Value:
+    base = converted(x, out.dtype)
+    is_natural = not isinstance(y, Value) and y >= 0
+    require(out.dtype in FLOATS or (is_natural and out.dtype != BOOL), "a known exponent")
+    if y == 3:
+        return mul(step("square", wide(base)), base)
+    if not isinstance(y, Value) and y in _ROOTS:
+        return step(_ROOTS[y], base)
+    return step("power", base, converted(y, out.dtype))
+
+
+@translates("clamp clamp.Tensor")
+def _clamp(out: Traced, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = converted(x, out.dtype)
+    for op, bound in (("max", low), ("min", high)):
+        if bound is not None:
+            x = _one_step(op, out, x, bound)
+    return x
+
+
+@translates("where.self")
+def _where(out: Traced, condition: Value, x: Value, y: Value) -> Value:
+    return ops.where(condition, converted(x, out.dtype), converted(y, out.dtype))
+
+
+@translates("masked_fill.Scalar masked_fill.Tensor")
+def _masked_fill(out: Traced, x: Value, mask: Value, fill: Operand) -> Value:
+    return choose(mask, ops.cast(fill, x.dtype) if isinstance(fill, Value) else fill, x)
+
+
+@translates("logical_not")
+def _logical_not(out: Traced, x: Value) -> Value:
+    return step("eq", x, 0)
+
+
+@translates("bitwise_not")
+def _bitwise_not(out: Traced, x: Value) -> Value:
+    return step("eq", x, 0) if x.dtype == BOOL else sub(step("neg", x), 1)
+
+
+@translates("sign sgn")
+def sign(out: Traced, x: Value) -> Value:
+    """That of NaN is 0."""
+    return choose(step("isnan", x), 0, step("sign", x))
+
+
+translates("isnan")(lambda out, x: step("isnan", x))
+translates("isinf")(lambda out, x: step("isinf", x))
+translates("log2")(lambda out, x: div(step("log", wide(converted(x, out.dtype))), math.log(2)))
+translates("log10")(lambda out, x: div(step("log", wide(converted(x, out.dtype))), math.log(10)))
+
+
+@translates("nan_to_num")
+def _nan_to_num(out: Traced, x: Value, nan: Any, highest: Any, lowest: Any) -> Value:
+    require(x.dtype in FLOATS, "floats")
+    largest = torch.finfo(torch_views.torch_type(x.dtype)).max
+    replacements = [
+        (step("isnan", x), nan or 0),
+        (step("eq", x, math.inf), largest if highest is None else highest),
+        (step("eq", x, -math.inf), -largest if lowest is None else lowest),
+    ]
+    return reduce(lambda kept, pair: choose(*pair, kept), replacements, x)
+
+
+def _add_combined(op: str, out: Traced, x: Value, y: Value, z: Value, factor: float) -> Value:
+    x, y, z = (wide(converted(each, out.dtype)) for each in (x, y, z))
+    return add(x, step(op, times(y, factor), z))
+
+
+translates("addcmul")(partial(_add_combined, "mul"))
+translates("addcdiv")(partial(_add_combined, "div"))
+
+
+@translates("lerp.Scalar lerp.Tensor")
+def _lerp(out: Traced, start: Value, end: Value, weight: Operand) -> Value:
+    """It starts from the nearer end, so that the weights 0 and 1 are exact."""
+    start, end, share = (wide(converted(x, out.dtype)) for x in (start, end, weight))
+    distance = sub(end, start)
+    near_start = step("lt", step("abs", share), 0.5)
+    return choose(
+        near_start, add(start, mul(distance, share)), sub(end, mul(distance, one_minus(share)))
+    )

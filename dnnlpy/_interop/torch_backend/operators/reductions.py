@@ -1,0 +1,152 @@
+"""Sums, extremes, moments and softmax."""
+
+import math
+from functools import partial
+from typing import Any
+
+from ...._graph import ops
+from ...._graph.graph import Value, apply, node_of
+from ...._graph.ops import step
+from ...._problems.reduce import Moments, Scan
+from ...._problems.types import BOOL
+from .common import (
+    Traced,
+    add,
+    axes_of,
+    choose,
+    div,
+    mul,
+    require,
+    sub,
+    times,
+    total,
+    translates,
+    wide,
+)
+
+Dims = int | list[int] | None
+
+
+def _reduced(kind: str, x: Value, dims: Dims, keepdim: bool) -> Value:
+    return ops.reduce(x if x.rank else ops.reshape(x, [1]), kind, axes_of(x, dims), keepdim)
+
+
+def _in_result_type(
+    kind: str, out: Traced, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any
+) -> Value:
+    return _reduced(kind, ops.cast(x, out.dtype), dims, keepdim)
+
+
+def _of_all(kind: str, out: Traced, x: Value, *_: Any) -> Value:
+    return _in_result_type(kind, out, x)
+
+
+def _extreme(kind: str, out: Traced, x: Value, dim: int, keepdim: bool) -> list[Value]:
+    return [_reduced(each, x, dim, keepdim) for each in (kind, f"arg{kind}")]
+
+
+def _truth(kind: str, out: Traced, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    truths = ops.cast(x, BOOL)
+    return truths if dims == [] else _reduced(kind, truths, dims, keepdim)
+
+
+for _kind, _names in {
+    "sum": "sum.dim_IntList",
+    "mean": "mean.dim",
+    "prod": "prod.dim_int",
+    "max": "amax",
+    "min": "amin",
+}.items():
+    translates(_names)(partial(_in_result_type, _kind))
+    translates(_kind)(partial(_of_all, _kind))
+for _kind, _name in (("max", "any"), ("min", "all")):
+    translates(f"{_kind}.dim")(partial(_extreme, _kind))
+    translates(f"{_name} {_name}.dim {_name}.dims")(partial(_truth, _kind))
+translates("argmax")(lambda out, *arguments: _reduced("argmax", *arguments))
+translates("argmin")(lambda out, *arguments: _reduced("argmin", *arguments))
+
+
+@translates("cumsum")
+def _cumsum(out: Traced, x: Value, dim: int, _: Any) -> Value:
+    x = ops.cast(x, out.dtype)
+    return apply(Scan(dim % x.rank), src=x) if x.rank else x
+
+
+def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
+    """The mean and the biased variance, in float32 or float64. The axes stay."""
+    node = node_of(Moments(axes), {"src": x})
+    return node.result(), node.result("variance")
+
+
+@translates("var_mean.correction")
+def _var_mean(out: Traced, x: Value, dims: Dims, correction: Any, _: bool) -> list[Value]:
+    mean, variance = moments(x, axes_of(x, dims))
+    count = x.size // mean.size
+    freedom = count - (1 if correction is None else correction)
+    return [times(variance, count / freedom if freedom > 0 else math.inf), mean]
+
+
+@translates("std_mean.correction")
+def _std_mean(out: Traced, *arguments: Any) -> list[Value]:
+    variance, mean = _var_mean(out, *arguments)
+    return [step("sqrt", variance), mean]
+
+
+translates("var.correction")(lambda *arguments: _var_mean(*arguments)[0])
+translates("std.correction")(lambda *arguments: _std_mean(*arguments)[0])
+
+
+@translates("linalg_vector_norm")
+def _vector_norm(out: Traced, x: Value, order: float, dims: Dims, keepdim: bool, _: Any) -> Value:
+    require(order in (1, 2, math.inf), "the order 1, 2 or infinity")
+    x = wide(ops.cast(x, out.dtype))
+    if order == 2:
+        return step("sqrt", _reduced("sum", step("square", x), dims, keepdim))
+    return _reduced("sum" if order == 1 else "max", step("abs", x), dims, keepdim)
+
+
+@translates("_weight_norm_interface")
+def _weight_norm(out: Traced, v: Value, g: Value, dim: int) -> list[Value]:
+    others = [axis for axis in range(v.rank) if axis != dim % v.rank]
+    norm = step("sqrt", total(step("square", wide(v)), others))
+    return [mul(v, div(wide(g), norm)), norm]
+
+
+def logsumexp(x: Value, axes: tuple[int, ...]) -> Value:
+    largest = ops.reduce(x, "max", axes, keepdims=True)
+    shift = choose(step("isinf", largest), 0, largest)
+    return add(step("log", total(step("exp", sub(x, shift)), axes)), shift)
+
+
+@translates("logsumexp")
+def _logsumexp(out: Traced, x: Value, dims: Dims, _: bool) -> Value:
+    return logsumexp(wide(ops.cast(x, out.dtype)), axes_of(x, dims))
+
+
+def _softmax(log: bool, out: Traced, x: Value, dim: int, *_: Any) -> Value:
+    return ops.softmax(ops.reshape(ops.cast(x, out.dtype), x.shape or [1]), dim, log)
+
+
+translates("_softmax")(partial(_softmax, False))
+translates("_log_softmax")(partial(_softmax, True))
+
+
+def safe_softmax(x: Value, axis: int) -> Value:
+    """A row that is -inf throughout gives zeros."""
+    is_masked = step("eq", ops.reduce(x, "max", [axis], keepdims=True), -math.inf)
+    return choose(is_masked, 0, ops.softmax(x, axis))
+
+
+translates("_safe_softmax")(lambda out, x, dim, _: safe_softmax(ops.cast(x, out.dtype), dim))
+
+
+@translates("_softmax_backward_data")
+def _softmax_backward(out: Traced, grad: Value, y: Value, dim: int, _: Any) -> Value:
+    grad = wide(grad)
+    return mul(sub(grad, total(mul(grad, y), axes_of(y, dim))), y)
+
+
+@translates("_log_softmax_backward_data")
+def _log_softmax_backward(out: Traced, grad: Value, y: Value, dim: int, _: Any) -> Value:
+    grad = wide(grad)
+    return sub(grad, mul(step("exp", wide(y)), total(grad, axes_of(y, dim))))

@@ -1,0 +1,191 @@
+"""Views, copies, joins, and tensors that are made from nothing."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...._graph import ops
+from ...._graph.graph import Value, constant
+from ...._problems.types import FLOATS, S64
+from .common import Operand, Traced, axes_of, choose, number, require, translates
+
+
+@translates(
+    "view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze as_strided alias detach clone "
+    "lift_fresh_copy _to_copy"
+)
+@translates("convert_element_type", "prims")
+def _same_elements(out: Traced, x: Value, *_: Any) -> Value:
+    """The traced shape and type say all. Layouts are chosen later."""
+    return x
+
+
+@translates("expand")
+def _expand(out: Traced, x: Value, *_: Any) -> Value:
+    return ops.expand(x, out.shape)
+
+
+@translates("copy")
+def _copy(out: Traced, x: Value, source: Value, *_: Any) -> Value:
+    return ops.expand(ops.cast(source, out.dtype), out.shape)
+
+
+translates("permute")(lambda out, x, order: ops.transpose(x, order))
+translates("t")(lambda out, x: ops.transpose(x, reversed(range(x.rank))))
+
+
+@translates("transpose.int")
+def _transpose(out: Traced, x: Value, first: int, second: int) -> Value:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return ops.transpose(x, order)
+
+
+@translates("slice.Tensor")
+def _slice(out: Traced, x: Value, dim: int, *bounds: int | None) -> Value:
+    return ops.cut(x, dim, slice(*bounds))
+
+
+def _only(index: int) -> slice:
+    return slice(index, index + 1 or None)
+
+
+translates("select.int")(lambda out, x, dim, index: ops.cut(x, dim, _only(index)))
+
+
+@translates("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
+def _split(out: Traced, x: Value, _: Any, dim: int) -> list[Value]:
+    ends = itertools.accumulate((shape[dim] for shape in out.shapes), initial=0)
+    return [ops.cut(x, dim, slice(*pair)) for pair in itertools.pairwise(ends)]
+
+
+@translates("unbind.int")
+def _unbind(out: Traced, x: Value, dim: int) -> list[Value]:
+    return [ops.cut(x, dim, _only(i)) for i in range(x.shape[dim])]
+
+
+@translates("flip")
+def _flip(out: Traced, x: Value, dims: list[int]) -> Value:
+    for axis in axes_of(x, dims) if dims else ():
+        x = ops.cut(x, axis, slice(None, None, -1))
+    return x
+
+
+@translates("cat")
+def _cat(out: Traced, parts: list[Value], dim: int) -> Value:
+    return ops.concat([ops.cast(part, out.dtype) for part in parts if part.size], dim)
+
+
+@translates("stack")
+def _stack(out: Traced, parts: list[Value], dim: int) -> Value:
+    shape = list(out.shape)
+    shape[dim] = 1
+    return _cat(out, [ops.reshape(part, shape) for part in parts], dim)
+
+
+@translates("repeat")
+def _repeat(out: Traced, x: Value, repeats: list[int]) -> Value:
+    extents = (1,) * (len(repeats) - x.rank) + x.shape
+    spaced = ops.reshape(x, itertools.chain(*((1, n) for n in extents)))
+    return ops.expand(spaced, itertools.chain(*zip(repeats, extents, strict=True)))
+
+
+@translates("roll")
+def _roll(out: Traced, x: Value, shifts: list[int], dims: list[int]) -> Value:
+    if not (dims and x.rank):
+        return _roll(out, ops.reshape(x, [-1]), shifts, [0])
+    tables: dict[int, Any] = {}
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = dim % x.rank
+        tables[axis] = np.roll(tables.get(axis, np.arange(x.shape[axis])[:, None]), shift)
+    return ops.resample(x, tables)
+
+
+@translates("pixel_shuffle")
+def _pixel_shuffle(out: Traced, x: Value, factor: int) -> Value:
+    blocks = ops.reshape(x, (-1, out.shape[-3], factor, factor, *x.shape[-2:]))
+    return ops.transpose(blocks, (0, 1, 4, 2, 5, 3))
+
+
+@translates("pixel_unshuffle")
+def _pixel_unshuffle(out: Traced, x: Value, factor: int) -> Value:
+    blocks = ops.reshape(x, (-1, x.shape[-3], out.shape[-2], factor, out.shape[-1], factor))
+    return ops.transpose(blocks, (0, 1, 3, 5, 2, 4))
+
+
+@translates("channel_shuffle")
+def _channel_shuffle(out: Traced, x: Value, groups: int) -> Value:
+    order = np.arange(x.shape[1]).reshape(groups, -1).T
+    return ops.resample(x, {1: order.reshape(-1, 1)})
+
+
+def _replaced(x: Value, source: Value, dim: int, part: slice) -> Value:
+    """`x` with `source` in place of a slice, which is what a write to a view becomes."""
+    axis = dim % x.rank
+    places = range(x.shape[axis])[part]
+    source = ops.reshape(ops.cast(source, x.dtype), ops.cut(x, axis, part).shape)
+    if places.step == 1:
+        before = ops.cut(x, axis, slice(places.start))
+        after = ops.cut(x, axis, slice(places.stop, None))
+        return ops.concat([each for each in (before, source, after) if each.size], axis)
+    picks = np.arange(x.shape[axis])
+    picks[part] = x.shape[axis] + np.arange(len(places))
+    return ops.resample(ops.concat([x, source], axis), {axis: picks[:, None]})
+
+
+@translates("slice_scatter")
+def _slice_scatter(out: Traced, x: Value, source: Value, dim: int, *bounds: int | None) -> Value:
+    return _replaced(x, source, dim, slice(*bounds))
+
+
+@translates("select_scatter")
+def _select_scatter(out: Traced, x: Value, source: Value, dim: int, index: int) -> Value:
+    return _replaced(x, source, dim, _only(index))
+
+
+@translates("slice_backward")
+def _slice_backward(out: Traced, grad: Value, _: Any, dim: int, *bounds: int) -> Value:
+    return _replaced(_filled(0, out), grad, dim, slice(*bounds))
+
+
+@translates("select_backward")
+def _select_backward(out: Traced, grad: Value, _: Any, dim: int, index: int) -> Value:
+    return _replaced(_filled(0, out), grad, dim, _only(index))
+
+
+def _filled(fill: Operand, out: Traced, *_: Any) -> Value:
+    element = ops.cast(fill, out.dtype) if isinstance(fill, Value) else number(fill, out.dtype)
+    return ops.expand(element, out.shape)
+
+
+translates("zeros zeros_like new_zeros zero")(partial(_filled, 0))
+translates("empty.memory_format empty_like new_empty empty_strided new_empty_strided")(
+    partial(_filled, 0)
+)
+translates("ones ones_like new_ones")(partial(_filled, 1))
+translates("scalar_tensor")(lambda out, fill, *_: _filled(fill, out))
+translates("full full_like fill.Scalar fill.Tensor")(lambda out, _, fill, *rest: _filled(fill, out))
+translates("new_full")(lambda out, x, size, fill, *_: _filled(fill, out))
+
+
+def _progression(out: Traced, start: float, step: float) -> Value:
+    are_whole = isinstance(start, int) and isinstance(step, int)
+    require(out.dtype in FLOATS or are_whole, "whole numbers")
+    return constant(start + np.arange(out.shape[0], dtype=S64) * step)
+
+
+translates("arange")(lambda out, *_: _progression(out, 0, 1))
+translates("arange.start")(lambda out, start, *_: _progression(out, start, 1))
+translates("arange.start_step")(lambda out, start, end, step, *_: _progression(out, start, step))
+
+
+def _triangle(keeps: str, out: Traced, x: Value, diagonal: int) -> Value:
+    rows, columns = (np.arange(n, dtype=S64) for n in x.shape[-2:])
+    return choose(ops.step(keeps, constant(columns), constant(rows[:, None] + diagonal)), x, 0)
+
+
+translates("tril")(partial(_triangle, "le"))
+translates("triu")(partial(_triangle, "ge"))

@@ -1,0 +1,86 @@
+"""Dynamic sizes: expressions in a few symbols, which each call's inputs give values to.
+
+Nothing here compares or converts a `SymInt`, which would add a guard and so cost new traces.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from .nodes import traced
+
+Symbol = Any  # of SymPy
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class SymbolSource(NamedTuple):
+    """A symbol is an input of the graph, or else what `method(axis)` of an input gives."""
+
+    node: Node
+    method: str | None
+    axis: int
+    example: int  # its value in the traced call
+
+
+def find_symbols(graph: Graph) -> dict[Symbol, SymbolSource]:
+    """Those that the inputs give. Sizes that depend on a tensor's elements are not among them."""
+    inputs = graph.find_nodes(op="placeholder")
+    tensors = [node for node in inputs if is_dense_tensor(traced(node))]
+    places = [(traced(node), node, None, 0) for node in inputs]
+    places += [
+        (size, node, method, axis)
+        for method in ("size", "stride")
+        for node in tensors
+        for axis, size in enumerate(getattr(traced(node), method)())
+    ]
+    found: dict[Symbol, SymbolSource] = {}
+    for size, *place in places:
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.has_hint():
+            found.setdefault(size.node.expr, SymbolSource(*place, size.node.hint))
+    return found
+
+
+def is_dense_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_size(node: Node) -> bool:
+    """Whether its result is a number, and no tensor."""
+    return isinstance(traced(node), (*_SYMBOLIC, int, float))
+
+
+def symbols_in(nodes: Iterable[Node]) -> set[Symbol]:
+    """Those of the nodes' numbers, and of their tensors' sizes and strides."""
+    sizes = (size for node in nodes for size in _sizes_in(traced(node)))
+    return {symbol for size in sizes for symbol in size.node.expr.free_symbols}
+
+
+def _sizes_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, _SYMBOLIC):
+        yield value
+    elif is_dense_tensor(value):
+        yield from _sizes_in([*value.shape, *value.stride()])
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from _sizes_in(each)
+
+
+class Sizes:
+    """Evaluates sizes for one value of each symbol."""
+
+    def __init__(self, values: Mapping[Symbol, int]) -> None:
+        self._values = values
+        self._known: dict[Any, Any] = {}
+
+    def of(self, size: Any) -> Any:
+        if not isinstance(size, _SYMBOLIC):
+            return size
+        expression = size.node.expr
+        if expression not in self._known:
+            self._known[expression] = expression.subs(self._values)
+        return size.node.pytype(self._known[expression])
+
+    def of_each(self, sizes: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(map(self.of, sizes))

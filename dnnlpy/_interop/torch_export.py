@@ -1,0 +1,145 @@
+"""The front end for `torch.export`'s programs. It translates with the table of the backend."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from .._graph.graph import Value, constant
+from .._model.source import ModelSource, Port
+from .._problems import torch_views, types
+from .._problems.errors import UnsupportedError
+from .torch_backend.nodes import aten, name_of, producer, traced
+from .torch_backend.operators import OPERATORS
+from .torch_backend.sizes import Sizes, Symbol, is_dense_tensor, is_size, symbols_in
+from .torch_backend.writer import Lowering, write
+from .torch_release import explaining_missing_names
+
+
+@explaining_missing_names()
+def read(source: Any) -> ModelSource:
+    """From a program or its .pt2 file. The result depends on neither afterwards."""
+    program = source if isinstance(source, ExportedProgram) else torch.export.load(source)
+    # PyTorch takes apart whatever the table lacks, and replaces the operators that work in place.
+    decompositions = torch.export.default_decompositions()
+    for operator in list(decompositions.keys()):
+        if str(operator) in OPERATORS:
+            del decompositions[operator]
+    return _ExportSource(program.run_decompositions(decompositions), _guards_of(program))
+
+
+def _guards_of(program: ExportedProgram) -> Any:
+    """The function that checks what tracing has assumed of the dynamic sizes, if there is one."""
+    return getattr(program.module(), "_guards_fn", None) if program.range_constraints else None
+
+
+class _ExportSource:
+    host_inputs: frozenset[str] = frozenset()
+
+    def __init__(self, program: ExportedProgram, guards: Any) -> None:
+        graph, signature = program.graph, program.graph_signature
+        specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+        self._guards = guards
+        self._ranges = program.range_constraints
+        self._given = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+        self._inputs = {node.name: node for node in self._given if is_dense_tensor(traced(node))}
+        results: Any = graph.output_node().args[0]
+        self._outputs = [node for node in results if node is not None]
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        self._assertions = [n.args[:2] for n in calls if n.target is aten._assert_scalar.default]
+        self._nodes = [n for n in calls if not (is_size(n) or name_of(n).startswith("_assert_"))]
+        self._require_supported(program, [n for n in calls if name_of(n) == "_assert_async"])
+        stored = {**program.state_dict, **program.constants}
+        self._constants = {
+            node: constant(np.array(torch_views.view(node.name, stored[str(spec.target)])))
+            for node, spec in specs.items()
+            if spec.kind != InputKind.USER_INPUT and node.users
+        }
+        self.inputs = {name: _port(traced(node)) for name, node in self._inputs.items()}
+        self.outputs = {f"output{i}": _port(traced(node)) for i, node in enumerate(self._outputs)}
+
+    def _require_supported(self, program: ExportedProgram, checks: list[Node]) -> None:
+        examples = {
+            name: [n if isinstance(n, int) else n.node.hint for n in traced(node).shape]
+            for name, node in self._inputs.items()
+        }
+        lowering = Lowering(program.graph, self._solve(examples))
+        lacking = Counter(
+            f"{node.target} ({refusal})"
+            for node in (*self._nodes, *checks)
+            if producer(node) is node and (refusal := lowering.refusal(node))
+        )
+        for node in program.graph.nodes:
+            if is_size(node) and not lowering.knows(symbols_in([node])):
+                lacking["a number that is an input, or that depends on a tensor's elements"] += 1
+        for spec in program.graph_signature.output_specs:
+            if spec.kind != OutputKind.USER_OUTPUT:
+                lacking["a write to an input or a buffer"] += 1
+        for node in self._outputs:
+            if not (isinstance(node, Node) and is_dense_tensor(traced(node))):
+                lacking["a result that is no tensor"] += 1
+        if lacking:
+            listed = "".join(f"\n  {count} x {what}" for what, count in lacking.items())
+            raise UnsupportedError(f"the program has what dnnlpy does not support:{listed}")
+
+    def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
+        shapes = {name: value.shape for name, value in inputs.items()}
+        sizes = Sizes(self._solve(shapes))
+        self._check(shapes, sizes)
+        given = {node: inputs[name] for name, node in self._inputs.items()}
+        values = write(self._nodes, given | self._constants, sizes)
+        return {name: values[node] for name, node in zip(self.outputs, self._outputs, strict=True)}
+
+    def _solve(self, shapes: Mapping[str, Any]) -> dict[Symbol, int]:
+        """A dynamic size is a symbol, or a multiple of one plus a number."""
+        found: dict[Symbol, int] = {}
+        for name, node in self._inputs.items():
+            for size, extent in zip(traced(node).shape, shapes[name], strict=True):
+                if symbols := () if isinstance(size, int) else size.node.expr.free_symbols:
+                    symbol, *_ = symbols
+                    line = sympy.Poly(size.node.expr, symbol)
+                    found.setdefault(symbol, int((extent - line.TC()) // line.LC()))
+        return found
+
+    def _check(self, shapes: Mapping[str, tuple[int, ...]], sizes: Sizes) -> None:
+        for name, node in self._inputs.items():
+            shape = shapes[name]
+            if (expected := sizes.of_each(traced(node).shape)) != shape:
+                raise ValueError(
+                    f"the input {name!r} has shape {shape}; the program ties its sizes to each "
+                    f"other, and so takes {expected}"
+                )
+            for size, extent in zip(traced(node).shape, shape, strict=True):
+                bounds = None if isinstance(size, int) else self._ranges.get(size.node.expr)
+                # Tracing takes every dynamic size to be at least 2, but PyTorch lets 0 and 1 pass.
+                if bounds and (extent > bounds.upper or max(extent, 2) < bounds.lower):
+                    raise ValueError(
+                        f"the input {name!r} has shape {shape}; the program takes from "
+                        f"{bounds.lower} to {bounds.upper} in place of {extent}"
+                    )
+        blanks = (
+            torch.empty(shapes[node.name], device="meta") if node.name in shapes else traced(node)
+            for node in self._given
+        )
+        try:
+            for condition, message in self._assertions:
+                holds = sizes.of(traced(condition)) if isinstance(condition, Node) else condition
+                torch._assert(holds, message)
+            if self._guards:
+                self._guards(*blanks)
+        except AssertionError as error:
+            raise ValueError(f"the program does not take the shapes {shapes}: {error}") from None
+
+
+def _port(tensor: torch.Tensor) -> Port:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
+    try:
+        return Port(shape, types.parse(tensor.dtype, types.STORED))
+    except TypeError:
+        raise UnsupportedError(f"an input or a result has the type {tensor.dtype}") from None
