@@ -1,7 +1,7 @@
 """What the CPU's and the GPU's resampling share: the tables, and the sum over a result's taps."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -134,19 +134,25 @@ class Footprint:
         """`read` loads the source at an offset. The sum is 0 unless the result is `inside`."""
         k = self.k
         total = k.mutable("total", ir.Const(0, ir.Type(self.scalar, lanes)))
+        for at, weight in self.each_term():
+            value = ir.cast(read(at), self.scalar)
+            k.assign(total, value if weight is None else ir.fma(weight, value, total))
+        return total
+
+    def each_term(self) -> Iterator[tuple[ir.Expr, ir.Expr | None]]:
+        """Writes the caller's body for each offset and weight. A lone, plain tap has no weight."""
+        k = self.k
         if not self.terms:
             with k.when(self.inside):
-                k.assign(total, ir.cast(read(self.start), self.scalar))
-            return total
+                yield self.start, None
+            return
         terms = self.terms
         with ExitStack() as nest:
             for table in self.looped:
                 terms = self._times(terms, table, nest.enter_context(k.loop("tap", table.taps(k))))
             for distance, weight in terms:
                 with k.when(ir.unequal(weight, 0)):
-                    value = ir.cast(read(self.start + distance), self.scalar)
-                    k.assign(total, ir.fma(weight, value, total))
-        return total
+                    yield self.start + distance, weight
 
     def _times(
         self, terms: list[tuple[ir.Expr, ir.Expr]], table: TapTable, tap: ir.Value

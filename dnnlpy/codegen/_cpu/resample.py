@@ -17,7 +17,7 @@ from .._resample import Footprint, Sampling, axes_of, sampling_of
 from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
-from . import jobs, rows
+from . import jobs, rows, shrink
 from .source import lanes_below
 
 _STAGED_TAPS = 4096  # of all the results in a box's row
@@ -34,12 +34,15 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     axes = axes_of(problem, tensors)
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
+    src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
+    if shrink.applies(lane_taps, src_width, axes[-1].extent, "fill" in tensors):
+        sampling, shape, values = sampling_of(problem, tensors, axes)
+        return shrink.plan(sampling, shape, {**values, "src_width": src_width}, lanes, target)
     if lane_taps * lanes > _STAGED_TAPS:  # too many to stage, so each result is a row by itself
         axes.append(unit_axis(tensors))
         lane_taps = 0
     sampling, shape, values = sampling_of(problem, tensors, axes)
-    if lane_axis is not None:
-        values = {**values, "src_width": tensors["src"].shape[lane_axis]}
+    values = {**values, "src_width": src_width}
     elements = max(rows.JOB_ELEMENTS * 4 // max(math.prod(taps.values()), 4), lanes)
     width = jobs.even_part(shape[-1], min(elements, _STAGED_TAPS // max(lane_taps, 1)), lanes)
     box = (*jobs.box_of(shape[:-1], elements // width), width)
