@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._problems.descriptor import Descriptor
-from .case import Case, MatrixSizes, parse_shape
+from .case import Case
 from .errors import InputError
 from .options import DRIVERS, IGNORED, Choice, is_option, parse_option
+from .shapes import AnyDescriptor, parse_shape
 
 MAX_NESTING = 32
 MAX_FILES = 10_000
@@ -30,7 +31,7 @@ class _Combinations(NamedTuple):
 
     driver: str
     factors: tuple[tuple[Choice, ...], ...]
-    shapes: Sequence[Descriptor | MatrixSizes]  # one for each value of --mb
+    shapes: Sequence[AnyDescriptor]  # one for each value of --mb
     kept: Sequence[int]
 
     def case(self, position: int) -> Case:

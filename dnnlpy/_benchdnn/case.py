@@ -7,42 +7,14 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any
 
-from .._problems.descriptor import Descriptor, Kind
+from .._problems.tensor import tensor_of
 from .._problems.types import BY_NAME
 from .options import Choice
+from .shapes import AnyDescriptor, MatmulSizes, MatrixSizes, Shape
 from .tags import CHANNELS_LAST, PLAIN, AxisOrder, axis_order, batch_order, weights_order
-from .values import INTEGERS, PostOpEntry
-
-Shape = tuple[int, ...]
-
-
-class MatrixSizes(NamedTuple):
-    """The brgemm driver's descriptor, ``MxK:KxN``."""
-
-    m: int
-    k: int
-    n: int
-    name: str = ""
-
-    def __str__(self) -> str:
-        name = f'_n"{self.name}"' if self.name else ""
-        return f"{self.m}x{self.k}:{self.k}x{self.n}{name}"
-
-
-@lru_cache(maxsize=1 << 16)
-def parse_shape(driver: str, text: str) -> Descriptor | MatrixSizes:
-    if driver != "brgemm":
-        return Descriptor.parse(text, cast(Kind, driver))
-    match = re.fullmatch("{0}x{0}:{0}x{0}_?(?:n(.*))?".format("([0-9]{1,18})"), text)
-    if not match:
-        raise ValueError(f"descriptor {text!r}: it must read MxK:KxN")
-    m, k, rows, n = map(int, match.groups()[:4])
-    if k != rows:
-        raise ValueError(f"descriptor {text!r}: K is {k} in the source and {rows} in the weights")
-    return MatrixSizes(m, k, n, (match[5] or "").strip('"'))
+from .values import INTEGERS, LAST_AXIS, AxisMask, PostOpEntry
 
 
 @dataclass(frozen=True)
@@ -54,7 +26,7 @@ class Case:
 
     driver: str
     words: tuple[str, ...]
-    shape: Descriptor | MatrixSizes
+    shape: AnyDescriptor
     direction: str
     algorithm: str
     types: tuple[str, ...]
@@ -70,14 +42,14 @@ class Case:
     batch_size: int = 1
     batch_kind: str = "addr"
     leading_dimensions: tuple[int, ...] = (0, 0, 0)
+    strides: tuple[Shape, ...] = ((), (), ())  # none stands for the tag's
+    bias_mask: int = 2
     unsupported_value: str = ""
 
     @classmethod
-    def from_choices(
-        cls, driver: str, shape: Descriptor | MatrixSizes, choices: Sequence[Choice]
-    ) -> Case:
+    def from_choices(cls, driver: str, shape: AnyDescriptor, choices: Sequence[Choice]) -> Case:
         given: dict[str, Any] = {
-            "direction": "FWD_B" if driver in ("conv", "deconv") else "FWD_D",
+            "direction": "FWD_B" if driver in ("conv", "deconv", "ip") else "FWD_D",
             "algorithm": "max" if driver == "pool" else "direct",
             "types": ("f32",) * (2 if driver == "pool" else 3),
         }
@@ -87,6 +59,8 @@ class Case:
         if driver != "pool" and given["direction"] in ("FWD_B", "BWD_WB"):
             given["bias_type"] = "f64" if given["types"][1] == "f64" else "f32"
         reason = next((c.unsupported for c in choices if c.unsupported), "")
+        if isinstance(shape, MatmulSizes):
+            reason = _resolve_masks(given, len(shape.src)) if not reason else reason
         words = (f"--{driver}", *(c.word for c in choices if c.word), str(shape))
         return cls(driver, words, shape, unsupported_value=reason, **given)
 
@@ -103,7 +77,12 @@ class Case:
         """Why dnnlpy cannot run the problem; empty if it can."""
         if self.unsupported_value:
             return self.unsupported_value
+        if isinstance(self.shape, MatmulSizes) and len(self.shape.src) != len(self.shape.weights):
+            return "source and weights of different ranks"
         is_pool = self.driver == "pool"
+        strided = [pair for pair in zip(self.shapes, self.strides, strict=False) if pair[1]]
+        if any(len(shape) != len(strides) for shape, strides in strided):
+            return "strides of another rank than their array"
         quantised = bool(self.scales or self.zero_points)
         inputs = self.types[:-1] if self.is_forward else self.types
         widths = [shape[-1] for shape in self.shapes]
@@ -119,6 +98,9 @@ class Case:
             "a sum that reads the result as another type": any(
                 op.name == "sum" and op.reads_as not in (None, self.types[-1])
                 for op in self.post_ops
+            ),
+            "strides under which elements overlap": any(
+                tensor_of(*pair, BY_NAME["u8"]).overlaps_itself() for pair in strided
             ),
             "a leading dimension of a transposed matrix": any(
                 ld and list(order) != sorted(order)
@@ -136,6 +118,8 @@ class Case:
         if isinstance(self.shape, MatrixSizes):
             m, k, n, _ = self.shape
             return (self.batch_size, m, k), (self.batch_size, k, n), (m, n)
+        if isinstance(self.shape, MatmulSizes):
+            return self.shape.src, self.shape.weights, self.shape.dst
         d = self.shape
         src = (d.batch, d.src_channels, *(axis.src for axis in d.axes))
         dst = (d.batch, d.dst_channels, *(axis.dst for axis in d.axes))
@@ -151,6 +135,8 @@ class Case:
             result = weights_order(self.dst_tag, 2)  # its tag may name the batch too
             return batch_order(self.src_tag), batch_order(self.weight_tag), result
         rank = len(self.shapes[0])
+        if self.driver == "matmul":
+            return tuple(axis_order(t, rank) for t in (self.src_tag, self.weight_tag, self.dst_tag))
         # With the tag `any`, a tensor follows the other one. Channels-last is the fastest.
         src = axis_order(self.src_tag or self.dst_tag or CHANNELS_LAST, rank)
         dst = axis_order(self.dst_tag, rank) if self.dst_tag else src
@@ -166,7 +152,9 @@ class Case:
         src, weights, dst = self.shapes
         if self.driver == "brgemm":
             return 2 * math.prod(weights) * dst[0]
-        strided = dst if self.driver == "conv" else src
+        if self.driver == "matmul":
+            return 2 * math.prod(dst) * src[-1]
+        strided = src if self.driver == "deconv" else dst
         return 2 * math.prod(weights) * strided[0] * math.prod(strided[2:])
 
     @property
@@ -176,7 +164,29 @@ class Case:
         return sum(math.prod(shape) * BY_NAME[name].itemsize for shape, name in pairs)
 
     @property
+    def gap_bytes(self) -> int:
+        """At most so much more memory is taken by arrays with strides."""
+        arrays = zip(self.shapes, self.strides, self.types, strict=False)
+        return sum(
+            tensor_of(shape, steps, BY_NAME[name]).span[1] for shape, steps, name in arrays if steps
+        )
+
+    @property
     def repeats(self) -> int:
         """How often the layer occurs in its network: N where its name ends in ``*N``."""
         match = re.search(r"\*([0-9]{1,9})$", self.shape.name)
         return int(match[1]) if match else 1
+
+
+def _resolve_masks(given: dict[str, Any], rank: int) -> str:
+    """Turns a matmul's masks into None, for a value per channel. Gives the reason if it cannot."""
+    for kind in ("scales", "zero_points"):
+        entries = given[kind] = dict(given.get(kind, {}))
+        for name, value in entries.items():
+            if isinstance(value, AxisMask):
+                if value.bits not in (LAST_AXIS, 1 << (rank - 1)):
+                    return (
+                        f"a {name.replace('_', ' ')} that varies along another axis than the last"
+                    )
+                entries[name] = None
+    return ""

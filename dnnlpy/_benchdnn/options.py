@@ -45,6 +45,12 @@ def _leading_dimensions(text: str) -> tuple[int, ...]:
     return tuple(values.integer(part or "0") for part in text.split(":"))
 
 
+def _strides(text: str) -> tuple[tuple[int, ...], ...]:
+    if not re.fullmatch("{0}:{0}:{0}".format("([0-9]{1,18}(x[0-9]{1,18})*)?"), text):
+        raise ValueError("it takes SRC:WEI:DST, such as 8x1::6x1, any of which may be empty")
+    return tuple(tuple(map(int, part.split("x"))) if part else () for part in text.split(":"))
+
+
 def _names(*names: str, **aliases: str) -> Callable[[str], str]:
     return partial(values.one_of, names={name.lower(): name for name in names} | aliases)
 
@@ -105,15 +111,33 @@ _BRGEMM: _OptionTable = {
     "batch-kind": ("batch_kind", _names("addr", "offs", "strd")),
     **_SHARED,
 }
-DRIVERS = {"conv": _CONV, "deconv": _CONV, "pool": _POOL, "brgemm": _BRGEMM}
+_MATMUL: _OptionTable = {
+    **_PRODUCT,
+    "strides": ("strides", _strides),
+    "bia_mask": ("bias_mask", values.integer),
+    **_SHARED,
+    "attr-scales": ("scales", partial(values.scales, masked=True)),
+    "attr-zero-points": ("zero_points", partial(values.zero_points, masked=True)),
+}
+DRIVERS = {
+    "conv": _CONV,
+    "deconv": _CONV,
+    "pool": _POOL,
+    "brgemm": _BRGEMM,
+    "matmul": _MATMUL,
+    "ip": {**_SPATIAL, **_PRODUCT, **_SHARED},
+}
 
-# Options that dnnlpy lacks. The pattern matches the values at which the option has no effect.
+# Options that dnnlpy lacks, unless a driver lists them.
+# The pattern matches the values at which the option has no effect.
 _OUTSIDE_SCOPE = {
     "strides": "(::)?",
     "attr-rounding-mode": r"(\w+:environment(\+|$))*",
     "attr-dropout": "0?",
     "attr-precomputed-reductions": "",
     "attr-oscale": "",
+    "encoding": "(::)?",
+    "grouped": "",
 }
 
 # These steer oneDNN or benchdnn itself, and leave a problem's right answer as it is.
@@ -122,7 +146,8 @@ IGNORED = frozenset(
     global-impl global-skip-impl cpu-isa-hints ctx-init ctx-exe mode mode-modifier
     allow-enum-tags-only attr-same-pd-check buffer-prefix canonical check-ref-impl cold-cache
     execution-mode fast-ref fast-ref-gpu fix-times-per-prb max-ms-per-prb mem-check memory-kind
-    num-streams perf-template repeats-per-prb start stream-kind summary verbose""".split()  # noqa: SIM905
+    num-streams perf-template repeats-per-prb runtime_dims_masks start stream-kind summary
+    verbose""".split()  # noqa: SIM905
 )
 
 
@@ -135,7 +160,7 @@ def is_option(name: str) -> bool:
 def parse_option(driver: str, word: str) -> tuple[Choice, ...]:
     """The choices that ``--name=a,b,c`` lists. An empty one stands for the default."""
     name, equals, listed = word.removeprefix("--").partition("=")
-    if name in _OUTSIDE_SCOPE and equals:
+    if name in _OUTSIDE_SCOPE and name not in DRIVERS[driver] and equals:
         return tuple(
             Choice(name)
             if re.fullmatch(_OUTSIDE_SCOPE[name], text)

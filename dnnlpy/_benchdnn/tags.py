@@ -16,7 +16,7 @@ CHANNELS_LAST = "axb"
 
 # Tags may also name the axes: batch and channels, or groups, outputs and inputs of weights.
 _NAMED_AXES = ("nc", "oi", "goi")
-_OTHER_TAG = re.compile(r"undef|([a-lx]+|[ncdhwgoi]+)([0-9]+[a-z])*", re.IGNORECASE)
+_OTHER_TAG = re.compile(r"undef|grouped|([a-lx]+|[ncdhwgoi]+)([0-9]+[a-z])*", re.IGNORECASE)
 
 
 def parse_tag(text: str) -> str | None:

@@ -16,6 +16,7 @@ from .tags import parse_tag
 T = TypeVar("T")
 
 ALL_AXES = -1
+LAST_AXIS = -2
 INTEGERS = ("s32", "s8", "u8")
 TYPES = ("f32", "f64", "f16", "bf16", *INTEGERS)
 
@@ -53,6 +54,12 @@ class OperandEntry(NamedTuple):
     type: str
     mask: int
     tag: str | None = None
+
+
+class AxisMask(NamedTuple):
+    """The axes along which a matmul's scale or zero point varies. Its rank is not yet known."""
+
+    bits: int
 
 
 class PostOpEntry(NamedTuple):
@@ -101,21 +108,24 @@ def post_ops(text: str) -> tuple[PostOpEntry, ...]:
     return tuple(op for name, *fields in entries for op in _post_op(name, fields))
 
 
-def scales(text: str) -> dict[str, float | None]:
-    """Each tensor's scale, by dn.Quant's field; None where it is per channel."""
-    found: dict[str, float | None] = {}
-    for tensor, value in _quantisation(text, "scales", ("f32", "f16", "bf16"), default="1"):
-        if tensor == "src" and value is None:
+def scales(text: str, masked: bool = False) -> dict[str, float | AxisMask | None]:
+    """Each tensor's scale, by dn.Quant's field; None where it is per channel.
+
+    Where the channel axis depends on the rank, `masked` asks for a mask in place of None.
+    """
+    found: dict[str, float | AxisMask | None] = {}
+    for tensor, value in _quantisation(text, "scales", ("f32", "f16", "bf16"), "1", masked):
+        if tensor == "src" and not isinstance(value, str):
             raise Unsupported("source scales per channel")
-        found[f"{tensor}_scale"] = None if value is None else real(value)
+        found[f"{tensor}_scale"] = real(value) if isinstance(value, str) else value
     return found
 
 
-def zero_points(text: str) -> dict[str, int | None]:
-    """Each tensor's zero point, by dn.Quant's field; None where it is per channel."""
+def zero_points(text: str, masked: bool = False) -> dict[str, int | AxisMask | None]:
+    """As `scales`."""
     return {
-        f"{tensor}_zero_point": None if value is None else integer(value, -(2**31))
-        for tensor, value in _quantisation(text, "zero points", ("s32", "s8", "u8"), default="0")
+        f"{tensor}_zero_point": integer(value, -(2**31)) if isinstance(value, str) else value
+        for tensor, value in _quantisation(text, "zero points", ("s32", "s8", "u8"), "0", masked)
     }
 
 
@@ -175,9 +185,9 @@ def _operand(name: str, fields: list[str]) -> OperandEntry:
 
 
 def _quantisation(
-    text: str, what: str, types: tuple[str, ...], default: str
-) -> list[tuple[str, str | None]]:
-    """Each tensor with its one value, or with None where it has a value for each channel."""
+    text: str, what: str, types: tuple[str, ...], default: str, masked: bool
+) -> list[tuple[str, str | AxisMask | None]]:
+    """Each tensor with its one value, or else with None or a mask, as `scales` says."""
     found = []
     for written, *fields in _entries(text):
         if re.fullmatch(r"attr_post_op_dw_\w+|src[12]|msrc[0-9]*", written):
@@ -187,15 +197,17 @@ def _quantisation(
             raise ValueError(f"{written} needs a policy, as in {written}:common:2")
         policy = fields.pop(0)
         mask = _mask(policy)
-        value = None
+        value: str | AxisMask | None = None
         if mask == 0:
             # Older files put a star after a value that is given at run time.
             value = fields.pop(0).removesuffix("*") if fields else default
+        elif masked:
+            value = AxisMask(LAST_AXIS if policy in ("per_oc", "per_dim_1") else mask)
         held_as, groups = _padded(f"{written}:{policy}", fields, types[0], "")
         per_channel = policy == "per_oc" or policy in (
             ("1", "3", "per_dim_0") if tensor == "weight" else ("2", "per_dim_1")
         )
-        if data_type(held_as) not in types or groups or (mask and not per_channel):
+        if data_type(held_as) not in types or groups or (value is None and not per_channel):
             raise Unsupported(f"{what} {':'.join([written, policy, *fields])}")
         found.append((tensor, value))
     return found

@@ -29,8 +29,8 @@ def add_problem_arguments(parser: argparse.ArgumentParser, *, runs: bool = True)
     parser.set_defaults(words=(), engine="")
     parser.usage = "%(prog)s [options] DRIVER [benchdnn options] (DESCRIPTOR | --batch=FILE)..."
     parser.epilog = (
-        "Problems are written as for oneDNN's benchdnn. DRIVER is --conv, --deconv, --pool or "
-        "--brgemm, as in: %(prog)s --conv --dt=bf16 ic64ih56oc64oh56kh3ph1"
+        "Problems are written as for oneDNN's benchdnn. DRIVER is --conv, --deconv, --pool, "
+        "--brgemm, --matmul or --ip, as in: %(prog)s --conv --dt=bf16 ic64ih56oc64oh56kh3ph1"
     )
     if runs:
         parser.add_argument("--device", help="a filter such as cpu, gpu or opencl:gpu:0; reference")

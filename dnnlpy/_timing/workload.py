@@ -53,8 +53,13 @@ def _constructor(call: FilledCall) -> Callable[..., Any]:
     if call.function.endswith("_pool"):
         kind = call.function.removesuffix("_pool")
         return lambda src, kernel, **keywords: dn.Pooling(src, kind, kernel, **keywords)
-    classes = {"conv": dn.Convolution, "conv_transpose": dn.ConvolutionTranspose}
-    return classes.get(call.function, dn.Brgemm)
+    classes: dict[str, Callable[..., Any]] = {
+        "conv": dn.Convolution,
+        "conv_transpose": dn.ConvolutionTranspose,
+        "matmul": dn.Matmul,
+        "brgemm": dn.Brgemm,
+    }
+    return classes[call.function]
 
 
 def seconds_per_run(run: Callable[[], object], budget: float) -> float:

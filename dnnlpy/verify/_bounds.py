@@ -82,7 +82,9 @@ def _steps(call: FilledCall) -> Iterator[FilledPostOp]:
     quant = epilogue.quant
 
     def per_channel(name: str, values: Array | float) -> FilledPostOp:
-        return FilledPostOp(name, (), (np.reshape(values, (-1, *[1] * (old.ndim - 2))),))
+        if call.function != "matmul":  # whose channels are the last axis
+            values = np.reshape(values, (-1, *[1] * (old.ndim - 2)))
+        return FilledPostOp(name, (), (np.asarray(values),))
 
     yield per_channel("mul", epilogue.blend.get("alpha", 1))
     if epilogue.blend.get("beta"):

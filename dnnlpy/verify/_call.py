@@ -10,13 +10,14 @@ import numpy as np
 import dnnlpy as dn
 
 from .._benchdnn.case import Case
+from .._benchdnn.shapes import InnerProduct
 from .._benchdnn.tags import CHANNELS_LAST, AxisOrder, axis_order
 from .._problems.descriptor import Descriptor
 from .._problems.types import BY_NAME
 from ._data import BIAS, RESULT, PoolConfig
-from ._fill import Array, Filler, blank, with_row_pitch
+from ._fill import Array, Filler, blank, with_row_pitch, with_strides
 
-_CONVOLUTIONS = {"conv": "conv", "deconv": "conv_transpose"}
+_CONVOLUTIONS = {"conv": "conv", "deconv": "conv_transpose", "ip": "conv"}
 _VECTOR_ORDER = (0,)
 
 
@@ -91,7 +92,7 @@ class FilledCall:
 
 def build_call(case: Case, fill: Filler) -> FilledCall:
     if not isinstance(case.shape, Descriptor):
-        return _brgemm(case, fill)
+        return _matmul(case, fill) if case.driver == "matmul" else _brgemm(case, fill)
     window: dict[str, Any] = {
         "stride": tuple(axis.stride for axis in case.shape.axes),
         "padding": case.shape.padding,
@@ -102,7 +103,9 @@ def build_call(case: Case, fill: Filler) -> FilledCall:
         return _pool(case, fill, kernel, window)
     options = window | {"groups": case.shape.groups}
     if case.is_forward:
-        return _conv(case, fill, options)
+        call = _conv(case, fill, options)
+        is_flat = isinstance(case.shape, InnerProduct) and case.shape.is_flat
+        return _as_matmul(call) if is_flat else call
     if case.direction == "BWD_D":
         return _conv_backward_data(case, fill, options)
     return _conv_backward_weights(case, fill, options)
@@ -128,7 +131,7 @@ def _conv(case: Case, fill: Filler, options: dict[str, Any]) -> FilledCall:
         zero_point=zero_point,
     )
     options = options | _layout(dst_order)
-    if case.driver == "conv":
+    if case.driver != "deconv":
         options["algorithm"] = case.algorithm
     result = _old_result(case, fill, epilogue)
     return FilledCall(_CONVOLUTIONS[case.driver], arguments, options, (result,), epilogue)
@@ -189,6 +192,33 @@ def _pool(case: Case, fill: Filler, kernel: tuple[int, ...], window: dict[str, A
     return FilledCall(f"{kind}_pool_backward", (*arrays, src, kernel), options, (grad_x,))
 
 
+def _as_matmul(call: FilledCall) -> FilledCall:
+    """A convolution of one pixel, as the linear layer that it is."""
+    src, weights = (array[..., 0] for array in call.arguments)
+    post_ops = tuple(
+        op._replace(operands=tuple(array[..., 0] for array in op.operands))
+        for op in call.epilogue.post_ops
+    )
+    epilogue = replace(call.epilogue, post_ops=post_ops)
+    return FilledCall("matmul", (src, weights.T), {}, (call.results[0][..., 0],), epilogue)
+
+
+def _matmul(case: Case, fill: Filler) -> FilledCall:
+    src, weights, _ = case.shapes
+    src_type, weight_type, dst_type = case.types
+    src_order, weight_order, _ = case.orders
+    epilogue = _epilogue(case, fill, src[-1])
+    factors = fill.factors(
+        (src, weights),
+        (src_type, weight_type, dst_type),
+        (src_order, weight_order),
+        n_acc=src[-1],
+        zero_point=epilogue.quant.get("src_zero_point", 0),
+    )
+    a, b, result = map(with_strides, (*factors, _old_result(case, fill, epilogue)), case.strides)
+    return FilledCall("matmul", (a, b), {}, (result,), epilogue)
+
+
 def _brgemm(case: Case, fill: Filler) -> FilledCall:
     src, weights, _ = case.shapes
     src_type, weight_type, dst_type = case.types
@@ -215,14 +245,17 @@ def _brgemm(case: Case, fill: Filler) -> FilledCall:
 
 def _epilogue(case: Case, fill: Filler, src_channels: int) -> FilledEpilogue:
     dst = case.shapes[-1]
+    is_matmul = case.driver == "matmul"
     quant: dict[str, Any] = {}
     for given, draw in ((case.scales, fill.scales), (case.zero_points, fill.zero_points)):
         for name, value in given.items():
-            channels = src_channels if name.startswith("src") else dst[1]
+            channels = src_channels if name.startswith("src") else dst[-1 if is_matmul else 1]
             quant[name] = draw(channels) if value is None else value
     bias = None
     if case.bias_type:
-        bias = fill.uniform(dst[1:2], case.bias_type, BIAS[case.bias_type], _VECTOR_ORDER)
+        masked = tuple(size if case.bias_mask >> axis & 1 else 1 for axis, size in enumerate(dst))
+        shape = masked if is_matmul else dst[1:2]
+        bias = fill.uniform(shape, case.bias_type, BIAS[case.bias_type], tuple(range(len(shape))))
     post_ops = []
     for op in case.post_ops:
         operands = (fill.operand(op.name, each, dst, case.orders[-1]) for each in op.operands)

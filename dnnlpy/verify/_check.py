@@ -1,6 +1,5 @@
 """One problem on a device, against the reference."""
 
-import os
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -9,9 +8,10 @@ import numpy as np
 from .._benchdnn.case import Case
 from .._benchdnn.errors import Unsupported
 from .._problems.errors import NoFloat64Error
+from .._runtime.machine import memory_bytes
 from ._bounds import explained
 from ._call import FilledCall, build_call
-from ._fill import GAP, Array, Filler, with_row_pitch
+from ._fill import GAP, Array, Filler, with_row_pitch, with_strides
 
 SHOWN_ELEMENTS = 5
 WEAK_SHARE = 0.9
@@ -35,7 +35,7 @@ def check(case: Case, device: Any = None) -> CheckOutcome:
         call, expected, weak = _varied_call(case)
     except (Unsupported, ValueError, TypeError, MemoryError) as refusal:
         return CheckOutcome("skipped", (str(refusal),))
-    outs = _prefilled(call, expected, case.leading_dimensions[2])
+    outs = _prefilled(call, expected, case)
     try:
         call.run(device, outs)
     except NoFloat64Error:
@@ -52,7 +52,7 @@ def require_runnable(case: Case) -> None:
     """Raises Unsupported for a problem outside dnnlpy's scope or this machine's memory."""
     if case.unsupported:
         raise Unsupported(case.unsupported)
-    if _COPIES * case.bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if _COPIES * (case.bytes + case.gap_bytes) > memory_bytes():
         raise Unsupported("too large for this machine's memory")
 
 
@@ -90,7 +90,7 @@ def _constant_share(result: Array) -> float:
     return float(max(dull.sum(), commonest) / values.size)
 
 
-def _prefilled(call: FilledCall, expected: tuple[Array, ...], pitch: int) -> tuple[Array, ...]:
+def _prefilled(call: FilledCall, expected: tuple[Array, ...], case: Case) -> tuple[Array, ...]:
     """Results in which every element is wrong, unless the call is to read what they hold."""
     outs = []
     for right in expected:
@@ -99,7 +99,9 @@ def _prefilled(call: FilledCall, expected: tuple[Array, ...], pitch: int) -> tup
         outs.append(out)
     if call.epilogue.reads_result:
         outs[0][...] = call.results[0]
-    return with_row_pitch(outs[0], pitch), *outs[1:]
+    return with_strides(
+        with_row_pitch(outs[0], case.leading_dimensions[2]), case.strides[2]
+    ), *outs[1:]
 
 
 def _faults(
@@ -119,3 +121,7 @@ def _faults(
         rows = np.asarray(outs[0].base)
         if (rows[:, outs[0].shape[1] :] != GAP).any():
             yield "the memory between the result's rows was written"
+    if case.strides[2] and outs[0].size:
+        spoiled = np.count_nonzero(np.asarray(outs[0].base) != GAP)
+        if spoiled != np.count_nonzero(outs[0] != GAP):
+            yield "the memory between the result's elements was written"

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 import dnnlpy as dn
 
-from .._benchdnn.case import Case, Shape
+from .._benchdnn.case import Case
+from .._benchdnn.shapes import Shape
 from .._benchdnn.tags import AxisOrder, axis_order
 from .._benchdnn.values import INTEGERS, OperandEntry
 from .._problems.types import BY_NAME
@@ -130,6 +131,18 @@ class Unfilled(Filler):
 def blank(shape: Shape, dtype: Any, order: AxisOrder) -> Array:
     """Zeros whose axes lie in memory in this order."""
     return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+
+
+def with_strides(values: Array, strides: Shape) -> Array:
+    """A copy with these strides in elements, and GAP between. No strides change nothing."""
+    if not strides or not values.size:
+        return values
+    size = 1 + sum((extent - 1) * step for extent, step in zip(values.shape, strides, strict=True))
+    memory = np.full(size, GAP, values.dtype)
+    steps = [step * values.itemsize for step in strides]
+    spread: Array = np.ndarray(values.shape, values.dtype, memory, strides=steps)
+    spread[...] = values
+    return spread
 
 
 def with_row_pitch(matrices: Array, pitch: int) -> Array:

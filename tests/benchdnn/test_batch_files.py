@@ -169,7 +169,7 @@ def test_what_is_outside_the_scope_has_a_reason(options, reason):
         ("--attr-post-ops=relu:1e99", "not a finite"),
         ("--attr-post-ops=add", "operand's type"),
         ("--attr-scales=src", "needs a policy"),
-        ("--matmul", "unknown driver '--matmul'"),
+        ("--lrn", "unknown driver '--lrn'"),
         ("--covn", "unknown driver .* did you mean --conv"),
         ("--engine=tpu", "cpu or gpu"),
         ("--engine=cpu --engine=gpu", "one device"),

@@ -111,7 +111,7 @@ def test_a_failure_prints_the_command_that_repeats_it(cli, monkeypatch, device):
         (f"check --conv {CONV} --batch=absent", "cannot read batch file absent"),
         (f"check --conv --sample=0 {CONV}", "positive integer"),
         (f"check --conv --device=abacus {CONV}", "abacus"),
-        (f"check --matmul {CONV}", "unknown driver '--matmul'"),
+        (f"check --lrn {CONV}", "unknown driver '--lrn'"),
         (f"bench --conv {CONV} --eltwise 4x4", "unknown driver '--eltwise'"),
         (f"check --device=reference --engine=cpu --conv {CONV}", "contradict"),
         (f"bench --device=cpu --engine=gpu --conv {CONV}", "contradict"),
