@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchmarks import filters, networks
+from benchmarks import calls, filters, networks
 from benchmarks.models import MODELS, TRAINING_STEPS
 from benchmarks.workloads import Network, Product, Workload
 
@@ -205,5 +205,12 @@ def _filter_suites() -> dict[str, Suite]:
     return {"filters": Suite(Pace(3, 0.04), images), "volumes": Suite(Pace(2, 0.04), volumes)}
 
 
+def _shape_suites() -> dict[str, Suite]:
+    contestants = "dnnlpy-function", ("numpy-function", "torch-function")
+    thin = Comparison("Thin and tiny problems", calls.THIN, *contestants, "mean")
+    swept = Comparison("Random shapes", calls.sweep(seed=0, each=10), *contestants, "mean")
+    return {"thin": Suite(Pace(5, 0.04), thin), "sweep": Suite(Pace(3, 0.012), swept)}
+
+
 SUITES = _model_suites() | _float32_suites() | _narrow_type_suites() | _call_suites()
-SUITES |= _filter_suites()
+SUITES |= _filter_suites() | _shape_suites()

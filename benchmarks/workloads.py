@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.calls import FunctionCall
 from benchmarks.filters import ImageFilter
 from benchmarks.models import Model, TrainingStep
 
@@ -159,4 +160,4 @@ class Product:
         return random_floats(shape), random_floats(shape, seed=1) - 1
 
 
-Workload: TypeAlias = Network | Product | Model | TrainingStep | ImageFilter
+Workload: TypeAlias = Network | Product | Model | TrainingStep | ImageFilter | FunctionCall

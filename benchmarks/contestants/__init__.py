@@ -48,6 +48,7 @@ _BF16_FAST = 3e-2  # "fast" promises 1% in root mean square, and single elements
 _INT8 = 1e-2
 _FIXED_POINT = 1.5e-2  # OpenCV blurs bytes with weights of 8 bits, and can be two levels off
 _GRADIENTS = 2e-2  # a rounding that flips one ReLU or maximum changes a gradient by a whole term
+_LONG_SUMS = 2e-3  # the peers add up millions of terms in float32
 _PINNED = {"OMP_PROC_BIND": "true"}
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
@@ -86,5 +87,8 @@ CONTESTANTS = {
     "opencv": _in("filters:opencv", _FIXED_POINT),
     "scipy": _in("filters:scipy"),
     "numpy": _in("baselines:blas"),
+    "dnnlpy-function": _in("calls:dnnlpy", _LONG_SUMS),
+    "numpy-function": _in("calls:numpy", _LONG_SUMS),
+    "torch-function": _in("calls:pytorch", _LONG_SUMS, **_PINNED),
     "dpctl": _in("baselines:empty_kernel"),
 }

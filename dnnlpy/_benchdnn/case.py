@@ -60,7 +60,7 @@ class Case:
             given["bias_type"] = "f64" if given["types"][1] == "f64" else "f32"
         reason = next((c.unsupported for c in choices if c.unsupported), "")
         if isinstance(shape, MatmulSizes):
-            reason = _resolve_masks(given, len(shape.src)) if not reason else reason
+            reason = reason or _resolve_masks(given, len(shape.src))
         words = (f"--{driver}", *(c.word for c in choices if c.word), str(shape))
         return cls(driver, words, shape, unsupported_value=reason, **given)
 

@@ -1,4 +1,4 @@
-"""The --matmul and --ip drivers: their descriptors, their options, and what `check` makes of them."""
+"""The --matmul and --ip drivers: their descriptors and options, and what `check` makes of them."""
 
 import pytest
 
@@ -19,7 +19,8 @@ def only(command):
     ("command", "shapes", "flops"),
     [
         ("--matmul 10x30:30x20", ((10, 30), (30, 20), (10, 20)), 12_000),
-        ('--matmul 2x1x3x4:1x5x4x6:2x5x3x6n"a:1*2"', ((2, 1, 3, 4), (1, 5, 4, 6), (2, 5, 3, 6)), 1440),
+        ('--matmul 2x1x3x4:1x5x4x6:2x5x3x6n"a:1"', ((2, 1, 3, 4), (1, 5, 4, 6), (2, 5, 3, 6)),
+         1440),
         ("--ip ic8oc3", ((2, 8, 1), (3, 8, 1), (2, 3, 1)), 96),
         ("--ip --mb=5 mb9_ic8_ih2_oc3_nfc", ((5, 8, 2, 2), (3, 8, 2, 2), (5, 3, 1, 1)), 960),
         ("--ip ic1id2ih3iw4oc1", ((2, 1, 2, 3, 4), (1, 1, 2, 3, 4), (2, 1, 1, 1, 1)), 96),
@@ -80,7 +81,7 @@ def test_options_reach_the_arrays():
 @pytest.mark.parametrize(
     "command",
     [
-        "--matmul --bia-dt=f32 --bia_mask=5 --strides=::700x40x1 --attr-post-ops=tanh 2x17x9:1x9x33",
+        "--matmul --bia-dt=f32 --bia_mask=5 --strides=::700x40x1 --attr-post-ops=elu 2x17x9:1x9x33",
         "--matmul --dt=u8:s8:s8 --attr-scales=wei:per_oc+dst:common:3 2x17x9:2x9x33",
         "--ip --attr-post-ops=add:f32:per_oc+gelu_erf mb7ic19oc21",
         "--ip --dir=FWD_B,BWD_D,BWD_WB mb7ic19ih2oc21",
