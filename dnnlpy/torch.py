@@ -35,7 +35,7 @@ def conv(
     x: _Any, w: _Any, bias: _Any = None, *, stride: _Any = 1, padding: _Any = 0, dilation: _Any = 1,
     groups: int = 1, quant: _Quant | None = None, algorithm: str = "auto",
     post_ops: _Sequence[_PostOp] = (), dtype: _Any = None, layout: str | None = None,
-    out: _Any = None, device: _Any = None,
+    out: _Any = None, device: _Any = None, padding_mode: str = "zeros",
 ) -> _Any:
     """`dnnlpy.conv`, with gradients for `x`, `w` and `bias`."""
     layer = {
@@ -44,7 +44,7 @@ def conv(
     }
     rest = {
         "quant": quant, "algorithm": algorithm, "post_ops": post_ops, "dtype": dtype,
-        "layout": layout, "out": out,
+        "layout": layout, "out": out, "padding_mode": padding_mode,
     }
     return _autograd.convolve(_layers.conv, x, w, bias, layer, rest)
 
@@ -70,13 +70,17 @@ def max_pool(
     x: _Any, kernel: _Any, *, stride: _Any = None, padding: _Any = 0, dilation: _Any = 1,
     ceil_mode: bool = False, return_indices: bool = False, post_ops: _Sequence[_PostOp] = (),
     dtype: _Any = None, layout: str | None = None, out: _Any = None, device: _Any = None,
+    padding_mode: str = "zeros",
 ) -> _Any:
     """`dnnlpy.max_pool`. A window's gradient goes to its first maximum."""
     layer = {
         "kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation,
         "ceil_mode": ceil_mode, "device": device,
     }
-    rest = {"post_ops": post_ops, "dtype": dtype, "layout": layout, "out": out}
+    rest = {
+        "post_ops": post_ops, "dtype": dtype, "layout": layout, "out": out,
+        "padding_mode": padding_mode,
+    }
     return _autograd.max_pool(x, return_indices, layer, rest)
 
 
@@ -85,13 +89,17 @@ def avg_pool(
     x: _Any, kernel: _Any, *, stride: _Any = None, padding: _Any = 0, dilation: _Any = 1,
     ceil_mode: bool = False, count_include_pad: bool = True, post_ops: _Sequence[_PostOp] = (),
     dtype: _Any = None, layout: str | None = None, out: _Any = None, device: _Any = None,
+    padding_mode: str = "zeros",
 ) -> _Any:
     """`dnnlpy.avg_pool`, with a gradient for `x`."""
     layer = {
         "kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation,
         "ceil_mode": ceil_mode, "count_include_pad": count_include_pad, "device": device,
     }
-    rest = {"post_ops": post_ops, "dtype": dtype, "layout": layout, "out": out}
+    rest = {
+        "post_ops": post_ops, "dtype": dtype, "layout": layout, "out": out,
+        "padding_mode": padding_mode,
+    }
     return _autograd.avg_pool(x, layer, rest)
 
 

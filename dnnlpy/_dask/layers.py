@@ -19,7 +19,7 @@ from .._primitives.runner import ReferenceRunner
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Description, Pool
 from .._problems.tensor import Spec, dense
-from .._problems.window import Axis
+from .._problems.window import Axis, Window
 from .._runtime import threads
 from .halos import Ranges, edges_of, ranges_between, regions, sizes_of
 from .lazy import Tasks, da, device_name, lazy_array, sized_array
@@ -36,9 +36,12 @@ class _Windows(NamedTuple):
     """Stands in for a `Window`, whose options cannot give `ceil_mode` to only some axes."""
 
     parts: tuple[Axis, ...]
+    padding_mode: str
 
     def axes(self, *_shapes: Any) -> tuple[Axis, ...]:
         return self.parts
+
+    mode_for = Window.mode_for
 
 
 def call(operation: Any, named: Named, out: Any, device: Any, example: Any) -> Any:
@@ -90,7 +93,10 @@ def _results(
     batches = ranges_between(edges_of(src.chunks[0]))
     in_channels, out_channels = _channels(problem, src.chunks[1])
     windows = [_windows(*pair) for pair in zip(problem.axes, src.chunks[2:], strict=True)]
-    parts = [[_part(a, *w) for w in ws] for a, ws in zip(problem.axes, windows, strict=True)]
+    parts = [
+        [_part(axis, *run, problem.padding_mode) for run in runs]
+        for axis, runs in zip(problem.axes, windows, strict=True)
+    ]
     halos = [[(start, start + axis.src) for start, axis in row] for row in parts]
     ranges = [batches, out_channels, *windows]
 
@@ -111,6 +117,7 @@ def _results(
         device=device,
         groups=[n // problem.out_channels for n in chunks[1]] if isinstance(problem, Conv) else [],
         parts=parts,
+        padding_mode=problem.padding_mode,
         counts=tuple(map(len, chunks)),
         extents=src.shape[2:],
         followed={
@@ -143,6 +150,7 @@ class _ChunkTasks:
     device: str | None
     groups: list[int]  # of a convolution, in each chunk of channels
     parts: list[list[_Part]]  # for each spatial axis
+    padding_mode: str
     counts: tuple[int, ...]  # of the result's chunks along each axis
     extents: tuple[int, ...]  # of the source's spatial axes
     # For each input and axis, the result's axis that cuts it, or None if it is in one chunk.
@@ -152,7 +160,8 @@ class _ChunkTasks:
         @functools.cache  # most chunks have the same windows
         def operation_for(axes: tuple[Axis, ...], channels: int) -> Any:
             groups = {"groups": self.groups[channels]} if self.groups else {}
-            return dataclasses.replace(self.operation, window=_Windows(axes), **groups)
+            window = _Windows(axes, self.padding_mode)
+            return dataclasses.replace(self.operation, window=window, **groups)
 
         names = tuple(self.followed)
         tasks: Tasks = {}
@@ -196,7 +205,7 @@ def _run(
         list(zip(starts, blocks[0].shape[2:], extents, strict=True))
     ):
         rest, place = np.divmod(rest, max(size, 1))
-        indices += (place + start) * step
+        indices += (place + start) % max(extent, 1) * step  # a circular halo wraps around
         step *= extent
     indices[local < 0] = -1
     return values, indices
@@ -219,6 +228,15 @@ def _channels(problem: Conv | Pool, chunks: Sequence[int]) -> tuple[Ranges, Rang
     )
 
 
+def _repeated_range(low: int, high: int, extent: int, padding_mode: str) -> tuple[int, int]:
+    """A range of the source whose own padding gives places `low` to `high` of the whole's."""
+    if padding_mode == "circular":
+        return (low, high) if high - low < extent else (0, extent)
+    start = min(low, 2 * extent - 1 - high, extent - 1)
+    end = max(high, 1 - low, 1)
+    return max(start, 0), min(end, extent)
+
+
 def _windows(axis: Axis, chunks: Sequence[int]) -> Ranges:
     """Cuts the result where the source is cut. Results that padding adds get chunks as small."""
     edges = [-(-edge // axis.stride) for edge in itertools.accumulate(chunks[:-1], initial=0)]
@@ -226,9 +244,14 @@ def _windows(axis: Axis, chunks: Sequence[int]) -> Ranges:
     return ranges_between([*(edge for edge in edges if edge < axis.dst), axis.dst])
 
 
-def _part(axis: Axis, first: int, stop: int) -> _Part:
+def _part(axis: Axis, first: int, stop: int, padding_mode: str) -> _Part:
     low = first * axis.stride - axis.before
     high = low + (stop - first - 1) * axis.stride + axis.span
+    if padding_mode != "zeros":
+        high = min(high, axis.src + axis.after)  # without what ceil_mode adds
+        start, end = _repeated_range(low, high, axis.src, padding_mode)
+        own = axis._replace(src=end - start, dst=stop - first, before=start - low, after=high - end)
+        return _Part(start, own)
     start = max(low, 0)
     end = min(high, axis.src + min(axis.after, 0))
     if start >= end:  # nothing but padding

@@ -20,17 +20,18 @@ def conv(
     x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
     groups: int = 1, quant: Quant | None = None, algorithm: str = "auto",
     post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None, out: Any = None,
-    device: Any = None,
+    device: Any = None, padding_mode: str = "zeros",
 ) -> Any:
     """Convolves `x` (N, C, *spatial) with `w` (OC, C / groups, *kernel), as PyTorch does.
 
     `padding` is an int, one for each axis, a (before, after) pair for each, "valid" or "same".
+    `padding_mode` is "zeros", "reflect", "symmetric", "replicate" or "circular".
     `algorithm` is "direct" (exact and reproducible), "winograd", or "auto" for the faster.
     """
     steps, operands = options.post_op_steps(post_ops)
     operation = options.conv_forward(
         steps, algorithm=algorithm, transposed=False, stride=stride, padding=padding,
-        dilation=dilation, groups=groups, dtype=dtype, layout=layout,
+        padding_mode=padding_mode, dilation=dilation, groups=groups, dtype=dtype, layout=layout,
     )
     named = {"src": x, **options.weights(w, bias, quant), **operands}
     return _spatial(operation, named, out, device)
@@ -54,12 +55,14 @@ def max_pool(
     x: Any, kernel: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False, return_indices: bool = False, post_ops: Sequence[PostOp] = (),
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
+    padding_mode: str = "zeros",
 ) -> Any:
     """Each window's maximum; NaN wins. Indices are flat over the spatial axes; the first wins."""
     steps, operands = options.post_op_steps(post_ops)
     operation = options.pool_forward(
         steps, kind="max", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
         ceil_mode=ceil_mode, return_indices=return_indices, dtype=dtype, layout=layout,
+        padding_mode=padding_mode,
     )
     return _spatial(operation, {"src": x} | operands, out, device)
 
@@ -68,12 +71,14 @@ def avg_pool(
     x: Any, kernel: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False, count_include_pad: bool = True, post_ops: Sequence[PostOp] = (),
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
+    padding_mode: str = "zeros",
 ) -> Any:
     """Each window's mean. The overhang that `ceil_mode` adds is never counted."""
     steps, operands = options.post_op_steps(post_ops)
     operation = options.pool_forward(
         steps, kind="avg", kernel=kernel, stride=stride, padding=padding, dilation=dilation,
         ceil_mode=ceil_mode, count_include_pad=count_include_pad, dtype=dtype, layout=layout,
+        padding_mode=padding_mode,
     )
     return _spatial(operation, {"src": x} | operands, out, device)
 

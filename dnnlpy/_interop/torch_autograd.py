@@ -154,7 +154,9 @@ def _needs_gradient(inputs: tuple[Any, ...], rest: Named) -> bool:
     if not _any_tracked([*inputs, *operands.values(), *outs]):
         return False
     integer = rest["dtype"] is not None and types.parse(rest["dtype"]) not in types.FLOATS
+    mode = rest.get("padding_mode", "zeros")
     for given, name, remedy in (
+        (mode != "zeros", f"padding_mode={mode!r}", "pad with torch.nn.functional.pad first"),
         (steps, "post_ops", "apply them to the result as PyTorch operators"),
         (rest.get("quant") is not None, "quant", "train on floats"),
         (rest["out"] is not None, "out", "use the result"),

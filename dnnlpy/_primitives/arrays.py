@@ -74,7 +74,7 @@ def source(name: str, obj: Any, exact: bool = False) -> AnyArray:
     They become float64. With `exact`, an integer that this would round is refused.
     """
     array = view(name, obj)
-    if array.dtype in types.RESULTS and _is_aligned(array) and not isinstance(obj, list | tuple):
+    if array.dtype in types.SOURCES and _is_aligned(array) and not isinstance(obj, list | tuple):
         return array
     result = readable(name, array)
     if result.dtype == types.S64 or isinstance(obj, list | tuple):
@@ -82,7 +82,7 @@ def source(name: str, obj: Any, exact: bool = False) -> AnyArray:
             _require_exact_in_float64(name, array)
         return _beside(result, np.asarray(result, types.F64))
     if array.dtype.newbyteorder("=").name != result.dtype.name:
-        types.require(name, array.dtype, types.RESULTS)
+        types.require(name, array.dtype, types.SOURCES)
     return result
 
 

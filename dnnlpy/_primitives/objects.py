@@ -22,11 +22,11 @@ class Convolution(WeightedPrimitive):
         self, src: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0,
         dilation: Any = 1, groups: int = 1, quant: Quant | None = None, algorithm: str = "auto",
         post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None,
-        out: Any = None, device: Any = None,
+        out: Any = None, device: Any = None, padding_mode: str = "zeros",
     ) -> None:  # fmt: skip
         keywords: Named = {
             "stride": stride, "padding": padding, "dilation": dilation, "groups": groups,
-            "algorithm": algorithm, "dtype": dtype, "layout": layout,
+            "algorithm": algorithm, "dtype": dtype, "layout": layout, "padding_mode": padding_mode,
         }  # fmt: skip
         parse = partial(options.conv_forward, transposed=False, src_name="src")
         self._create(src, parse, keywords, post_ops, out, device, (w, bias, quant))
@@ -61,11 +61,13 @@ class Pooling(Primitive):
         dilation: Any = 1, ceil_mode: bool = False, count_include_pad: bool = True,
         return_indices: bool = False, post_ops: Sequence[PostOp] = (), dtype: Any = None,
         layout: str | None = None, out: Any = None, device: Any = None,
+        padding_mode: str = "zeros",
     ) -> None:  # fmt: skip
         keywords: Named = {
             "kind": kind, "kernel": kernel, "stride": stride, "padding": padding,
             "dilation": dilation, "ceil_mode": ceil_mode, "count_include_pad": count_include_pad,
             "return_indices": return_indices, "dtype": dtype, "layout": layout,
+            "padding_mode": padding_mode,
         }  # fmt: skip
         parse = partial(options.pool_forward, src_name="src")
         self._create(src, parse, keywords, post_ops, out, device)

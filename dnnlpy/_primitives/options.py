@@ -92,9 +92,10 @@ def convolution(
     dtype: Any,
     layout: Any,
     output_padding: Any = 0,
+    padding_mode: Any = "zeros",
 ) -> tuple[Window, int, bool, Result]:
     """The fields that all passes of a convolution begin with."""
-    window = Window.parse(stride, padding, dilation, output_padding=output_padding)
+    window = Window.parse(stride, padding, dilation, False, output_padding, padding_mode)
     groups = arguments.integer("groups", groups, 1, arguments.MAX_GROUPS)
     return window, groups, transposed, Result.parse(dtype, layout)
 
@@ -132,15 +133,17 @@ def pooling(
     dtype: Any,
     layout: Any,
     count_include_pad: Any = True,
+    padding_mode: Any = "zeros",
 ) -> tuple[str, arguments.Ints, Window, bool, Result]:
     """The fields that both passes of a pooling begin with."""
     kernel = arguments.integers("kernel", kernel, 1)
+    stride = kernel if stride is None else stride
     return (
         arguments.choice("kind", kind, ("max", "avg")),
         kernel,
-        Window.parse(kernel if stride is None else stride, padding, dilation, ceil_mode),
+        Window.parse(stride, padding, dilation, ceil_mode, padding_mode=padding_mode),
         arguments.flag("count_include_pad", count_include_pad),
-        Result.parse(dtype, layout),
+        Result.parse(dtype, layout, types.SOURCES),
     )
 
 

@@ -44,7 +44,7 @@ class Primitive:
     ) -> None:
         """`parse` takes the `keywords`. `layer` holds the weights, the bias and the `Quant`."""
         if (outs := arrays.writable(out)) and keywords["dtype"] is None:
-            types.require("out", outs[0].dtype, types.RESULTS)
+            types.require("out", outs[0].dtype, types.SOURCES)
             keywords["dtype"] = outs[0].dtype
         steps, self._operands = options.post_op_steps(post_ops)
         self._operation = parse(steps, **keywords)
@@ -189,8 +189,10 @@ class Primitive:
         """The arguments that make it again, as host data. Nothing packed or compiled is kept."""
         keywords = dict(self._keywords, device=self._device_name)
         keywords["post_ops"] = [_on_host(post_op) for post_op in keywords["post_ops"]]
+        if keywords.get("padding_mode") == "zeros":  # so that older releases still read it
+            del keywords["padding_mode"]
         if keywords["dtype"] is not None:
-            keywords["dtype"] = types.parse(keywords["dtype"]).name
+            keywords["dtype"] = types.parse(keywords["dtype"], types.SOURCES).name
         constants = self._runner.constants
         weights = [np.asarray(constants[name]) for name in ("weights", "bias") if name in constants]
         example = Spec(self._example.shape, self._example.dtype, self._example.layout)

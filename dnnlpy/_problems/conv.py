@@ -73,21 +73,23 @@ class Forward(_Layer):
         axes, shape = self.geometry(src.shape, weights.shape, names)
         if "bias" in inputs:
             require_shape("bias", inputs["bias"].shape, shape[1:2])
-        summed = types.sum_type(src.dtype, weights.dtype, names)
-        dtype = self.result.type(inputs, types.default_result(src.dtype, summed, "scale" in inputs))
+        types.require(self.src_name, src.dtype, types.SOURCES)
+        default = types.default_result(src.dtype, weights.dtype, "scale" in inputs)
+        dtype = self.result.type(inputs, default)
+        summed = types.sum_type(src.dtype, weights.dtype, dtype)
         epilogue = fuse(inputs, self.post_ops, summed, dtype)
         algorithm = _algorithm_for(self.algorithm, src.dtype)
-        if src.dtype in types.BYTES or "weight_zero_point" in inputs:
+        if src.dtype not in types.FLOATS or "weight_zero_point" in inputs:
             if algorithm == "winograd":
                 raise ValueError(
-                    "algorithm='winograd' is for float32 and halves, not quantised data"
+                    "algorithm='winograd' is for float32 and halves, not integer or quantised data"
                 )
             algorithm = "direct"
         weights = self.grouped(weights, self.transposed)
         groups, out_channels, in_channels = weights.shape[:3]
         problem = Conv(
             src.shape[0], groups, in_channels, out_channels, axes, self.transposed, summed,
-            epilogue, algorithm,
+            epilogue, algorithm, padding_mode=self.window.mode_for(axes),
         )  # fmt: skip
         views = {"src": src, "weights": weights}
         views |= zero_point_views(inputs, src.shape[1], shape[1])
@@ -110,8 +112,8 @@ class BackwardData(_Layer):
         axes, shape = self.geometry(self.src_shape, weights.shape, ("src_shape", "w"))
         require_shape("grad_y", grad.shape, shape)
         types.require("grad_y", grad.dtype, types.FLOATS)
-        summed = types.sum_type(grad.dtype, weights.dtype, ("grad_y", "w"))
         dtype = self.result.type(inputs, grad.dtype)
+        summed = types.sum_type(grad.dtype, weights.dtype, dtype)
         epilogue = fuse(inputs, self.post_ops, summed, dtype)
         weights = self.grouped(weights, not self.transposed)
         groups, out_channels, in_channels = weights.shape[:3]
@@ -143,8 +145,8 @@ class BackwardWeights(_Layer):
         axes, shape = self.geometry(src.shape, self.weight_shape, ("x", "weight_shape"))
         require_shape("grad_y", grad.shape, shape)
         types.require("x", src.dtype, types.FLOATS)
-        summed = types.sum_type(src.dtype, grad.dtype, ("x", "grad_y"))
         dtype = self.result.type(inputs, src.dtype)
+        summed = types.sum_type(src.dtype, grad.dtype, dtype)
         results = {"dst": Spec(self.weight_shape, dtype, self.result.layout or "plain")}
         if self.with_bias:
             results["grad_bias"] = Spec(shape[1], dtype)

@@ -27,8 +27,10 @@ class _Product:
         self, inputs: Mapping[str, Tensor], first: tuple[Step, ...] = ()
     ) -> tuple[DType, Epilogue]:
         src = inputs["src"].dtype
-        summed = types.sum_type(src, inputs["weights"].dtype, ("a", "b"))
-        dtype = self.result.type(inputs, types.default_result(src, summed, "scale" in inputs))
+        weights = inputs["weights"].dtype
+        types.require("a", src, types.SOURCES)
+        dtype = self.result.type(inputs, types.default_result(src, weights, "scale" in inputs))
+        summed = types.sum_type(src, weights, dtype)
         return summed, fuse(inputs, self.post_ops, summed, dtype, first)
 
 

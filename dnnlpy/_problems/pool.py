@@ -10,11 +10,11 @@ from .epilogue import Step, fuse, operand_views
 from .problem import Description, Pool
 from .result import Result, require_shape, require_spatial
 from .tensor import Tensor
-from .types import BYTES, F32, F64, S32, S64, DType
+from .types import F32, F64, S32, S64, DType
 from .window import Axis, Window
 
-# A 32-bit sum is divided in float32. Up to so many bytes, that still rounds to the right integer.
-_MAX_NARROW_TAPS = 2**15
+# A 32-bit sum is divided in float32. Up to this size, that still rounds to the right integer.
+_MAX_NARROW_SUM = 2**23
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class _PoolingLayer:
         """The type of a window's maximum or sum. For integers it holds that exactly."""
         if src in types.FLOATS:
             return F64 if src == F64 else F32
-        few_bytes = src in BYTES and math.prod(axis.kernel for axis in axes) <= _MAX_NARROW_TAPS
-        return S32 if self.kind == "max" or few_bytes else S64
+        largest = math.prod(axis.kernel for axis in axes) * 256**src.itemsize
+        return S32 if self.kind == "max" or largest <= _MAX_NARROW_SUM else S64
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,15 @@ class Forward(_PoolingLayer):
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         src = inputs["src"]
         axes, shape = self.geometry(src.shape, self.src_name)
-        types.require(self.src_name, src.dtype, types.RESULTS)
+        types.require(self.src_name, src.dtype, types.SOURCES)
         summed = self.sum_type(src.dtype, axes)
         dtype = self.result.type(inputs, src.dtype)
         pooled = {S32: F32, S64: F64}.get(summed, summed) if self.kind == "avg" else summed
         epilogue = fuse(inputs, self.post_ops, pooled, dtype)
+        mode = self.window.mode_for(axes)
+        count_padding = self.count_padding or mode != "zeros"
         problem = Pool(
-            self.kind, shape[0], shape[1], axes, self.count_padding, False, summed, epilogue
+            self.kind, shape[0], shape[1], axes, count_padding, False, summed, epilogue, mode
         )
         results = {"dst": self.result.spec(shape, dtype, src)}
         if self.return_indices:

@@ -45,7 +45,8 @@ class Conv(Problem):
     *kernel) in both directions, and "dst" (batch, groups * out_channels, *dst). The optional
     "src_zero_point" and "weight_zero_point" hold a value for each channel of "src" and of "dst".
     Where the first is one value of the source's type, "src_zero_uint8" or "src_zero_int8" is it.
-    Source and weights are converted to `sum_type`; an int32 sum wraps.
+    Source and weights are converted to `sum_type`; an int32 sum wraps. Only a forward convolution
+    has a `padding_mode`, which `window.py` describes.
     """
 
     batch: int
@@ -58,6 +59,7 @@ class Conv(Problem):
     epilogue: Epilogue
     algorithm: str = "direct"
     backward: bool = False  # only tells the passes apart in tuning keys
+    padding_mode: str = "zeros"
 
     @property
     def depthwise(self) -> bool:
@@ -145,7 +147,8 @@ class Pool(Problem):
     `kind` is "max" or "avg". Real elements lie in [0, src + min(after, 0)), and with
     `count_padding` an average divides by the number of taps below `src + after`. Max pooling
     fills "indices" where that is present. A window with no real element gives the lowest value
-    of the source's type (-inf for a float) and index -1, or the average 0.
+    of the source's type (-inf for a float) and index -1, or the average 0. Under a `padding_mode`
+    other than "zeros", every tap below `src + after` is real, and has the index of what it repeats.
 
     With `backward` the axes are transposed: "src" is the gradient of the pooled array, "indices"
     is read and has its shape, and each element's gradient is summed over the windows that hold it.
@@ -159,6 +162,7 @@ class Pool(Problem):
     backward: bool
     sum_type: DType
     epilogue: Epilogue
+    padding_mode: str = "zeros"
 
 
 @dataclass(frozen=True)

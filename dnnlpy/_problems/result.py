@@ -13,9 +13,11 @@ class Result(NamedTuple):
     layout: str | None
 
     @classmethod
-    def parse(cls, dtype: Any, layout: Any = None) -> "Result":
+    def parse(
+        cls, dtype: Any, layout: Any = None, allowed: tuple[DType, ...] = types.RESULTS
+    ) -> "Result":
         return cls(
-            None if dtype is None else types.parse(dtype),
+            None if dtype is None else types.parse(dtype, allowed),
             None if layout is None else arguments.choice("layout", layout, LAYOUTS),
         )
 
@@ -24,7 +26,8 @@ class Result(NamedTuple):
         if self.dtype is not None:
             return self.dtype
         dtype = inputs["out"].dtype if "out" in inputs else default
-        types.require("out", dtype, types.RESULTS)
+        if dtype != default:
+            types.require("out", dtype, types.RESULTS)
         return dtype
 
     def spec(self, shape: tuple[int, ...], dtype: DType, like: Tensor) -> Spec:

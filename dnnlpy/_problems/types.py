@@ -56,8 +56,9 @@ BY_NAME = {row.benchdnn: row.dtype for row in ELEMENT_TYPES if row.benchdnn}
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 FLOATS = tuple(row.dtype for row in ELEMENT_TYPES if "f" in row.scalar)
 BYTES = (S8, U8)
-RESULTS = tuple(BY_NAME.values())
-READABLE = (*RESULTS, S64)  # what a layer's operands may be
+RESULTS = (*BY_NAME.values(), S16, U16)
+SOURCES = (*RESULTS, BOOL)  # what a layer's first array may be, and a pooling's result
+READABLE = (*SOURCES, S64)  # what its other arrays may be
 ALL = tuple(row.dtype for row in ELEMENT_TYPES)  # what a filter reads and writes
 STORED = tuple(dtype for dtype in ALL if dtype not in (U32, U64))  # what a map or a graph does
 
@@ -80,16 +81,19 @@ def parse(dtype: Any, allowed: tuple[DType, ...] = RESULTS) -> DType:
     return parsed
 
 
-def sum_type(src: DType, weights: DType, names: tuple[str, str]) -> DType:
-    """The type in which products of `src` and `weights` are summed."""
-    require(names[0], src, FLOATS + BYTES)
-    if src not in BYTES:
-        return _SUMS[src]
-    require(f"with an 8-bit {names[0]}, {names[1]}", weights, BYTES + FLOATS)
-    return _SUMS[src] if weights in BYTES else F32
-
-
-def default_result(src: DType, summed: DType, scaled: bool) -> DType:
+def default_result(src: DType, weights: DType, scaled: bool) -> DType:
     if src in FLOATS:
         return src
-    return S32 if summed == S32 and not scaled else F32
+    if src in BYTES:
+        return S32 if weights in BYTES and not scaled else F32
+    return _SUMS[src]
+
+
+def sum_type(src: DType, weights: DType, dst: DType) -> DType:
+    """The type in which products of `src` and `weights` are summed, for a result of type `dst`."""
+    if src in FLOATS or (src in BYTES and weights in BYTES):
+        return _SUMS[src]
+    if src in BYTES and weights in FLOATS:
+        return F32
+    is_exact = weights not in FLOATS and dst not in FLOATS  # float32 would lose the low bits
+    return F64 if is_exact or src == S32 or dst in (S32, F64) else F32

@@ -3,11 +3,20 @@
 import math
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from . import arguments
 from .arguments import MAX_DILATION, MAX_PADDING, MAX_TAPS, Ints
 
 Padding = str | int | tuple[int | tuple[int, int], ...]
 _T = TypeVar("_T")
+
+# How "a b c d" goes on past its ends, however far:
+#   zeros       0 0 | a b c d | 0 0         reflect     c b | a b c d | c b
+#   replicate   a a | a b c d | d d         symmetric   b a | a b c d | d c
+#   circular    c d | a b c d | a b
+PADDING_MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 
 # Any longer stride also leaves the padded array in one step. This one keeps indices in 64 bits.
 _LONGEST_STRIDE = 4 * MAX_PADDING
@@ -45,6 +54,7 @@ class Window(NamedTuple):
     dilation: Ints
     ceil_mode: bool = False
     output_padding: Ints = 0
+    padding_mode: str = "zeros"
 
     @classmethod
     def parse(
@@ -54,6 +64,7 @@ class Window(NamedTuple):
         dilation: Any,
         ceil_mode: Any = False,
         output_padding: Any = 0,
+        padding_mode: Any = "zeros",
     ) -> "Window":
         return cls(
             arguments.integers("stride", stride, 1),
@@ -61,6 +72,7 @@ class Window(NamedTuple):
             arguments.integers("dilation", dilation, 1, MAX_DILATION),
             arguments.flag("ceil_mode", ceil_mode),
             arguments.integers("output_padding", output_padding, 0),
+            arguments.choice("padding_mode", padding_mode, PADDING_MODES),
         )
 
     def axes(
@@ -90,6 +102,25 @@ class Window(NamedTuple):
                 axis = _slide(axis, paddings[i], self.ceil_mode)
             axes.append(axis._replace(stride=min(axis.stride, _LONGEST_STRIDE)))
         return tuple(axes)
+
+    def mode_for(self, axes: tuple[Axis, ...]) -> str:
+        """The padding mode of the problem. Where nothing is padded, all are alike."""
+        if self.padding_mode == "zeros" or all(max(axis.before, axis.after) <= 0 for axis in axes):
+            return "zeros"
+        if any(axis.src == 0 for axis in axes):
+            raise ValueError(f"padding_mode={self.padding_mode!r} cannot extend an empty axis")
+        return self.padding_mode
+
+
+def source_indices(places: NDArray[Any], extent: int, padding_mode: str) -> NDArray[Any]:
+    """The element that stands at each place of an extended axis. Zeros have none."""
+    if padding_mode == "replicate":
+        return np.clip(places, 0, extent - 1)
+    if padding_mode == "circular":
+        return places % extent
+    turn = 2 * extent - (2 if padding_mode == "reflect" else 1)
+    phases = places % max(turn + (padding_mode == "symmetric"), 1)
+    return np.where(phases < extent, phases, turn - phases)
 
 
 def _parse_padding(padding: Any) -> Padding:

@@ -18,7 +18,8 @@ def convolve(problem: Conv, arrays: Mapping[str, Array]) -> None:
     if "weight_zero_point" in arrays:
         weights -= arrays["weight_zero_point"].reshape(problem.groups, 1, problem.out_channels)
     # Padding is a real 0, and 0 times an infinite weight is NaN.
-    poisons = not problem.transposed and not np.isfinite(weights).all()
+    meets_zeros = not problem.transposed and problem.padding_mode == "zeros"
+    poisons = meets_zeros and not np.isfinite(weights).all()
 
     def real(elements: Block) -> Array:
         patch = widen(src[elements], problem.sum_type)
@@ -28,15 +29,13 @@ def convolve(problem: Conv, arrays: Mapping[str, Array]) -> None:
 
     for block in blocks(dst.shape[:-1], max(src.shape[-1], dst.shape[-1])):
         sums = np.zeros((*shape_of(block), dst.shape[-1]))
-        if not problem.transposed and 16 * math.prod(sums.shape[:-1]) < math.prod(
-            weights.shape[:-3]
-        ):
+        if meets_zeros and 16 * math.prod(sums.shape[:-1]) < math.prod(weights.shape[:-3]):
             for result, elements, place in windows(problem.axes, block):  # far fewer than the taps
                 patch = _by_group(real(elements), problem.groups)
                 kernel = weights[place].reshape(patch.shape[1], *weights.shape[-3:])
                 sums[result] += np.einsum("gti,tgio->go", patch, kernel).ravel()
         else:
-            for tap in taps(problem.axes, block, problem.transposed):
+            for tap in taps(problem.axes, block, problem.transposed, problem.padding_mode):
                 sums[tap.dst] += _mix_channels(real(tap.src), weights[tap.place])
         if poisons:
             sums[_nonfinite_on_padding(problem, weights, block)] = np.nan

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._problems.problem import Pool
-from .._problems.types import FLOATS
+from .._problems.types import BOOL, FLOATS
 from .._problems.window import Axis
 from .epilogue import store
 from .rounding import Array
@@ -30,10 +31,10 @@ def pool(problem: Pool, arrays: Mapping[str, Array]) -> None:
 
 
 def _maximum(problem: Pool, src: Array, block: Block) -> tuple[Array, Array]:
-    lowest = -np.inf if src.dtype in FLOATS else np.iinfo(src.dtype).min
+    lowest = -np.inf if src.dtype in FLOATS else 0 if src.dtype == BOOL else np.iinfo(src.dtype).min
     best = np.full((*shape_of(block), problem.channels), lowest, np.float64)
     found = np.full(best.shape, -1, np.int64)
-    for tap in taps(problem.axes, block, transposed=False):
+    for tap in taps(problem.axes, block, False, problem.padding_mode):
         values, so_far = src[tap.src].astype(np.float64), best[tap.dst]
         # A NaN beats every number, and nothing beats a NaN.
         wins = (found[tap.dst] < 0) | ~((values <= so_far) | np.isnan(so_far))
@@ -44,7 +45,7 @@ def _maximum(problem: Pool, src: Array, block: Block) -> tuple[Array, Array]:
 
 def _average(problem: Pool, src: Array, block: Block) -> Array:
     sums = np.zeros((*shape_of(block), problem.channels))
-    for tap in taps(problem.axes, block, transposed=False):
+    for tap in taps(problem.axes, block, False, problem.padding_mode):
         sums[tap.dst] += src[tap.src].astype(np.float64)
     return sums / _divisors(problem.axes, block[1:], problem.count_padding)
 
@@ -65,8 +66,10 @@ def _gradient(problem: Pool, grad: Array, indices: Array | None, block: Block) -
 
 def _flat_indices(extents: Sequence[int], cuts: Block) -> Array:
     """The flat index of each element that `cuts` picks, with an axis for the channels."""
-    picked = (np.arange(*cut.indices(extent)) for cut, extent in zip(cuts, extents, strict=True))
-    return np.asarray(np.ravel_multi_index(np.ix_(*picked), tuple(extents)))[..., None]
+    grid: tuple[Any, ...] = cuts
+    if isinstance(cuts[0], slice):
+        grid = np.ix_(*(np.arange(*cut.indices(n)) for cut, n in zip(cuts, extents, strict=True)))
+    return np.asarray(np.ravel_multi_index(grid, tuple(extents)))[..., None]
 
 
 def _divisors(axes: Sequence[Axis], windows: Block, count_padding: bool) -> Array:

@@ -5,9 +5,11 @@ Padding and the gaps between strides are never stored: a tap is cut down to wher
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._problems.window import Axis
+import numpy as np
+
+from .._problems.window import Axis, source_indices
 
 Block = tuple[slice, ...]
 
@@ -34,12 +36,17 @@ class Tap(NamedTuple):
     """`src` indexes the whole source and `dst` a block of the result, both by (batch, *spatial)."""
 
     place: tuple[int, ...]
-    src: Block
+    src: tuple[Any, ...]  # slices, or under a padding mode the open grid of `numpy.ix_`
     dst: Block
 
 
-def taps(axes: Sequence[Axis], block: Block, transposed: bool) -> Iterator[Tap]:
+def taps(
+    axes: Sequence[Axis], block: Block, transposed: bool, padding_mode: str = "zeros"
+) -> Iterator[Tap]:
     """The taps that reach a (batch, *spatial) block of the result, in the kernel's order."""
+    if padding_mode != "zeros":
+        yield from _extended_taps(axes, block, padding_mode)
+        return
     per_axis = [list(_axis_taps(*pair, transposed)) for pair in zip(axes, block[1:], strict=True)]
     for combination in itertools.product(*per_axis):
         place, src, dst = zip(*combination, strict=True)
@@ -67,6 +74,21 @@ def windows(axes: Sequence[Axis], block: Block) -> Iterator[tuple[tuple[int, ...
                 (slice(image, image + 1), *elements),
                 tuple(slice(r.start, r.stop) for r in runs),
             )
+
+
+def _extended_taps(axes: Sequence[Axis], block: Block, padding_mode: str) -> Iterator[Tap]:
+    """The taps over an array that includes its padding, traced back to the source."""
+    padded = [
+        axis._replace(src=axis.before + axis.src + axis.after, before=0, after=0) for axis in axes
+    ]
+    for tap in taps(padded, block, transposed=False):
+        picks = (
+            source_indices(
+                np.arange(cut.start, cut.stop, cut.step) - axis.before, axis.src, padding_mode
+            )
+            for axis, cut in zip(axes, tap.src[1:], strict=True)
+        )
+        yield tap._replace(src=(tap.src[0], *np.ix_(*picks)))
 
 
 def _axis_taps(axis: Axis, cut: slice, transposed: bool) -> Iterator[tuple[int, slice, slice]]:

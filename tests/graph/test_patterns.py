@@ -231,3 +231,12 @@ def test_passes_take_linear_time():
         return time.process_time() - start
 
     assert seconds(10_000) < 25 * seconds(1_000)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
+@pytest.mark.parametrize(("own", "expected"), [(0, ["conv"]), (1, ["resample", "conv"])])
+def test_repeating_padding_joins_a_convolution_that_has_none(mode, own, expected):
+    def model(x):
+        return conv(ops.pad(x, [(0, 0), (0, 0), (1, 7), (2, 0)], mode), noise(8, 8, 3, 3), own)
+
+    assert checked(model, noise(1, 8, 5, 5)) == expected

@@ -40,6 +40,8 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
     axes = layer.window.axes(large.shape[2:], weights.shape[2:])
     if any(axis[2:] != (3, 1, 1, 1, 1) for axis in axes):  # kernel, stride, dilation and padding
         return None
+    if layer.window.padding_mode != "zeros":
+        return None
     small = large["src"]
     if small.shape[0] * math.prod(small.shape[2:]) < _FEWEST_PIXELS:
         return None

@@ -50,6 +50,7 @@ def applies(layers: Sequence[Conv]) -> bool:
     first, middle, *rest = layers
     return (
         all(len(layer.axes) == 2 and not layer.transposed for layer in layers)
+        and all(layer.padding_mode == "zeros" for layer in layers)
         and all(layer.sum_type == F32 and layer.algorithm != "winograd" for layer in layers)
         and all(layer.epilogue.dst_type in (F32, BF16) for layer in layers[:-1])
         and not any(layer.reads_result for layer in layers[:-1])

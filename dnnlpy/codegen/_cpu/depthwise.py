@@ -64,7 +64,7 @@ class DepthwiseLayer(NamedTuple):
             transposed=problem.transposed,
             tile=tile,
             sliding=Sliding(window, problem.axes[-1].stride) if slides(problem) else None,
-            src=Source.of("src", tensors, 1),
+            src=Source.of("src", tensors, 1)._replace(padding_mode=problem.padding_mode),
             fusion=Fusion.of(problem.epilogue, tensors, 1).after_products(tensors, target),
             ragged=problem.groups % tile.width != 0,
             long=blocked_sums.is_long(problem),

@@ -126,24 +126,27 @@ class _ResultRow(NamedTuple):
         n, *first = (
             walk.src + i * walk.src_step for walk, i in zip(self.box, self.j, strict=False)
         )
-        place = [x + t * walk.tap_step for walk, x, t in zip(outer, first, tap, strict=True)]
-        start = ir.dot([n, self.c, *place, 0], self.variant.src.strides(self.k)) + self.src_shift
-        return _SourceRow(self.k.let("line", start), ir.all_of(map(Walk.holds, outer, place)))
+        places = [x + t * walk.tap_step for walk, x, t in zip(outer, first, tap, strict=True)]
+        src = self.variant.src
+        place, is_real = src.locate(self.k, places, [walk.src_extent for walk in outer])
+        start = ir.dot([n, self.c, *place, 0], src.strides(self.k)) + self.src_shift
+        return _SourceRow(self.k.let("line", start), is_real)
 
     def read(self, row: _SourceRow, x: ir.Expr, inside: bool = False) -> list[ir.Expr]:
-        """Element `x` of the row, or 0 in the padding. The caller may know that it is `inside`."""
+        """Place `x` of the row, padding included. The caller may know that it is `inside`."""
         k = self.k
         src = self.variant.src
         strides = src.strides(k)
         values = self.zeros("x")
-        with k.when(ir.TRUE if inside or self.variant.padded else self.holds(row, x)):
+        is_real = ir.TRUE
+        if not (inside or self.variant.padded):
+            (x,), is_real = src.locate(k, [x], [self.box[-1].src_extent])
+            is_real = row.is_real & is_real
+        with k.when(is_real):
             for lane, value in zip(self.lanes, values, strict=True):
                 at = row.start + x * strides[-1] + lane * strides[1]
                 k.assign(value, src.read(k, at, value.type, self.c + lane, self.mask(lane)))
         return list(values)
-
-    def holds(self, row: _SourceRow, x: ir.Expr) -> ir.Expr:
-        return row.is_real & self.box[-1].holds(x)
 
     def add(self, sums: Sequence[ir.Var], values: list[ir.Expr], weights: list[ir.Expr]) -> None:
         for total, value, weight in zip(sums, values, weights, strict=True):

@@ -78,6 +78,7 @@ class DirectLayer(NamedTuple):
         if tile.scalar.is_integer or takes_pairs(problem):
             tile = tile.for_operands(tensors, target)
         src = Source.of_rows(tensors, 1, tile.instruction)
+        src = src._replace(padding_mode=problem.padding_mode)
         merged = problem.groups == 1 and not problem.transposed
         run_taps = problem.axes[-1].kernel if merged else 1
         words = ceil_div(tile.padded(problem.in_channels) * run_taps, tile.depth)

@@ -160,7 +160,7 @@ class Stager(NamedTuple):
             self._from_planes(outer, row)
             return
         abut = ir.equal(row.stride, self.channels) & ir.equal(row.pitch, self.channels)
-        whole_rows = self.ragged and self.source.zero_point is None
+        whole_rows = self.ragged and not (self.source.zero_point or self.source.is_extended)
         with k.when(abut & ~row.unfolded if whole_rows else ir.FALSE):
             self._by_rows(outer, row)
         with k.otherwise():
@@ -216,7 +216,8 @@ class Stager(NamedTuple):
                 k.group(ir.MASK_GROUP),
             ):
                 channel = k.let("channel", self.first_channel + c)
-                at = k.let("at", at + channel * channel_stride + left * row.stride + j * stride)
+                line_start = at + channel * channel_stride
+                at = k.let("at", line_start + left * row.stride + j * stride)
                 real = lanes_within(j, lanes, begin, end)
                 planes = k.let("planes", ir.select(inside, ir.minimum(lanes, self.channels - c), 0))
                 with k.loop("i", planes) as i:
@@ -231,6 +232,15 @@ class Stager(NamedTuple):
                 with k.loop("i", ir.minimum(lanes, count - j)) as i:
                     stored = ir.load(square, i * lanes, lanes)
                     held = (j + i >= begin) & (j + i < end)
+                    if self.source.is_extended:
+                        stored = k.mutable("stored", stored)
+                        with k.when(~held):
+                            (x,), held = self.source.locate(
+                                k, [left + (j + i) * step], [walk.src_extent]
+                            )
+                            pixel = line_start + x * row.stride
+                            own = lanes_below(c, lanes, self.channels, self.ragged)
+                            k.assign(stored, ir.load(buffer, pixel, lanes, channel_stride, own))
                     value = self.source.real(k, stored, self._type, channel, mask, inside & held)
                     k.store(self.patch, to + t * row.pitch + (j + i) * pitch + c, value, mask=mask)
 
@@ -247,7 +257,9 @@ class Stager(NamedTuple):
                 t = nest.enter_context(k.loop("t", ir.select(unfolded, walk.taps, window)))
                 step = ir.select(unfolded, walk.tap_step, 1)
                 x = k.let("x", walk.src + j * walk.src_step + t * step)
+                if i:
+                    (x,), is_real = self.source.locate(k, [x], [walk.src_extent])
+                    inside &= is_real
                 at = k.let("at", at + x * stride)
                 to = k.let("to", to + j * result_pitch + t * pitch)
-                inside = inside & walk.holds(x) if i else inside
             yield at, to, inside

@@ -98,7 +98,7 @@ def _variant(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule
         long=blocked_sums.is_long(problem),
         type=ir.Type(SCALARS[problem.sum_type], target.vector_bytes // problem.sum_type.itemsize),
         width=tile_of(problem, target, schedule).width,
-        src=Source.of("src", tensors, rank + 1),
+        src=Source.of("src", tensors, rank + 1)._replace(padding_mode=problem.padding_mode),
         fusion=Fusion.of(problem.epilogue, tensors, rank + 1).after_products(tensors, target),
     )
 

@@ -83,6 +83,7 @@ class PlanarStage:
     def read(self, box: list[Walk], group: ir.Expr) -> None:
         k = self.k
         row = box[-1]
+        src = self.variant.src
         if self.distances:
             self._list_distances(box, self.distances)
         *windows, columns = (
@@ -96,9 +97,9 @@ class PlanarStage:
             with k.loops("i", windows) as i, k.group(ir.MASK_GROUP):
                 steps = zip(corner, i, box, strict=False)
                 n, *place = (x + j * walk.src_step for x, j, walk in steps)
-                inside = ir.all_of(map(Walk.holds, box[1:-1], place))
+                place, inside = src.locate(k, place, [walk.src_extent for walk in box[1:-1]])
                 position = [n, group * self.channels + c, *place, left]
-                at = k.let("at", ir.dot(position, self.variant.src.strides(k)))
+                at = k.let("at", ir.dot(position, src.strides(k)))
                 offset = ir.dot([c, *phase, *i], self.plane_pitches + self.pitches[:-1])
                 to = k.let("to", self.patch_start + offset)
                 # Vectors are stored whole and in order, so what spills past a row is overwritten.
@@ -107,8 +108,13 @@ class PlanarStage:
                 with k.loop("x", columns, start=begin, step=self.lanes) as x:
                     real = inside & lanes_below(x, self.lanes, end)
                     first = at + x * row.src_step
-                    stored = self.variant.src.load(k, first, self.lanes, row.src_step, real)
+                    stored = src.load(k, first, self.lanes, row.src_step, real)
                     k.store(self.patch, to + x, ir.cast(stored, self.patch.scalar))
+                for low, high in [(0, begin), (end, columns)] if src.is_extended else []:
+                    with k.loop("x", high, start=low) as x:
+                        (element,), _ = src.locate(k, [left + x * row.src_step], [row.src_extent])
+                        value = src.read(k, at - left + element, ir.Type(self.patch.scalar))
+                        k.store(self.patch, to + x, value)
 
     def compute(self, box: list[Walk], group: ir.Expr) -> None:
         k = self.k

@@ -43,7 +43,7 @@ def _launch(part: pool_rows.PoolPart, target: Target) -> Launch:
 
 def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
     lanes = target.vector_bytes // problem.sum_type.itemsize
-    src = Source.of("src", tensors, 1)
+    src = Source.of("src", tensors, 1)._replace(padding_mode=problem.padding_mode)
     indices = Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None
     window = tuple(axis.kernel for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)

@@ -69,8 +69,10 @@ class _PoolAxis(NamedTuple):
         taps = ir.ceil_div(end - self.origin(window), self.dilation)
         return ir.minimum(ir.maximum(taps, 0), self.kernel)
 
-    def real_taps(self, window: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The taps that meet no padding, as (begin, end)."""
+    def real_taps(self, window: ir.Expr, extended: bool = False) -> tuple[ir.Expr, ir.Expr]:
+        """The taps that meet an element of the source, as (begin, end)."""
+        if extended:
+            return ir.index(0), self.taps_below(window, self.extent + self.after)
         return self.taps_below(window, 0), self.taps_below(window, self.real_end)
 
     def windows_over(self, x: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
@@ -101,7 +103,11 @@ def kernel(variant: PoolVariant) -> ir.Kernel:
             at = nest.enter_context(k.loop("at", walk.dst + walk.length, start=walk.dst))
             position.append(at)
             if axis is not None:
-                low, high = axis.windows_over(at) if variant.backward else axis.real_taps(at)
+                low, high = (
+                    axis.windows_over(at)
+                    if variant.backward
+                    else axis.real_taps(at, variant.src.is_extended)
+                )
                 ranges.append((k.let("low", low), k.let("high", high)))
         end = ir.minimum((part + 1) * chunk, k.argument("channels"))
         with k.loop("c", end, start=part * chunk, step=variant.vectors * lanes) as c:
@@ -158,7 +164,7 @@ class _PoolResult(NamedTuple):
             ]
             triples = zip(self.axes, self.position[1:], steps, strict=True)
             elements = [axis.origin(window) + tap * axis.dilation for axis, window, tap in triples]
-            yield steps if self.variant.backward else elements
+            yield steps if self.variant.backward else self.located(elements)
 
     @contextmanager
     def each_term(self, sums: list[ir.Var]) -> Iterator[list[ir.Expr]]:
@@ -183,7 +189,10 @@ class _PoolResult(NamedTuple):
     def unrolled_window(self) -> Iterator[list[ir.Expr]]:
         origin = [axis.origin(at) for axis, at in zip(self.axes, self.position[1:], strict=True)]
         for tap in itertools.product(*map(range, self.variant.unrolled or (0,))):
-            yield [x + t for x, t in zip(origin, tap, strict=True)]
+            yield self.located([x + t for x, t in zip(origin, tap, strict=True)])
+
+    def located(self, places: list[ir.Expr]) -> list[ir.Expr]:
+        return self.variant.src.locate(self.k, places, [axis.extent for axis in self.axes])[0]
 
     def flat(self, spatial: list[ir.Expr]) -> ir.Expr:
         return jobs.flatten(spatial, [axis.extent for axis in self.axes])

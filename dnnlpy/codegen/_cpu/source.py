@@ -1,8 +1,10 @@
 """Reads an operand of a product: any type and strides in, the type of the sum out."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
+from .._borders import locate
 from .._epilogue import Access
 from .._instructions import Instruction
 from .._plan import Tensors, strides_of
@@ -17,6 +19,7 @@ class Source(NamedTuple):
     lane_axis: int
     zero_point: str | None  # the array of zero points to subtract from it
     zero_byte: str | None = None  # the array that holds the byte to pad it with
+    padding_mode: str = "zeros"
 
     @classmethod
     def of(cls, name: str, tensors: Tensors, lane_axis: int) -> "Source":
@@ -35,6 +38,16 @@ class Source(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return self.access.strides[self.lane_axis] == 1
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether its padding repeats its own elements."""
+        return self.padding_mode != "zeros"
+
+    def locate(
+        self, k: ir.Builder, place: list[ir.Expr], extents: Sequence[ir.Expr]
+    ) -> tuple[list[ir.Expr], ir.Expr]:
+        return locate(k, place, extents, self.padding_mode)
 
     def is_ready(self, wanted: ir.Scalar) -> bool:
         """Whether a microkernel can read it where it lies."""

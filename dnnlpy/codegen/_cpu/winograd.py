@@ -59,7 +59,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         forms=forms_of(problem, schedule),
         tile=tile,
         slices=1,
-        src=Source.of("src", tensors, 1),
+        src=Source.of("src", tensors, 1)._replace(padding_mode=problem.padding_mode),
         weights=Source.of("weights", tensors, 1),
         fusion=planes.fusion_for(problem.epilogue, tensors, target),
         ragged_channels=problem.in_channels % tile.lanes != 0,

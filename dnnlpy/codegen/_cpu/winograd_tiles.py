@@ -118,8 +118,7 @@ class TileBlock(NamedTuple):
         """The offset of one element of a tile's source, and whether it is real."""
         k = self.k
         spatial = [x + i for x, i in zip(self.origin(corner), element, strict=True)]
-        pairs = zip(spatial, self.arguments("axis_src"), strict=True)
-        is_real = ir.all_of((x >= 0) & (x < extent) for x, extent in pairs)
+        spatial, is_real = self.variant.src.locate(k, spatial, self.arguments("axis_src"))
         position = [corner[0], self.group * k.argument("in_channels") + channel, *spatial]
         return ir.dot(position, self.variant.src.strides(k)), is_real
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
+from .._borders import locate as locate_in_source
 from .._epilogue import Access, parameter_values
 from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
@@ -67,6 +68,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
         fusion_of(problem.epilogue, tensors, 1, target),
         problem.transposed,
         pointwise=taps == 1 and inside and not problem.transposed,
+        padding_mode=problem.padding_mode,
     )
     index = index_type(tensors, axes, size, m * matrices * n)
     arguments = values | axis_values(axes) | stride_values(tensors)
@@ -87,6 +89,7 @@ class _ConvolutionProduct:
     fusion: Ending
     transposed: bool
     pointwise: bool  # there is one tap, and it never meets padding
+    padding_mode: str
 
     def operands(self, k: ir.Builder, matrix: ir.Expr) -> ProductOperands:
         _, (batch_stride, channel_stride, *strides) = self.source.access.bind(k)
@@ -133,12 +136,20 @@ class _ConvolutionProduct:
                 number * along.step for number, along in zip(tap_numbers(term), taps, strict=True)
             ]
 
-        def inside(origins: list[ir.Expr], moved: list[ir.Expr]) -> ir.Expr:
-            places = zip(slides, origins, moved, strict=True)
-            return ir.TRUE if self.pointwise else ir.all_of(s.holds(a + b) for s, a, b in places)
+        def reach(origins: list[ir.Expr], term: ir.Expr) -> tuple[list[ir.Expr], ir.Expr]:
+            """How far from `origins` a term's element lies, and whether there is one."""
+            moved = moves(term)
+            if self.pointwise:
+                return moved, ir.TRUE
+            place = [origin + move for origin, move in zip(origins, moved, strict=True)]
+            extents = [slide.size("src") for slide in slides]
+            place, is_real = locate_in_source(k, place, extents, self.padding_mode)
+            if self.padding_mode != "zeros":
+                moved = [x - origin for x, origin in zip(place, origins, strict=True)]
+            return moved, is_real
 
         def is_real(row: ir.Expr, term: ir.Expr) -> ir.Expr:
-            return inside(window(row)[1:], moves(term))
+            return reach(window(row)[1:], term)[1]
 
         def runs(row: ir.Expr) -> Runs:
             image, *origins = window(row)
@@ -146,8 +157,8 @@ class _ConvolutionProduct:
             base = k.let("base", base + ir.dot(origins, strides))
 
             def run(term: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-                moved = moves(term)
-                return base + ir.dot(moved, strides), inside(origins, moved)
+                moved, is_inside = reach(origins, term)
+                return base + ir.dot(moved, strides), is_inside
 
             return run
 

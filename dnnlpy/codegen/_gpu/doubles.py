@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ..._problems.epilogue import Epilogue
 from ..._problems.errors import NoFloat64Error
-from ..._problems.types import BYTES, F32, F64, FLOATS, S32, S64
+from ..._problems.problem import Conv, Gemm, Problem
+from ..._problems.types import BOOL, BYTES, F32, F64, FLOATS, S32, S64
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._plan import Tensors
@@ -16,12 +17,17 @@ _S64 = ir.Scalar.S64
 _SATURATING = 2.0**40
 
 
-def require_no_float64(tensors: Tensors) -> None:
+def require_no_float64(problem: Problem, tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype == F64:
             raise NoFloat64Error(
                 f"{name} is float64, which this device lacks; use float32, or device='cpu'"
             )
+    if isinstance(problem, Conv | Gemm) and problem.sum_type == F64:
+        raise NoFloat64Error(
+            "these integers are summed in float64, which this device lacks; convert them to "
+            "float32, or use device='cpu'"
+        )
 
 
 def fusion_of(epilogue: Epilogue, tensors: Tensors, lane_axis: int, target: Target) -> "Ending":
@@ -30,14 +36,17 @@ def fusion_of(epilogue: Epilogue, tensors: Tensors, lane_axis: int, target: Targ
         return Fusion.of(epilogue, tensors, lane_axis)
     src = tensors["src"].dtype
     in_integers = epilogue._replace(math_type=S64)
-    if src not in FLOATS and epilogue.dst_type not in FLOATS and not epilogue.steps:
+    is_rounded = epilogue.dst_type not in (*FLOATS, BOOL) and not epilogue.steps
+    if src not in FLOATS and is_rounded and "weights" not in tensors:
         return Fusion.of(in_integers, tensors, lane_axis)  # an average, which is rounded exactly
-    if src in BYTES and epilogue.dst_type == S32 and "weights" in tensors:
+    multiplies_bytes = src in BYTES and "weights" in tensors and tensors["weights"].dtype in BYTES
+    if multiplies_bytes and epilogue.dst_type == S32:
         floats = [tensors[n].dtype for n in epilogue.operands if tensors[n].dtype in FLOATS]
         only_adds = all(step.op == "add" for step in epilogue.steps)
         if only_adds and len(floats) == 1 and F64 not in floats:
             return RoundedBias(Fusion.of(in_integers, tensors, lane_axis))
-    elif src in BYTES and not target.fp64:  # a large average, whose result float32 can hold
+    elif src.itemsize <= 2 and src not in FLOATS and not target.fp64:
+        # A large average, whose result float32 can hold.
         return Fusion.of(epilogue._replace(math_type=F32), tensors, lane_axis)
     if not target.fp64:
         raise NoFloat64Error(

@@ -18,7 +18,7 @@ def plan(
     schedule: Schedule,
 ) -> Plan:
     if not target.fp64:
-        require_no_float64(tensors)
+        require_no_float64(problem, tensors)
     made = generator(problem, tensors, target, schedule)
     require_allocatable({**made.packed, **made.scratch}, target)
     return made

@@ -55,10 +55,10 @@ class Slide(NamedTuple):
         zero, one = (ir.Const(value, window.type) for value in (0, 1))
         return Taps(self.size("kernel"), zero, one, self.origin(window), self.size("dilation"))
 
-    def real_taps(self, window: ir.Expr) -> Taps:
-        """The taps of a pooling window that meet no padding."""
+    def real_taps(self, window: ir.Expr, extended: bool) -> Taps:
+        """The taps of a pooling window that meet an element, which `extended` padding repeats."""
         taps = self.all_taps(window)
-        first = self.k.let("first", self.taps_below(taps.origin, 0))
+        first = taps.first if extended else self.k.let("first", self.taps_below(taps.origin, 0))
         count = self.k.let("count", self.taps_below(taps.origin, self.size("end")) - first)
         return taps._replace(length=count, first=first, origin=taps.place(first))
 

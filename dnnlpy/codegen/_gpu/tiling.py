@@ -37,7 +37,9 @@ class Arithmetic(NamedTuple):
 
     @classmethod
     def of(cls, src: DType, weights: DType, sums: DType, target: Target) -> "Arithmetic":
-        instruction = target.special_instruction(src, weights) or general("gpu", SCALARS[sums])
+        instruction = target.special_instruction(src, weights)
+        if instruction is None or instruction.sums is not SCALARS[sums]:  # a boolean is a byte too
+            instruction = general("gpu", SCALARS[sums])
         return cls(instruction, _sub_group(sums, target))
 
     @classmethod

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..._problems.problem import Conv, Pool
 from ...ir import _dsl as ir
+from .._borders import locate
 from .._epilogue import Access, parameter_values
 from .._long_sums import BLOCK, LongSums
 from .._plan import Launch, Plan, Tensors, numbered, stride_values
@@ -33,6 +34,7 @@ class _WindowVariant(NamedTuple):
     lanes: int
     index_type: ir.Scalar
     items: int
+    padding_mode: str
 
 
 def depthwise(problem: Conv, tensors: Tensors, target: Target) -> Plan:
@@ -51,7 +53,8 @@ def depthwise(problem: Conv, tensors: Tensors, target: Target) -> Plan:
 
 def pool(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     axes = [axis.reversed() if problem.backward else axis for axis in problem.axes]
-    ends = [axis.src + min(axis.after, 0) for axis in axes]
+    is_extended = problem.padding_mode != "zeros"
+    ends = [axis.src + (axis.after if is_extended else min(axis.after, 0)) for axis in axes]
     # The elements that an average counts.
     starts = [-axis.before if problem.count_padding else 0 for axis in axes]
     stops = [axis.src + axis.after for axis in axes] if problem.count_padding else ends
@@ -83,6 +86,7 @@ def _launch(
         lanes,
         index_type(tensors, problem.axes),
         element_group(target),
+        problem.padding_mode,
     )
     values = values | {"vectors": dst.shape[1] // lanes} | axis_values(problem.axes)
     arguments = values | stride_values(tensors) | parameter_values(problem.epilogue)
@@ -127,8 +131,9 @@ class _WindowReader(NamedTuple):
         total = self._running(0)
         with self._each_tap(total) as (tap, places):
             # Going forward, padding is a 0 that is multiplied like any element.
+            meets_zeros = not self.variant.transposed and self.variant.padding_mode == "zeros"
             inside = ir.all_of(map(Slide.holds, self.slides, places))
-            value = self._read(places, ir.TRUE if self.variant.transposed else inside)
+            value = self._read(places, inside if meets_zeros else ir.TRUE)
             at = self._flat(tap, "kernel") * k.argument("vectors") * lanes + self.channel
             weight = ir.load(k.buffer(PACKED, total.type.scalar), at, lanes)
             k.assign(total, multiply_add(value, weight, total))
@@ -185,14 +190,19 @@ class _WindowReader(NamedTuple):
         long_sums = LongSums(self.k, sums, self.variant.long)
         taps = list(map(self._taps, self.slides, self.pixel))
         with self.k.loops("tap", [along.length for along in taps]) as numbers:
-            yield list(map(Taps.tap, taps, numbers)), list(map(Taps.place, taps, numbers))
+            places = list(map(Taps.place, taps, numbers))
+            extents = [slide.size("src") for slide in self.slides]
+            places, _ = locate(self.k, places, extents, self.variant.padding_mode)
+            yield list(map(Taps.tap, taps, numbers)), places
             long_sums.carry()
         long_sums.finish()
 
     def _taps(self, slide: Slide, at: ir.Expr) -> Taps:
         if self.variant.transposed:
             return slide.landing_taps(at, real_only=True)
-        return slide.all_taps(at) if self.variant.kind == "depthwise" else slide.real_taps(at)
+        if self.variant.kind == "depthwise":
+            return slide.all_taps(at)
+        return slide.real_taps(at, self.variant.padding_mode != "zeros")
 
     def _read(self, places: list[ir.Expr], mask: ir.Expr = ir.TRUE) -> ir.Expr:
         source = self.variant.source

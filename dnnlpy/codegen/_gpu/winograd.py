@@ -65,8 +65,9 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     items = element_group(target)
     src, weights = (Access.of(name, tensors[name], 1) for name in ("src", "weights"))
     fusion = fusion_of(problem.epilogue, tensors, 1, target)
-    forth = transforms.source_kernel(forms, src, index, items)
-    back = transforms.results_kernel(forms, src, weights, fusion, index, items)
+    source = transforms.PaddedSource(src, problem.padding_mode)
+    forth = transforms.source_kernel(forms, source, index, items)
+    back = transforms.results_kernel(forms, source, weights, fusion, index, items)
 
     launches: list[Launch] = []
     for first in range(0, tiles, piece):

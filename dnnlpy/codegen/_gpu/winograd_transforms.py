@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ...ir import _dsl as ir
 from .._bilinear import Form, Matrix, minimal_filter, transform
+from .._borders import locate
 from .._epilogue import Access, Fusion
 from .._recipe import kernel_writer
 from .doubles import Ending
@@ -23,6 +24,11 @@ PRODUCTS = "products"
 _F32 = ir.Scalar.F32
 
 Forms = tuple[Form, ...]
+
+
+class PaddedSource(NamedTuple):
+    access: Access
+    padding_mode: str
 
 
 @kernel_writer
@@ -52,7 +58,7 @@ def weights_kernel(forms: Forms, weights: Access, index: ir.Scalar, items: int) 
 
 
 @kernel_writer
-def source_kernel(forms: Forms, src: Access, index: ir.Scalar, items: int) -> ir.Kernel:
+def source_kernel(forms: Forms, src: PaddedSource, index: ir.Scalar, items: int) -> ir.Kernel:
     k = ir.Builder("winograd_source", index)
     with each_element(k) as element:
         tile = _TileChannel.of(k, forms, element, "padded")
@@ -69,7 +75,7 @@ def source_kernel(forms: Forms, src: Access, index: ir.Scalar, items: int) -> ir
 
 @kernel_writer
 def results_kernel(
-    forms: Forms, src: Access, weights: Access, fusion: Ending, index: ir.Scalar, items: int
+    forms: Forms, src: PaddedSource, weights: Access, fusion: Ending, index: ir.Scalar, items: int
 ) -> ir.Kernel:
     k = ir.Builder("winograd_results", index)
     count = math.prod(form.results for form in forms)
@@ -119,20 +125,27 @@ class _TileChannel(NamedTuple):
         return [first + point * plane for point in range(count)]
 
     def source(
-        self, src: Access, channel: ir.Expr, place: Sequence[ir.Value], mask: ir.Expr = ir.TRUE
+        self,
+        src: PaddedSource,
+        channel: ir.Expr,
+        place: Sequence[ir.Value],
+        mask: ir.Expr = ir.TRUE,
     ) -> ir.Expr:
-        """The element at that place of the tile's window, or 0 in the padding."""
+        """The element at that place of the tile's window, padding included."""
         k = self.k
-        buffer, strides = src.bind(k)
+        buffer, strides = src.access.bind(k)
         slides = Slide.each(k, len(self.forms))
         parts = zip(self.corner, self.forms, slides, strict=True)
         origin = [first * form.stride - slide.size("before") for first, form, slide in parts]
-        inside = (s.holds(a + b) for s, a, b in zip(slides, origin, place, strict=True))
+        element = [first + step for first, step in zip(origin, place, strict=True)]
+        element, inside = locate(k, element, [s.size("src") for s in slides], src.padding_mode)
+        if src.padding_mode != "zeros":
+            place = [x - first for x, first in zip(element, origin, strict=True)]
         start = [self.image, self.group * k.argument("inner") + channel, *origin]
         at = k.let("start", ir.dot(start, strides)) + ir.dot(place, strides[2:])
-        return ir.cast(ir.load(buffer, at, mask=mask & ir.all_of(inside)), _F32)
+        return ir.cast(ir.load(buffer, at, mask=mask & inside), _F32)
 
-    def direct_sum(self, src: Access, weights: Access, number: ir.Expr) -> ir.Expr:
+    def direct_sum(self, src: PaddedSource, weights: Access, number: ir.Expr) -> ir.Expr:
         """That result of the tile, summed in the direct kernel's order."""
         k = self.k
         result = self._result(number)
