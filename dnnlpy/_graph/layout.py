@@ -130,6 +130,8 @@ def _writes_well(node: Node, wanted: Tensor, natural: Tensor, readers: int) -> b
         return False
     if isinstance(operation, conv.Forward):
         return operation.groups == 1 and axis == len(wanted.shape) - 1
+    if isinstance(operation, conv.BackwardWeights):
+        return axis == 1  # channels-last
     return isinstance(operation, Elementwise | Concat)
 
 

@@ -25,7 +25,7 @@ from .nodes import (
     traced,
     traced_results,
 )
-from .operators import OPERATORS, Traced
+from .operators import OPERATORS, Expected
 from .operators.common import require
 from .sizes import Sizes, Symbol, find_symbols, is_dense_tensor, is_size, symbols_in
 
@@ -66,7 +66,7 @@ def _translate(node: Node, values: Mapping[Node, Any], sizes: Sizes) -> Any:
     made: Any = []
     if used:
         weights = node.args[1] if len(node.args) > 1 else None
-        out = Traced(
+        out = Expected(
             [like.shape if like else () for like in results],
             [like.dtype if like else types.F32 for like in results],
             used,

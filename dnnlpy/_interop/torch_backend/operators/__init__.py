@@ -12,6 +12,6 @@ from . import (  # noqa: F401
     resize,
     shapes,
 )
-from .common import OPERATORS, Traced
+from .common import OPERATORS, Expected
 
-__all__ = ["OPERATORS", "Traced"]
+__all__ = ["OPERATORS", "Expected"]

@@ -8,7 +8,7 @@ from ...._graph import ops
 from ...._graph.graph import Value
 from ...._graph.ops import step
 from .common import (
-    Traced,
+    Expected,
     add,
     choose,
     converted,
@@ -33,7 +33,7 @@ def _formula(names: str) -> Callable[[Callable[..., Any]], None]:
 
     def enter(function: Callable[..., Any]) -> None:
         @translates(names)
-        def translate(out: Traced, *arguments: Any) -> Any:
+        def translate(out: Expected, *arguments: Any) -> Any:
             require_floats(*(x for x in arguments if isinstance(x, Value)))
             return function(*(wide(x) if isinstance(x, Value) else x for x in arguments))
 
@@ -61,7 +61,7 @@ translates("_prelu_kernel")(lambda out, x, slopes: step("prelu", x, slopes))
 
 
 @translates("hardtanh")
-def _hardtanh(out: Traced, x: Value, low: float, high: float) -> Value:
+def _hardtanh(out: Expected, x: Value, low: float, high: float) -> Value:
     require_floats(x)
     require(low <= high, "bounds in order")
     return step("clip", x, alpha=low, beta=high)
@@ -86,7 +86,7 @@ def _softplus(x: Value, beta: float, threshold: float) -> Value:
 
 
 @translates("threshold")
-def _threshold(out: Traced, x: Value, threshold: float, fill: float) -> Value:
+def _threshold(out: Expected, x: Value, threshold: float, fill: float) -> Value:
     require_floats(x)
     return choose(step("le", x, number(threshold, wide(x).dtype)), fill, x)
 
@@ -194,6 +194,6 @@ def _gelu_backward(grad: Value, x: Value, form: str) -> Value:
 
 
 @translates("native_dropout_backward")
-def _masked(out: Traced, x: Value, mask: Value, scale: float) -> Value:
+def _masked(out: Expected, x: Value, mask: Value, scale: float) -> Value:
     """Dropout does the same in both directions, once its mask is drawn."""
     return times(mul(wide(x), mask), scale)

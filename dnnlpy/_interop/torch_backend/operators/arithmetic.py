@@ -12,8 +12,8 @@ from ...._graph.ops import step
 from ...._problems import torch_views, types
 from ...._problems.types import BOOL, FLOATS, DType
 from .common import (
+    Expected,
     Operand,
-    Traced,
     add,
     choose,
     converted,
@@ -48,17 +48,17 @@ _LOGIC = {"and": "min", "or": "max", "xor": "ne"}
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", 2: "square"}
 
 
-def _one_step(op: str, out: Traced, *arguments: Operand) -> Value:
+def _one_step(op: str, out: Expected, *arguments: Operand) -> Value:
     return step(op, *(converted(x, out.dtype) for x in arguments))
 
 
-def _division(op: str, out: Traced, x: Value, y: Operand) -> Value:
+def _division(op: str, out: Expected, x: Value, y: Operand) -> Value:
     # PyTorch raises for an integer that is divided by 0, which a kernel cannot.
     require(out.dtype in FLOATS or (y and not isinstance(y, Value)), "a divisor that is known")
     return _one_step(op, out, x, y)
 
 
-def _comparison(op: str, out: Traced, x: Value, y: Operand) -> Value:
+def _comparison(op: str, out: Expected, x: Value, y: Operand) -> Value:
     dtype = _promoted(x, y)
     other = ops.cast(y, dtype) if isinstance(y, Value) else number(y, dtype)
     return step(op, ops.cast(x, dtype), other)
@@ -75,11 +75,11 @@ def _promoted(*arguments: Operand) -> DType:
     return types.parse(torch.result_type(*examples), types.STORED)
 
 
-def _logical(name: str, out: Traced, x: Operand, y: Operand) -> Value:
+def _logical(name: str, out: Expected, x: Operand, y: Operand) -> Value:
     return step(_LOGIC[name], converted(x, BOOL), converted(y, BOOL))
 
 
-def _bitwise(name: str, out: Traced, x: Value, y: Operand) -> Value:
+def _bitwise(name: str, out: Expected, x: Value, y: Operand) -> Value:
     return _logical(name, out, x, y) if out.dtype == BOOL else _one_step(f"bit_{name}", out, x, y)
 
 
@@ -94,7 +94,7 @@ for _op in _LOGIC:
     translates(f"bitwise_{_op}.Tensor bitwise_{_op}.Scalar")(partial(_bitwise, _op))
 
 
-def _sum(op: str, out: Traced, x: Operand, y: Operand, alpha: float) -> Value:
+def _sum(op: str, out: Expected, x: Operand, y: Operand, alpha: float) -> Value:
     if alpha == 1:
         return _one_step(op, out, x, y)
     first, second = (wide(converted(each, out.dtype)) for each in (x, y))
@@ -106,18 +106,18 @@ translates("sub.Tensor sub.Scalar")(partial(_sum, "sub"))
 
 
 @translates("rsub.Tensor rsub.Scalar")
-def _rsub(out: Traced, x: Value, y: Operand, alpha: float) -> Value:
+def _rsub(out: Expected, x: Value, y: Operand, alpha: float) -> Value:
     return _sum("sub", out, y, x, alpha)
 
 
 @translates("div.Tensor_mode div.Scalar_mode")
-def _rounded_division(out: Traced, x: Value, y: Operand, mode: str | None) -> Value:
+def _rounded_division(out: Expected, x: Value, y: Operand, mode: str | None) -> Value:
     quotient = _division("floor_div" if mode == "floor" else "div", out, x, y)
     return step("trunc", quotient) if mode == "trunc" else quotient
 
 
 @translates("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def _pow(out: Traced, x: Operand, y: Operand) -> Value:
+def _pow(out: Expected, x: Operand, y: Operand) -> Value:
     base = converted(x, out.dtype)
     is_natural = not isinstance(y, Value) and y >= 0
     require(out.dtype in FLOATS or (is_natural and out.dtype != BOOL), "a known exponent")
@@ -129,7 +129,7 @@ def _pow(out: Traced, x: Operand, y: Operand) -> Value:
 
 
 @translates("clamp clamp.Tensor")
-def _clamp(out: Traced, x: Value, low: Operand | None, high: Operand | None) -> Value:
+def _clamp(out: Expected, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = converted(x, out.dtype)
     for op, bound in (("max", low), ("min", high)):
         if bound is not None:
@@ -138,27 +138,27 @@ def _clamp(out: Traced, x: Value, low: Operand | None, high: Operand | None) -> 
 
 
 @translates("where.self")
-def _where(out: Traced, condition: Value, x: Value, y: Value) -> Value:
+def _where(out: Expected, condition: Value, x: Value, y: Value) -> Value:
     return ops.where(condition, converted(x, out.dtype), converted(y, out.dtype))
 
 
 @translates("masked_fill.Scalar masked_fill.Tensor")
-def _masked_fill(out: Traced, x: Value, mask: Value, fill: Operand) -> Value:
+def _masked_fill(out: Expected, x: Value, mask: Value, fill: Operand) -> Value:
     return choose(mask, ops.cast(fill, x.dtype) if isinstance(fill, Value) else fill, x)
 
 
 @translates("logical_not")
-def _logical_not(out: Traced, x: Value) -> Value:
+def _logical_not(out: Expected, x: Value) -> Value:
     return step("eq", x, 0)
 
 
 @translates("bitwise_not")
-def _bitwise_not(out: Traced, x: Value) -> Value:
+def _bitwise_not(out: Expected, x: Value) -> Value:
     return step("eq", x, 0) if x.dtype == BOOL else sub(step("neg", x), 1)
 
 
 @translates("sign sgn")
-def sign(out: Traced, x: Value) -> Value:
+def sign(out: Expected, x: Value) -> Value:
     """That of NaN is 0."""
     return choose(step("isnan", x), 0, step("sign", x))
 
@@ -170,7 +170,7 @@ translates("log10")(lambda out, x: div(step("log", wide(converted(x, out.dtype))
 
 
 @translates("nan_to_num")
-def _nan_to_num(out: Traced, x: Value, nan: Any, highest: Any, lowest: Any) -> Value:
+def _nan_to_num(out: Expected, x: Value, nan: Any, highest: Any, lowest: Any) -> Value:
     require(x.dtype in FLOATS, "floats")
     largest = torch.finfo(torch_views.torch_type(x.dtype)).max
     replacements = [
@@ -181,7 +181,7 @@ def _nan_to_num(out: Traced, x: Value, nan: Any, highest: Any, lowest: Any) -> V
     return reduce(lambda kept, pair: choose(*pair, kept), replacements, x)
 
 
-def _add_combined(op: str, out: Traced, x: Value, y: Value, z: Value, factor: float) -> Value:
+def _add_combined(op: str, out: Expected, x: Value, y: Value, z: Value, factor: float) -> Value:
     x, y, z = (wide(converted(each, out.dtype)) for each in (x, y, z))
     return add(x, step(op, times(y, factor), z))
 
@@ -191,7 +191,7 @@ translates("addcdiv")(partial(_add_combined, "div"))
 
 
 @translates("lerp.Scalar lerp.Tensor")
-def _lerp(out: Traced, start: Value, end: Value, weight: Operand) -> Value:
+def _lerp(out: Expected, start: Value, end: Value, weight: Operand) -> Value:
     """It starts from the nearer end, so that the weights 0 and 1 are exact."""
     start, end, share = (wide(converted(x, out.dtype)) for x in (start, end, weight))
     distance = sub(end, start)

@@ -13,7 +13,7 @@ from ...._problems.elementwise import Elementwise
 from ...._problems.epilogue import Step
 from ...._problems.gemm import Matmul
 from ...._problems.types import BOOL
-from .common import Traced, add, choose, div, mul, require, sub, times, total, translates, wide
+from .common import Expected, add, choose, div, mul, require, sub, times, total, translates, wide
 from .norms import layer_norm
 from .reductions import logsumexp, safe_softmax
 
@@ -60,7 +60,7 @@ def _scale(q: Value, given: float | None) -> float:
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    out: Traced, q: Value, k: Value, v: Value, dropout: float, is_causal: bool,
+    out: Expected, q: Value, k: Value, v: Value, dropout: float, is_causal: bool,
     mask: Value | None, scale: float | None,
 ) -> list[Value]:  # fmt: skip
     require(not dropout, "no dropout")
@@ -81,7 +81,7 @@ def _as_matrices(mask: Value | None) -> Value | None:
 
 @translates("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(
-    out: Traced, grad: Value, q: Value, k: Value, v: Value, y: Value, _: Any, dropout: float,
+    out: Expected, grad: Value, q: Value, k: Value, v: Value, y: Value, _: Any, dropout: float,
     is_causal: bool, mask: Value | None, scale: float | None,
 ) -> list[Value]:  # fmt: skip
     """It computes the softmax again, and so needs no saved logarithms of its sums."""
@@ -139,7 +139,7 @@ def _multi_head(
 
 @translates("_native_multi_head_attention")
 def _multi_head_attention(
-    out: Traced, q: Value, k: Value, v: Value, _: int, heads: int, *rest: Any
+    out: Expected, q: Value, k: Value, v: Value, _: int, heads: int, *rest: Any
 ) -> list[Value]:
     *parameters, mask, _, averages, mask_type = rest
     y, weights = _multi_head([q, k, v], heads, parameters, mask, mask_type)
@@ -147,7 +147,7 @@ def _multi_head_attention(
 
 
 @translates("_transformer_encoder_layer_fwd")
-def _encoder_layer(out: Traced, x: Value, width: int, heads: int, *rest: Any) -> Value:
+def _encoder_layer(out: Expected, x: Value, width: int, heads: int, *rest: Any) -> Value:
     parameters, (uses_gelu, is_norm_first, eps) = list(rest[:4]), rest[4:7]
     norms, linears = (rest[7:9], rest[9:11]), (rest[11:13], rest[13:15])
 

@@ -1,6 +1,6 @@
 """What every translation of an ATen operator is given, and the arithmetic that they share.
 
-A translation takes a `Traced` and then all of the operator's arguments, in the order of its
+A translation takes an `Expected` and then all of the operator's arguments, in the order of its
 schema. Tensors come as values and sizes as numbers. Its results are afterwards converted and
 reshaped to what PyTorch traced, so it may leave them in a wider type, or with axes of one element.
 It raises `ValueError` or `TypeError` for arguments that it cannot take.
@@ -24,7 +24,7 @@ _T = TypeVar("_T", bound=Translation)
 OPERATORS: dict[str, Translation] = {}  # by names such as "aten.add.Tensor"
 
 
-class Traced(NamedTuple):
+class Expected(NamedTuple):
     """What PyTorch's trace says of an operator's results, with the sizes of the call at hand."""
 
     shapes: list[tuple[int, ...]]

@@ -9,26 +9,26 @@ import numpy as np
 from ...._graph import ops
 from ...._graph.graph import Value, constant
 from ...._problems.types import S64
-from .common import Traced, add, require, translates
+from .common import Expected, add, require, translates
 
 
 @translates("embedding")
-def _embedding(out: Traced, table: Value, indices: Value, *_: Any) -> Value:
+def _embedding(out: Expected, table: Value, indices: Value, *_: Any) -> Value:
     return ops.gather(table, indices, 0, negative=False)
 
 
 @translates("index_select")
-def _index_select(out: Traced, x: Value, dim: int, indices: Value) -> Value:
+def _index_select(out: Expected, x: Value, dim: int, indices: Value) -> Value:
     return ops.gather(x, indices, dim, negative=False)
 
 
 @translates("gather")
-def _gather(out: Traced, x: Value, dim: int, indices: Value, _: bool) -> Value:
+def _gather(out: Expected, x: Value, dim: int, indices: Value, _: bool) -> Value:
     return ops.gather(x, indices, dim, elements=True, negative=False)
 
 
 @translates("index.Tensor _unsafe_index.Tensor")
-def _index(out: Traced, x: Value, indices: list[Value | None]) -> Value:
+def _index(out: Expected, x: Value, indices: list[Value | None]) -> Value:
     """NumPy's advanced indexing: the indexed axes become one, which one gather then reads."""
     picks = {axis: each for axis, each in enumerate(indices) if each is not None}
     require(all(each.dtype.kind == "i" for each in picks.values()), "indices, and no mask")

@@ -11,7 +11,7 @@ from ...._problems.gemm import Matmul
 from ...._problems.result import Result
 from ...._problems.window import Window
 from .common import (
-    Traced,
+    Expected,
     add,
     math_type,
     require,
@@ -27,7 +27,7 @@ Ints = list[int]
 
 @translates("convolution")
 def _convolution(
-    out: Traced, x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints,
+    out: Expected, x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints,
     dilation: Ints, transposed: bool, output_padding: Ints, groups: int,
 ) -> Value:  # fmt: skip
     require_floats(x, w)
@@ -40,7 +40,7 @@ def _convolution(
 
 @translates("convolution_backward")
 def _convolution_backward(
-    out: Traced, grad: Value, x: Value, w: Value, _: Any, stride: Ints, padding: Ints,
+    out: Expected, grad: Value, x: Value, w: Value, _: Any, stride: Ints, padding: Ints,
     dilation: Ints, transposed: bool, output_padding: Ints, groups: int, wanted: list[bool],
 ) -> list[Value]:  # fmt: skip
     require_floats(grad, x, w)
@@ -55,7 +55,7 @@ def _convolution_backward(
 
 
 @translates("mm mv dot bmm")
-def _product(out: Traced, a: Value, b: Value) -> Value:
+def _product(out: Expected, a: Value, b: Value) -> Value:
     require_floats(a, b)
     if a.rank == 3 and isinstance(a.operation, Reshape) and isinstance(b.operation, Reshape):
         # `matmul` has merged the batch axes for `bmm`. Unmerged, they need no copy.
@@ -67,7 +67,9 @@ def _product(out: Traced, a: Value, b: Value) -> Value:
 
 
 @translates("addmm addmv baddbmm")
-def _add_product(out: Traced, bias: Value, a: Value, b: Value, beta: float, alpha: float) -> Value:
+def _add_product(
+    out: Expected, bias: Value, a: Value, b: Value, beta: float, alpha: float
+) -> Value:
     require_floats(a, b)
     if (alpha, beta) == (1, 1) and b.rank > 1 and bias.shape == b.shape[-1:]:
         return apply(Matmul(ops.DEFAULT, ()), src=a, weights=b, bias=bias)
@@ -94,14 +96,16 @@ def _pooling(kind: str, kernel: Ints, stride: Ints, padding: Ints, *options: Any
     return fields | {"window": window, "result": ops.DEFAULT}
 
 
-def _pool(kind: str, rank: int, out: Traced, x: Value, *options: Any) -> list[Value]:
+def _pool(kind: str, rank: int, out: Expected, x: Value, *options: Any) -> list[Value]:
     require_floats(x)
     layer = pool.Forward(**_pooling(kind, *options), post_ops=(), return_indices=1 in out.used)
     node = node_of(layer, {"src": ops.reshape(x, _batched(x.shape, rank))})
     return list(map(node.result, node.results))
 
 
-def _pool_backward(kind: str, rank: int, out: Traced, grad: Value, _: Any, *options: Any) -> Value:
+def _pool_backward(
+    kind: str, rank: int, out: Expected, grad: Value, _: Any, *options: Any
+) -> Value:
     inputs = {"src": grad}
     if kind == "max":
         inputs["indices"] = options[-1]

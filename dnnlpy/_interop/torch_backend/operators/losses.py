@@ -7,7 +7,7 @@ from ...._graph.graph import Value, constant
 from ...._graph.ops import step
 from ...._problems.types import S64
 from .common import (
-    Traced,
+    Expected,
     add,
     choose,
     converted,
@@ -31,23 +31,23 @@ def _reduced(losses: Value, reduction: int) -> Value:
     return ops.reduce(losses, "mean" if reduction == _MEAN else "sum", range(losses.rank))
 
 
-def _error(out: Traced, x: Value, target: Value) -> Value:
+def _error(out: Expected, x: Value, target: Value) -> Value:
     return sub(wide(converted(x, out.dtype)), converted(target, out.dtype))
 
 
 @translates("mse_loss")
-def _mse(out: Traced, x: Value, target: Value, reduction: int) -> Value:
+def _mse(out: Expected, x: Value, target: Value, reduction: int) -> Value:
     return _reduced(step("square", _error(out, x, target)), reduction)
 
 
 @translates("mse_loss_backward")
-def _mse_backward(out: Traced, grad: Value, x: Value, target: Value, reduction: int) -> Value:
+def _mse_backward(out: Expected, grad: Value, x: Value, target: Value, reduction: int) -> Value:
     return mul(times(_error(out, x, target), 2 / x.size if reduction == _MEAN else 2), grad)
 
 
 @translates("binary_cross_entropy_with_logits")
 def _logistic_loss(
-    out: Traced, x: Value, target: Value, weight: Value | None, of_positives: Value | None,
+    out: Expected, x: Value, target: Value, weight: Value | None, of_positives: Value | None,
     reduction: int,
 ) -> Value:  # fmt: skip
     x, target = (wide(converted(each, out.dtype)) for each in (x, target))
@@ -73,7 +73,7 @@ def _classes(
 
 @translates("nll_loss_forward nll_loss2d_forward")
 def _nll(
-    out: Traced, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
+    out: Expected, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> list[Value]:
     counts, classes, weights = _classes(x, target, weight, ignored)
     picked = ops.gather(x, classes, 1, elements=True, negative=False)
@@ -86,7 +86,7 @@ def _nll(
 
 @translates("nll_loss_backward nll_loss2d_backward")
 def _nll_backward(
-    out: Traced, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int,
+    out: Expected, grad: Value, x: Value, target: Value, weight: Value | None, reduction: int,
     ignored: int, total_weight: Value,
 ) -> Value:  # fmt: skip
     counts, classes, weights = _classes(x, target, weight, ignored)

@@ -17,7 +17,7 @@ from ...._problems.norm import GroupNorm, LayerNorm
 from ...._problems.reduce import Reduce
 from ...._problems.result import Result
 from .common import (
-    Traced,
+    Expected,
     add,
     div,
     math_type,
@@ -90,7 +90,7 @@ def _channel_rows(x: Value) -> tuple[Value, Axes, list[int]]:
 
 
 @translates("_native_batch_norm_legit_no_training")
-def _fixed_batch_norm(out: Traced, x: Value, *arguments: Any) -> Value:
+def _fixed_batch_norm(out: Expected, x: Value, *arguments: Any) -> Value:
     x, _, shape = _channel_rows(x)
     weight, bias, mean, variance = _shaped(shape, *arguments[:4])
     rstd = _reciprocal_deviation(variance, arguments[-1])
@@ -101,7 +101,7 @@ def _fixed_batch_norm(out: Traced, x: Value, *arguments: Any) -> Value:
 
 @translates("native_batch_norm _native_batch_norm_legit_functional")
 def _batch_norm(
-    out: Traced, x: Value, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    out: Expected, x: Value, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
     training: bool, momentum: float, eps: float, statistics: Sequence[Value] = (),
 ) -> list[Any]:  # fmt: skip
     if not training:
@@ -128,13 +128,13 @@ def _batch_norm(
 
 
 @translates("_native_batch_norm_legit.no_stats")
-def _plain_batch_norm(out: Traced, x: Value, w: Maybe, b: Maybe, *rest: Any, **named: Any) -> Any:
+def _plain_batch_norm(out: Expected, x: Value, w: Maybe, b: Maybe, *rest: Any, **named: Any) -> Any:
     return _batch_norm(out, x, w, b, None, None, *rest, **named)
 
 
 @translates("native_batch_norm_backward")
 def _batch_norm_backward(
-    out: Traced, grad: Value, x: Value, weight: Maybe, running_mean: Maybe, running_var: Maybe,
+    out: Expected, grad: Value, x: Value, weight: Maybe, running_mean: Maybe, running_var: Maybe,
     saved_mean: Maybe, saved_rstd: Maybe, training: bool, eps: float, _: Any,
 ) -> list[Value]:  # fmt: skip
     x, axes, shape = _channel_rows(x)
@@ -154,7 +154,7 @@ def _batch_norm_backward(
 
 @translates("native_layer_norm")
 def layer_norm(
-    out: Traced, x: Value, row: Sequence[int], weight: Maybe, bias: Maybe, eps: float,
+    out: Expected, x: Value, row: Sequence[int], weight: Maybe, bias: Maybe, eps: float,
     statistics: Sequence[Value] = (),
 ) -> list[Value]:  # fmt: skip
     require_floats(x)
@@ -170,7 +170,7 @@ def layer_norm(
 
 @translates("native_layer_norm_backward")
 def _layer_norm_backward(
-    out: Traced, grad: Value, x: Value, row: list[int], mean: Value, rstd: Value, weight: Maybe,
+    out: Expected, grad: Value, x: Value, row: list[int], mean: Value, rstd: Value, weight: Maybe,
     *_: Any,
 ) -> list[Value]:  # fmt: skip
     batch = tuple(range(x.rank - len(row)))
@@ -196,7 +196,7 @@ def _by_channel(x: Value, of_groups: Value) -> Value:
 
 @translates("native_group_norm")
 def _group_norm(
-    out: Traced, x: Value, weight: Maybe, bias: Maybe, batch: int, channels: int, _: int,
+    out: Expected, x: Value, weight: Maybe, bias: Maybe, batch: int, channels: int, _: int,
     groups: int, eps: float, statistics: Sequence[Value] = (),
 ) -> list[Value]:  # fmt: skip
     require_floats(x)
@@ -214,7 +214,7 @@ def _group_norm(
 
 @translates("native_group_norm_backward")
 def _group_norm_backward(
-    out: Traced, grad: Value, x: Value, mean: Value, rstd: Value, weight: Maybe, batch: int,
+    out: Expected, grad: Value, x: Value, mean: Value, rstd: Value, weight: Maybe, batch: int,
     channels: int, pixels: int, groups: int, _: Any,
 ) -> list[Value]:  # fmt: skip
     mean, rstd = (_by_channel(x, each) for each in (mean, rstd))

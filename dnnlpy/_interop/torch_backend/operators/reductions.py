@@ -10,7 +10,7 @@ from ...._graph.ops import step
 from ...._problems.reduce import Moments, Scan
 from ...._problems.types import BOOL
 from .common import (
-    Traced,
+    Expected,
     add,
     axes_of,
     choose,
@@ -32,20 +32,20 @@ def _reduced(kind: str, x: Value, dims: Dims, keepdim: bool) -> Value:
 
 
 def _in_result_type(
-    kind: str, out: Traced, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any
+    kind: str, out: Expected, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any
 ) -> Value:
     return _reduced(kind, ops.cast(x, out.dtype), dims, keepdim)
 
 
-def _of_all(kind: str, out: Traced, x: Value, *_: Any) -> Value:
+def _of_all(kind: str, out: Expected, x: Value, *_: Any) -> Value:
     return _in_result_type(kind, out, x)
 
 
-def _extreme(kind: str, out: Traced, x: Value, dim: int, keepdim: bool) -> list[Value]:
+def _extreme(kind: str, out: Expected, x: Value, dim: int, keepdim: bool) -> list[Value]:
     return [_reduced(each, x, dim, keepdim) for each in (kind, f"arg{kind}")]
 
 
-def _truth(kind: str, out: Traced, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+def _truth(kind: str, out: Expected, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     truths = ops.cast(x, BOOL)
     return truths if dims == [] else _reduced(kind, truths, dims, keepdim)
 
@@ -67,7 +67,7 @@ translates("argmin")(lambda out, *arguments: _reduced("argmin", *arguments))
 
 
 @translates("cumsum")
-def _cumsum(out: Traced, x: Value, dim: int, _: Any) -> Value:
+def _cumsum(out: Expected, x: Value, dim: int, _: Any) -> Value:
     x = ops.cast(x, out.dtype)
     return apply(Scan(dim % x.rank), src=x) if x.rank else x
 
@@ -79,7 +79,7 @@ def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
 
 
 @translates("var_mean.correction")
-def _var_mean(out: Traced, x: Value, dims: Dims, correction: Any, _: bool) -> list[Value]:
+def _var_mean(out: Expected, x: Value, dims: Dims, correction: Any, _: bool) -> list[Value]:
     mean, variance = moments(x, axes_of(x, dims))
     count = x.size // mean.size
     freedom = count - (1 if correction is None else correction)
@@ -87,7 +87,7 @@ def _var_mean(out: Traced, x: Value, dims: Dims, correction: Any, _: bool) -> li
 
 
 @translates("std_mean.correction")
-def _std_mean(out: Traced, *arguments: Any) -> list[Value]:
+def _std_mean(out: Expected, *arguments: Any) -> list[Value]:
     variance, mean = _var_mean(out, *arguments)
     return [step("sqrt", variance), mean]
 
@@ -97,7 +97,7 @@ translates("std.correction")(lambda *arguments: _std_mean(*arguments)[0])
 
 
 @translates("linalg_vector_norm")
-def _vector_norm(out: Traced, x: Value, order: float, dims: Dims, keepdim: bool, _: Any) -> Value:
+def _vector_norm(out: Expected, x: Value, order: float, dims: Dims, keepdim: bool, _: Any) -> Value:
     require(order in (1, 2, math.inf), "the order 1, 2 or infinity")
     x = wide(ops.cast(x, out.dtype))
     if order == 2:
@@ -106,7 +106,7 @@ def _vector_norm(out: Traced, x: Value, order: float, dims: Dims, keepdim: bool,
 
 
 @translates("_weight_norm_interface")
-def _weight_norm(out: Traced, v: Value, g: Value, dim: int) -> list[Value]:
+def _weight_norm(out: Expected, v: Value, g: Value, dim: int) -> list[Value]:
     others = [axis for axis in range(v.rank) if axis != dim % v.rank]
     norm = step("sqrt", total(step("square", wide(v)), others))
     return [mul(v, div(wide(g), norm)), norm]
@@ -119,11 +119,11 @@ def logsumexp(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 @translates("logsumexp")
-def _logsumexp(out: Traced, x: Value, dims: Dims, _: bool) -> Value:
+def _logsumexp(out: Expected, x: Value, dims: Dims, _: bool) -> Value:
     return logsumexp(wide(ops.cast(x, out.dtype)), axes_of(x, dims))
 
 
-def _softmax(log: bool, out: Traced, x: Value, dim: int, *_: Any) -> Value:
+def _softmax(log: bool, out: Expected, x: Value, dim: int, *_: Any) -> Value:
     return ops.softmax(ops.reshape(ops.cast(x, out.dtype), x.shape or [1]), dim, log)
 
 
@@ -141,12 +141,12 @@ translates("_safe_softmax")(lambda out, x, dim, _: safe_softmax(ops.cast(x, out.
 
 
 @translates("_softmax_backward_data")
-def _softmax_backward(out: Traced, grad: Value, y: Value, dim: int, _: Any) -> Value:
+def _softmax_backward(out: Expected, grad: Value, y: Value, dim: int, _: Any) -> Value:
     grad = wide(grad)
     return mul(sub(grad, total(mul(grad, y), axes_of(y, dim))), y)
 
 
 @translates("_log_softmax_backward_data")
-def _log_softmax_backward(out: Traced, grad: Value, y: Value, dim: int, _: Any) -> Value:
+def _log_softmax_backward(out: Expected, grad: Value, y: Value, dim: int, _: Any) -> Value:
     grad = wide(grad)
     return sub(grad, mul(step("exp", wide(y)), total(grad, axes_of(y, dim))))

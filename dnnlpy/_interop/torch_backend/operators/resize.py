@@ -14,7 +14,7 @@ from ...._graph.graph import Value, apply
 from ...._problems import pool
 from ...._problems.resize import AxisTables, area_tables, padding_tables, torch_tables
 from ...._problems.window import Window
-from .common import Traced, math_type, number, require, require_floats, translates
+from .common import Expected, math_type, number, require, require_floats, translates
 
 Shape = tuple[int, ...]
 Tables = dict[int, AxisTables]  # by axis
@@ -64,17 +64,17 @@ def _interpolation(
 
 
 @translates("interpolate", "dnnlpy")
-def _interpolate(out: Traced, x: Value, _: Any, *options: Any) -> Value:
+def _interpolate(out: Expected, x: Value, _: Any, *options: Any) -> Value:
     require_floats(x)
     return _resampled(x, _interpolation(x.shape, out.shape, *options))
 
 
 @translates("interpolate_backward", "dnnlpy")
-def _interpolate_backward(out: Traced, grad: Value, _: Any, *options: Any) -> Value:
+def _interpolate_backward(out: Expected, grad: Value, _: Any, *options: Any) -> Value:
     return _spread(grad, _interpolation(out.shape, grad.shape, *options), out.shape)
 
 
-def _upsample(mode: str, out: Traced, x: Value, size: Any, *options: Any) -> Value:
+def _upsample(mode: str, out: Expected, x: Value, size: Any, *options: Any) -> Value:
     """An exported program has these. `options` ends in the scales, and may align the corners."""
     return _interpolate(out, x, size, options[-1], mode, len(options) > 1 and options[0])
 
@@ -92,7 +92,7 @@ def _windows(rank: int, src: Shape, dst: Shape) -> Tables:
     return {axis: area_tables(src[axis], dst[axis]) for axis in range(len(src) - rank, len(src))}
 
 
-def _adaptive_pool(kind: str, rank: int, out: Traced, x: Value, _: Any) -> Value:
+def _adaptive_pool(kind: str, rank: int, out: Expected, x: Value, _: Any) -> Value:
     require_floats(x)
     require(1 not in out.used, "its indices to go unused")
     pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
@@ -114,7 +114,7 @@ def _adaptive_pool(kind: str, rank: int, out: Traced, x: Value, _: Any) -> Value
     return x
 
 
-def _adaptive_average_backward(rank: int, out: Traced, grad: Value, _: Value) -> Value:
+def _adaptive_average_backward(rank: int, out: Expected, grad: Value, _: Value) -> Value:
     return _spread(grad, _windows(rank, out.shape, grad.shape), out.shape)
 
 
@@ -131,7 +131,7 @@ def _widths(amounts: list[int], rank: int) -> list[tuple[int, int]]:
 
 
 @translates("constant_pad_nd")
-def _constant_pad(out: Traced, x: Value, amounts: list[int], fill: float) -> Value:
+def _constant_pad(out: Expected, x: Value, amounts: list[int], fill: float) -> Value:
     return ops.pad(x, _widths(amounts, x.rank), number(fill, x.dtype))
 
 
@@ -144,11 +144,11 @@ def _padding(mode: str, src: Shape, amounts: list[int]) -> Tables:
     return tables
 
 
-def _pad(mode: str, out: Traced, x: Value, amounts: list[int]) -> Value:
+def _pad(mode: str, out: Expected, x: Value, amounts: list[int]) -> Value:
     return _resampled(x, _padding(mode, x.shape, amounts))
 
 
-def _pad_backward(mode: str, out: Traced, grad: Value, _: Value, amounts: list[int]) -> Value:
+def _pad_backward(mode: str, out: Expected, grad: Value, _: Value, amounts: list[int]) -> Value:
     return _spread(grad, _padding(mode, out.shape, amounts), out.shape)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...._graph import ops
 from ...._graph.graph import Value, constant
 from ...._problems.types import FLOATS, S64
-from .common import Operand, Traced, axes_of, choose, number, require, translates
+from .common import Expected, Operand, axes_of, choose, number, require, translates
 
 
 @translates(
@@ -17,18 +17,18 @@ from .common import Operand, Traced, axes_of, choose, number, require, translate
     "lift_fresh_copy _to_copy"
 )
 @translates("convert_element_type", "prims")
-def _same_elements(out: Traced, x: Value, *_: Any) -> Value:
+def _same_elements(out: Expected, x: Value, *_: Any) -> Value:
     """The traced shape and type say all. Layouts are chosen later."""
     return x
 
 
 @translates("expand")
-def _expand(out: Traced, x: Value, *_: Any) -> Value:
+def _expand(out: Expected, x: Value, *_: Any) -> Value:
     return ops.expand(x, out.shape)
 
 
 @translates("copy")
-def _copy(out: Traced, x: Value, source: Value, *_: Any) -> Value:
+def _copy(out: Expected, x: Value, source: Value, *_: Any) -> Value:
     return ops.expand(ops.cast(source, out.dtype), out.shape)
 
 
@@ -37,7 +37,7 @@ translates("t")(lambda out, x: ops.transpose(x, reversed(range(x.rank))))
 
 
 @translates("transpose.int")
-def _transpose(out: Traced, x: Value, first: int, second: int) -> Value:
+def _transpose(out: Expected, x: Value, first: int, second: int) -> Value:
     order = list(range(x.rank))
     if order:
         order[first], order[second] = order[second], order[first]
@@ -45,7 +45,7 @@ def _transpose(out: Traced, x: Value, first: int, second: int) -> Value:
 
 
 @translates("slice.Tensor")
-def _slice(out: Traced, x: Value, dim: int, *bounds: int | None) -> Value:
+def _slice(out: Expected, x: Value, dim: int, *bounds: int | None) -> Value:
     return ops.cut(x, dim, slice(*bounds))
 
 
@@ -57,44 +57,44 @@ translates("select.int")(lambda out, x, dim, index: ops.cut(x, dim, _only(index)
 
 
 @translates("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes")
-def _split(out: Traced, x: Value, _: Any, dim: int) -> list[Value]:
+def _split(out: Expected, x: Value, _: Any, dim: int) -> list[Value]:
     ends = itertools.accumulate((shape[dim] for shape in out.shapes), initial=0)
     return [ops.cut(x, dim, slice(*pair)) for pair in itertools.pairwise(ends)]
 
 
 @translates("unbind.int")
-def _unbind(out: Traced, x: Value, dim: int) -> list[Value]:
+def _unbind(out: Expected, x: Value, dim: int) -> list[Value]:
     return [ops.cut(x, dim, _only(i)) for i in range(x.shape[dim])]
 
 
 @translates("flip")
-def _flip(out: Traced, x: Value, dims: list[int]) -> Value:
+def _flip(out: Expected, x: Value, dims: list[int]) -> Value:
     for axis in axes_of(x, dims) if dims else ():
         x = ops.cut(x, axis, slice(None, None, -1))
     return x
 
 
 @translates("cat")
-def _cat(out: Traced, parts: list[Value], dim: int) -> Value:
+def _cat(out: Expected, parts: list[Value], dim: int) -> Value:
     return ops.concat([ops.cast(part, out.dtype) for part in parts if part.size], dim)
 
 
 @translates("stack")
-def _stack(out: Traced, parts: list[Value], dim: int) -> Value:
+def _stack(out: Expected, parts: list[Value], dim: int) -> Value:
     shape = list(out.shape)
     shape[dim] = 1
     return _cat(out, [ops.reshape(part, shape) for part in parts], dim)
 
 
 @translates("repeat")
-def _repeat(out: Traced, x: Value, repeats: list[int]) -> Value:
+def _repeat(out: Expected, x: Value, repeats: list[int]) -> Value:
     extents = (1,) * (len(repeats) - x.rank) + x.shape
     spaced = ops.reshape(x, itertools.chain(*((1, n) for n in extents)))
     return ops.expand(spaced, itertools.chain(*zip(repeats, extents, strict=True)))
 
 
 @translates("roll")
-def _roll(out: Traced, x: Value, shifts: list[int], dims: list[int]) -> Value:
+def _roll(out: Expected, x: Value, shifts: list[int], dims: list[int]) -> Value:
     if not (dims and x.rank):
         return _roll(out, ops.reshape(x, [-1]), shifts, [0])
     tables: dict[int, Any] = {}
@@ -105,19 +105,19 @@ def _roll(out: Traced, x: Value, shifts: list[int], dims: list[int]) -> Value:
 
 
 @translates("pixel_shuffle")
-def _pixel_shuffle(out: Traced, x: Value, factor: int) -> Value:
+def _pixel_shuffle(out: Expected, x: Value, factor: int) -> Value:
     blocks = ops.reshape(x, (-1, out.shape[-3], factor, factor, *x.shape[-2:]))
     return ops.transpose(blocks, (0, 1, 4, 2, 5, 3))
 
 
 @translates("pixel_unshuffle")
-def _pixel_unshuffle(out: Traced, x: Value, factor: int) -> Value:
+def _pixel_unshuffle(out: Expected, x: Value, factor: int) -> Value:
     blocks = ops.reshape(x, (-1, x.shape[-3], out.shape[-2], factor, out.shape[-1], factor))
     return ops.transpose(blocks, (0, 1, 3, 5, 2, 4))
 
 
 @translates("channel_shuffle")
-def _channel_shuffle(out: Traced, x: Value, groups: int) -> Value:
+def _channel_shuffle(out: Expected, x: Value, groups: int) -> Value:
     order = np.arange(x.shape[1]).reshape(groups, -1).T
     return ops.resample(x, {1: order.reshape(-1, 1)})
 
@@ -137,26 +137,26 @@ def _replaced(x: Value, source: Value, dim: int, part: slice) -> Value:
 
 
 @translates("slice_scatter")
-def _slice_scatter(out: Traced, x: Value, source: Value, dim: int, *bounds: int | None) -> Value:
+def _slice_scatter(out: Expected, x: Value, source: Value, dim: int, *bounds: int | None) -> Value:
     return _replaced(x, source, dim, slice(*bounds))
 
 
 @translates("select_scatter")
-def _select_scatter(out: Traced, x: Value, source: Value, dim: int, index: int) -> Value:
+def _select_scatter(out: Expected, x: Value, source: Value, dim: int, index: int) -> Value:
     return _replaced(x, source, dim, _only(index))
 
 
 @translates("slice_backward")
-def _slice_backward(out: Traced, grad: Value, _: Any, dim: int, *bounds: int) -> Value:
+def _slice_backward(out: Expected, grad: Value, _: Any, dim: int, *bounds: int) -> Value:
     return _replaced(_filled(0, out), grad, dim, slice(*bounds))
 
 
 @translates("select_backward")
-def _select_backward(out: Traced, grad: Value, _: Any, dim: int, index: int) -> Value:
+def _select_backward(out: Expected, grad: Value, _: Any, dim: int, index: int) -> Value:
     return _replaced(_filled(0, out), grad, dim, _only(index))
 
 
-def _filled(fill: Operand, out: Traced, *_: Any) -> Value:
+def _filled(fill: Operand, out: Expected, *_: Any) -> Value:
     element = ops.cast(fill, out.dtype) if isinstance(fill, Value) else number(fill, out.dtype)
     return ops.expand(element, out.shape)
 
@@ -171,7 +171,7 @@ translates("full full_like fill.Scalar fill.Tensor")(lambda out, _, fill, *rest:
 translates("new_full")(lambda out, x, size, fill, *_: _filled(fill, out))
 
 
-def _progression(out: Traced, start: float, step: float) -> Value:
+def _progression(out: Expected, start: float, step: float) -> Value:
     are_whole = isinstance(start, int) and isinstance(step, int)
     require(out.dtype in FLOATS or are_whole, "whole numbers")
     return constant(start + np.arange(out.shape[0], dtype=S64) * step)
@@ -182,7 +182,7 @@ translates("arange.start")(lambda out, start, *_: _progression(out, start, 1))
 translates("arange.start_step")(lambda out, start, end, step, *_: _progression(out, start, step))
 
 
-def _triangle(keeps: str, out: Traced, x: Value, diagonal: int) -> Value:
+def _triangle(keeps: str, out: Expected, x: Value, diagonal: int) -> Value:
     rows, columns = (np.arange(n, dtype=S64) for n in x.shape[-2:])
     return choose(ops.step(keeps, constant(columns), constant(rows[:, None] + diagonal)), x, 0)
 
