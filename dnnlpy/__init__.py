@@ -1,4 +1,4 @@
-"""Convolution, pooling and batch-reduce GEMM for Intel devices."""
+"""Whole models, convolution, pooling and batch-reduce GEMM for Intel devices."""
 
 import importlib as _importlib
 import pkgutil as _pkgutil
@@ -47,15 +47,14 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Arch", "Array", "Brgemm", "BuildError", "Convolution", "ConvolutionTranspose", "Device",
-    "DeviceError", "FallbackWarning", "Matmul", "Pooling", "Quant", "Spec", "asarray", "avg_pool",
-    "avg_pool_backward", "brgemm", "cache_info", "codegen", "conv", "conv_backward_data",
+    "DeviceError", "FallbackWarning", "Matmul", "Model", "Pooling", "Quant", "Spec",
+    "UnsupportedError", "asarray", "attention", "avg_pool", "avg_pool_backward", "brgemm",
+    "cache_info", "codegen", "compile", "concat", "conv", "conv_backward_data",
     "conv_backward_weights", "conv_transpose", "conv_transpose_backward_data",
-    "conv_transpose_backward_weights", "devices", "empty", "group_norm", "ir", "layer_norm",
-    "matmul", "max_pool", "max_pool_backward", "post", "reduce", "softmax", "synchronize", "tuning",
+    "conv_transpose_backward_weights", "devices", "elementwise", "empty", "get_num_threads",
+    "group_norm", "ir", "layer_norm", "load", "matmul", "max_pool", "max_pool_backward", "post",
+    "reduce", "resize", "set_num_threads", "softmax", "synchronize", "tuning",
 ]  # fmt: skip
-__all__ += ["get_num_threads", "set_num_threads"]
-__all__ += ["Model", "UnsupportedError", "attention", "compile", "load"]
-__all__ += ["concat", "elementwise", "resize"]
 
 _LOADED_ON_FIRST_USE = {
     "Model": "_model.model:Model",

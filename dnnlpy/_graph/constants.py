@@ -42,7 +42,7 @@ class Constants(Mapping[Any, Array]):
         if array is None:
             array = _resident.get(key := (self._device, memory))
         if array is None:
-            array = _resident[key] = usm.upload(_dense_data(memory), self._device)
+            array = _resident[key] = usm.adopt(_dense_data(memory), self._device)
         self._arrays[memory] = array
         return array
 

@@ -9,6 +9,7 @@ import numpy as np
 from .._problems.filter import FilterAxis, FilterProblem, Kind
 from .._problems.types import BOOL, FLOATS
 from ..ir import _dsl as ir
+from ._borders import folded
 from ._plan import Tensors
 from ._types import SCALARS
 
@@ -49,8 +50,7 @@ class SlidingWindow:
         index = k.mutable("index", position - self.reach)
         with k.when((index < 0) | (index >= self.extent)):
             with k.when(period > 0):
-                phase = k.let("phase", (index % period + period) % period)
-                k.assign(index, ir.select(phase < self.extent, phase, k.argument("turn") - phase))
+                k.assign(index, folded(k, index, self.extent, period, k.argument("turn")))
             with k.otherwise():
                 nearest = ir.minimum(ir.maximum(index, 0), self.extent - 1)
                 k.assign(index, ir.select(self.is_constant, OUTSIDE, nearest))

@@ -69,9 +69,3 @@ def test_arrays_on_the_device_keep_the_type(src, device):
     pooling = dn.Pooling(x, "max", 2, out=dn.empty((1, 2, 12, 24), src, device=device))
     found = np.asarray(pooling(dn.asarray(x, device=device)))
     assert_same(found, dn.max_pool(x, 2, device="reference"))
-
-
-def test_a_gpu_without_float64_refuses_sums_that_need_it(device, monkeypatch):
-    monkeypatch.setenv("DNNLPY_ARCH", "xe_hpg")
-    with pytest.raises(dn.DeviceError, match="summed in float64"):
-        dn.matmul(np.ones((2, 2), "int32"), np.ones((2, 2), "int32"), dtype="int32", device=device)

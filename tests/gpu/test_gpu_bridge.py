@@ -88,6 +88,8 @@ def source_for(facts, monkeypatch, function, *arguments, **keywords):
 def test_float64_without_the_hardware_is_a_clear_error(monkeypatch):
     with pytest.raises(dn.DeviceError, match="src is float64, which this device lacks"):
         source_for(ARC, monkeypatch, dn.matmul, np.ones((2, 2)), np.ones((2, 2), "f4"))
+    with pytest.raises(dn.DeviceError, match="integers are summed in float64"):
+        source_for(ARC, monkeypatch, dn.matmul, *[np.ones((2, 2), "i2")] * 2, dtype="i4")
 
 
 def test_int32_results_need_float64_only_to_be_scaled(monkeypatch):
