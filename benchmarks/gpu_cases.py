@@ -113,12 +113,12 @@ PRODUCTS: dict[str, Case] = {
         quant=dn.Quant(dst_zero_point=np.arange(12) // 2),
     ),
     "conv_f16_interior": _call(
-        dn.conv, data(1, 72, 3, 40, dtype="f2", last=True), data(8, 72, 2, 2, dtype="f2"),
+        dn.conv, data(1, 48, 3, 40, dtype="f2", last=True), data(8, 48, 2, 2, dtype="f2"),
         padding=(1, 0),
     ),
-    "matmul_bf16_rows": _call(dn.matmul, data(2, 44, 72, dtype=BF16), data(2, 72, 8, dtype=BF16)),
+    "matmul_bf16_rows": _call(dn.matmul, data(2, 44, 80, dtype=BF16), data(2, 80, 8, dtype=BF16)),
     "matmul_u8_rows": _call(
-        dn.matmul, data(20, 144, dtype="u1", full=True), data(144, 20, dtype="i1", full=True)
+        dn.matmul, data(140, 160, dtype="u1", full=True), data(160, 32, dtype="i1", full=True)
     ),
     "brgemm": _brgemm_into_out,
     "brgemm_zero_point": _call(

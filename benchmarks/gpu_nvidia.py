@@ -146,7 +146,7 @@ def main() -> int:
             rows.append(np.multiply(row, work.count))
             if tilings:
                 tune(rig, tilings)
-    dense = [(work.layers[0].kernel, work.layers[0].stride) == (3, 1) for work in works]
+    dense = [(work.layers[0].kernel, work.layers[0].stride) == ((3, 3), (1, 1)) for work in works]
     report("ResNet-50's 3×3 stride-1 layers", *np.sum(np.array(rows)[dense], axis=0))
     report("ResNet-50's convolutions", *np.sum(rows, axis=0))
     agree = [check_model(rig, name, *seeded(name, BATCH)) for name in ("resnet50", "minilm")]

@@ -15,7 +15,7 @@ static inline float dn_element_f16(uint bits) {
 }
 
 #define DN_EMULATE_AT(ITEMS, A_KIND, B_KIND, K, A, B, SUM) \
-    static inline SUM##8 __attribute__((overloadable)) \
+    static SUM##8 __attribute__((overloadable, noinline)) \
     dn_dpas_##A_KIND##_##B_KIND(A##8 a, B##8 b, SUM##8 sums) { \
         const int bits = 256 / K, in_share = K / ITEMS, in_word = K / 8; \
         B column[8]; \

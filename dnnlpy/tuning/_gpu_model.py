@@ -19,7 +19,7 @@ from ..codegen._gpu.tiling import (
     VALUES,
     Tiling,
     duration,
-    is_long,
+    has_much_tail,
     ranked,
 )
 from ..codegen._schedule import Schedule
@@ -72,13 +72,13 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
 
 def _usual(problem: Conv, target: Target) -> list[Tiling]:
     channels = problem.in_channels
-    if target.dpas:  # its interior loop needs a cache line of each pixel
-        scattered = channels < FRAGMENT_BYTES
+    if target.dpas:
+        scattered = has_much_tail(problem.sum_type, channels)
     else:
         scattered = problem.transposed or channels % FRAGMENT_BYTES != 0
-    long = is_long(problem.sum_type, channels * _taps(problem))
+    length = channels * _taps(problem)
     steps = len(problem.epilogue.steps)
-    return ranked(problem.sum_type, target, *_direct_products(problem), steps, scattered, long)
+    return ranked(problem.sum_type, target, *_direct_products(problem), steps, scattered, length)
 
 
 def _direct_products(problem: Conv) -> tuple[int, int, int]:

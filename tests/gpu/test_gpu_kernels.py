@@ -86,7 +86,7 @@ def test_no_tiling_changes_a_bit(arch, device, monkeypatch):
     expected = dn.conv(x.mT, w, padding=1, device=device)
     np.testing.assert_allclose(expected, dn.conv(x.mT, w, padding=1, device="reference"), atol=1e-4)
     monkeypatch.setenv("DNNLPY_ARCH", arch)
-    for tiling in ranked(F32, dn.empty(1, F32, device=device).device.target, 1, 1, 1):
+    for tiling in ranked(F32, dn.empty(1, F32, device=device).device.target, 1, 1, 1, length=1024):
         with forcing(tiling.schedule):
             np.testing.assert_array_equal(dn.conv(x.mT, w, padding=1, device=device), expected)
 
@@ -171,8 +171,8 @@ def test_rows_that_are_not_aligned_leave_the_interior_loop(arch, device, monkeyp
     monkeypatch.setenv("DNNLPY_ARCH", arch)
     whole = host_empty(dn.Spec((2, 44, 96), BF16))  # it begins on a cache line
     whole[...] = data(2, 44, 96)
-    b = data(2, 72, 8, dtype=BF16)
+    b = data(2, 80, 8, dtype=BF16)
     for offset in (0, 1, 8):
         require_reference_result(
-            lambda on, at=offset: dn.matmul(whole[..., at : at + 72], b, device=on), device
+            lambda on, at=offset: dn.matmul(whole[..., at : at + 80], b, device=on), device
         )

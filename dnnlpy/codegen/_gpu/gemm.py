@@ -18,7 +18,7 @@ from .index import Divisor, index_type, unravel
 from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Runs, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
-from .tiling import Arithmetic, Tiling, is_long, ranked
+from .tiling import Arithmetic, Tiling, has_much_tail, ranked
 
 _MANY_ROWS = 2**20
 _LARGEST_SURFACE = 2**24  # in rows, and in bytes of a row
@@ -66,9 +66,14 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
 def _tiling(problem: Gemm, tensors: Tensors, target: Target) -> Tiling:
     """The best tiling of those that pack B alike, since packing must not depend on the source."""
     target = target.for_operands(tensors["src"].dtype, tensors["weights"].dtype)
-    long = is_long(problem.sum_type, (problem.terms or 1) * problem.k)
-    steps = len(problem.epilogue.steps)
-    best_first = partial(ranked, problem.sum_type, target, steps=steps, long=long)
+    best_first = partial(
+        ranked,
+        problem.sum_type,
+        target,
+        steps=len(problem.epilogue.steps),
+        scattered=target.dpas and has_much_tail(problem.sum_type, problem.k),
+        length=(problem.terms or 1) * problem.k,
+    )
     packed_for = best_first(1, _MANY_ROWS, problem.n)[0]
     return next(
         tiling

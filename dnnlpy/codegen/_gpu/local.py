@@ -3,14 +3,10 @@
 from ...ir import _dsl as ir
 from .._plan import ceil_div
 from .operands import TileWalk, load_aligned, multiply_add
-from .tiling import RUN
+from .tiling import RUN, USUAL_SUMS
 
 _NEIGHBOURS = 8  # work-items side by side, whose stores fill 128 bytes of floats
 _BANKS = 32  # of local memory
-# NVIDIA's registers lie in two banks, the even and the odd. A vector of sums and one of weights
-# both begin at an even register, so each product would read one bank twice. Weights are therefore
-# kept in local memory with their neighbours swapped.
-_SWAPPED = (1, 0, 3, 2)
 
 
 def local_tile(walk: TileWalk, item: ir.Expr) -> None:
@@ -46,7 +42,7 @@ def local_tile(walk: TileWalk, item: ir.Expr) -> None:
                 right_row = right_at + i * tiling.columns
                 a = [k.let("a", ir.load(stage.left, left_row + row, RUN)) for row in rows]
                 b = [k.let("b", ir.load(stage.right, right_row + col, RUN)) for col in columns]
-                b = [k.let("b", ir.shuffle(vector, *_SWAPPED)) for vector in b]
+                b = [k.let("b", stage.swapped(vector)) for vector in b]
                 for r, row_sums in enumerate(sums):
                     for right, total in zip(b, row_sums, strict=True):
                         left = ir.shuffle(a[r // RUN], r % RUN)
@@ -105,6 +101,16 @@ class _LocalStager:
         """Where the left slice holds element i of each row."""
         return i * self.pitch + i // RUN * self.skew
 
+    def swapped(self, weights: ir.Expr) -> ir.Expr:
+        """A large tile's weights lie in local memory with their neighbours swapped.
+
+        NVIDIA's registers form two banks, the even and the odd. Vectors of sums and of weights both
+        begin at even registers, so each product would otherwise read one bank twice. The swap takes
+        a few registers, which in a smaller tile would cost a whole work-group on each core.
+        """
+        is_large = self.walk.layout.tiling.item_sums > USUAL_SUMS
+        return ir.shuffle(weights, 1, 0, 3, 2) if is_large else weights
+
     def bases(self, half: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         return half * (self.left.size // 2), half * (self.right.size // 2)
 
@@ -131,4 +137,4 @@ class _LocalStager:
                 at = left_at + self.line(self.run) + lane * self.pitch + row
                 k.store(self.left, at, ir.shuffle(staged, lane), mask=exists)
         for place, exists, staged in self.panel:
-            k.store(self.right, right_at + place, ir.shuffle(staged, *_SWAPPED), mask=exists)
+            k.store(self.right, right_at + place, self.swapped(staged), mask=exists)

@@ -63,13 +63,13 @@ def _kernel(name: str, product: Product, layout: ProductLayout, index: ir.Scalar
     libraries = [LIBRARY]
     if arithmetic.sub_group:
         libraries.append("gpu_subgroup.cl")
-    sums = tiling.item_rows * tiling.item_columns * arithmetic.sums.size // 4 * (1 + layout.long)
-    # A tile that only a card with dpas takes, or that card's long sums.
-    has_room = arithmetic.instruction.is_collective or sums > USUAL_SUMS * (1 + layout.long)
+    sums = tiling.item_sums * arithmetic.sums.size // 4 * (1 + layout.long)  # in registers
+    # Only a card with dpas has a sub-group tile of more than the usual sums.
+    has_dpas = arithmetic.instruction.is_collective or tiling.item_sums > USUAL_SUMS
     return k.finish(
         work_group=(tiling.items, 1, 1),
         sub_group=arithmetic.sub_group,
-        doubles_registers=bool(arithmetic.sub_group) and sums > USUAL_SUMS and has_room,
+        doubles_registers=bool(arithmetic.sub_group) and has_dpas and sums > USUAL_SUMS,
         reserved_regs=sums + 48,  # the operands of a step, and those on their way
         libraries=tuple(libraries),
     )

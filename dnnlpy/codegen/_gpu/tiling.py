@@ -16,13 +16,10 @@ FRAGMENT_COLUMNS = 8  # a sub-group's instruction takes 8 columns of 32 bytes ea
 FRAGMENT_BYTES = 32
 # Longer sums of floats are taken in blocks. That doubles their registers, so shorter ones are not.
 LONGEST_PLAIN_SUM = 8192
-USUAL_SUMS = 64  # in a sub-group's work-item; a card with dpas can double a thread's registers
+USUAL_SUMS = 64  # in a work-item; more leave room for only half as many threads
+_SHORTEST_FOR_LARGE_TILES = 1024  # in shorter sums, so few threads cannot hide the loads and stores
 TILE_NAMES = ("tile_d", "tile_h", "tile_w")  # the results of a Winograd tile along each axis
 _MANY_STEPS = 12  # with a longer epilogue, only the smallest tile builds quickly
-
-
-def is_long(sums: DType, products: int) -> bool:
-    return SCALARS[sums].is_float and products > LONGEST_PLAIN_SUM
 
 
 def _sub_group(sums: DType, target: Target) -> int:
@@ -89,6 +86,10 @@ class Tiling(NamedTuple):
     def items(self) -> int:
         return self.rows // self.item_rows * (self.columns // self.item_columns)
 
+    @property
+    def item_sums(self) -> int:
+        return self.item_rows * self.item_columns
+
     def fits(self, sums: DType, target: Target) -> bool:
         if self.rows < self.item_rows or self.columns < self.item_columns:
             return False
@@ -96,10 +97,10 @@ class Tiling(NamedTuple):
             return False
         if sub_group := _sub_group(sums, target):
             whole = self.columns == self.item_columns and self.columns % FRAGMENT_COLUMNS == 0
-            few = self.item_rows * self.columns <= USUAL_SUMS * (1 + target.dpas)
+            few = self.item_sums <= USUAL_SUMS * (1 + target.dpas)
             return whole and few and not self.depth and self.items % sub_group == 0
         staged = 2 * (self.depth * (self.rows + self.columns) + 32) * sums.itemsize
-        registers = self.item_rows * self.item_columns * sums.itemsize // 4
+        registers = self.item_sums * sums.itemsize // 4
         shared_out = self.item_rows >= RUN and self.items * RUN >= self.depth > 0
         return shared_out and registers <= 128 and staged <= target.local_memory
 
@@ -118,8 +119,9 @@ SPACE: Space = {
 }
 
 # Each tiling's speed on a large product, relative to the best. The first table was measured on an
-# NVIDIA H100; the second is estimated from the share of loads.
+# NVIDIA H100 and H200; the second is estimated from the share of loads.
 _LOCAL_SPEEDS = {
+    Tiling(128, 128, 16, 8, 16): 1.05,
     Tiling(128, 128, 8, 8, 16): 1.0,
     Tiling(64, 128, 8, 8, 16): 0.96,
     Tiling(128, 64, 8, 8, 16): 0.88,
@@ -142,20 +144,23 @@ def ranked(
     n: int,
     steps: int = 0,
     scattered: bool = False,
-    long: bool = False,
+    length: int = 0,
 ) -> list[Tiling]:
     """The usual tilings that fit the device, the quickest for such products first.
 
     `target` has dpas only if the operands can use it. `steps` are the epilogue's, whose code is
-    repeated for each of a work-item's results. `scattered` rows take so much index arithmetic,
-    and `long` sums so many registers, that a sub-group's work-item has room for fewer rows.
+    repeated for each of a work-item's results. `scattered` rows take so much index arithmetic that
+    a sub-group's work-item has room for fewer. `length` is the number of products in a sum.
     """
     sub_group = _sub_group(sums, target)
+    is_long = SCALARS[sums].is_float and length > LONGEST_PLAIN_SUM
     if sub_group and target.dpas and steps <= _MANY_STEPS:
-        usual = [_for_dpas(m, n, scattered or long)]
+        usual = [_for_dpas(m, n, scattered or is_long)]
     else:
         speeds = _SUB_GROUP_SPEEDS if sub_group else _LOCAL_SPEEDS
         usual = [t for t in speeds if not (sub_group and scattered and t.item_rows > 1)]
+        if is_long or length < _SHORTEST_FOR_LARGE_TILES:
+            usual = [tiling for tiling in usual if tiling.item_sums <= USUAL_SUMS]
         usual = usual[-1:] if steps > _MANY_STEPS else usual
         usual.sort(key=lambda tiling: duration(tiling, target, matrices, m, n))
     if fitting := [tiling for tiling in usual if tiling.fits(sums, target)]:
@@ -176,8 +181,15 @@ def duration(tiling: Tiling, target: Target, matrices: int, m: int, n: int) -> f
     return slots * tiling.rows * tiling.columns / parts / speed
 
 
+def has_much_tail(sums: DType, inner: int) -> bool:
+    """Whether dpas's interior loop would leave much of a term this long to the general one."""
+    depth = FRAGMENT_BYTES // (2 if SCALARS[sums].is_float else 1)
+    return inner < (8 if inner % depth else 2) * depth
+
+
 def _for_dpas(m: int, n: int, is_crowded: bool) -> Tiling:
     """Loads bound the matrix engine, so a work-item takes all that the matrices can fill."""
     columns = next((count for count in (8, 16) if n <= count), 32)
-    item_rows = 1 if m <= 32 else 2 if is_crowded else 4
+    item_rows = 4 if m > 128 else 2 if m > 32 else 1
+    item_rows = max(item_rows // (1 + is_crowded), 1)
     return Tiling(32 * item_rows, columns, item_rows, columns, 0)
