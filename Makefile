@@ -11,7 +11,7 @@ override MODEL := $(if $(filter command line,$(origin MODEL)),$(value MODEL))
 export IMAGE MODEL
 SOURCES := pyproject.toml setup.py $(wildcard cython/*)
 
-.PHONY: run test lint bench gpu dist check-dist clean
+.PHONY: run test lint bench cpu gpu dist check-dist clean
 
 run: $(VENV)/examples.done
 ifeq ($(MODEL),)
@@ -31,8 +31,8 @@ lint: $(VENV)/test.done
 bench: $(VENV)/bench.done
 	$(BIN)/python -m benchmarks --chart $(SUITES)
 
-gpu: $(VENV)/examples.done
-	$(BIN)/python -m benchmarks.gpu_card
+cpu gpu: $(VENV)/examples.done
+	$(BIN)/python -m benchmarks.hardware --device=$@ --output=build/$@-report.txt
 
 dist: $(VENV)/test.done
 	rm -rf dist

@@ -18,6 +18,13 @@ def test_a_model_is_right_in_every_family(arch, name, device, monkeypatch):
     small.require_right(small.compiled(device)(small.x))
 
 
+@pytest.mark.parametrize(("arch", "name"), [("xe_hpg", "convolutional"), ("xe2", "transformer")])
+def test_a_model_is_right_in_bfloat16(arch, name, device, monkeypatch):
+    monkeypatch.setenv("DNNLPY_ARCH", arch)
+    small = SMALL_MODELS[name]
+    small.require_right(small.compiled(device, "bfloat16")(small.x), "bfloat16")
+
+
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_data_stays_on_the_device(name, device, monkeypatch):
     monkeypatch.setenv("DNNLPY_ARCH", "unknown")
