@@ -31,7 +31,7 @@ DEVICES = {
     "pvc": dn.Arch.xe_hpc,
 }
 TYPES = {"f32": "f32", "f16": "f16", "bf16": "bf16", "u8": "s8"}  # of source and weights
-PRODUCTS = ("conv", "conv_transpose", "gradient", "matmul", "brgemm")
+PRODUCTS = ("winograd", "conv", "conv_transpose", "gradient", "matmul", "brgemm")
 
 _INSTRUCTION = re.compile(r"\s*(?:\(\S+\)\s+)?([a-z][a-z0-9]*)\S*\s+(?:\((\d+)\|)?")
 

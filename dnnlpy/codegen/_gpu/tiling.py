@@ -176,7 +176,8 @@ def duration(tiling: Tiling, target: Target, matrices: int, m: int, n: int) -> f
     groups = matrices * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
     # Intel counts vector engines, which run one sub-group each; others count whole cores.
     parts = 1 if tiling.depth else tiling.items // target.sub_group
-    slots = round_up(groups * parts, target.compute_units)
+    together = 2 if tiling.item_sums > USUAL_SUMS else 1  # a core needs two such groups to be busy
+    slots = round_up(groups * parts, together * target.compute_units)
     speed = (_LOCAL_SPEEDS | _SUB_GROUP_SPEEDS)[tiling]
     return slots * tiling.rows * tiling.columns / parts / speed
 
