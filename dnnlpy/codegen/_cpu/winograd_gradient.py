@@ -23,7 +23,7 @@ from .walk import Lattice
 from .weight_sink import order_values
 from .winograd_gradient_kernel import WinogradGradientVariant, gradient_filter, kernel
 
-_MIN_AUTO_CHANNELS = 32
+_MIN_AUTO_CHANNELS = 16
 _MAX_POINTS = 144
 _MAX_ERROR_GROWTH = 30
 # These fix the order of the sums, so they must not depend on the device.
@@ -31,7 +31,8 @@ _BOX_TILES = 32
 _SLICE_TILES = 192  # a shorter slice spends too much of its time transforming back
 _BLOCK = 64  # input channels in a job, and about as many output channels
 # Against one multiply-add of a direct sum:
-_POINT_COST = 1.6  # a multiply-add at a point, with its share of the tiles' transforms
+_PRODUCT_COST = 1.4  # a multiply-add at a point
+_TRANSFORM_COST = 6  # transforming a point of one operand, which a block of the other shares
 _BACK_COST = 8  # transforming a point back
 
 
@@ -48,7 +49,9 @@ def chosen_forms(problem: WeightGradient) -> tuple[Form, ...] | None:
         return None
     tiles = problem.batch * math.prod(axis.dst for axis in _tile_axes(problem, forms))
     direct = problem.batch * math.prod(axis.dst * axis.kernel for axis in problem.axes)
-    return forms if _points(forms) * (tiles * _POINT_COST + _BACK_COST) < direct else None
+    sharing = (min(count, _BLOCK) for count in (problem.in_channels, problem.out_channels))
+    point = _PRODUCT_COST + sum(_TRANSFORM_COST / count for count in sharing)
+    return forms if _points(forms) * (tiles * point + _BACK_COST) < direct else None
 
 
 def plan(
