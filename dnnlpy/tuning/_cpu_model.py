@@ -31,7 +31,8 @@ _MAX_ERROR = 800
 # With scaled products, the root mean square of the error is 1.4e-5 of the result's for each unit.
 # This bound keeps it near 0.3%, so that few tiles fail the kernel's own test and are summed again.
 _MAX_SCALED_ERROR = 240
-_SCALING = 1.3  # the transforms take so much longer with it
+_SCALED_TRANSFORMS = 4.0  # times `TRANSFORM_COST`, as measured with their scaling and checks
+_SCALED_SUMS = 1.3  # in place of `_SHORT_SUMS`, since the sums have half as many steps
 
 
 def default(problem: Conv, target: Target, reused: bool) -> Schedule:
@@ -170,10 +171,10 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         units = math.prod(winograd.tile_counts(problem, forms))
         points = math.prod(f.products for f in filters)
         stored = math.prod(len(f.weights) for f in filters)
-        slowdown = _SHORT_SUMS
         depth = 2 if winograd.pairs_for(problem, target) else 1
+        slowdown = _SCALED_SUMS if depth > 1 else _SHORT_SUMS
         moved = winograd.TRANSFORM_COST * points * len(forms) * (channels + columns) / tile.lanes
-        moved *= _SCALING if depth > 1 else 1
+        moved *= _SCALED_TRANSFORMS if depth > 1 else 1
     block = even_part(units, schedule.get("block"))
     rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
     size = stored * channels * columns * 4 // depth

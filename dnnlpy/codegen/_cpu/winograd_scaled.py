@@ -17,6 +17,7 @@ from .._recipe import kernel_writer
 from . import jobs
 from .microkernel import Tile
 from .pack import PACKED, word
+from .transpose import transposed
 from .winograd_tiles import TileBlock, WinogradVariant
 
 FLOAT_WEIGHTS = "float_weights"  # the transformed weights, before they are scaled
@@ -49,6 +50,10 @@ class SourceScaler:
         self._dither = k.allocate("dither", _F32, _DITHER_PERIOD)
         with k.loop("c", _DITHER_PERIOD, step=lanes) as c:
             k.store(self._dither, c, _dither(ir.ramp(ir.cast(c, ir.Scalar.S32), lanes)))
+        self._factors = k.allocate("factors", _F32, round_up(self._points, lanes))
+        self._squares = k.allocate("squares", _F32, self._factors.size * lanes)
+        with k.loop("spare", self._squares.size, start=self._points * lanes, step=lanes) as spare:
+            k.store(self._squares, spare, ir.Const(0, block.variant.tile.type))
 
     def keep(self, point: list[ir.Expr], channel: ir.Expr, value: ir.Expr) -> None:
         row = self._row(jobs.flatten(point, self._block.variant.points))
@@ -56,40 +61,62 @@ class SourceScaler:
 
     def scale(self, number: ir.Expr) -> None:
         """From what was kept, fills that tile's rows of "transformed", its scales and its error."""
-        block = self._block
-        k = block.k
-        vector = block.variant.tile.type
+        is_zero = self._sum_squares()
+        noise = self._choose_scales(number)
+        scales, start = _scales(self._block, number)
+        self._block.k.store(scales, start + self._points, ir.select(is_zero, 0, noise))
+        self._round(number)
+
+    def _sum_squares(self) -> ir.Expr:
+        """For each point, lane by lane. Tells whether the whole tile is 0."""
+        k = self._block.k
+        vector = self._block.variant.tile.type
         bits = ir.Type(ir.Scalar.S32, vector.lanes)
-        halves = ir.Type(ir.Scalar.S16, vector.lanes)
-        pitch = k.argument("pitch")
-        scales, start = _scales(block, number)
         any_bits = k.mutable("any_bits", ir.Const(0, bits))
         with k.loop("point", self._points) as point:
             squares = k.mutable("squares", ir.Const(0, vector))
-            with k.loop("c", pitch, step=vector.lanes) as c:
+            with k.loop("c", k.argument("pitch"), step=vector.lanes) as c:
                 x = k.let("x", ir.load(self._floats, self._row(point) + c, vector.lanes))
                 k.assign(squares, ir.fma(x, x, squares))
                 k.assign(any_bits, any_bits | ir.bitcast(x, bits))
-            k.store(scales, start + point, ir.call("sqrt", _total(k, squares) + _TINY))
-        variance = k.mutable("variance", ir.Const(0, ir.Type(_F32)))
+            k.store(self._squares, point * vector.lanes, squares)
+        return k.let("is_zero", ir.equal(ir.to_bits(ir.unequal(any_bits & 0x7FFFFFFF, 0)), 0))
+
+    def _choose_scales(self, number: ir.Expr) -> ir.Expr:
+        """For a vector of points at a time. Gives the norm of the tile's error."""
+        k = self._block.k
+        vector = self._block.variant.tile.type
+        lanes = vector.lanes
+        scales, start = _scales(self._block, number)
+        variance = k.mutable("variance", ir.Const(0, vector))
+        with k.loop("point", self._points, step=lanes) as point:
+            rows = [ir.load(self._squares, (point + i) * lanes, lanes) for i in range(lanes)]
+            squares = sum(transposed(k, rows), start=ir.Const(_TINY, vector))
+            norm = k.let("norm", ir.call("sqrt", squares))
+            k.store(self._factors, point, _NORM / norm)
+            scale = k.let("scale", norm * ir.load(self._weight_norms, point, lanes) * (1 / _NORM))
+            k.store(scales, start + point, scale)
+            noise = k.let("noise", scale * ir.load(self._gains, point, lanes) * _NOISE)
+            k.assign(variance, ir.fma(noise, noise, variance))
+        return ir.call("sqrt", _total(k, variance))
+
+    def _round(self, number: ir.Expr) -> None:
+        k = self._block.k
+        lanes = self._block.variant.tile.lanes
+        pitch = k.argument("pitch")
         with k.loop("point", self._points) as point:
-            norm = k.let("norm", ir.load(scales, start + point))
-            factor = k.let("factor", ir.broadcast(_NORM / norm, vector.lanes))
-            transformed, plane = block.numbered_plane("transformed", point)
+            factor = k.let("factor", ir.broadcast(ir.load(self._factors, point), lanes))
+            transformed, plane = self._block.numbered_plane("transformed", point)
             row = k.let("row", plane + number * pitch)
-            with k.loop("c", pitch, step=vector.lanes) as c:
-                x = ir.load(self._floats, self._row(point) + c, vector.lanes)
-                dither = ir.load(self._dither, c & (_DITHER_PERIOD - 1), vector.lanes)
+            with k.loop("c", pitch, step=lanes) as c:
+                x = ir.load(self._floats, self._row(point) + c, lanes)
+                dither = ir.load(self._dither, c & (_DITHER_PERIOD - 1), lanes)
                 rounded = _rounded(ir.fma(x, factor, dither))
                 # A cast would saturate, where this keeps the low bits.
-                low = ir.call(f"convert_short{vector.lanes}", rounded, returns=halves)
-                k.store(transformed, row + c, low)
-            scale = k.let("scale", norm * ir.load(self._weight_norms, point) * (1 / _NORM))
-            k.store(scales, start + point, scale)
-            noise = k.let("noise", scale * ir.load(self._gains, point) * _NOISE)
-            k.assign(variance, ir.fma(noise, noise, variance))
-        is_zero = ir.equal(ir.to_bits(ir.unequal(any_bits & 0x7FFFFFFF, 0)), 0)
-        k.store(scales, start + self._points, ir.select(is_zero, 0, ir.call("sqrt", variance)))
+                halves = ir.Type(ir.Scalar.S16, lanes)
+                k.store(
+                    transformed, row + c, ir.call(f"convert_short{lanes}", rounded, returns=halves)
+                )
 
     def _row(self, point: ir.Expr) -> ir.Expr:
         return self._start + point * self._block.k.argument("float_pitch")
@@ -129,7 +156,7 @@ def scratch_layout(variant: WinogradVariant, block: int, pitch: int) -> dict[str
     return {
         "float_pitch": float_pitch,
         "float_tile_size": points * float_pitch,
-        "scales_size": round_up(block * (points + 1), 16),
+        "scales_size": block * _scales_pitch(variant),
     }
 
 
@@ -190,10 +217,12 @@ def weights_kernel(forms: tuple[Form, ...], tile: Tile) -> ir.Kernel:
 def _scales(block: TileBlock, number: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
     """Where a tile keeps a scale for each point, and after them the norm of its error."""
     k = block.k
-    start = block.worker * k.argument("scales_size") + number * (
-        math.prod(block.variant.points) + 1
-    )
+    start = block.worker * k.argument("scales_size") + number * _scales_pitch(block.variant)
     return k.buffer("scales", _F32), start
+
+
+def _scales_pitch(variant: WinogradVariant) -> int:
+    return round_up(math.prod(variant.points) + 1, variant.tile.lanes)
 
 
 def _weight_norms(form: Bilinear) -> list[float]:
@@ -203,8 +232,9 @@ def _weight_norms(form: Bilinear) -> list[float]:
 
 
 def _table(k: ir.Builder, factors: Iterable[Sequence[float]]) -> ir.Buffer:
-    """For each point of a tile, the product of one factor for each axis."""
+    """For each point of a tile, the product of one factor for each axis. Zeros fill a vector."""
     values = list(map(math.prod, itertools.product(*factors)))
+    values += [0.0] * (-len(values) % 16)
     table = k.allocate("table", _F32, len(values))
     for i, value in enumerate(values):
         k.store(table, i, ir.Const(value, ir.Type(_F32)))
