@@ -78,7 +78,9 @@ def multiply(block: TileBlock, panel: ir.Expr) -> None:
         weights = k.let("weights", start + _stored_point(variant, point) * (words + 1) * pitch)
         prefetch = None
         if variant.slices == 1:  # otherwise most of what follows is for other workers
-            ahead = k.mutable("ahead", weights + (words + 1) * pitch)
+            following = weights + (words + 1) * pitch
+            size = k.argument("groups") * k.argument("packed_panels") * k.argument("panel_size")
+            ahead = k.mutable("ahead", ir.select(following < size, following, 0))
             prefetch = Prefetch(ahead, k.argument("rate"))
         a, a_plane = block.plane("transformed", point)
         c, c_plane = block.plane("products", point)
