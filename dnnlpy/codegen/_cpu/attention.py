@@ -31,6 +31,7 @@ from .transpose import transpose
 
 _MAX_KEYS = 256  # in a block
 _BLOCK_ELEMENTS = 2**16  # of a block's keys and values, which so stay in the second-level cache
+_KEPT_ELEMENTS = 2**20  # up to so many, a worker keeps all blocks staged for the following panels
 
 
 class AttentionVariant(NamedTuple):
@@ -57,10 +58,12 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
     value_pitch = round_up(problem.width, tile.lanes) + tile.lanes
     most = min(_BLOCK_ELEMENTS // (key_pitch + value_pitch), _MAX_KEYS)
     block = jobs.even_part(problem.keys, most, tile.lanes)
+    keeps_all = problem.keys * (key_pitch + value_pitch) <= _KEPT_ELEMENTS
+    room = round_up(max(problem.keys, 1), block) if keeps_all else block
     sizes = {
         "staged_queries": key_pitch * tile.width,
-        "staged_keys": block * key_pitch,
-        "staged_values": block * value_pitch,
+        "staged_keys": room * key_pitch,
+        "staged_values": room * value_pitch,
         "staged_mask": block * tile.width,
         "scores": block * tile.width,
         "sums": value_pitch * tile.width,
@@ -68,6 +71,7 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
     panels = ceil_div(problem.queries, tile.width)
     values = attention_values(problem, tensors) | {f"{name}_size": n for name, n in sizes.items()}
     values |= {"key_pitch": key_pitch, "value_pitch": value_pitch, "block": block, "panels": panels}
+    values["keeps_all"] = keeps_all
     last = len(problem.batch) + 1
     variant = AttentionVariant(
         tile,
@@ -90,20 +94,25 @@ def _kernel(variant: AttentionVariant) -> ir.Kernel:
     k = ir.Builder("attention")
     worker = jobs.worker(k)
     batch_shape = k.arguments("batch", variant.fusion.lane_axis - 1)
+    keeps_all = ir.unequal(k.argument("keeps_all"), 0)
     staged_matrix = k.mutable("staged_matrix", -1)
+    kept_keys = k.mutable("kept_keys", 0)
     with jobs.each_job(k, worker) as job:
         matrix, panel = jobs.unflatten(k, job, (0, k.argument("panels")))
         batch = jobs.unflatten(k, matrix, batch_shape) if batch_shape else []
+        k.assign(kept_keys, ir.select(ir.equal(staged_matrix, matrix), kept_keys, 0))
+        k.assign(staged_matrix, matrix)
         stage = QueryPanel(k, variant, worker, batch, k.let("first", panel * variant.tile.width))
         with k.loop("key", stage.key_end, step=k.argument("block")) as first_key:
             count = k.let(
                 "count", ir.minimum(k.argument("block"), k.argument("key_count") - first_key)
             )
-            # Where one block holds all keys, the next panel of the same matrix finds them staged.
-            with k.when(ir.unequal(staged_matrix, matrix) | (count < k.argument("key_count"))):
-                stage.stage_keys_and_values(first_key, count)
-                k.assign(staged_matrix, matrix)
-            stage.add_block(first_key, k.let("count", ir.minimum(count, stage.key_end - first_key)))
+            slot = k.let("slot", ir.select(keeps_all, first_key, 0))
+            with k.when(first_key >= kept_keys):
+                stage.stage_keys_and_values(first_key, count, slot)
+                k.assign(kept_keys, ir.select(keeps_all, first_key + count, 0))
+            seen = k.let("seen", ir.minimum(count, stage.key_end - first_key))
+            stage.add_block(first_key, seen, slot)
         stage.finish()
     return jobs.finish(k, variant.tile.lanes, reserved_regs=min(variant.tile.rows, 8) + 3)
 
@@ -139,16 +148,16 @@ class QueryPanel:
         with k.loop("i", k.argument("sums_size"), step=tile.lanes) as i:
             k.store(sums, start + i, ir.Const(0, tile.type))
 
-    def stage_keys_and_values(self, first_key: ir.Expr, count: ir.Expr) -> None:
-        """Converts their rows into scratch memory, padded with zeros to whole vectors."""
+    def stage_keys_and_values(self, first_key: ir.Expr, count: ir.Expr, slot: ir.Expr) -> None:
+        """Converts their rows into scratch memory from row `slot` on, padded to whole vectors."""
         k = self.k
         lanes = self.tile.lanes
-        keys, start = self._scratch("staged_keys")
+        keys, start = self._staged("key", slot)
         with k.loop("row", count) as row, k.loop("c", self.words, step=lanes) as c:
             line = self._read_words(self.variant.keys, first_key + row, c)
             k.store(keys, start + row * k.argument("key_pitch") + c, line)
         tile = self.variant.value_tile
-        values, start = self._scratch("staged_values")
+        values, start = self._staged("value", slot)
         width = k.argument("width")
         pitch = k.argument("value_pitch")
         steps = k.let("steps", ir.ceil_div(count, tile.depth))
@@ -164,15 +173,15 @@ class QueryPanel:
                 square = values, k.let("at", start + step * pitch + c), pitch
                 transpose(k, lanes, square, square)
 
-    def add_block(self, first_key: ir.Expr, count: ir.Expr) -> None:
-        self._multiply_keys(count)
+    def add_block(self, first_key: ir.Expr, count: ir.Expr, slot: ir.Expr) -> None:
+        self._multiply_keys(count, slot)
         earlier = [self.k.let("earlier", largest) for largest in self.largest]
         self._mask_and_find_largest(first_key, count)
         references = [self.k.let("reference", reference_score(each)) for each in self.largest]
         pairs = zip(earlier, references, strict=True)
         decays = [self.k.let("decay", quick_exp(old - new)) for old, new in pairs]
         self._exponentiate(count, references, decays)
-        self._multiply_values(count, decays)
+        self._multiply_values(count, slot, decays)
 
     def finish(self) -> None:
         """Divides the sums by their totals, and transposes them into the rows of the result."""
@@ -206,10 +215,10 @@ class QueryPanel:
                 row, row + 0 * self._read(self.variant.values, key, column, k.argument("width"))
             )
 
-    def _multiply_keys(self, count: ir.Expr) -> None:
+    def _multiply_keys(self, count: ir.Expr, slot: ir.Expr) -> None:
         k = self.k
         tile = self.tile
-        keys, key_start = self._scratch("staged_keys")
+        keys, key_start = self._staged("key", slot)
         scores, start = self._scratch("scores")
 
         def row(key: ir.Expr) -> ir.Expr:
@@ -273,11 +282,11 @@ class QueryPanel:
         for total, decay, part in zip(self.totals, decays, parts, strict=True):
             k.assign(total, ir.fma(total, decay, part))
 
-    def _multiply_values(self, count: ir.Expr, decays: list[ir.Expr]) -> None:
+    def _multiply_values(self, count: ir.Expr, slot: ir.Expr, decays: list[ir.Expr]) -> None:
         """A row of the microkernel is a column of the values, and a step is a key or two."""
         k = self.k
         tile = self.variant.value_tile
-        values, value_start = self._scratch("staged_values")
+        values, value_start = self._staged("value", slot)
         carried, start = self._scratch("sums")
         pitch = k.argument("value_pitch")
 
@@ -340,6 +349,11 @@ class QueryPanel:
         mask = lanes_below(column, self.tile.lanes, end)
         wanted = ir.Type(scalar or self.tile.scalar, self.tile.lanes)
         return source.read(self.k, at, wanted, lanes_mask=mask)
+
+    def _staged(self, name: str, slot: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        """The staged keys or values, and where the block at row `slot` starts."""
+        buffer, start = self._scratch(f"staged_{name}s")
+        return buffer, self.k.let("start", start + slot * self.k.argument(f"{name}_pitch"))
 
     def _scratch(self, name: str) -> tuple[ir.Buffer, ir.Expr]:
         """A scratch buffer, and where this worker's part of it starts."""
