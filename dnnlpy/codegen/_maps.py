@@ -5,6 +5,7 @@ kernel has `RANK` axes whatever the problem has, and its lanes run along the las
 """
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from .._problems.types import S32, S64, U8, U16
 from ._plan import Place, Tensors
 
 RANK = 6
+_SHORT_ROW = 16  # elements
 # A copy only moves bits, so all types of one size share its kernel.
 BITS_OF_SIZE = {1: U8, 2: U16, 4: S32, 8: S64}
 
@@ -70,6 +72,9 @@ def viewed(tensors: Tensors, axes: Sequence[MapAxis], rank: int) -> dict[str, Te
 def at_fixed_rank(tensors: Tensors, places: Places) -> Iterator[tuple[Tensors, Places]]:
     """The tensors and places of one launch, or of several if too many axes are left."""
     *outer, lanes = merged_axes(tensors)
+    if lanes.extent < _SHORT_ROW:
+        # The rest of a row's cache line should be read soon, so the nearest neighbours come last.
+        outer.sort(key=lambda axis: -_nearest(axis))
     # If a source is dense along another axis than the result, that axis becomes the rows.
     crossing = [name for name, stride in lanes.strides.items() if stride not in (0, 1)]
     outer.sort(key=lambda axis: any(axis.strides[name] == 1 for name in crossing))
@@ -84,6 +89,11 @@ def at_fixed_rank(tensors: Tensors, places: Places) -> Iterator[tuple[Tensors, P
             distance = sum(i * outer[a].strides[name] for i, a in zip(position, spare, strict=True))
             moved[name] = Place(memory, offset + distance * tensor.dtype.itemsize)
         yield views, moved
+
+
+def _nearest(axis: MapAxis) -> float:
+    """The shorter step along it, of those in the source and the result."""
+    return min((abs(axis.strides.get(name, 0)) or math.inf) for name in ("src", "dst"))
 
 
 class MapPiece(NamedTuple):
