@@ -6,7 +6,7 @@ from ..._problems.problem import Conv
 from .._plan import Launch, Place, Plan, Tensors
 from .._schedule import Schedule, Space
 from .._target import Target
-from . import depthwise, direct, phases, planar, winograd
+from . import depthwise, direct, grouped, phases, planar, winograd
 
 _TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
 SPACE: Space = {
@@ -29,6 +29,8 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
     if schedule.algorithm != "winograd" and planar.applies(problem, tensors):
         return planar.plan(problem, tensors, target, schedule, made)
+    if schedule.algorithm == "direct" and grouped.applies(problem, tensors, target):
+        return grouped.plan(problem, tensors, target, schedule, made)
     return made
 
 
