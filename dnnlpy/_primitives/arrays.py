@@ -109,7 +109,7 @@ def writable(out: Any) -> tuple[AnyArray, ...]:
 def like(example: Any, result: AnyArray) -> Any:
     """`result`, as the same kind of array as `example`."""
     if isinstance(result, Array):
-        if torch_views.is_tensor(example):
+        if torch_views.is_tensor(example) and example.is_xpu:
             return sys.modules["torch"].from_dlpack(result)
         if not is_dpnp(example):
             return result

@@ -18,6 +18,7 @@ def test_a_model_is_right_in_every_family(arch, name, device, monkeypatch):
     small.require_right(small.compiled(device)(small.x))
 
 
+@pytest.mark.filterwarnings("ignore:.*no bfloat16 instructions")
 @pytest.mark.parametrize(("arch", "name"), [("xe_hpg", "convolutional"), ("xe2", "transformer")])
 def test_a_model_is_right_in_bfloat16(arch, name, device, monkeypatch):
     monkeypatch.setenv("DNNLPY_ARCH", arch)
