@@ -31,12 +31,23 @@ def test_convolutions(data):
     assert_same(function(x, w, device="cpu", out=out, **options), expected)
 
 
-@pytest.mark.parametrize("channels", [3, 38])
+@settings(max_examples=20)
+@given(data=st.data())
+def test_images_of_three_channels(data):
+    width = data.draw(st.sampled_from([7, 16, 21, 50]))
+    x = data.draw(arrays((2, 3, 8, width), bfloat16, TWO_LAYOUTS))
+    w = whole_numbers((16, 3, 3, 5), bfloat16)
+    options = {"stride": data.draw(st.integers(1, 2)), "padding": data.draw(st.integers(-1, 5))}
+    expected = dn.conv(x, w, device="reference", **options)
+    assert_same(dn.conv(x, w, device="cpu", **options), expected)
+
+
+@pytest.mark.parametrize("channels", [3, 8, 37])
 def test_bits_depend_on_no_layout_batch_or_neighbour(channels):
     """An odd channel's pair must not take in the next pixel, whose NaN would then spread."""
     x = normal((3, channels, 9, 20), bfloat16)
     x[1, 0, 4, 7] = np.nan
-    w = normal((24, channels, 3, 3), bfloat16, seed=1)
+    w = normal((8 if channels == 8 else 24, channels, 3, 3), bfloat16, seed=1)
     op = dn.Convolution(x, w, algorithm="direct", device="cpu")
     assert "= dn_bf16_dot" in op.source and op.path.startswith("cpu:avx512_bf16")
     first = op(x)

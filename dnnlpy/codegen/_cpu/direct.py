@@ -57,9 +57,11 @@ def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
 def takes_pairs(problem: Conv) -> bool:
     """Whether its floats may be multiplied in pairs. No layout has a say, since bits would differ.
 
-    A pair must not straddle two groups. And `planar.py` multiplies one by one.
+    A pair must not straddle two groups. And the thinnest layers may go to `planar.py`, which
+    multiplies one by one.
     """
-    is_planar = problem.out_channels <= MAX_PLANAR_CHANNELS and not problem.transposed
+    is_thin = min(problem.in_channels, problem.out_channels) < MAX_PLANAR_CHANNELS
+    is_planar = is_thin and problem.out_channels <= MAX_PLANAR_CHANNELS and not problem.transposed
     return (problem.groups == 1 or problem.in_channels % 2 == 0) and not is_planar
 
 
@@ -104,6 +106,7 @@ class DirectLayer(NamedTuple):
             patch_planes=listed and merged and _keeps_planes(problem, tensors, src, tile),
             byte_planes=problem.in_channels
             * (merged and _interleaves(problem, tensors, src, tile)),
+            rgb=merged and _is_rgb(problem, tensors, tile),
             long=blocked_sums.is_long(problem) and not tile.matrix,
             spaced=fusion.along_rows and lattice.phases[-1] > 1,
             ragged_run=not listed and words % tile.unroll != 0,
@@ -206,6 +209,19 @@ def _interleaves(problem: Conv, tensors: Tensors, src: Source, tile: Tile) -> bo
         and tile.staged is ir.Scalar.U8
         and 0 < problem.in_channels <= tile.depth
         and last.stride <= last.span == last.kernel
+    )
+
+
+def _is_rgb(problem: Conv, tensors: Tensors, tile: Tile) -> bool:
+    """Whether to stage whole rows of an image at once. Pixel by pixel, that would take longest."""
+    last = problem.axes[-1]
+    _, channel_stride, *_, pixel_stride = tensors["src"].strides
+    return (
+        tile.takes_float_pairs
+        and problem.in_channels == 3
+        and pixel_stride == (3 if channel_stride == 1 else 1)
+        and last.stride <= last.span == last.kernel
+        and problem.padding_mode == "zeros"
     )
 
 

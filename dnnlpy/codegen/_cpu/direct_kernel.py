@@ -39,6 +39,7 @@ class DirectVariant(NamedTuple):
     listed: bool  # all the runs are joined into one, through a list of where each word lies
     patch_planes: bool  # the patch keeps a plane for each channel, as the source does
     byte_planes: int  # the source has so many planes of bytes, which are interleaved; or 0
+    rgb: bool  # the source has three channels of bfloat16, which are padded to two pairs
     long: bool  # it sums in blocks
     spaced: bool  # a box takes every few results of a row
     ragged_run: bool  # a run is no multiple of the microkernel's unrolling
@@ -171,6 +172,8 @@ class DirectStage:
         stager = Stager(k, src, ir.index(0), channels, self.a, start, self.tile.lanes, ragged)
         if self.variant.byte_planes:
             stager.stage_interleaved(box, self.variant.byte_planes)
+        elif self.variant.rgb:
+            stager.stage_rgb(box)
         elif self.variant.patch_planes:
             stager.stage_planes(box)
         else:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ..._problems.window import Axis
 from ...ir import _dsl as ir
 from .._plan import numbered
+from .pack import pair
 from .source import Source, lanes_below, lanes_within
 from .transpose import transpose
 from .walk import Walk, real_span
@@ -136,6 +137,50 @@ class Stager(NamedTuple):
             for i in range(0, 16, 4):
                 four = ir.bitcast(ir.shuffle(words, *range(i, i + 4)), _BYTES)
                 k.store(self.patch, to + (x + i) * planes, ir.shuffle(four, *closed_up))
+
+    def stage_rgb(self, walks: Sequence[Walk]) -> None:
+        """As `stage`, for three channels of bfloat16 in rows without gaps that are not unfolded.
+
+        A 0 after each pixel fills its second pair.
+        """
+        k = self.k
+        parts = enumerate(zip(walks, self._strides, strict=True))
+        *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
+        begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
+        is_packed = self.source.is_dense
+        read = self._packed_pixels if is_packed else self._planar_pixels
+        size = 3 if is_packed else 1  # of a pixel, in a row of the source
+        with (
+            self._places(outer) as (at, to, inside),
+            k.loop("x", row.window, step=4 if is_packed else 16) as x,
+        ):
+
+            def copy(real: ir.Expr) -> None:
+                for i, four in enumerate(read(at + (row.walk.src + x) * size, real)):
+                    k.store(self.patch, to + (x + 4 * i) * 4, four)
+
+            with k.when(inside & (x >= begin) & (x * size + 16 <= end * size)):
+                copy(ir.TRUE)
+            with k.otherwise():
+                copy(inside & lanes_within(x * size, 16, begin * size, end * size))
+
+    def _packed_pixels(self, at: ir.Expr, real: ir.Expr) -> list[ir.Expr]:
+        stored = ir.load(self.source.access.bind(self.k)[0], at, 16, 1, real)
+        picks = (3 * (i // 4) + i % 4 if i % 4 < 3 else 16 for i in range(16))
+        return [ir.call("dn_pick", stored, ir.Const(0, stored.type), *map(ir.index, picks))]
+
+    def _planar_pixels(self, at: ir.Expr, real: ir.Expr) -> list[ir.Expr]:
+        buffer, (_, plane_stride, *_) = self.source.access.bind(self.k)
+        planes = (ir.load(buffer, at + i * plane_stride, 16, 1, real) for i in range(3))
+        red, green, blue = (ir.cast(plane, ir.Scalar.F32) for plane in planes)
+        first = self.k.let("first_pairs", pair(red, green))
+        second = self.k.let("second_pairs", pair(blue, ir.Const(0, blue.type)))
+        fours = []
+        for start in range(0, 16, 4):
+            picks = (ir.index(start + i // 2 + i % 2 * 16) for i in range(8))
+            words = ir.call("dn_pick", first, second, *picks, returns=ir.Type(ir.Scalar.F32, 8))
+            fours.append(ir.bitcast(words, ir.Type(buffer.scalar, 16)))
+        return fours
 
     def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
         """Stages walks of one tap with no gaps between pixels, and returns each axis's pitch."""

@@ -28,11 +28,11 @@ _MIN_STRIDED_ROW = 32  # results; a shorter row is mostly tail, which is read la
 
 
 def applies(problem: Conv, tensors: Tensors) -> bool:
+    in_halves = tensors["src"].dtype == tensors["weights"].dtype == BF16
+    if in_halves and not problem.depthwise and direct.takes_pairs(problem):
+        return False
     if problem.transposed:
-        may_pair = (
-            not problem.depthwise and tensors["src"].dtype == tensors["weights"].dtype == BF16
-        )
-        suits = not may_pair and all(axis.dilation == 1 for axis in problem.axes)
+        suits = all(axis.dilation == 1 for axis in problem.axes)
     else:
         last = problem.axes[-1]
         small_steps = all(a.stride <= _MAX_STRIDE and a.span <= MAX_SPAN for a in problem.axes)
