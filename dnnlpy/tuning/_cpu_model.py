@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
-from .._problems.types import BF16
+from .._problems.types import BF16, S32
 from ..codegen._bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu import blocked_sums, direct, winograd
 from ..codegen._cpu.jobs import even_part
@@ -120,6 +120,8 @@ def _depthwise(problem: Conv, target: Target) -> Schedule:
     last = problem.axes[-1]
     room = (10 if target.vector_bytes < 64 else 14) // min(ceil_div(last.kernel, last.stride), 7)
     vectors = 2 if room >= 2 and problem.groups > lanes else 1
+    if problem.sum_type == S32 and problem.groups % (2 * lanes) == lanes:
+        vectors = 1  # masks would take longer than the few products
     if last.kernel == 3 and last.stride == 2 and problem.groups % (4 * lanes) == 0:
         vectors = 4  # it waits for memory, which longer runs of channels serve better
     block = min(max(_DEPTHWISE_ELEMENTS // problem.groups, 14), 224)

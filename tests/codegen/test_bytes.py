@@ -49,6 +49,25 @@ def test_products(device, data):
     assert_same(dn.Brgemm(a, b, **options)(a), expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "zero", "kernel", "stride", "mode"),
+    [
+        ("uint8", 255, (3, 3), 1, "zeros"),
+        ("int8", -7, (7, 2), 2, "reflect"),
+        ("uint8", 0, (1, 3), 2, "zeros"),
+    ],
+)
+def test_a_depthwise_layer_takes_four_rows_in_a_word(device, dtype, zero, kernel, stride, mode):
+    w = whole_numbers((96, 1, *kernel), "int8", most=127)
+    options = {"stride": stride, "padding": 2, "padding_mode": mode, "groups": 96}
+    options["quant"] = dn.Quant(src_zero_point=zero)
+    for size in ((3, 3), (11, 30)):
+        x = placed(whole_numbers((2, 96, *size), "uint8", most=255).view(dtype), "channels_last")
+        assert_same(
+            dn.conv(x, w, device=device, **options), dn.conv(x, w, device="reference", **options)
+        )
+
+
 @pytest.mark.parametrize("channels", [6, 8])
 def test_a_pointwise_layer_reads_no_byte_past_its_source(device, channels):
     x = placed(whole_numbers((1, channels, 5), "uint8", most=255), "channels_last")

@@ -9,7 +9,7 @@ from .._epilogue import Fusion, parameter_values
 from .._plan import Plan, Tensors, ceil_div, stride_values
 from .._schedule import Schedule
 from .._target import Target
-from . import blocked_sums, cuts, jobs
+from . import blocked_sums, cuts, jobs, weight_sums
 from .depthwise_kernel import DepthwiseVariant, Sliding, kernel
 from .microkernel import Tile
 from .pack import Packing, pack
@@ -27,7 +27,11 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     box, chunk = cut.choice
     values = layer.arguments(box) | {"chunk": chunk, "chunks": ceil_div(problem.groups, chunk)}
     run = cut.launch(kernel(layer.variant), values, target)
-    return layer.packing.before(Plan(f"{target.path}:depthwise", (run,)))
+    made = layer.packing.before(Plan(f"{target.path}:depthwise", (run,)))
+    tile = layer.variant.tile
+    if not layer.variant.src.is_compensated(tile.instruction):
+        return made
+    return weight_sums.after_packing(made, layer.packing, tile, target)
 
 
 def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
@@ -57,6 +61,10 @@ class DepthwiseLayer(NamedTuple):
     def of(cls, problem: Conv, tensors: Tensors, target: Target, tile: Tile) -> "DepthwiseLayer":
         # The channels are packed as one group's columns, so that a vector of them lies together.
         weights = tensors["weights"].permute(1, 0, *range(2, len(tensors["weights"].shape)))
+        if tile.scalar.is_integer and slides(problem) and len(problem.axes) == 2:
+            tile = tile.for_operands(tensors, target)
+        if tile.instruction.needs_compensation:  # a word then takes four rows of the kernel
+            weights = weights.permute(0, 1, 3, 2, 4)
         packing = pack({**tensors, "weights": weights}, tile, False, 0, target)
         window = tuple(axis.kernel for axis in problem.axes)
         variant = DepthwiseVariant(
@@ -64,7 +72,9 @@ class DepthwiseLayer(NamedTuple):
             transposed=problem.transposed,
             tile=tile,
             sliding=Sliding(window, problem.axes[-1].stride) if slides(problem) else None,
-            src=Source.of("src", tensors, 1)._replace(padding_mode=problem.padding_mode),
+            src=Source.of_rows(tensors, 1, tile.instruction)._replace(
+                padding_mode=problem.padding_mode
+            ),
             fusion=Fusion.of(problem.epilogue, tensors, 1).after_products(tensors, target),
             ragged=problem.groups % tile.width != 0,
             long=blocked_sums.is_long(problem),

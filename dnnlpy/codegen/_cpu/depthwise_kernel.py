@@ -2,11 +2,13 @@
 
 Lanes run along the channels. Sums run over the last axis's taps, and within each over the other
 axes' in row-major order. A packed integer weight is a pair whose second half is 0, so it can be
-multiplied by a whole 32-bit element.
+multiplied by a whole 32-bit element. With VNNI, a word holds the bytes of four rows instead.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._plan import ceil_div
 from .._recipe import kernel_writer
-from . import jobs
+from . import jobs, weight_sums
 from .blocked_sums import PRODUCT_BLOCK, BlockedSums
 from .microkernel import Tile
 from .pack import PACKED
@@ -30,6 +32,10 @@ class Sliding(NamedTuple):
     kernel: tuple[int, ...]
     stride: int  # along the last axis
 
+    def words(self, rows_in_word: int) -> int:
+        """How many words one column of the kernel takes."""
+        return ceil_div(math.prod(self.kernel[:-1]), rows_in_word)
+
 
 class DepthwiseVariant(NamedTuple):
     rank: int
@@ -41,6 +47,10 @@ class DepthwiseVariant(NamedTuple):
     ragged: bool  # the channels do not fill the last panel
     long: bool  # it sums in blocks
     padded: bool = False  # "src" holds its own padding, so that no load needs a test
+
+    @property
+    def rows_in_word(self) -> int:
+        return self.tile.depth if self.tile.instruction.needs_compensation else 1
 
 
 @kernel_writer
@@ -68,10 +78,9 @@ class DepthwiseStage(NamedTuple):
     ) -> None:
         """The box's results, in one panel of channels from `c` on."""
         k, variant = self
-        taps = range(math.prod(variant.sliding.kernel) if variant.sliding else 0)
 
         def load_weights() -> list[list[ir.Expr]]:
-            return [_weights(k, variant.tile, c, tap) for tap in taps]
+            return [_weights(k, variant.tile, c, word) for word in _packed_words(variant)]
 
         with k.group(ir.MASK_GROUP):
             weights = load_weights() if variant.fusion.is_light else []
@@ -83,6 +92,17 @@ class DepthwiseStage(NamedTuple):
                     row.slide(variant.sliding, weights, row.store)
                 else:
                     row.slide_then_store(variant.sliding, load_weights)
+
+
+def _packed_words(variant: DepthwiseVariant) -> list[int]:
+    """Where a sliding kernel's words lie in a panel, row by row. VNNI's are packed by columns."""
+    if variant.sliding is None:
+        return []
+    width = variant.sliding.kernel[-1]
+    height = variant.sliding.words(variant.rows_in_word)
+    if variant.rows_in_word == 1:
+        return list(range(height * width))
+    return [column * height + row for row in range(height) for column in range(width)]
 
 
 def _weights(k: ir.Builder, tile: Tile, c: ir.Expr, tap: ir.Value) -> list[ir.Expr]:
@@ -138,6 +158,11 @@ class _ResultRow(NamedTuple):
         src = self.variant.src
         strides = src.strides(k)
         values = self.zeros("x")
+        tile = self.variant.tile
+        wanted = ir.Type(tile.staged, tile.lanes) if self.variant.rows_in_word > 1 else tile.type
+        if src.is_compensated(tile.instruction):
+            for value in values:
+                k.assign(value, ir.cast(src.staged_zero(k), tile.scalar))
         is_real = ir.TRUE
         if not (inside or self.variant.padded):
             (x,), is_real = src.locate(k, [x], [self.box[-1].src_extent])
@@ -145,8 +170,32 @@ class _ResultRow(NamedTuple):
         with k.when(is_real):
             for lane, value in zip(self.lanes, values, strict=True):
                 at = row.start + x * strides[-1] + lane * strides[1]
-                k.assign(value, src.read(k, at, value.type, self.c + lane, self.mask(lane)))
+                element = src.read(k, at, wanted, self.c + lane, self.mask(lane))
+                k.assign(value, ir.cast(element, tile.scalar))
         return list(values)
+
+    def read_words(self, rows: Sequence[_SourceRow], x: ir.Expr, inside: bool) -> list[ir.Expr]:
+        """As `read`, with the element of each of these rows in one word."""
+        if len(rows) == 1:
+            return self.read(rows[0], x, inside)
+        tile = self.variant.tile
+        bits = ir.Type(ir.Scalar.U32, tile.lanes)
+        words = []
+        for elements in zip(*(self.read(row, x, inside) for row in rows), strict=True):
+            shifted = (ir.bitcast(each, bits) * 256**i for i, each in enumerate(elements))
+            word = ir.bitcast(functools.reduce(operator.or_, shifted), tile.type)
+            words.append(self.k.let("word", word))
+        return words
+
+    def first_sums(self) -> list[ir.Expr]:
+        """What each result's sums start from."""
+        k = self.k
+        src = self.variant.src
+        tile = self.variant.tile
+        if not src.is_compensated(tile.instruction):
+            return [ir.Const(0, tile.type) for _ in self.lanes]
+        (compensation,) = weight_sums.compensation(k, tile, src.staged_zero(k), self.c)
+        return [k.let("first_sum", -each) for each in compensation]
 
     def add(self, sums: Sequence[ir.Var], values: list[ir.Expr], weights: list[ir.Expr]) -> None:
         for total, value, weight in zip(sums, values, weights, strict=True):
@@ -192,11 +241,16 @@ class _ResultRow(NamedTuple):
         walk = self.box[-1]
         (*outer_kernel, width), stride = sliding
         rows = [self.source_row(tap) for tap in itertools.product(*map(range, outer_kernel))]
-        pending = [self.zeros("sum") for _ in range(ceil_div(width, stride))]
+        depth = self.variant.rows_in_word
+        words = [rows[first : first + depth] for first in range(0, len(rows), depth)]
+        first_sums = self.first_sums()
+        pending = [
+            [k.mutable("sum", each) for each in first_sums] for _ in range(ceil_div(width, stride))
+        ]
 
         def take(first: ir.Expr, columns: range, inside: bool = False) -> None:
-            for column, (i, row) in itertools.product(columns, enumerate(rows)):
-                values = self.read(row, first + column, inside)
+            for column, (i, word) in itertools.product(columns, enumerate(words)):
+                values = self.read_words(word, first + column, inside)
                 for sums, tap in zip(pending, range(column, -1, -stride), strict=False):
                     self.add(sums, values, weights[i * width + tap])
 
@@ -214,8 +268,8 @@ class _ResultRow(NamedTuple):
             for sums, later in itertools.pairwise(pending):
                 for total, value in zip(sums, later, strict=True):
                     k.assign(total, value)
-            for total in pending[-1]:
-                k.assign(total, 0)
+            for total, value in zip(pending[-1], first_sums, strict=True):
+                k.assign(total, value)
 
     def tiles(self) -> None:
         """For any kernel: a few results at a time, which share each load of a weight."""
