@@ -25,7 +25,7 @@ from .halos import Ranges, edges_of, ranges_between, regions, sizes_of
 from .lazy import Tasks, da, device_name, lazy_array, sized_array
 
 
-class _Part(NamedTuple):
+class _AxisPart(NamedTuple):
     """A run of windows along an axis: where it starts in the source, and an axis for it alone."""
 
     start: int
@@ -149,7 +149,7 @@ class _ChunkTasks:
     operation: Any
     device: str | None
     groups: list[int]  # of a convolution, in each chunk of channels
-    parts: list[list[_Part]]  # for each spatial axis
+    parts: list[list[_AxisPart]]  # for each spatial axis
     padding_mode: str
     counts: tuple[int, ...]  # of the result's chunks along each axis
     extents: tuple[int, ...]  # of the source's spatial axes
@@ -244,18 +244,18 @@ def _windows(axis: Axis, chunks: Sequence[int]) -> Ranges:
     return ranges_between([*(edge for edge in edges if edge < axis.dst), axis.dst])
 
 
-def _part(axis: Axis, first: int, stop: int, padding_mode: str) -> _Part:
+def _part(axis: Axis, first: int, stop: int, padding_mode: str) -> _AxisPart:
     low = first * axis.stride - axis.before
     high = low + (stop - first - 1) * axis.stride + axis.span
     if padding_mode != "zeros":
         high = min(high, axis.src + axis.after)  # without what ceil_mode adds
         start, end = _repeated_range(low, high, axis.src, padding_mode)
         own = axis._replace(src=end - start, dst=stop - first, before=start - low, after=high - end)
-        return _Part(start, own)
+        return _AxisPart(start, own)
     start = max(low, 0)
     end = min(high, axis.src + min(axis.after, 0))
     if start >= end:  # nothing but padding
-        return _Part(0, axis._replace(src=0, dst=stop - first, before=0, after=high - low))
+        return _AxisPart(0, axis._replace(src=0, dst=stop - first, before=0, after=high - low))
     after = min(high, axis.src + axis.after) - end  # without what ceil_mode adds
     own = axis._replace(src=end - start, dst=stop - first, before=start - low, after=after)
-    return _Part(start, own)
+    return _AxisPart(start, own)

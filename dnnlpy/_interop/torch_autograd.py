@@ -27,7 +27,7 @@ _CONV_GRADIENTS: dict[_Pass, tuple[_Pass, _Pass]] = {
 }
 
 
-class _Node(torch.autograd.Function):
+class _AutogradNode(torch.autograd.Function):
     """Computes `run(*tensors)`. `gradients(wanted, saved, *grads)` gives each tensor's gradient.
 
     `saved` holds the first two tensors if `saves` is set, and otherwise the results' indices.
@@ -50,10 +50,10 @@ class _Node(torch.autograd.Function):
         return None, None, None, *ctx.gradients(ctx.needs_input_grad[3:], ctx.saved_tensors, *grads)
 
 
-_apply: _Pass = _Node.apply
+_apply: _Pass = _AutogradNode.apply
 
 
-class _Convolution:
+class _ConvolutionPasses:
     """The three passes of one layer. Each gives its result the type of the tensor it is for."""
 
     def __init__(self, function: _Pass, x: Tensor, w: Tensor, layer: Named) -> None:
@@ -108,7 +108,7 @@ def convolve(function: _Pass, x: Any, w: Any, bias: Any, layer: Named, rest: Nam
     bias = None if bias is None else _tensor("bias", bias)
     if x.dtype == torch.int64:
         x = x.double()
-    return _Convolution(function, x, w, layer).forward(x, w, bias, **rest)
+    return _ConvolutionPasses(function, x, w, layer).forward(x, w, bias, **rest)
 
 
 def max_pool(x: Any, return_indices: Any, layer: Named, rest: Named) -> Any:

@@ -15,7 +15,7 @@ from .types import DType
 
 
 @dataclass(frozen=True)
-class _Product:
+class _ProductOptions:
     result: Result
     post_ops: tuple[Step, ...]
 
@@ -43,7 +43,7 @@ def _require_inner(a: Tensor, b: Tensor, inputs: Mapping[str, Tensor]) -> None:
 
 
 @dataclass(frozen=True)
-class Matmul(_Product):
+class Matmul(_ProductOptions):
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         a, b = inputs["src"], inputs["weights"]
         if not a.shape or not b.shape:
@@ -74,7 +74,7 @@ class Matmul(_Product):
 
 
 @dataclass(frozen=True)
-class Brgemm(_Product):
+class Brgemm(_ProductOptions):
     alpha: float
     beta: float
 
