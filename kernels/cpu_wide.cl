@@ -26,3 +26,7 @@ DN_WIDE(uchar, 32)
 DN_WIDE(uchar, 64)
 DN_WIDE(short, 32)
 DN_WIDE(ushort, 32)
+
+#define convert_ushort32(v) __builtin_convertvector(v, ushort32)
+#define dn_wide_low(v) (v).lo
+#define dn_wide_high(v) (v).hi

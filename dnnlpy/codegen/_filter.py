@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._problems.filter import FilterAxis, FilterProblem, Kind
-from .._problems.types import BOOL, FLOATS
+from .._problems.types import BOOL
 from ..ir import _dsl as ir
 from ._borders import folded
 from ._plan import Tensors
@@ -102,7 +102,7 @@ class FilterMath(NamedTuple):
             SCALARS[tensors["weights"].dtype] if "weights" in tensors else None,
             SCALARS[problem.work_type],
             SCALARS[tensors["dst"].dtype],
-            tensors["dst"].dtype == BOOL and problem.work_type in FLOATS,
+            tensors["dst"].dtype == BOOL and problem.work_type != BOOL,
         )
 
     def fill(self, k: ir.Builder) -> ir.Expr:
@@ -134,7 +134,8 @@ class FilterMath(NamedTuple):
     def result(self, k: ir.Builder, total: ir.Expr) -> ir.Expr:
         """A whole window's total in the type of "dst"."""
         if self.kind == "mean":
-            total = total / k.argument("window_size", self.work)
+            scalar = self.work if self.work.is_float else ir.Scalar.F32
+            total = ir.cast(total, scalar) / k.argument("window_size", scalar)
         if self.is_boolean:
             total = ir.call("fabs", total) > 0.5
         return ir.cast(total, self.dst)
@@ -142,8 +143,6 @@ class FilterMath(NamedTuple):
 
 def math_values(problem: FilterProblem) -> dict[str, float]:
     """The arguments that `FilterMath` reads."""
-    if problem.work_type not in FLOATS:
-        return {"fill": int(problem.fill)}
     with np.errstate(over="ignore"):  # past float32's range, the fill is infinite
-        fill = float(problem.work_type.type(problem.fill))
+        fill = problem.work_type.type(problem.fill).item()
     return {"fill": fill, "window_size": math.prod(each.size for each in problem.axes)}

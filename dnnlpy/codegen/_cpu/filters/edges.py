@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ....ir import _dsl as ir
-from ..._filter import OUTSIDE
+from ..._filter import OPENCL_LANES, OUTSIDE
 from ..._plan import strides_of
 from ..rows import Interval
 from .stage import FilterStage
@@ -105,7 +105,9 @@ class RowWriter:
     def write(self, x: ir.Expr, totals: Sequence[ir.Expr]) -> None:
         stage = self.stage
         k = stage.k
-        lanes = stage.lanes
+        if stage.math.kind == "mean":  # its sums may be too wide a vector to convert
+            totals = [part for total in totals for part in _opencl_vectors(total)]
+        lanes = totals[0].type.lanes
         results = [k.let("result", stage.math.result(k, total)) for total in totals]
         at = k.let("at", self.start + x * self.step)
         with k.when(x + stage.block <= self.dense_width):
@@ -120,6 +122,14 @@ class RowWriter:
                 k.store(self.dst, at + lane, ir.load(held, lane, lanes))
             with k.loop("lane", ir.minimum(self.width - x, stage.block), whole) as lane:
                 k.store(self.dst, at + lane * self.step, ir.load(held, lane))
+
+
+def _opencl_vectors(vector: ir.Expr) -> list[ir.Expr]:
+    """The vector in parts that OpenCL C has types for."""
+    if vector.type.lanes <= OPENCL_LANES:
+        return [vector]
+    part = ir.Type(vector.type.scalar, OPENCL_LANES)
+    return [ir.call(f"dn_wide_{half}", vector, returns=part) for half in ("low", "high")]
 
 
 def _prefetch(k: ir.Builder, buffer: ir.Buffer, row: ir.Expr, part: Interval) -> None:

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ...._problems.filter import MAX_FILTERED_AXES, FilterAxis, FilterProblem
+from ...._problems.types import F32, U8, U16
 from ....ir import _dsl as ir
 from ..._filter import UNFILTERED, FilterMath, SlidingWindow, math_values, weight_runs
 from ..._maps import MapAxis, merged_axes, unit_axis, viewed
@@ -50,6 +51,8 @@ class _FilterAxes:
 
 def plan(problem: FilterProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     arrays = {name: tensors[name] for name in ("dst", "src")}
+    if _sums_in_16_bits(problem, tensors):
+        problem = replace(problem, work_type=U16)
     arithmetic = FilterMath.of(problem, tensors)
     layout = _roles(problem, arrays)
     tiling = _FilterTiling(problem, layout, arithmetic.work, target)
@@ -81,6 +84,14 @@ def plan(problem: FilterProblem, tensors: Tensors, target: Target, schedule: Sch
         "columns": workers * tiling.pitch(box[-1]) * ir.Scalar.S64.size,
     }
     return Plan(f"{target.path}:filter", (launch,), scratch)
+
+
+def _sums_in_16_bits(problem: FilterProblem, tensors: Tensors) -> bool:
+    """A small box of bytes has the same exact sum there as in float32, and twice the lanes."""
+    if (problem.kind, problem.work_type, tensors["src"].dtype) != ("mean", F32, U8):
+        return False
+    window_size = math.prod(each.size for each in problem.axes)
+    return problem.fill in range(256) and window_size * 255 < 2**16
 
 
 def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
