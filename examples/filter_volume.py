@@ -10,28 +10,14 @@ import dask.array
 import distributed
 import numpy as np
 import zarr
-from numpy.typing import NDArray
 
-import dnnlpy as dn
+from dnnlpy import ndimage
 
 da: Any = dask.array  # Dask is only partly annotated.
 dd: Any = distributed
 
 CHUNK_SIDE = 128
-
-
-def gaussian(sigma: float) -> NDArray[np.float64]:
-    radius = int(np.ceil(3 * sigma))
-    taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    return np.asarray(taps / taps.sum())
-
-
-def blur(volume: Any, sigma: float) -> Any:
-    """A Gaussian is separable: one pass along each axis. Beyond its faces the volume is 0."""
-    x = volume[None, None].astype(np.float32)
-    for shape in ((-1, 1, 1), (1, -1, 1), (1, 1, -1)):
-        x = dn.conv(x, gaussian(sigma).reshape(1, 1, *shape), padding="same", algorithm="direct")
-    return x[0, 0]
+MODES = ("reflect", "mirror", "nearest", "wrap", "constant")  # how the volume goes on past a face
 
 
 def open_volume(path: Path) -> Any:
@@ -50,6 +36,7 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="a 3D Zarr array")
     parser.add_argument("result", type=Path, help="a new Zarr array, of float32")
     parser.add_argument("--sigma", type=float, default=1.0, help="in voxels; default: 1")
+    parser.add_argument("--mode", choices=MODES, default="reflect", help="default: reflect")
     parser.add_argument("--workers", type=int, default=2, help="default: 2")
     parser.add_argument("--memory", default="1GiB", help="each worker's limit; default: 1GiB")
     args = parser.parse_args()
@@ -57,7 +44,8 @@ def main() -> None:
         parser.error(f"--sigma must be above 0 and at most {CHUNK_SIDE}, and --workers at least 1")
     if args.result.exists():
         sys.exit(f"{args.result} exists already; remove it or choose another name")
-    blurred = blur(open_volume(args.source), args.sigma)
+    volume = open_volume(args.source)
+    blurred = ndimage.gaussian_filter(volume, args.sigma, output=np.float32, mode=args.mode)
 
     cluster = dd.LocalCluster(
         n_workers=args.workers, threads_per_worker=1, memory_limit=args.memory, host="127.0.0.1",

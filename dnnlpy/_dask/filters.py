@@ -35,7 +35,8 @@ def call(operation: Filter, named: Named, out: Any, device: Any, example: Any) -
     for each in operation.axes:
         sources[each.axis] = _with_halos(each, results[each.axis])
         pairs = zip(results[each.axis], sources[each.axis], strict=True)
-        parts.append([_part(operation, each, *pair) for pair in pairs])
+        whole = each._replace(whole_extent=src.shape[each.axis])
+        parts.append([_part(operation, whole, *pair) for pair in pairs])
     weights = np.array(named["weights"]) if "weights" in named else None
     chunks = tuple(map(sizes_of, results))
     options = (operation, weights, device_name(device))

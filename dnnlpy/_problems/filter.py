@@ -30,8 +30,11 @@ class FilterAxis(NamedTuple):
     size: int
     before: int
     mode: str
+    symmetry: int = 0  # 1 or -1 promises an odd number of weights, equal to that times their mirror
     trim: tuple[int, int] = (0, 0)  # how many results are left out at each end
-    phase: int = 0  # where result 0 lies in a whole array, modulo `size`; it decides only rounding
+    # For a chunk of a larger array, so that it is rounded as that would be:
+    phase: int = 0  # where result 0 lies in the whole axis, modulo `size`
+    whole_extent: int = 0
 
     @property
     def reach(self) -> int:

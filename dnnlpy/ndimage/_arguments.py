@@ -25,10 +25,7 @@ def one_axis(axis: Any, rank: int) -> int:
 def chosen_axes(axes: Any, rank: int) -> list[int]:
     if axes is None:
         return list(range(rank))
-    try:
-        chosen = [one_axis(axis, rank) for axis in (axes if np.iterable(axes) else [axes])]
-    except TypeError:
-        raise ValueError(f"axes must be integers or None, not {reprlib.repr(axes)}") from None
+    chosen = [one_axis(axis, rank) for axis in (axes if np.iterable(axes) else [axes])]
     if len(set(chosen)) != len(chosen):
         raise ValueError(f"axes must be unique, not {axes}")
     return chosen

@@ -147,8 +147,15 @@ def _separable(passes: Sequence[tuple[int, str, NDArray[np.float64]]]) -> Stenci
     passes = [each for each in passes if not np.array_equal(each[2], [1])]
     if not passes:
         return _COPY
-    windows = [window(axis, len(weights), mode) for axis, mode, weights in passes]
+    windows = [
+        window(axis, len(weights), mode)._replace(symmetry=_symmetry(weights))
+        for axis, mode, weights in passes
+    ]
     return Stencil("separable", _limited(windows), np.concatenate([each[2] for each in passes]))
+
+
+def _symmetry(weights: NDArray[np.float64]) -> int:
+    return next((sign for sign in (1, -1) if np.array_equal(weights, sign * weights[::-1])), 0)
 
 
 def _limited(windows: Sequence[FilterAxis]) -> tuple[FilterAxis, ...]:

@@ -48,7 +48,7 @@ def test_the_example_filters_zarr_to_zarr(device, tmp_path, monkeypatch):
     zarr.create_array(tmp_path / "in.zarr", data=volume, chunks=(50, 20, 64))
     paths = [tmp_path / "in.zarr", tmp_path / "out.zarr"]
     subprocess.run([sys.executable, filter_volume.__file__, *paths, "--workers=1"], check=True)
-    expected = gaussian_filter(volume.astype(float), 1, mode="constant", radius=3)
+    expected = gaussian_filter(volume.astype(float), 1)
     assert_allclose(zarr.open_array(paths[1])[...], expected, rtol=1e-5)
     assert sorted(tmp_path.iterdir()) == paths
 

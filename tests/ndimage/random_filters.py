@@ -40,15 +40,16 @@ class FilterCase(NamedTuple):
             np.abs(self.x.astype(np.float64)).max(initial=1), np.abs(exact).max(initial=1)
         )
         slack = largest * (1e-13 if is_wide else 4e-6) * ("imum" not in self.name)
+        exact = np.abs(exact) if dtype == "bool" else exact
         low, high = (_rounded(exact + error, dtype) for error in (-slack, slack))
         found = actual.astype(np.float64)
         wrong = ~((np.minimum(low, high) <= found) & (found <= np.maximum(low, high)))
-        assert not wrong.any(), f"{self}: {found[wrong]} for {exact[wrong]} at {np.argwhere(wrong)}"
+        assert not wrong.any(), f"{self}: {found[wrong][0]} at {np.argwhere(wrong)[0]}"
 
 
 def _rounded(values, dtype):
     if dtype == "bool":
-        return (np.rint(values) != 0).astype(np.float64)
+        return (values > 0.5).astype(np.float64)
     if dtype.kind in "iu":
         return np.clip(np.rint(values), np.iinfo(dtype).min, np.iinfo(dtype).max)
     with np.errstate(over="ignore"):

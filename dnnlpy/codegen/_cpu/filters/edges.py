@@ -51,7 +51,7 @@ class RowReader:
         stage = self.stage
         k = stage.k
         work = stage.math.work
-        fill = ir.Const(0, ir.Type(work)) if stage.variant.fill_order else stage.math.fill(k)
+        fill = ir.Const(0, ir.Type(work)) if stage.variant.adds_fill else stage.math.fill(k)
         to = k.let("to", to + stage.skew)
         with k.when(ir.equal(z, OUTSIDE) | ir.equal(y, OUTSIDE)):
             with k.loop("x", self.count, step=stage.lanes) as x:
@@ -135,47 +135,3 @@ def _opencl_vectors(vector: ir.Expr) -> list[ir.Expr]:
 def _prefetch(k: ir.Builder, buffer: ir.Buffer, row: ir.Expr, part: Interval) -> None:
     with k.loop("line", part.end, part.start, _CACHE_LINE // buffer.scalar.size) as x:
         k.run("dn_prefetch", ir.address(buffer, row + x))
-
-
-class FillTerms:
-    """What the fill adds to a separable filter's results, whose borders were staged as 0.
-
-    The kernel's passes run in another order than the problem's. That matters only to the fill,
-    which each pass meets anew, and so it is followed through the problem's order here.
-    """
-
-    def __init__(self, stage: FilterStage, columns: Interval) -> None:
-        k = stage.k
-        self.stage = stage
-        self.sums = {name: self._sum(name, 0, w.size) for name, w in stage.windows.items()}
-        with k.loop("column", columns.end - columns.start) as column:
-            outside = self.outside("x", (columns.start + column) // stage.channels)
-            k.store(stage.scratch, stage.region("outside") + column, outside)
-
-    def _sum(self, name: str, start: ir.Value, end: ir.Expr) -> ir.Expr:
-        stage = self.stage
-        total = stage.k.mutable("weights", ir.Const(0, ir.Type(stage.math.work)))
-        with stage.k.loop("tap", end, start) as tap:
-            weight = ir.load(stage.scratch, stage.region(f"{name}_weights") + tap)
-            stage.k.assign(total, total + weight)
-        return total
-
-    def outside(self, name: str, result: ir.Expr) -> ir.Expr:
-        """The sum of the weights that fall on the fill, for this result along one axis."""
-        window = self.stage.windows[name]
-        size = ir.select(window.is_constant, window.size, 0)
-        first_inside = self.stage.k.let("inside", window.reach - result)
-        before = self._sum(name, 0, ir.minimum(first_inside, size))
-        after = self._sum(name, ir.maximum(first_inside + window.extent, 0), size)
-        return self.stage.k.let("outside", before + after)
-
-    def add(self, totals: Sequence[ir.Var], x: ir.Expr, outside: dict[str, ir.Expr]) -> None:
-        """`outside` is that of this row along z and y."""
-        stage = self.stage
-        fill = stage.math.fill(stage.k)
-        for total, along_x in zip(totals, stage.load(stage.region("outside") + x), strict=True):
-            weights = outside | {"x": along_x}
-            term: ir.Expr = ir.Const(0, total.type)
-            for name in stage.variant.fill_order:
-                term = ir.fma(term, self.sums[name] - weights[name], fill * weights[name])
-            stage.k.assign(total, total + term)

@@ -9,7 +9,8 @@ from ....ir import _dsl as ir
 from ..._filter import OPENCL_LANES
 from ..._recipe import kernel_writer
 from .. import jobs, rows
-from .edges import FillTerms, RowReader, RowWriter
+from .edges import RowReader, RowWriter
+from .fill import FillTerms
 from .passes import AlongRow, Ring
 from .stage import FilterStage, FilterVariant
 
@@ -66,7 +67,7 @@ def separable(variant: FilterVariant) -> ir.Kernel:
     with rows.each_box(k, variant.rank) as box:
         reader = RowReader(stage, box[-1])
         length = k.let("length", stage.skew + reader.count)
-        fill = FillTerms(stage, box[-1]) if variant.fill_order else None
+        fill = FillTerms(stage, box[-1]) if variant.adds_fill else None
         with _each_row(stage, box) as row:
             if variant.depth == "none":
                 reader.read(row.batch, row.z, row.y, row.rows.newest)
@@ -80,13 +81,11 @@ def separable(variant: FilterVariant) -> ir.Kernel:
             with k.when(row.has_planes & row.has_rows):
                 writer = RowWriter(stage, row.position, box[-1])
                 along_row.build_levels(reader.count)
-                if fill:
-                    *_, z, y = row.position
-                    outside = {"z": fill.outside("z", z), "y": fill.outside("y", y)}
+                row_fill = fill.of_row(*row.position[-2:]) if fill else None
                 with stage.each_block(writer.width) as x:
                     totals = along_row.totals(x)
-                    if fill:
-                        fill.add(totals, x, outside)
+                    if fill and row_fill:
+                        fill.add(totals, x, row_fill)
                     writer.write(x, totals)
     return _finish(stage)
 
@@ -100,7 +99,7 @@ def _reread_planes(
     staged = k.let("staged", stage.region("line"))
     with k.loop("tap", window.size) as tap:
         reader.read(row.batch, window.source_index(row.position[-2] + tap), row.y, staged)
-        weight = stage.weight("z", tap)
+        weight = stage.weight("z", tap) if stage.math.weights else None
         first = ir.equal(tap, 0)
         so_far = k.let("so_far", ir.select(first, stage.region("neutral"), row.rows.newest))
         with stage.each_block(length) as x:

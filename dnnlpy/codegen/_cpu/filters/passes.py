@@ -1,11 +1,39 @@
 """The passes of a separable filter: across staged rows, and along one."""
 
+from collections.abc import Callable
+
 from ....ir import _dsl as ir
 from .stage import FilterStage
 
 RADIX = 4
 MAX_DIRECT_TAPS = 7  # a longer box is built from levels
 _MAX_TERMS = 64  # enough for a window of 2^31
+
+
+def _correlated(
+    stage: FilterStage, name: str, start: ir.Expr, offset: Callable[[ir.Expr], ir.Expr]
+) -> list[ir.Var]:
+    """One block of weighted sums along the axis `name`. A tap lies at `start + offset(tap)`."""
+    k = stage.k
+    size = stage.windows[name].size
+    start = k.let("start", start)
+
+    def at(tap: ir.Expr) -> ir.Expr:
+        return k.let("at", start + offset(tap))
+
+    first = k.let("middle", size // 2) if stage.variant.is_folded else ir.index(0)
+    totals = stage.totals(at(first), stage.weight(name, first))
+    if not stage.variant.is_folded:
+        with k.loop("tap", size, 1) as tap:
+            stage.add(totals, at(tap), stage.weight(name, tap))
+        return totals
+    symmetry = k.argument(f"{name}_symmetry", stage.math.work)
+    with k.loop("tap", first) as tap:
+        weight = stage.weight(name, tap)
+        pairs = zip(stage.load(at(tap)), stage.load(at(size - 1 - tap)), strict=True)
+        for total, (near, far) in zip(totals, pairs, strict=True):
+            k.assign(total, stage.math.combined(total, ir.fma(symmetry, far, near), weight))
+    return totals
 
 
 class Ring:
@@ -53,13 +81,14 @@ class Ring:
         k = stage.k
         oldest = k.let("oldest", self.after(self.newest))
         to = k.let("to", to)
+        span = k.let("span", self.end - self.start)
+
+        def slot(tap: ir.Expr) -> ir.Expr:
+            place = oldest + tap * self.slot_size
+            return ir.select(place < self.end, place, place - span)
+
         with stage.each_block(length) as x:
-            slot = k.mutable("slot", oldest)
-            totals = stage.totals(slot + (row + x), stage.weight(self.name, ir.index(0)))
-            with k.loop("tap", self.size, 1) as tap:
-                k.assign(slot, self.after(slot))
-                stage.add(totals, slot + (row + x), stage.weight(self.name, tap))
-            stage.store(to + x, totals)
+            stage.store(to + x, _correlated(stage, self.name, row + x, slot))
 
     def _scan(self, row: ir.Value, length: ir.Expr, to: ir.Expr) -> None:
         stage = self.stage
@@ -144,8 +173,4 @@ class AlongRow:
             with k.loop("term", self.count, 1) as term:
                 stage.add(totals, k.let("term", ir.load(self.terms, term) + x))
             return totals
-        first = k.let("first", self.line + stage.skew + x)
-        totals = stage.totals(first, stage.weight("x", ir.index(0)))
-        with k.loop("tap", stage.windows["x"].size, 1) as tap:
-            stage.add(totals, first + tap * stage.channels, stage.weight("x", tap))
-        return totals
+        return _correlated(stage, "x", self.line + stage.skew + x, lambda tap: tap * stage.channels)

@@ -15,14 +15,13 @@ from ..._target import Target
 from .. import jobs, rows
 from . import kernel
 from .passes import levels_for
-from .stage import Depth, FilterVariant
+from .stage import BLOCK, Depth, FilterVariant
 
 _LEAST_RANK = 5
-_VECTORS = 4
-_LEAST_ROW_BYTES = 2048
 _FEW_CHANNELS = 64  # so many are always interleaved in the rows, where their strides allow it
 _MANY_CHANNELS = 512  # more never are, because the halo grows with them
 _SHORT_ROW = 16
+_LEAST_ROW_BYTES = 2048
 _ROW_RING_BYTES = 32 * 1024  # it should stay in the first-level cache
 _MAX_RING_BYTES = 16 * 2**20
 _JOB_BYTES = 2**17  # of staged results; a smaller job is not worth waking another core
@@ -74,8 +73,7 @@ def plan(problem: FilterProblem, tensors: Tensors, target: Target, schedule: Sch
         "rows_each": starts[-1],
         "columns_each": tiling.pitch(box[-1]),
     }
-    order = _fill_order(problem, layout)
-    variant = FilterVariant(arithmetic, tiling.lanes, tiling.vectors, len(box), tiling.depth, order)
+    variant = _variant(problem, arithmetic, tiling)
     writer = kernel.separable if tiling.is_separable else kernel.dense
     launch = rows.launch(writer(variant), values, layout.shape, box, target, {})
     workers = launch.groups[0]
@@ -97,11 +95,10 @@ def _sums_in_16_bits(problem: FilterProblem, tensors: Tensors) -> bool:
 def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
     """The filtered axes come last, in the order of the result's memory, unless rows would be short.
 
-    That order decides the rounding. A trimmed axis is part of a longer one, so it never counts as
-    short, and a Dask array's chunks are filtered in the order that the whole array would be.
+    That order decides the rounding, so a chunk of an array is judged by the whole array's extents.
     """
     axes = merged_axes(arrays, [each.axis for each in problem.axes])
-    trimmed = [each.axis for each in problem.axes if any(each.trim)]
+    wholes: dict[int | None, int] = {each.axis: each.whole_extent for each in problem.axes}
     filtered = [axis for axis in axes if axis.origin is not None]
     if any(axis.extent == 1 for axis in filtered):  # such an axis has no place in memory
         filtered.sort(key=lambda axis: axis.origin or 0)
@@ -116,7 +113,7 @@ def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
         elif has_free_role and last.extent >= _SHORT_ROW:
             filtered.append(batch.pop())
     if filtered and channels.extent == 1:
-        long = [axis for axis in filtered if axis.extent >= _SHORT_ROW or axis.origin in trimmed]
+        long = [axis for axis in filtered if (wholes.get(axis.origin) or axis.extent) >= _SHORT_ROW]
         long = long or [axis for axis in batch if axis.extent >= _SHORT_ROW and has_free_role]
         if long:  # it becomes the row, even if its elements are then read one at a time
             batch = [axis for axis in batch if axis is not long[-1]]
@@ -140,22 +137,33 @@ def _axis_values(problem: FilterProblem, tensors: Tensors, layout: _FilterAxes) 
     has_dense_pixels = channels.strides["src"] == 1 or not is_interleaved
     values["src_is_dense"] = has_dense_pixels and pixel_stride == channels.extent
     runs = weight_runs(problem, tensors)
+    last = MAX_FILTERED_AXES - 1  # the pass of an axis that is not filtered
     for name in "zyx":
         window = layout.window(problem, name)
         values |= SlidingWindow.values(name, window, layout.named(name).extent + sum(window.trim))
-        values[f"{name}_phase"] = window.phase
+        values |= ir.scoped(name, {"phase": window.phase, "symmetry": window.symmetry})
+        values[f"{name}_pass"] = problem.axes.index(window) if window in problem.axes else last
         first, step = runs.get(window, (0, 0))
         values |= ir.scoped(name, {"first": first, "step": step, "is_filtered": window in runs})
     return values
 
 
-def _fill_order(problem: FilterProblem, layout: _FilterAxes) -> str:
-    """Empty where staging the fill is enough. One that is not finite spoils a result either way."""
-    matters = problem.kind == "separable" and len(problem.axes) > 1
-    if not (matters and problem.fill and math.isfinite(problem.fill)):
-        return ""
-    names = {layout.named(name).origin: name for name in "zyx"}
-    return "".join(names[each.axis] for each in problem.axes)
+def _variant(
+    problem: FilterProblem, arithmetic: FilterMath, tiling: "_FilterTiling"
+) -> FilterVariant:
+    is_separable = problem.kind == "separable"
+    # Two floats can overflow where their weighted sum does not, so only integers are folded.
+    cannot_overflow = arithmetic.src.is_integer and abs(problem.fill) < 2**64
+    # A fill that is not finite spoils every result that it reaches, in any order of passes.
+    has_fill = problem.fill != 0 and math.isfinite(problem.fill)
+    return FilterVariant(
+        arithmetic,
+        tiling.lanes,
+        len(tiling.shape),
+        tiling.depth,
+        is_folded=is_separable and cannot_overflow and all(each.symmetry for each in problem.axes),
+        adds_fill=is_separable and has_fill and len(problem.axes) > 1,
+    )
 
 
 class _FilterTiling:
@@ -168,8 +176,7 @@ class _FilterTiling:
         self.target = target
         self.element_bytes = work.size
         self.lanes = target.vector_bytes // work.size
-        self.vectors = _VECTORS
-        self.block = self.vectors * self.lanes
+        self.block = BLOCK * self.lanes
         self.is_separable = problem.kind != "dense"
         self.has_weights = problem.kind in ("separable", "dense")
         self.sizes = {name: layout.window(problem, name).size for name in "zyx"}

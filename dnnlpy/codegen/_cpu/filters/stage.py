@@ -8,6 +8,7 @@ from ....ir import _dsl as ir
 from ..._filter import FilterMath, SlidingWindow
 from .. import jobs
 
+BLOCK = 4  # the vectors that are computed together. Staged rows are padded to whole blocks.
 # How the z axis is filtered. Without a ring, each result reads its source planes again.
 Depth = Literal["none", "ring", "reread"]
 
@@ -15,12 +16,12 @@ Depth = Literal["none", "ring", "reread"]
 class FilterVariant(NamedTuple):
     math: FilterMath
     lanes: int
-    vectors: int  # in a block, which is computed together. Staged rows are whole blocks.
     rank: int
     depth: Depth
-    # If not empty, borders are staged as 0. The fill is then added to the results as passes in
-    # this order of axes would leave it.
-    fill_order: str
+    is_folded: (
+        bool  # elements whose weights mirror each other are combined before they are weighted
+    )
+    adds_fill: bool  # borders are staged as 0, and `FillTerms` adds the fill to the results
 
 
 class FilterStage:
@@ -31,7 +32,7 @@ class FilterStage:
         self.variant = variant
         self.math = variant.math
         self.lanes = variant.lanes
-        self.block = variant.vectors * variant.lanes
+        self.block = BLOCK * variant.lanes
         self.windows = {name: SlidingWindow(k, name) for name in "zyx"}
         self.channels = k.argument("channels", low=1)
         self.pitch = k.argument("pitch", low=1)  # from one staged row to the next
@@ -44,10 +45,8 @@ class FilterStage:
     def region(self, name: str) -> ir.Expr:
         return self.start + self.k.argument(f"{name}_at")
 
-    def weight(self, name: str, tap: ir.Expr) -> ir.Expr | None:
-        """A staged weight of the axis `name`, if the filter has weights."""
-        if self.math.weights is None:
-            return None
+    def weight(self, name: str, tap: ir.Expr) -> ir.Expr:
+        """A staged weight of the axis `name`."""
         return self.k.let("weight", ir.load(self.scratch, self.region(f"{name}_weights") + tap))
 
     @contextmanager
@@ -57,7 +56,7 @@ class FilterStage:
 
     def load(self, at: ir.Expr) -> list[ir.Expr]:
         """One block."""
-        starts = (at + i * self.lanes for i in range(self.variant.vectors))
+        starts = (at + i * self.lanes for i in range(BLOCK))
         return [self.k.let("staged", ir.load(self.scratch, i, self.lanes)) for i in starts]
 
     def store(self, at: ir.Expr, block: Sequence[ir.Expr]) -> None:
@@ -66,7 +65,7 @@ class FilterStage:
 
     def totals(self, at: ir.Expr | None = None, weight: ir.Expr | None = None) -> list[ir.Var]:
         """A block of running totals, which start with a first term if one is given."""
-        first = [self.math.neutral(self.lanes)] * self.variant.vectors if at is None else self.load(at)
+        first = [self.math.neutral(self.lanes)] * BLOCK if at is None else self.load(at)
         return [self.k.mutable("total", v if weight is None else weight * v) for v in first]
 
     def add(self, totals: Sequence[ir.Var], at: ir.Expr, weight: ir.Expr | None = None) -> None:
