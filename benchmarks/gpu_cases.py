@@ -166,6 +166,8 @@ ELEMENTS: dict[str, Case] = {
         dn.attention, np.zeros((2, 35, 40), "f4"), data(2, 64, 40), data(2, 64, 70)
     ),
     "resize": _call(dn.resize, data(2, 3, 4, 5), (8, 10), mode="linear"),
+    "sobel": _call(dn.ndimage.sobel, data(4, 5, 9), 1, mode=["wrap", "constant", "mirror"], cval=2),
+    "convolve": _call(dn.ndimage.convolve, data(2, 9, dtype="i2"), data(5, 4), origin=(1, -2)),
 }  # fmt: skip
 
 # Results are compared exactly, so those of norms and softmax are scaled and rounded.

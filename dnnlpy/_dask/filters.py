@@ -27,8 +27,9 @@ def call(operation: Filter, named: Named, out: Any, device: Any, example: Any) -
             "array, use dask.array.store"
         )
     src = sized_array("input", named["src"])
+    dtype = operation.result.dtype
     if not src.size:
-        return da.empty(src.shape, dtype=operation.dtype, chunks=-1)
+        return da.empty(src.shape, dtype=dtype, chunks=-1)
     results = [ranges_between(edges_of(sizes)) for sizes in src.chunks]
     sources = list(results)
     parts = []
@@ -42,7 +43,7 @@ def call(operation: Filter, named: Named, out: Any, device: Any, example: Any) -
     options = (operation, weights, device_name(device))
     write = functools.partial(_write_tasks, *options, parts, tuple(map(len, chunks)))
     token = (repr(operation), *options[1:])
-    return lazy_array("filter", token, write, [regions(src, sources)], chunks, operation.dtype)
+    return lazy_array("filter", token, write, [regions(src, sources)], chunks, dtype)
 
 
 def _with_halos(each: FilterAxis, chunks: Ranges) -> Ranges:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from . import types
 from .problem import Description, Problem
-from .result import require_shape
+from .result import Result, require_shape
 from .tensor import Spec, Tensor
 from .types import BOOL, F32, F64, FLOATS, DType
 
@@ -70,7 +70,7 @@ class Filter:
 
     kind: Kind
     axes: tuple[FilterAxis, ...]
-    dtype: DType
+    result: Result
     fill: float = 0.0
     flipped: bool = False
     readable_types: ClassVar[tuple[DType, ...]] = types.ALL
@@ -93,14 +93,16 @@ class Filter:
             views["weights"] = _squeezed(inputs["weights"])
             require_shape("weights", views["weights"].shape, sizes)
         fill = self.fill if any(each.mode == "constant" for each in self.axes) else 0.0
-        selects = self.kind in ("max", "min") and src.dtype == self.dtype
-        work_type = src.dtype if selects and _holds(src.dtype, fill) else self.sum_type(src.dtype)
+        dtype = src.dtype if self.result.dtype is None else self.result.dtype
+        is_exact = self.kind in ("max", "min") and src.dtype == dtype and _holds(dtype, fill)
+        work_type = dtype if is_exact else filter_sum_type(src.dtype, dtype)
         problem = FilterProblem(self.kind, self.axes, fill, self.flipped, work_type)
-        return Description(problem, views, {"dst": Spec(shape, self.dtype)})
+        return Description(problem, views, {"dst": Spec(shape, dtype)})
 
-    def sum_type(self, src: DType) -> DType:
-        is_wide = src.itemsize >= 4 and src != F32
-        return F64 if is_wide or self.dtype == F64 else F32
+
+def filter_sum_type(src: DType, dst: DType) -> DType:
+    is_wide = src.itemsize >= 4 and src != F32
+    return F64 if is_wide or dst == F64 else F32
 
 
 def _squeezed(tensor: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from .._primitives import arrays
 from .._primitives.dispatch import Placeholder, call
 from .._problems import types
 from .._problems.errors import UnsupportedError
-from .._problems.filter import Filter
+from .._problems.filter import Filter, filter_sum_type
+from .._problems.result import Result
 from .._problems.types import DType
 from . import _translate
 from ._arguments import FilterArgumentError, fill_value
@@ -139,11 +140,9 @@ def _run(
     # fmt: on
     run: Callable[..., Any] = call
     src: Any = input
-    if type(input) is np.ndarray or isinstance(input, Placeholder):
-        pass
-    elif "dask" in sys.modules and hasattr(input, "__dask_graph__"):
+    if "dask" in sys.modules and hasattr(input, "__dask_graph__"):
         from .._dask.filters import call as run
-    else:
+    elif type(input) is not np.ndarray and not isinstance(input, Placeholder):
         src = arrays.view("input", input)
     out, dtype = _destination(output, src)
     if weights is not None:
@@ -168,11 +167,11 @@ def _remembered(
     """The operation, the weights that come with it, and the type of its sums."""
     src = src.newbyteorder("=") if not src.isnative else src
     types.require("input", src, types.ALL)
-    if dtype is not None:
-        types.require("output", dtype, types.ALL)
+    dtype = src if dtype is None else dtype
+    types.require("output", dtype, types.ALL)
     kind, axes, weights, flipped = translation(rank, *options)
-    operation = Filter(kind, axes, src if dtype is None else dtype, fill_value(cval), flipped)
-    sum_type = operation.sum_type(src)
+    operation = Filter(kind, axes, Result(dtype, None), fill_value(cval), flipped)
+    sum_type = filter_sum_type(src, dtype)
     return operation, None if weights is None else weights.astype(sum_type), sum_type
 
 
@@ -195,7 +194,12 @@ def _destination(output: Any, src: Any) -> tuple[Any, DType | None]:
     return output, array.dtype
 
 
-_result_type = functools.lru_cache(maxsize=64)(functools.partial(types.parse, allowed=types.ALL))
+@functools.lru_cache(maxsize=64)
+def _result_type(output: Any) -> DType:
+    try:
+        return types.parse(output, types.ALL)
+    except TypeError as error:
+        raise TypeError(f"output is neither an array nor a supported type: {error}") from None
 
 
 def _weights(weights: Any) -> Any:

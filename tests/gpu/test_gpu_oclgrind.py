@@ -13,7 +13,7 @@ TAILS_AND_PADDING = [
     "conv_tails", "conv_first_layer", "conv_no_channels", "conv_quantised", "conv_transpose",
     "backward_weights_f16", "brgemm", "depthwise", "depthwise_transpose_quantised",
     "depthwise_backward_weights", "max_pool", "max_pool_backward", "avg_pool_backward",
-    "elementwise", "resize",
+    "elementwise", "resize", "sobel", "convolve",
     "winograd_not_finite", "winograd_backward_data", "sum", "softmax", "group_norm",
 ]  # fmt: skip
 

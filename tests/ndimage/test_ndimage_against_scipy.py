@@ -1,12 +1,14 @@
 """Seeded random filters against SciPy's: many on the reference, and fewer on the device."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from random_filters import SMALL_SIDES, TYPES, FilterCase, random_array, random_case
 
+from benchmarks.gpu_isa import DEVICES, compile_for, source_of
 from dnnlpy import ndimage
 from dnnlpy.codegen._cpu.filters import planning
 
@@ -72,6 +74,13 @@ def test_the_device_in_other_types(device, name, src, dst):
     for seed, mode in enumerate(["reflect", "constant", "wrap"]):
         case = FilterCase(name, x, {"mode": mode, "axes": (-2, -1), **window})
         check_guarded(case, seed, device, dst)
+
+
+@pytest.mark.needs("ocloc")
+def test_the_passes_on_a_gpu_compile_as_one_program():
+    call = partial(ndimage.gaussian_filter, np.empty((40, 500, 600), "f"), 2)
+    kernels = compile_for("dg2", source_of(DEVICES["dg2"], call))
+    assert [bool(each.spills) for each in kernels] == [False] * 3
 
 
 def test_a_high_rank(device):

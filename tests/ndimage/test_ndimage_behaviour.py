@@ -138,6 +138,14 @@ def test_filters_can_be_traced(where):
     assert_allclose(dn.compile(edges, device=where)(*arrays), edges(*arrays), atol=1e-5)
 
 
+def test_a_filter_follows_a_layer_in_bfloat16(device):
+    def block(x):
+        return ndimage.uniform_filter(x @ image((300, 20)), 3) * 2
+
+    actual = dn.compile(block, device=device, precision="bfloat16")(image())
+    assert_allclose(actual, block(image()), atol=0.5)
+
+
 def test_sizes_windows_and_modes_cost_no_build(device):
     ndimage.uniform_filter(image(), 3, device=device)
     before = dn.cache_info()

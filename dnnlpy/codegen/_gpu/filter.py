@@ -99,7 +99,9 @@ def _pass(
 def _filter(
     arithmetic: FilterMath, rank: int, filtered: tuple[int, ...], index: ir.Scalar, items: int
 ) -> ir.Kernel:
-    k = ir.Builder(f"filter_{arithmetic.kind}", index)
+    # The passes of one plan may share a program, so each has a name of its own.
+    parts = (arithmetic.src.value, arithmetic.dst.value, index.value, rank, *filtered)
+    k = ir.Builder("_".join(map(str, ("filter", *parts))), index)
     src = k.buffer("src", arithmetic.src)
     with each_element(k) as element:
         position = unravel(k, element, Divisor.arguments(k, "extent", rank)[1:])

@@ -93,12 +93,8 @@ def _sums_in_16_bits(problem: FilterProblem, tensors: Tensors) -> bool:
 
 
 def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
-    """The filtered axes come last, in the order of the result's memory, unless rows would be short.
-
-    That order decides the rounding, so a chunk of an array is judged by the whole array's extents.
-    """
+    """The filtered axes come last, in the order of the result's memory."""
     axes = merged_axes(arrays, [each.axis for each in problem.axes])
-    wholes: dict[int | None, int] = {each.axis: each.whole_extent for each in problem.axes}
     filtered = [axis for axis in axes if axis.origin is not None]
     if any(axis.extent == 1 for axis in filtered):  # such an axis has no place in memory
         filtered.sort(key=lambda axis: axis.origin or 0)
@@ -112,15 +108,26 @@ def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
             channels = batch.pop()
         elif has_free_role and last.extent >= _SHORT_ROW:
             filtered.append(batch.pop())
-    if filtered and channels.extent == 1:
-        long = [axis for axis in filtered if (wholes.get(axis.origin) or axis.extent) >= _SHORT_ROW]
-        long = long or [axis for axis in batch if axis.extent >= _SHORT_ROW and has_free_role]
-        if long:  # it becomes the row, even if its elements are then read one at a time
-            batch = [axis for axis in batch if axis is not long[-1]]
-            filtered = [*(axis for axis in filtered if axis is not long[-1]), long[-1]]
     ordered = batch + filtered
+    if filtered and channels.extent == 1:
+        row = _long_row(problem, len(arrays["dst"].shape), filtered, batch if has_free_role else [])
+        ordered = [*(axis for axis in ordered if axis is not row), row]
     spare = [unit_axis(arrays)] * (_LEAST_RANK - len(ordered))
     return _FilterAxes(spare + ordered, channels)
+
+
+def _long_row(
+    problem: FilterProblem, rank: int, filtered: list[MapAxis], batch: list[MapAxis]
+) -> MapAxis:
+    """A long row is quicker than a short one, even if its elements are read one at a time.
+
+    The order of the filtered axes decides the rounding. So it depends only on what a chunk of an
+    array has in common with the whole.
+    """
+    wholes: dict[int | None, int] = {each.axis: each.whole_extent for each in problem.axes}
+    candidates = batch + (filtered if filtered[-1].origin == rank - 1 else filtered[-1:])
+    long = [axis for axis in candidates if (wholes.get(axis.origin) or axis.extent) >= _SHORT_ROW]
+    return (long or filtered)[-1]
 
 
 def _axis_values(problem: FilterProblem, tensors: Tensors, layout: _FilterAxes) -> dict[str, int]:
