@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import dask.base
 import numpy as np
@@ -41,7 +41,8 @@ class _Windows(NamedTuple):
     def axes(self, *_shapes: Any) -> tuple[Axis, ...]:
         return self.parts
 
-    mode_for = Window.mode_for
+    def mode_for(self, axes: tuple[Axis, ...]) -> str:
+        return Window.mode_for(cast(Window, self), axes)  # it reads only `padding_mode`
 
 
 def call(operation: Any, named: Named, out: Any, device: Any, example: Any) -> Any:

@@ -78,7 +78,7 @@ def test_the_device_in_other_types(device, name, src, dst):
 
 @pytest.mark.needs("ocloc")
 def test_the_passes_on_a_gpu_compile_as_one_program():
-    call = partial(ndimage.gaussian_filter, np.empty((40, 500, 600), "f"), 2)
+    call = partial(ndimage.gaussian_filter, np.empty((40, 500, 600), "uint16"), 2)
     kernels = compile_for("dg2", source_of(DEVICES["dg2"], call))
     assert [bool(each.spills) for each in kernels] == [False] * 3
 
