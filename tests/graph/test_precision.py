@@ -2,6 +2,7 @@
 
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -58,6 +59,21 @@ def test_a_row_that_a_huge_fill_hides_altogether_stays_finite():
     mask[2] = 1
     _, found, expected = both(scores, normal(4, 16), mask)
     assert error(found, expected) < 0.01
+
+
+def test_a_residual_stream_gathers_no_roundings():
+    """Each block adds far less than half a unit in the last place of bfloat16."""
+
+    def blocks(x):
+        x = x @ weights(16, 16)
+        for _ in range(3):
+            x = x + dn.layer_norm(x) @ (weights(16, 16) * np.float32(1e-4))
+        return x
+
+    x = np.eye(16, dtype=np.float32)
+    _, found, expected = both(blocks, x)
+    start = weights(16, 16).astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert error(found - start, expected - weights(16, 16)) < 0.05
 
 
 def test_positions_and_float64_keep_their_digits():

@@ -111,8 +111,10 @@ def _needed_wide(graph: Graph, nodes: list[Node]) -> set[Value]:
     wide = set(graph.outputs)
     for node in reversed(nodes):
         results = [node.result(name) for name in node.results]
-        if isinstance(node.operation, LayerNorm) and uses[node.inputs["src"]] > 1:
-            wide.add(node.inputs["src"])  # a residual stream, whose roundings would add up
+        if isinstance(node.operation, LayerNorm):
+            src = node.inputs["src"]
+            if uses[src] > 1 or _adds_a_residual(src):
+                wide.add(src)  # a residual stream, whose roundings would add up
         if _is_layer(node):
             wide.update(value for name, value in node.inputs.items() if name == "mask")
         elif (
@@ -122,6 +124,11 @@ def _needed_wide(graph: Graph, nodes: list[Node]) -> set[Value]:
         ):
             wide.update(node.inputs.values())
     return wide
+
+
+def _adds_a_residual(value: Value) -> bool:
+    inputs = value.node.inputs if value.node else {}
+    return any(name.startswith("operand") and not each.is_constant for name, each in inputs.items())
 
 
 def _unbounded(graph: Graph, nodes: list[Node]) -> set[Value]:
