@@ -27,6 +27,7 @@ def conv(
     `padding` is an int, one for each axis, a (before, after) pair for each, "valid" or "same".
     `padding_mode` is "zeros", "reflect", "symmetric", "replicate" or "circular".
     `algorithm` is "direct" (exact and reproducible), "winograd", or "auto" for the faster.
+    "fast" is "auto", and on halves may also round inside, by under 1% in root mean square.
     """
     steps, operands = options.post_op_steps(post_ops)
     operation = options.conv_forward(

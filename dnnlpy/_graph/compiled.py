@@ -23,6 +23,7 @@ from .evaluate import evaluate
 from .graph import FAULT, Graph, Value
 from .in_place import overwrite_inputs
 from .layout import Output, PlacedNode, lay_out
+from .passes.precision import narrow_to_bfloat16
 from .pipeline import optimise
 from .settings import Settings
 
@@ -36,7 +37,7 @@ class PlannedNode(NamedTuple):
 class CompiledGraph:
     """`outputs` gives each result's geometry. One that is None takes the layout that is quickest.
 
-    With no device, the graph runs on the reference just as it was written, with no pass.
+    With no device, the graph runs on the reference as it was written, but for its precision.
     """
 
     def __init__(
@@ -54,6 +55,8 @@ class CompiledGraph:
         self._device = device
         self.program: Program | None = None
         if device is None:
+            if settings.precision == "bfloat16":
+                self._graph = narrow_to_bfloat16(graph)
             specs = (Spec(value.shape, value.dtype) for value in graph.outputs)
             self.outputs = [out or dense(spec) for out, spec in zip(outputs, specs, strict=True)]
             self._may_fault = any(FAULT in node.inputs.values() for node in graph.nodes())

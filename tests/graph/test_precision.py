@@ -39,8 +39,9 @@ def mobile(x):
     return dn.conv(dn.group_norm(dn.concat([y, z], axis=1), 4), weights(16, 32, 1, 1))
 
 
-def test_activations_stay_in_halves_from_the_first_layer_to_the_last(monkeypatch):
-    monkeypatch.setenv("DNNLPY_CPU_ISA", "avx512_bf16")
+@pytest.mark.parametrize("isa", ["avx512_bf16", "amx"])
+def test_activations_stay_in_halves_from_the_first_layer_to_the_last(monkeypatch, isa):
+    monkeypatch.setenv("DNNLPY_CPU_ISA", isa)
     x = normal(1, 3, 56, 56)
     model, found, expected = both(mobile, x)
     assert 1e-4 < error(found, expected) < 0.01
@@ -48,6 +49,15 @@ def test_activations_stay_in_halves_from_the_first_layer_to_the_last(monkeypatch
     types = [each.node.results["dst"].tensor.dtype.name for each in nodes]
     assert types == ["bfloat16"] * (len(nodes) - 1) + ["float32"]
     assert any("chain" in each.placed.plan.path for each in nodes)
+
+
+def test_the_reference_rounds_too():
+    x = normal(1, 3, 12, 12)
+    exact, rounded = (
+        dn.compile(mobile, device="reference", precision=each)(x)
+        for each in ("float32", "bfloat16")
+    )
+    assert 1e-4 < error(rounded, exact) < 0.02
 
 
 def test_a_row_that_a_huge_fill_hides_altogether_stays_finite():
