@@ -71,3 +71,21 @@ def test_pooling_of_few_planes(function, kernel, options):
         assert_same(found, by_channels[:, :2])
     expected = function(x[:, :2], kernel, **options | {"device": "reference"})
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_short_rows_are_walked_down_their_columns():
+    parts = [placed(normal((3, 5001, width), seed=width)) for width in (2, 3, 8)]
+    assert_same(dn.concat(parts, -1, device="cpu"), np.concatenate(parts, -1))
+    x = placed(normal((3, 301, 5, 2)))
+    for mode in ("nearest", "linear"):
+        expected = dn.resize(x, (4, 3), mode=mode, device="reference")
+        found = dn.resize(x, (4, 3), mode=mode, device="cpu")
+        np.testing.assert_allclose(found, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize("size", [(224, 224), (7, 5), (1080, 33)])
+def test_shrinking_a_photo(size):
+    x = placed(normal((1, 2, 1080, 1920)))
+    x[0, 0, 500, 959] = np.inf
+    expected = dn.resize(x, size, mode="area", device="reference")
+    np.testing.assert_allclose(dn.resize(x, size, mode="area", device="cpu"), expected, atol=2e-6)

@@ -28,6 +28,7 @@ from .transpose import transposed
 _TILE_ELEMENTS = 4096
 _TILE_WIDTH = 64
 _MANY_ROWS = 256  # joining fewer would not repay the build of another kernel
+_SHORT_ROW = 8
 _LEAST_TRANSPOSED = 16  # a smaller tile is read lane by lane
 
 
@@ -58,7 +59,15 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     copied = tuple(
         n for n, t in inputs.items() if joins and n not in crossing and not _rows_join(t)
     )
-    if crossing or copied:
+    if width <= _SHORT_ROW and height >= _MANY_ROWS and not (joins or crossing):
+        # Rows with gaps between them cannot be joined. It is quicker to go down the columns.
+        tensors = {n: t.permute(*range(RANK - 2), RANK - 1, RANK - 2) for n, t in tensors.items()}
+        dst = tensors["dst"]
+        inputs = {name: tensors[name] for name in inputs}
+        length = jobs.even_part(height, _TILE_ELEMENTS // width, lanes)
+        box = (*jobs.box_of(outer, _TILE_ELEMENTS // (width * length)), width, length)
+        tile_rows = width
+    elif crossing or copied:
         pitch = width if joins else jobs.even_part(width, _TILE_WIDTH, lanes)
         tile_rows = _TILE_ELEMENTS // pitch // lanes * lanes
         box_rows = jobs.even_part(height, rows.JOB_ELEMENTS // pitch, tile_rows)

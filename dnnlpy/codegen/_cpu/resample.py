@@ -10,7 +10,7 @@ import math
 
 from ..._problems.resample import ResampleProblem
 from ...ir import _dsl as ir
-from .._maps import unit_axis
+from .._maps import MapAxis, unit_axis
 from .._plan import Plan, Tensors
 from .._recipe import kernel_writer
 from .._resample import Footprint, Sampling, axes_of, sampling_of
@@ -21,6 +21,8 @@ from . import jobs, rows, shrink
 from .source import lanes_below
 
 _STAGED_TAPS = 4096  # of all the results in a box's row
+_SHORT_ROW = 4
+_MANY_ROWS = 256
 _MAX_WINDOWS = 12  # indices that span more vectors than this are read lane by lane
 # The staged indices of the taps that read nothing.
 _FILLED = -1
@@ -31,7 +33,7 @@ _S32 = ir.Scalar.S32
 def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     lanes = rows.lanes_for(SCALARS[problem.sum_type], target)
     taps = {axis: tensors[f"indices{axis}"].shape[1] for axis in problem.axes}
-    axes = axes_of(problem, tensors)
+    axes = _with_long_lanes(axes_of(problem, tensors), taps)
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
     src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
@@ -49,6 +51,15 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     recipe = (_along_lanes if lane_taps else _across_lanes)(sampling, lanes)
     launch = rows.launch(recipe, values, shape, box, target, {})
     return Plan(f"{target.path}:resample", (launch,))
+
+
+def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
+    """Very short rows of few taps give way to a long plain axis, which is read lane by lane."""
+    last = axes[-1]
+    plain = [axis for axis in axes if axis.origin is None and axis.extent >= _MANY_ROWS]
+    if not plain or last.extent > _SHORT_ROW or math.prod(taps.values()) > _SHORT_ROW:
+        return axes
+    return [*(axis for axis in axes if axis is not plain[-1]), plain[-1]]
 
 
 @kernel_writer

@@ -24,7 +24,7 @@ from .._types import SCALARS
 from . import gemm, jobs, rows
 from .microkernel import Tile
 from .pack import PACKED
-from .thin_kernel import BLOCK_SUMS, MAX_COLUMNS, ThinVariant, blocks_kernel, product_kernel
+from .thin_kernel import BLOCK_SUMS, MAX_WAITING, ThinVariant, blocks_kernel, product_kernel
 
 _FACTORS = ("src", "weights")
 _THIN = 8  # rows or columns
@@ -34,7 +34,7 @@ _LEAST_CYCLES = 2**16  # speeding up less work would not repay a build
 _TILE_SIDE = 4
 _OUTER_AXES = 2  # fewer are padded to this, so that they share a kernel
 _STRETCH = 8  # rows of a wide factor that stream from memory together
-_VECTORS_AHEAD = 4
+_TILES_AHEAD = 4
 _JOB_TERMS = 2**17
 
 
@@ -176,7 +176,7 @@ def _cycles(views: Tensors, tiling: _Tiling) -> float:
     shape[row_axis] = ceil_div(shape[row_axis], height)
     shape[lane_axis] = ceil_div(shape[lane_axis], vectors * lanes)
     entering = 20 / shape[row_axis] / shape[lane_axis]
-    return math.prod(shape) * (max(reads, arithmetic) + reads / 8 + stores + 8 + entering)
+    return math.prod(shape) * (max(reads, arithmetic) + reads / 8 + stores + 20 + entering)
 
 
 def _product(
@@ -206,8 +206,9 @@ def _product(
     )
     box = _box(views, tiling, target)
     values = stride_values(views) | parameter_values(epilogue)
-    values |= {"inner": inner, "stretch": _STRETCH if box[-1] > 2 * width else inner}
-    values |= {f"{name}_ahead": _ahead(views[name], tiling) for name in _FACTORS}
+    stretch = _STRETCH if box[-1] > 2 * width else inner
+    values |= {"inner": inner, "stretch": stretch}
+    values |= {f"{name}_ahead": _ahead(views[name], tiling, stretch) for name in _FACTORS}
     return rows.launch(product_kernel(variant), values, shape, box, target, places), cycles
 
 
@@ -235,11 +236,15 @@ def _access(name: str, factor: Tensor, tiling: _Tiling) -> Access:
     return Access(name, SCALARS[factor.dtype], strides)
 
 
-def _ahead(factor: Tensor, tiling: _Tiling) -> int:
-    """How many elements ahead of its loads a transposed factor is prefetched."""
-    lane_step = factor.strides[-2]
-    is_one_run = abs(lane_step) <= 2 * factor.shape[-1]
-    return tiling.lanes * (lane_step if is_one_run else _VECTORS_AHEAD)
+def _ahead(factor: Tensor, tiling: _Tiling, stretch: int) -> int:
+    """How many elements ahead of its loads a factor is prefetched."""
+    *_, lane_step, term_step = factor.strides
+    inner = factor.shape[-1]
+    if lane_step == 1 and stretch < inner:
+        return stretch * term_step
+    if lane_step != 1 and abs(lane_step) <= 2 * inner:  # the next tile's runs follow this one's
+        return tiling.lanes * lane_step
+    return tiling.lanes * tiling.vectors * _TILES_AHEAD
 
 
 def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
@@ -248,7 +253,7 @@ def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
     box = [*(1 for _ in shape[:-2]), tiling.rows, tiling.vectors * tiling.lanes]
     wanted = _JOB_TERMS // max(views["src"].shape[-1], 8)
     if tiling.vectors > 1:
-        wanted = max(wanted, MAX_COLUMNS * tiling.rows)
+        wanted = max(wanted, MAX_WAITING)
     budget = min(wanted, math.prod(shape) // (2 * target.compute_units))
 
     def distance(axis: int) -> int:
@@ -258,7 +263,7 @@ def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
         others = math.prod(map(min, box, shape)) // min(box[axis], shape[axis])
         most = budget // others
         if axis == len(shape) - 1:
-            most = min(most, MAX_COLUMNS)
+            most = min(most, MAX_WAITING // tiling.rows)
         box[axis] = jobs.even_part(shape[axis], most, box[axis])
     return box
 

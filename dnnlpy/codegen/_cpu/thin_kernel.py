@@ -16,7 +16,7 @@ from .source import lanes_below
 from .transpose import transposed
 
 BLOCK_SUMS = "block_sums"
-MAX_COLUMNS = 2048  # of a job
+MAX_WAITING = 8192  # sums in a job's row of tiles
 
 
 class ThinVariant(NamedTuple):
@@ -47,7 +47,7 @@ def product_kernel(variant: ThinVariant) -> ir.Kernel:
     lanes = variant.type.lanes
     inner = ir.index(variant.inner or k.argument("inner", low=1))
     stretch = k.argument("stretch", low=1)
-    waiting = k.allocate("waiting", variant.type.scalar, variant.rows * MAX_COLUMNS)
+    waiting = k.allocate("waiting", variant.type.scalar, MAX_WAITING)
     with (
         rows.each_box(k, len(variant.factors[0].strides) - 1) as (*box, (top, bottom), columns),
         rows.each_position(k, box) as outer,
@@ -157,6 +157,8 @@ class _ThinTile:
             at = start + (term + i) * strides[-1]
             if factor.strides[-2] == 0:
                 return ir.cast(ir.load(buffer, at), self.variant.type.scalar)
+            if self.variant.vectors > 1 and r == 0:
+                k.run("dn_prefetch", ir.address(buffer, at + k.argument(f"{factor.name}_ahead")))
             loaded = ir.load(buffer, at, self.lanes, strides[-2], self._mask(v))
             return ir.cast(loaded, self.variant.type.scalar)
 
