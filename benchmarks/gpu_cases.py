@@ -116,6 +116,16 @@ PRODUCTS: dict[str, Case] = {
         dn.conv, data(1, 48, 3, 40, dtype="f2", last=True), data(8, 48, 2, 2, dtype="f2"),
         padding=(1, 0),
     ),
+    "conv_f16_plain": _call(
+        dn.conv, data(1, 48, 3, 40, dtype="f2"), data(8, 48, 2, 2, dtype="f2"), padding=(1, 0),
+        layout="channels_last",
+    ),
+    "matmul_bf16_columns": _call(
+        dn.matmul, data(2, 80, 44, dtype=BF16).mT, data(2, 80, 8, dtype=BF16)
+    ),
+    "matmul_f16_long": _call(
+        dn.matmul, data(3, 8240, dtype="f2"), data(8240, 8, dtype="f2"), dtype="f4"
+    ),
     "matmul_bf16_rows": _call(dn.matmul, data(2, 44, 80, dtype=BF16), data(2, 80, 8, dtype=BF16)),
     "matmul_u8_rows": _call(
         dn.matmul, data(140, 160, dtype="u1", full=True), data(160, 32, dtype="i1", full=True)

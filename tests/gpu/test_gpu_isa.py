@@ -33,6 +33,7 @@ BACKWARD = partial(
         ("tgllp", layer_call(FIRST_LAYER, "u8"), "dp4a", 0.1),
         ("xe_hp_sdv", layer_call(LAYER, "bf16"), "dpas", 0.2),
         ("dg2", layer_call(LAYER, "f16"), "dpas", 0.2),
+        ("dg2", layer_call(FIRST_LAYER, "u8"), "dpas", 0.005),
         ("dg2", BACKWARD, "dpas", 0.2),
         ("dg2", brgemm_call("u8"), "dpas", 0.2),
         ("pvc", layer_call(LAYER, "u8"), "dpas", 0.2),

@@ -18,7 +18,11 @@ from dnnlpy.tuning._choose import forcing
 BYTES = ["conv_u8_s8", "conv_s8_s8", "conv_s8_u8", "conv_u8_u8"]
 HALVES = ["conv_f16", "conv_bf16_first_layer", "backward_data_bf16", "backward_weights_f16"]
 ZERO_POINTS = ["conv_zero_point", "brgemm_zero_point"]
-DENSE = ["conv_f16_interior", "matmul_bf16_rows", "matmul_u8_rows"]  # for dpas's interior loop
+# These reach dpas's interior loop.
+DENSE = [
+    "conv_f16_interior", "conv_f16_plain", "matmul_bf16_columns", "matmul_bf16_rows",
+    "matmul_u8_rows", "matmul_f16_long",
+]  # fmt: skip
 
 # Families share most of their code, so each takes the cases that reach what is new in it.
 SAMPLES = {

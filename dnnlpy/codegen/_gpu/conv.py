@@ -5,6 +5,7 @@ A transposed one is a product for each phase of its stride, with the taps that l
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
@@ -19,6 +20,7 @@ from .index import Divisor, index_type, unravel
 from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Runs, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
+from .relayout import with_dense_terms
 from .taps import Slide, axis_values
 from .tiling import RUN, Arithmetic, Tiling
 
@@ -35,7 +37,8 @@ def plan_convolution(problem: Conv, tensors: Tensors, target: Target, schedule: 
         return window.depthwise(problem, tensors, target)
     if schedule.algorithm == "winograd":
         return winograd.plan(problem, tensors, target, schedule)
-    return plan(problem, tensors, target, Tiling.of(schedule))
+    direct = partial(plan, problem, target=target, tiling=Tiling.of(schedule))
+    return with_dense_terms(direct, tensors, 1, problem.in_channels, target)
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:

@@ -18,6 +18,7 @@ from .index import Divisor, index_type, unravel
 from .operands import PACKED, LeftMatrix, Loader, ProductLayout, ProductOperands, Runs, Storer
 from .pack import Matrices, pack
 from .product import multiply, path
+from .relayout import with_dense_terms
 from .tiling import Arithmetic, Tiling, has_much_tail, ranked
 
 _MANY_ROWS = 2**20
@@ -26,7 +27,8 @@ _LARGEST_SURFACE = 2**24  # in rows, and in bytes of a row
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     problem, tensors = merge_batch(problem, tensors)
-    return plan_tiled(problem, tensors, target, _tiling(problem, tensors, target))
+    tiled = partial(plan_tiled, problem, target=target, tiling=_tiling(problem, tensors, target))
+    return with_dense_terms(tiled, tensors, -1, problem.k, target)
 
 
 def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) -> Plan:

@@ -64,12 +64,13 @@ def _kernel(name: str, product: Product, layout: ProductLayout, index: ir.Scalar
     if arithmetic.sub_group:
         libraries.append("gpu_subgroup.cl")
     sums = tiling.item_sums * arithmetic.sums.size // 4 * (1 + layout.long)  # in registers
-    # Only a card with dpas has a sub-group tile of more than the usual sums.
-    has_dpas = arithmetic.instruction.is_collective or tiling.item_sums > USUAL_SUMS
+    # With the usual sums, dpas's operands are too many. Only a card with dpas has a larger tile.
+    is_full = arithmetic.instruction.is_collective and sums >= USUAL_SUMS
+    is_large = arithmetic.sub_group > 0 and tiling.item_sums > USUAL_SUMS
     return k.finish(
         work_group=(tiling.items, 1, 1),
         sub_group=arithmetic.sub_group,
-        doubles_registers=bool(arithmetic.sub_group) and has_dpas and sums > USUAL_SUMS,
+        doubles_registers=is_full or is_large,
         reserved_regs=sums + 48,  # the operands of a step, and those on their way
         libraries=tuple(libraries),
     )

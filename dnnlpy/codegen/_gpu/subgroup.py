@@ -9,9 +9,11 @@ loop, which has no masks and no branches. The general loop takes what that leave
 channels, and whole terms in which some row of the sub-group meets padding or is not aligned.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ...ir import _dsl as ir
+from .._long_sums import BLOCK
 from . import compensation
 from .operands import DenseRows, TileWalk
 from .tiling import FRAGMENT_BYTES, FRAGMENT_COLUMNS, RUN, Arithmetic
@@ -58,6 +60,16 @@ def sub_group_tile(walk: TileWalk, item: ir.Expr) -> None:
         if layout.long:
             long_sums.carry(walk.begins_block(term, inner))
 
+    @contextmanager
+    def blocks(term: ir.Expr, end: ir.Expr) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+        """Cuts a term where a long sum is carried, which keeps that out of the interior loop."""
+        if not layout.long:
+            yield ir.Const(0, end.type), end
+            return
+        with k.loop("block", end, step=BLOCK) as start:
+            carry(term, start)
+            yield start, ir.minimum(start + BLOCK, end)
+
     if layout.folded:
         start, stop = walk.span()
         with k.loop("at", stop, start, depth) as at, k.group(ir.MASK_GROUP):
@@ -66,14 +78,14 @@ def sub_group_tile(walk: TileWalk, item: ir.Expr) -> None:
             step(left, *walk.packed(ir.Const(0, at.type), at))
     else:
         with k.loop("term", walk.operands.terms) as term, k.group(ir.MASK_GROUP):
-            done: ir.Value = 0
+            done: ir.Expr = ir.Const(0, term.type)
             if dense:
                 done, read = _interior(walk, dense, rows, term)
-                with k.loop("inner", done, step=_INTERIOR_STEPS * depth) as inner:
-                    carry(term, inner)
-                    packed, panel = walk.packed(term, inner)
-                    for offset in range(0, _INTERIOR_STEPS * depth, depth):
-                        step(read(inner, offset), packed, panel + offset * tiling.columns)
+                with blocks(term, done) as (start, stop):
+                    with k.loop("inner", stop, start, _INTERIOR_STEPS * depth) as inner:
+                        packed, panel = walk.packed(term, inner)
+                        for offset in range(0, _INTERIOR_STEPS * depth, depth):
+                            step(read(inner, offset), packed, panel + offset * tiling.columns)
             with k.loop("inner", k.argument("padded"), done, depth) as inner:
                 carry(term, inner)
                 left = gather([(term, inner + offset) for offset in offsets])

@@ -182,9 +182,12 @@ def duration(tiling: Tiling, target: Target, matrices: int, m: int, n: int) -> f
     return slots * tiling.rows * tiling.columns / parts / speed
 
 
-def has_much_tail(sums: DType, inner: int) -> bool:
-    """Whether dpas's interior loop would leave much of a term this long to the general one."""
-    depth = FRAGMENT_BYTES // (2 if SCALARS[sums].is_float else 1)
+def has_much_tail(dtype: DType, inner: int) -> bool:
+    """Whether dpas's interior loop would leave much of a term this long to the general one.
+
+    `dtype` is that of the operands or of the sums, and tells halves from bytes.
+    """
+    depth = FRAGMENT_BYTES // (2 if SCALARS[dtype].is_float else 1)
     return inner < (8 if inner % depth else 2) * depth
 
 
