@@ -49,3 +49,7 @@ class TileTransform(NamedTuple):
             self.k.store(buffer, flatten(place, shape) * self.width + c, value)
 
         return read, write
+
+
+def all_finite(vector: ir.Expr) -> ir.Expr:
+    return ir.unequal(ir.call("dn_all_finite", vector, returns=ir.Type(ir.Scalar.S32)), 0)

@@ -25,7 +25,7 @@ from .gradient_slices import SliceBoxes
 from .microkernel import Tile
 from .patch import Stager, staggered
 from .source import Source, lanes_below
-from .tile_transform import TileTransform
+from .tile_transform import TileTransform, all_finite
 from .walk import Walk, walks
 from .weight_sink import WeightSink
 
@@ -138,7 +138,7 @@ class _WinogradGradientJob:
                 tiles = math.prod(walk.length for walk in box)
                 self.multiply(tiles, self.prefetches(number + 1), begun=number > first)
             self.transform_back(check)
-        with k.when(~_all_finite(check)):
+        with k.when(~all_finite(check)):
             self.mend()
         with k.loop("column", self.grad.channels, step=lanes) as column:
             count = k.let("count", self.grad.channels - column)
@@ -298,7 +298,7 @@ class _WinogradGradientJob:
             k.loop("column", self.grad.channels, step=self.tile.lanes) as column,
         ):
             found = k.let("found", self.sum_of(row, column))
-            with k.when(~_all_finite(found)):
+            with k.when(~all_finite(found)):
                 direct = self.direct_sum(channel, tap, column)
                 is_finite = ir.call("fabs", found) < math.inf
                 k.store(*self.sum_at(row, column), ir.select(is_finite, found, direct))
@@ -320,7 +320,3 @@ class _WinogradGradientJob:
                 k.assign(partial, ir.fma(x, gradient, partial))
             k.assign(total, total + partial)
         return total
-
-
-def _all_finite(vector: ir.Expr) -> ir.Expr:
-    return ir.unequal(ir.call("dn_all_finite", vector, returns=ir.Type(ir.Scalar.S32)), 0)

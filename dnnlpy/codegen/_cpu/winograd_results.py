@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from . import jobs, planes, winograd_scaled
 from .source import lanes_below
-from .tile_transform import TileTransform
+from .tile_transform import TileTransform, all_finite
 from .winograd_tiles import TileBlock, TileRun
 
 
@@ -92,7 +92,7 @@ class _TileSums(NamedTuple):
 
         matrices = [each.output for each in self.block.variant.filters]
         TileTransform(k, matrices, tile.type, tile.width).run(read, write, tile.width)
-        return _is_finite(check)
+        return all_finite(check)
 
     def mend(self, corner: list[ir.Expr]) -> None:
         """It judges each vector of channels alone, so that the panel's width changes no bit."""
@@ -102,7 +102,7 @@ class _TileSums(NamedTuple):
             check = k.mutable("check", ir.Const(0, tile.type))
             with k.loops("result", self.block.variant.results) as result:
                 k.assign(check, ir.fma(self.load(result, lane), 0, check))
-            with k.when(~_is_finite(check)):
+            with k.when(~all_finite(check)):
                 self._sum_directly(corner, lane)
 
     def mend_scaled(self, corner: list[ir.Expr], number: ir.Expr) -> None:
@@ -183,7 +183,3 @@ class _TileSums(NamedTuple):
         extents = self.block.arguments("axis_dst")
         parts = zip([*outer, tiles * last], extents, corner[1:], strict=True)
         return [ir.minimum(size, extent - first) for size, extent, first in parts]
-
-
-def _is_finite(vector: ir.Expr) -> ir.Expr:
-    return ir.unequal(ir.call("dn_all_finite", vector, returns=ir.Type(ir.Scalar.S32)), 0)
