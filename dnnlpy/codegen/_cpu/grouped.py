@@ -70,6 +70,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, ba
     values |= {
         "vectors": vectors,
         "groups": problem.groups,
+        "in_channels": problem.in_channels,
         "words": _words(problem),
         "packed_width": direct.tile_of(problem, target, schedule).width,
     }
@@ -155,9 +156,12 @@ def _multiply(
             at = ir.dot([n, channel, *place], variant.src.strides(k))
             pixels.append(k.let("x", variant.src.read(k, at, variant.vector, 0, mask, is_real)))
         first_word = k.let("first_word", jobs.flatten(tap, taps) * size)
-        for c in range(size):
+        leaders = (ir.Const(lane - lane % size, ir.Type(ir.Scalar.U32)) for lane in range(lanes))
+        picks = k.mutable("picks", ir.vector(*leaders))
+        # Given a constant count, the compiler would take two instructions for each permutation.
+        with k.loop("c", k.argument("in_channels", low=1)) as c:
             weight = k.let("w", ir.load(weights, (first_word + c) * lanes, lanes))
-            picks = [ir.index(lane - lane % size + c) for lane in range(lanes)]
             for total, pixel in zip(sums, pixels, strict=True):
-                k.assign(total, ir.fma(ir.call("dn_pick", pixel, pixel, *picks), weight, total))
+                k.assign(total, ir.fma(ir.call("dn_pick", pixel, picks), weight, total))
+            k.assign(picks, picks + 1)
     return sums
