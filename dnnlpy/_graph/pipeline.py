@@ -14,6 +14,7 @@ from .passes.fuse import fuse_chains
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
 from .passes.padding import fold_padding
+from .passes.pixel_shuffle import shuffle_channels_last
 from .passes.precision import narrow_to_bfloat16
 from .passes.prologues import fuse_prologues
 from .passes.quantised.layers import sum_bytes
@@ -55,6 +56,7 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         "fold_upsampling": fold_upsampling,
         # After fusing, so that nothing is rounded inside a kernel.
         **({"narrow_to_bfloat16": narrow_to_bfloat16} if settings.precision == "bfloat16" else {}),
+        "shuffle_channels_last": shuffle_channels_last,
         # Last, since no other pass looks inside a chain.
         "chain_convolutions": partial(chain_convolutions, target=target),
     }

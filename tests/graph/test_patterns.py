@@ -194,6 +194,16 @@ def test_nearest_upsampling_joins_a_convolution(shape, shift, padding, fused):
     assert ("resample" not in checked(model, noise(*shape))) == fused
 
 
+@pytest.mark.parametrize("block", [2, 3])
+def test_a_pixel_shuffle_is_one_copy(block):
+    def model(x):
+        y = conv(x, noise(16 * block**2, 8, 1, 1))
+        blocks = ops.transpose(ops.reshape(y, (2, 16, block, block, 5, 7)), (0, 1, 4, 2, 5, 3))
+        return conv(ops.reshape(blocks, (2, 16, 5 * block, 7 * block)), noise(8, 16, 1, 1))
+
+    assert checked(model, noise(2, 8, 5, 7)).count("copy") == 1
+
+
 def test_splits_and_concats_are_free():
     def block(x):
         y = conv(x, noise(16, 8, 1, 1))
