@@ -12,7 +12,7 @@ from ...ir import _dsl as ir
 from .._batches import merge_batch
 from .._epilogue import Fusion, parameter_values
 from .._long_sums import BLOCK, BLOCKS_PER_CARRY
-from .._plan import Plan, Tensors, ceil_div, numbered, stride_values
+from .._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._recipe import kernel_writer
 from .._schedule import REUSED, Schedule
 from .._target import Target
@@ -27,6 +27,7 @@ _MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
 _MAX_PACKED_ROWS = 256  # of a job whose B is packed already, so that its partial sums stay cached
 # Few rows wait for their weights, and those arrive fastest when one panel is read from end to end.
 _PACKED_BYTES_PER_ROW = 2048
+_MIN_OWN_ROWS = 48  # a core with so many can afford to stream all the weights
 _NEAR_CACHES = 8  # an A that would fill so many second-level caches is taken to lie in the third
 _CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
 
@@ -49,7 +50,8 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     cut = _cut(problem, tile, target, packed=packing is not None)
     words = ceil_div(problem.k, tile.depth)
     chunks = ceil_div(tile.panels(problem.n), cut.panels)
-    counts = (*problem.batch, chunks, ceil_div(problem.m, cut.rows))
+    bands = ceil_div(problem.m, cut.rows)
+    counts = (*problem.batch, chunks, bands) if variant.b else (*problem.batch, bands, chunks)
     sizes = _scratch_words(variant, cut)
 
     values |= stride_values(tensors) | numbered("count", counts) | cut._asdict()
@@ -115,15 +117,17 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
     words = ceil_div(problem.k, tile.depth)
     depth = jobs.even_part(words, BLOCK, multiple=16)
     steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
+    cores = target.compute_units
+    row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)
+    if packed and math.prod(problem.batch) == 1 and problem.m >= _MIN_OWN_ROWS * cores:
+        row_parts = round_up(row_parts, cores)
     room = target.cache_bytes // 2
-    if packed:  # the next step's weights are prefetched into the other half
-        room = min(room // 2, problem.m * _PACKED_BYTES_PER_ROW)
+    if packed:
+        room = _room_for_packed(problem, tile, target, ceil_div(problem.m, row_parts))
     most_panels = max(room // (depth * tile.width * tile.scalar.size), 1)
     all_panels = tile.panels(problem.n)
-    row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)
     panel_parts = ceil_div(all_panels, most_panels)
     work = problem.m * all_panels * problem.k * (problem.terms or 1)
-    cores = target.compute_units
     while True:
         rows = ceil_div(problem.m, row_parts)
         panels = ceil_div(all_panels, panel_parts)
@@ -136,6 +140,14 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
             row_parts += 1
         else:
             panel_parts += 1
+
+
+def _room_for_packed(problem: Gemm, tile: Tile, target: Target, rows: int) -> int:
+    """The bytes of packed weights in one step. The next step's are prefetched beside them."""
+    line = problem.k * tile.staged.size  # a row of A, or a column of B
+    # Nothing prefetches a worker's first step. It can be small if A stays cached between jobs.
+    is_small = rows * line <= target.cache_bytes // 2 < problem.n * line
+    return min(target.cache_bytes // (16 if is_small else 4), problem.m * _PACKED_BYTES_PER_ROW)
 
 
 def _scratch_words(variant: GemmVariant, cut: _Cut) -> dict[str, int]:

@@ -41,7 +41,9 @@ class GemmBlock(NamedTuple):
 
     @classmethod
     def of(cls, k: ir.Builder, variant: GemmVariant, job: ir.Expr) -> "GemmBlock":
-        *batch, chunk, band = jobs.unflatten(k, job, k.arguments("count", variant.batch_rank + 2))
+        *batch, outer, inner = jobs.unflatten(k, job, k.arguments("count", variant.batch_rank + 2))
+        # With packed weights a worker keeps to its rows, which it wrote in a model's layer before.
+        band, chunk = (inner, outer) if variant.b else (outer, inner)
         top = k.let("top", band * k.argument("rows"))
         left = k.let("left", chunk * k.argument("panels") * variant.tile.width)
         rows = k.let("rows", ir.minimum(k.argument("rows"), k.argument("m") - top))
