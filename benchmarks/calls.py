@@ -59,6 +59,7 @@ THIN = (
     call("gram", (100_000, 64)),
     call("avg_pool", (1, 1, 2048, 2048), kernel=8),
     call("avg_pool", (1, 1, 2048, 2048), kernel=8, compiled=True, stride=8),
+    call("avg_pool", (1, 3, 1024, 1024), kernel=1024),
     call("reduce", (32, 64, 56, 56), kind="mean", axis=(2, 3), compiled=True),
     call("adaptive_avg_pool", (8, 64, 56, 56), size=(5, 5), compiled=True),
     call("resize", (1, 3, 1080, 1920), size=(224, 224), mode="area", compiled=True),

@@ -73,7 +73,7 @@ def _torch_function(work: FunctionCall) -> _Function:
         "softmax": lambda x, axis: x.softmax(axis),
         "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
         "group_norm": lambda x, groups: F.group_norm(x, groups),
-        "resize": lambda x, size, mode: F.interpolate(x, size, mode=modes.get(mode, mode)),
+        "resize": lambda x, size, mode: F.interpolate(x, size, mode=modes.get(mode) or mode),
         "attention": F.scaled_dot_product_attention,
         "adaptive_avg_pool": lambda x, size: layer(x, size),
         "avg_pool": lambda x, kernel, **options: layer(x, kernel, **options),

@@ -89,3 +89,11 @@ def test_shrinking_a_photo(size):
     x[0, 0, 500, 959] = np.inf
     expected = dn.resize(x, size, mode="area", device="reference")
     np.testing.assert_allclose(dn.resize(x, size, mode="area", device="cpu"), expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(("plane", "dtype"), [((701, 1003), "float32"), ((64, 64), "float64")])
+def test_the_average_of_whole_planes(plane, dtype):
+    x = normal((2, 3, *plane), dtype) + 3
+    found = dn.avg_pool(placed(x), plane, device="cpu")
+    assert_same(found, dn.avg_pool(placed(x, "channels_last"), plane, device="cpu"))
+    np.testing.assert_allclose(found[..., 0, 0], x.mean((2, 3), np.float64), rtol=2e-7)

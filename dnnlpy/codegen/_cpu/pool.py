@@ -10,7 +10,7 @@ from .._plan import Launch, Plan, Tensors, ceil_div, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from .._types import SCALARS
-from . import jobs, pool_rows
+from . import jobs, pool_planes, pool_rows
 from .pool_kernel import PoolVariant, kernel
 from .source import Source
 from .walk import Lattice
@@ -20,8 +20,11 @@ _LONGEST_PLAIN_SUM = 256
 
 
 def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    path = f"{target.path}:{problem.kind}_pool"
+    if pool_planes.applies(problem, tensors):
+        return Plan(path, (pool_planes.launch(problem, tensors, target),))
     parts = pool_rows.parts(problem, tensors, target.vector_bytes // problem.sum_type.itemsize)
-    return Plan(f"{target.path}:{problem.kind}_pool", tuple(_launch(p, target) for p in parts))
+    return Plan(path, tuple(_launch(p, target) for p in parts))
 
 
 def _launch(part: pool_rows.PoolPart, target: Target) -> Launch:

@@ -19,7 +19,7 @@ from .blocked_sums import BlockedSums
 from .source import Source, lanes_below
 from .walk import walks
 
-_BLOCK = 32  # terms of a long sum
+AVERAGE_BLOCK = 32  # terms of a long sum
 
 
 class PoolVariant(NamedTuple):
@@ -170,7 +170,7 @@ class _PoolResult(NamedTuple):
     def each_term(self, sums: list[ir.Var]) -> Iterator[list[ir.Expr]]:
         """As `each`, around code that adds to `sums`."""
         k = self.k
-        blocks = BlockedSums(k, sums, _BLOCK, self.variant.long)
+        blocks = BlockedSums(k, sums, AVERAGE_BLOCK, self.variant.long)
         term = k.mutable("term", 0)
         with self.each() as spatial:
             blocks.reach(term)
