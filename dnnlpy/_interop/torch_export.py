@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -31,7 +32,19 @@ def read(source: Any) -> ModelSource:
     for operator in list(decompositions.keys()):
         if str(operator) in OPERATORS:
             del decompositions[operator]
+    _forget_derived_ranges(program)
     return _ExportSource(program.run_decompositions(decompositions), _guards_of(program))
+
+
+def _forget_derived_ranges(program: ExportedProgram) -> None:
+    """Loading notes a range for a size such as `2 * s`, on which `run_decompositions` then fails.
+
+    That range follows from the symbol's own, so the program means the same without it.
+    """
+    mode = detect_fake_mode([traced(node) for node in program.graph.find_nodes(op="placeholder")])
+    ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+    for size in [size for size in ranges if not size.is_Symbol]:
+        del ranges[size]
 
 
 def _guards_of(program: ExportedProgram) -> Any:

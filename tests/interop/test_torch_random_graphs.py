@@ -26,7 +26,7 @@ OPERATORS = [
     lambda a, b, w: F.instance_norm(a) + F.layer_norm(b, (4, 4)),
     lambda a, b, w: F.scaled_dot_product_attention(a, b, b),
     lambda a, b, w: F.interpolate(F.avg_pool2d(a, 2), 4, mode="bilinear"),
-    lambda a, b, w: F.pad(a[..., 1:], (0, 1), "replicate").softmax(1),
+    lambda a, b, w: F.pad(a[..., 1:], (0, 1, 0, 0), "replicate").softmax(1),
     lambda a, b, w: a.flip(1).roll(1, 2) + torch.arange(4),
     lambda a, b, w: a.contiguous(memory_format=torch.channels_last).clone(),
     lambda a, b, w: a.tanh().cumprod(3),  # which stays in PyTorch
