@@ -82,6 +82,14 @@ def test_attention(monkeypatch, isa, sizes):
     np.testing.assert_allclose(found.astype("f"), wanted, rtol=2**-8, atol=2**-7)
 
 
+def test_a_subnormal_weight_does_not_spoil_the_other_of_its_pair():
+    q, k, v = (np.zeros((2, 3, rows, 16), bfloat16) for rows in (200, 4, 4))
+    q[..., 0], q[..., 1] = 1, np.linspace(0, 20, 200)
+    k[..., 1, 0], k[..., 1, 1], k[..., 3, 0] = -80, -1, -1000
+    v[..., 0, :], v[..., 2, :] = 1, 3
+    assert (dn.attention(q, k, v, scale=1, device="cpu") == 2).all()
+
+
 def test_attention_rounds_no_weight_for_a_wider_result():
     q, k, v = operands(40, 70, 32, 32, bfloat16)
     found, wanted = (dn.attention(q, k, v, dtype="f", device=d) for d in ("cpu", "reference"))

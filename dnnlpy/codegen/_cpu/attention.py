@@ -388,4 +388,7 @@ def _product(
 
 def _to_bfloat16(k: ir.Builder, weight: ir.Expr) -> ir.Expr:
     """Rounds to eight digits, as Veltkamp's splitting does. The result is still float32."""
-    return k.let("rounded", ir.fma(weight, -(2.0**16), weight * (2.0**16 + 1)))
+    rounded = ir.fma(weight, -(2.0**16), weight * (2.0**16 + 1))
+    # A subnormal or a NaN may still have low bits, which would land in the other half of its pair.
+    bits = ir.bitcast(rounded, ir.Type(ir.Scalar.U32, weight.type.lanes)) & 0xFFFF0000
+    return k.let("rounded", ir.bitcast(bits, weight.type))
