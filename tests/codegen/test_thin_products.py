@@ -43,7 +43,7 @@ def plans(monkeypatch):
         ((20_001, 3, 3), (20_001, 3, 3)),
         ((3, 3), (20_001, 3, 3)),
         ((50, 1, 3, 3), (41, 3, 3)),
-        ((301, 1, 70), (301, 70, 90)),
+        ((1101, 1, 70), (1101, 70, 90)),
     ],
 )
 def test_real_sizes(plans, a_shape, b_shape):
@@ -106,3 +106,10 @@ def test_integers_and_values_that_are_not_finite(plans):
     x[0, 17], x[1, -1] = np.inf, np.nan
     found = dn.matmul(x, ones, device="cpu")
     assert found[0] == np.inf and np.isnan(found[1]) and np.isfinite(found[2])
+
+
+def test_attention_at_short_lengths_keeps_the_general_kernel(plans):
+    for length in (1, 2, 3, 8, 16):
+        q = normal((8, 12, length, 64))
+        dn.matmul(dn.matmul(q, q.swapaxes(2, 3), device="cpu"), q, device="cpu")
+    assert plans and not any(plans)

@@ -43,8 +43,7 @@ class _Cut(NamedTuple):
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     problem, tensors = merge_batch(problem, tensors)
-    tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
-    tile = tile.on_matrix_unit(target, problem.k)
+    tile = tile_of(problem, tensors, target)
     packing, values = _pack(tensors, tile, target) if schedule == REUSED else (None, {})
     variant = _variant(problem, tensors, tile, target, packed=packing is not None)
     cut = _cut(problem, tile, target, packed=packing is not None)
@@ -71,6 +70,16 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     if not variant.a.is_compensated(tile.instruction):
         return packing.before(made)
     return weight_sums.after_packing(packing.before(made), packing, tile, target)
+
+
+def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
+    tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
+    return tile.on_matrix_unit(target, problem.k)
+
+
+def block_length(words: int) -> int:
+    """How many words of a sum are added one by one. Every kernel of products must agree on it."""
+    return jobs.even_part(words, BLOCK, multiple=16)
 
 
 @kernel_writer
@@ -115,7 +124,7 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
     Only the depth changes a result's bits, and it follows from the inner length alone.
     """
     words = ceil_div(problem.k, tile.depth)
-    depth = jobs.even_part(words, BLOCK, multiple=16)
+    depth = block_length(words)
     steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
     cores = target.compute_units
     row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...ir import _dsl as ir
 from .._epilogue import Fusion
 from .._recipe import kernel_writer
-from . import jobs
+from . import jobs, rows
 from .blocked_sums import PRODUCT_BLOCK, BlockedSums
 from .pack import PACKED
 from .source import Source, lanes_below
@@ -213,12 +213,19 @@ class PlanarStage:
         k = self.k
         fusion = self.variant.fusion
         columns = box[-1].length
-        with k.loop("y", box[-2].length) as y, k.loop("x", columns, step=self.lanes) as x:
+
+        def store(y: ir.Expr, x: ir.Expr, mask: ir.Expr, spacing: ir.Value) -> None:
             n, *spatial = map(Walk.result, box, [*j, y, x])
             total = ir.load(self.sums, self.sums_start + y * self.sums_pitch + x, self.lanes)
-            offsets = fusion.offsets(k, [n, channel, *spatial])
-            spacing = box[-1].dst_step if self.variant.spaced else 1
-            fusion.store(k, total, offsets, lanes_below(x, self.lanes, columns), spacing)
+            fusion.store(k, total, fusion.offsets(k, [n, channel, *spatial]), mask, spacing)
+
+        with k.loop("y", box[-2].length) as y:
+            if self.variant.spaced:  # a mask would then cost a branch for each lane
+                for x, mask in rows.each_vector(k, columns, self.lanes):
+                    store(y, x, mask, box[-1].dst_step)
+            else:
+                with k.loop("x", columns, step=self.lanes) as x:
+                    store(y, x, lanes_below(x, self.lanes, columns), 1)
 
 
 def _in_kernel(box: list[Walk], tap: list[ir.Expr]) -> list[ir.Expr]:

@@ -16,7 +16,6 @@ from ..._problems.tensor import Spec, Tensor, dense, tensor_of
 from ...ir import _dsl as ir
 from .._batches import merge_batch
 from .._epilogue import Access, Fusion, parameter_values
-from .._long_sums import BLOCK
 from .._plan import Launch, Place, Plan, Tensors, ceil_div, round_up, stride_values
 from .._schedule import Schedule
 from .._target import Target
@@ -31,6 +30,9 @@ _THIN = 8  # rows or columns
 _TINY = 16  # rows and columns
 _MAX_GRAM = 128  # rows and columns of a product whose inner axis is far longer than both
 _LEAST_CYCLES = 2**16  # speeding up less work would not repay a build
+# Nor would a modest batch of small products, as attention has at each short length of its input.
+_MANY_PRODUCTS = 1024
+_SMALL_CYCLES = 2**12
 _TILE_SIDE = 4
 _OUTER_AXES = 2  # fewer are padded to this, so that they share a kernel
 _STRETCH = 8  # rows of a wide factor that stream from memory together
@@ -52,7 +54,7 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     """The general plan, with other launches where those are quicker. It packs all the same."""
     general = gemm.plan(problem, tensors, target, schedule)
     problem, tensors = merge_batch(problem, tensors)
-    tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
+    tile = gemm.tile_of(problem, tensors, target)
     thin = None
     if not general.prepare:
         thin = _thin_plan(problem, tensors, tile, target, "weights")
@@ -71,13 +73,14 @@ def _thin_plan(
     if not _is_thin(problem, tensors, tile):
         return None
     budget = _microkernel_cycles(problem, tensors, tile)
-    if budget < _LEAST_CYCLES:
+    count = math.prod(problem.batch)
+    if budget < _LEAST_CYCLES or (count < _MANY_PRODUCTS and budget < count * _SMALL_CYCLES):
         return None
     factors = _factors(problem, tensors)
     results = {name: tensors[name].insert_axes(0) for name in ("dst", *problem.epilogue.operands)}
     memories = {"src": "src", "weights": weights}
     path = f"{target.path}:brgemm_thin"
-    depth = jobs.even_part(problem.k, BLOCK, multiple=16)
+    depth = gemm.block_length(problem.k)
     if problem.k <= depth:
         places = {name: Place(memory) for name, memory in memories.items()}
         views = _blocks(factors, 1, problem.k) | results
