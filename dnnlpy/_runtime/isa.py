@@ -7,7 +7,7 @@ for an instruction of the same extension.
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from ..codegen._arch import Arch
@@ -89,7 +89,11 @@ def _has_amx(device: Device, vector_bytes: int) -> bool:
     return has_the_rest and amx.is_usable(device)
 
 
-_PROBES = {"dp4a": _has_vnni, "bf16": _has_bf16, "amx": _has_amx}
+_PROBES: dict[str, Callable[[Device, int], bool]] = {
+    "dp4a": _has_vnni,
+    "bf16": _has_bf16,
+    "amx": _has_amx,
+}
 
 
 def _compiles_to(device: Device, statement: str, vector_bytes: int, encoding: bytes) -> bool:

@@ -7,7 +7,6 @@ whatever is worked out from positions or masks are none, and stay float32.
 from collections import defaultdict
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from ..._problems import conv
@@ -30,7 +29,7 @@ _MIN_DEPTH = 8  # a shorter sum is of pixels or positions, and gains nothing fro
 _SENSITIVE = frozenset(
     ["floor", "ceil", "trunc", "round", "mod", "fmod", "floor_div", "sin", "cos", "tan", "eq", "ne"]
 )
-_LARGEST = float(ml_dtypes.finfo(BF16).max)
+_LARGEST = (2 - 2**-7) * 2.0**127  # of bfloat16
 
 
 def narrow_to_bfloat16(graph: Graph) -> Graph:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...ir import _dsl as ir
 
-Square = tuple[ir.Buffer, ir.Value, int]  # a buffer, the first row's start, and the rows' pitch
+Square = tuple[ir.Buffer, ir.Value, ir.Value]  # a buffer, the first row's start, and the pitch
 
 
 def transpose(k: ir.Builder, lanes: int, source: Square, result: Square) -> None:
