@@ -35,9 +35,10 @@ _MANY_PRODUCTS = 1024
 _SMALL_CYCLES = 2**12
 _TILE_SIDE = 4
 _OUTER_AXES = 2  # fewer are padded to this, so that they share a kernel
-_STRETCH = 8  # rows of a wide factor that stream from memory together
+_STRETCH = 4  # rows of a wide factor that stream from memory together
 _TILES_AHEAD = 4
-_JOB_TERMS = 2**17
+_JOB_TERMS = 2**16
+_WIDE_COLUMNS = 2048  # a job takes so many of a wide factor, so that its rows stream well
 
 
 class _Tiling(NamedTuple):
@@ -256,7 +257,7 @@ def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
     box = [*(1 for _ in shape[:-2]), tiling.rows, tiling.vectors * tiling.lanes]
     wanted = _JOB_TERMS // max(views["src"].shape[-1], 8)
     if tiling.vectors > 1:
-        wanted = max(wanted, MAX_WAITING)
+        wanted = max(wanted, _WIDE_COLUMNS * tiling.rows)
     budget = min(wanted, math.prod(shape) // (2 * target.compute_units))
 
     def distance(axis: int) -> int:
