@@ -23,9 +23,9 @@ _MANY_CHANNELS = 512  # more never are, because the halo grows with them
 _SHORT_ROW = 16
 _LEAST_ROW_BYTES = 2048
 _ROW_RING_BYTES = 32 * 1024  # it should stay in the first-level cache
-_MAX_RING_BYTES = 16 * 2**20
+_MAX_RING_BYTES = 64 * 2**20
 _JOB_BYTES = 2**17  # of staged results; a smaller job is not worth waking another core
-_JOBS_PER_WORKER = 4
+_LEAST_HALOS = 3  # in the height of a tile of planes
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def plan(problem: FilterProblem, tensors: Tensors, target: Target, schedule: Sch
     arithmetic = FilterMath.of(problem, tensors)
     layout = _roles(problem, arrays)
     tiling = _FilterTiling(problem, layout, arithmetic.work, target)
-    if tiling.row_ring_bytes > _MAX_RING_BYTES and tiling.depth == "none" and tiling.is_separable:
+    is_too_large = tiling.row_ring_bytes > _MAX_RING_BYTES
+    if is_too_large and tiling.depth == "none" and tiling.is_separable:
         *batch, z, y, x = layout.axes  # as z, this axis can do without a ring
         layout = replace(layout, axes=[*batch, z, y, unit_axis(arrays), x])
         tiling = _FilterTiling(problem, layout, arithmetic.work, target)
@@ -193,12 +194,12 @@ class _FilterTiling:
         self.depth: Depth = "none" if layout.named("z").origin is None else "ring"
         self.width = self._width()
         self.row_ring_bytes = self.sizes["y"] * self.pitch(self.width) * work.size
-        if self._plane_ring_bytes(min(self.sizes["y"], self.shape[-2])) > _MAX_RING_BYTES:
-            self.depth = "reread" if self.is_separable and self.depth == "ring" else self.depth
+        height = min(_LEAST_HALOS * self.sizes["y"], self.shape[-2])
+        if self.is_separable and self._plane_ring_bytes(height) > _MAX_RING_BYTES:
+            self.depth = "reread"
 
     def pitch(self, width: int) -> int:
-        """Reads may run a block past a row. An odd number of vectors spreads rows over the sets
-        of a cache."""
+        """Reads may pass a row's end by a block. One more vector spreads rows over cache sets."""
         return round_up(self.skew + width + self.x_halo, self.block) + self.block + self.lanes
 
     def plane_size(self, height: int, width: int) -> int:
@@ -214,26 +215,29 @@ class _FilterTiling:
         return min(jobs.even_part(self.shape[-1], max(fitting, least), self.block), self.shape[-1])
 
     def box(self) -> tuple[int, ...]:
-        """A job's results. Each tile stages its halo again, so tiles are cut no smaller than the
-        cache and the workers call for."""
+        """A job's results. Each tile stages its halo again, so tiles are as large as can be."""
         box = [*self.shape[:-1], self.width]
         halos = [0] * (len(box) - 3) + [self.sizes["z"] - 1, self.sizes["y"] - 1]
         if self.depth == "ring":
             fitting = self.target.cache_bytes // 2 * self.sizes["y"] // self._plane_ring_bytes(1)
-            box[-2] = jobs.even_part(box[-2], max(fitting - halos[-1], 2 * halos[-1], 1))
-        workers = self.target.compute_units
+            least = max(_LEAST_HALOS * halos[-1], 1)
+            box[-2] = jobs.even_part(box[-2], max(fitting - halos[-1], least))
         while math.prod(box) * self.element_bytes > _JOB_BYTES:
-            count = math.prod(map(ceil_div, self.shape, box))
             # Halve the axis whose halo is the smallest share of it.
-            cuttable = (axis for axis in range(len(halos)) if box[axis] > 1)
+            cuttable = (axis for axis, halo in enumerate(halos) if box[axis] > max(halo, 1))
             axis = min(cuttable, key=lambda axis: halos[axis] / box[axis], default=None)
-            if axis is None:
-                break
-            is_cheap = box[axis] >= 32 * halos[axis]
-            if count >= workers * (4 * _JOBS_PER_WORKER if is_cheap else _JOBS_PER_WORKER):
+            count = math.prod(map(ceil_div, self.shape, box))
+            if axis is None or self._are_enough(count, halos[axis] / box[axis]):
                 break
             box[axis] = ceil_div(box[axis], 2)
         return tuple(box)
+
+    def _are_enough(self, count: int, more_work: float) -> bool:
+        """More jobs even out the workers' loads, but halving them adds this share of work."""
+        each, rest = divmod(count, self.target.compute_units)
+        if more_work > 1 / 8 and each and not rest:
+            return True
+        return each >= (4 if more_work > 1 / 32 else 16)
 
     def regions(self, box: tuple[int, ...]) -> dict[str, int]:
         """The parts of a worker's scratch. A ring has one more slot, for its running total."""
