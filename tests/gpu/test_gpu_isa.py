@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dnnlpy as dn
-from benchmarks.gpu_isa import DEVICES, brgemm_call, compile_for, layer_call, source_of
+from benchmarks.gpu_isa import DEVICES, PRODUCTS, brgemm_call, compile_for, layer_call, source_of
 from benchmarks.networks import conv, pool
 
 pytestmark = pytest.mark.needs("ocloc")
@@ -43,7 +43,7 @@ BACKWARD = partial(
 )
 def test_a_product_has_its_instruction_and_does_not_spill(device, call, instruction, share):
     kernels = compile_for(device, source_of(DEVICES[device], call))
-    (product,) = (isa for isa in kernels if isa.name != "pack")
+    (product,) = (isa for isa in kernels if isa.name in PRODUCTS)
     assert product.share(instruction) >= share
     assert not any(isa.spills for isa in kernels)
 
@@ -52,6 +52,12 @@ def test_a_product_has_its_instruction_and_does_not_spill(device, call, instruct
 def test_pooling_does_not_spill(device):
     (isa,) = compile_for(device, source_of(DEVICES[device], layer_call(POOL, "f32")))
     assert not isa.spills
+
+
+@pytest.mark.parametrize("device", ["dg2", "pvc"])
+def test_attention_does_not_spill(device):
+    call = partial(dn.attention, *[np.empty((8, 12, 128, 64), "f4")] * 3)
+    assert not any(isa.spills for isa in compile_for(device, source_of(DEVICES[device], call)))
 
 
 def test_a_spill_is_noticed():

@@ -28,7 +28,7 @@ DENSE = [
 SAMPLES = {
     "unknown": list(CASES),
     "gen9": [name for name in PRODUCTS if name not in BYTES[1:] + HALVES[1:] + ZERO_POINTS + DENSE],
-    "gen11": ["conv", "conv_u8_s8", "depthwise", "max_pool"],
+    "gen11": ["conv", "conv_u8_s8", "depthwise", "max_pool", "attention"],
     "xe_lp": ["conv", *BYTES, "conv_zero_point", "avg_pool_u8"],
     "xe_hp": ["conv_f16", "conv_u8_s8"],
     "xe_hpg": [*HALVES, *BYTES, *ZERO_POINTS, *DENSE],

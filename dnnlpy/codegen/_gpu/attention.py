@@ -7,7 +7,7 @@ makes their scores for four keys of each block, and a few columns of their resul
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ..._problems.attention import AttentionProblem
@@ -34,8 +34,9 @@ class GpuAttentionVariant(NamedTuple):
     is_causal: bool
     undefined_rows: str
     fusion: Fusion
-    index: ir.Scalar
+    index_type: ir.Scalar
     lanes: int  # a work-item's columns of the result
+    sub_group: int  # Intel's compiler would take a wider one, and spill
 
 
 def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -48,18 +49,19 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
         problem.undefined_rows,
         Fusion.of(problem.epilogue, tensors, last),
         index_type(tensors),
-        RUN if problem.width <= _BLOCK else 2 * RUN,
+        RUN if problem.width <= _BLOCK or target.sub_group == 8 else 2 * RUN,  # more would spill
+        target.sub_group,
     )
     bands = ceil_div(problem.queries, _BLOCK)
     parts = ceil_div(problem.width, _SIDE * variant.lanes)
-    values = attention_values(problem, tensors) | {"bands": bands, "parts": parts}
+    values = attention_values(problem, tensors) | {"bands": bands, "parts": parts, "block": _BLOCK}
     run = launch(_kernel(variant), values, math.prod(problem.batch) * bands * parts)
     return Plan(f"{target.hardware}:attention", (run,))
 
 
 @kernel_writer
 def _kernel(variant: GpuAttentionVariant) -> ir.Kernel:
-    k = ir.Builder("attention", variant.index)
+    k = ir.Builder("attention", variant.index_type)
     band = _QueryBand(k, variant)
     four = ir.Type(variant.sums, RUN)
     largest = k.mutable("largest", ir.Const(-math.inf, four))
@@ -74,16 +76,21 @@ def _kernel(variant: GpuAttentionVariant) -> ir.Kernel:
         earlier = k.let("earlier", largest)
         k.assign(largest, band.largest(scores, earlier))
         reference = k.let("reference", reference_score(largest))
-        weights = [quick_exp(score - reference) for score in scores]
+        weights = [band.exp(score - reference) for score in scores]
         block_total, block_sums = band.weighted_values(first_key, weights)
-        decay = k.let("decay", quick_exp(earlier - reference))
+        decay = k.let("decay", band.exp(earlier - reference))
         k.assign(total, ir.fma(total, decay, block_total))
         for row, block_sum in enumerate(block_sums):
             k.assign(sums[row], ir.fma(sums[row], ir.shuffle(decay, row), block_sum))
 
     for row in range(RUN):
         band.store(row, sums[row], k.let("total", ir.shuffle(total, row)))
-    return k.finish(work_group=(_SIDE**2, 1, 1), reserved_regs=112, libraries=(LIBRARY,))
+    return k.finish(
+        work_group=(_SIDE**2, 1, 1),
+        sub_group=variant.sub_group,
+        reserved_regs=112,
+        libraries=(LIBRARY,),
+    )
 
 
 class _QueryBand:
@@ -110,6 +117,10 @@ class _QueryBand:
         zero = ir.Const(0, ir.Type(self.variant.sums, self.variant.lanes))
         return [self.k.mutable("sums", zero) for _ in range(RUN)]
 
+    def exp(self, x: ir.Expr) -> ir.Expr:
+        """On Intel's GPUs, the table of `quick_exp` takes too many registers."""
+        return ir.call("exp", x) if self.variant.sub_group else quick_exp(x)
+
     def scores(self, first_key: ir.Expr) -> list[ir.Expr]:
         """Masked, and -inf past the last key."""
         k = self.k
@@ -128,7 +139,7 @@ class _QueryBand:
                 k.store(self.staged, i * _PITCH + row, ir.select(is_real, query * scale, 0))
                 k.store(self.staged, (_BLOCK + i) * _PITCH + row, key)
             k.run("dn_barrier")
-            with k.loop("i", _BLOCK, unroll=RUN) as i:
+            with self._block_loop("i") as i:
                 a = k.let("a", ir.load(self.staged, i * _PITCH + self.y, RUN))
                 b = k.let("b", ir.load(self.staged, (_BLOCK + i) * _PITCH + self.x * RUN, RUN))
                 for lane, score in enumerate(scores):
@@ -165,7 +176,7 @@ class _QueryBand:
         k.run("dn_barrier")
         total = k.mutable("total", ir.Const(0, weights[0].type))
         sums = self.new_sums()
-        with k.loop("key", _BLOCK, unroll=RUN) as key:
+        with self._block_loop("key") as key:
             weight = k.let("weight", ir.load(self.weights, key * _PITCH + self.y, RUN))
             value = k.let("value", ir.load(self.staged, key * self.columns + self.x * lanes, lanes))
             k.assign(total, total + weight)
@@ -203,12 +214,18 @@ class _QueryBand:
             scores = ir.select(ir.ramp(query, RUN) < key, -math.inf, scores)
         return k.let("score", ir.select(is_real, scores, -math.inf))
 
+    def _block_loop(self, name: str, step: int = 1) -> AbstractContextManager[ir.Expr]:
+        """Were its length a constant, Intel's compiler would unroll all of it, and spill."""
+        if self.variant.sub_group:
+            return self.k.loop(name, self.k.argument("block"), step=step)
+        return self.k.loop(name, _BLOCK, step=step, unroll=RUN)
+
     @contextmanager
     def _each_cell(self, columns: int) -> Iterator[tuple[ir.Expr, ir.Expr]]:
         """Shares out a block of rows, so that neighbouring work-items take neighbouring columns."""
         k = self.k
         rows = _SIDE**2 // columns
-        with k.loop("row", _BLOCK, step=rows, unroll=RUN) as row:
+        with self._block_loop("row", rows) as row:
             yield k.let("row", row + self.item // columns), k.let("column", self.item % columns)
 
     def _read(

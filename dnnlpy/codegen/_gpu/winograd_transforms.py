@@ -86,8 +86,8 @@ def results_kernel(
         results = _transform_tile(k, [minimal_filter(*form).output for form in forms], points)
         is_finite = ir.call("fabs", sum(results[1:], results[0])) < math.inf
         sums = k.allocate("sums", _F32, count)
-        for number, value in enumerate(results):
-            k.store(sums, number, value)
+        for place, value in enumerate(results):
+            k.store(sums, place, value)
         is_light = isinstance(fusion, Fusion) and fusion.is_light
         with k.when(is_finite), k.loop("result", count, unroll=count if is_light else 1) as number:
             tile.store(fusion, number, ir.load(sums, number))
