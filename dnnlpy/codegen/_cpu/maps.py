@@ -164,17 +164,22 @@ class _MapWriter:
         k, fusion = self.k, self.variant.fusion
         joins, is_dense = (ir.unequal(k.argument(flag), 0) for flag in ("joins", "is_dense"))
         length = k.let("length", ir.select(joins, height * width, width))
-        with k.loop("y", ir.select(joins, 1, height)) as y:
-            starts = {
-                name: k.let("start", ir.dot(corner, strides) + y * strides[-2])
-                for name, (_, strides) in self.bound.items()
-            }
-            starts |= dict.fromkeys(self.staged, y * self.pitch)
-            for x, mask in rows.each_vector(k, length, self.lanes, is_dense):
-                load = functools.partial(self._load, starts, x, mask)
-                result = fusion.converted(fusion.run(k, load("src"), load))
-                dst, (*_, stride) = self.bound["dst"]
-                rows.store(k, dst, starts["dst"] + x * stride, result, stride, mask)
+        whole = k.let("whole", ir.select(is_dense, length & -self.lanes, 0))
+        # The ends of the rows have a loop of their own. Each of its rows sets up an address for
+        # each lane, which takes longer than a short row's whole vectors do.
+        for first, end, is_ragged in ((ir.index(0), whole, False), (whole, length, True)):
+            with k.when(first < end), k.loop("y", ir.select(joins, 1, height)) as y:
+                starts = {
+                    name: k.let("start", ir.dot(corner, strides) + y * strides[-2])
+                    for name, (_, strides) in self.bound.items()
+                }
+                starts |= dict.fromkeys(self.staged, y * self.pitch)
+                with k.loop("x", end, first, self.lanes) as x:
+                    mask = lanes_below(x, self.lanes, length, is_ragged)
+                    load = functools.partial(self._load, starts, x, mask)
+                    result = fusion.converted(fusion.run(k, load("src"), load))
+                    dst, (*_, stride) = self.bound["dst"]
+                    rows.store(k, dst, starts["dst"] + x * stride, result, stride, mask)
 
     def _load(self, starts: dict[str, ir.Expr], x: ir.Expr, mask: ir.Expr, name: str) -> ir.Expr:
         if name in self.staged:

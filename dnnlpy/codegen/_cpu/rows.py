@@ -63,15 +63,13 @@ def each_position(k: ir.Builder, box: Sequence[Interval]) -> Iterator[list[ir.Ex
         yield [nest.enter_context(k.loop("at", end, start)) for start, end in box]
 
 
-def each_vector(
-    k: ir.Builder, length: ir.Expr, lanes: int, is_dense: ir.Expr = ir.TRUE
-) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+def each_vector(k: ir.Builder, length: ir.Expr, lanes: int) -> Iterator[tuple[ir.Expr, ir.Expr]]:
     """Writes the caller's body twice, with a vector's start and mask.
 
-    The first loop takes the whole vectors of a dense row, and its mask is TRUE. The second takes
+    The first loop takes the whole vectors of a row, and its mask is TRUE. The second takes
     whatever is left.
     """
-    whole = k.let("whole", ir.select(is_dense, length & -lanes, 0))
+    whole = k.let("whole", length & -lanes)
     with k.loop("x", whole, step=lanes) as x:
         yield x, ir.TRUE
     with k.loop("x", length, whole, lanes) as x:
