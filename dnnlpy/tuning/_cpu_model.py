@@ -136,13 +136,16 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
         (1,) if a.kernel <= a.stride else (4, 2, 3, 5, 6) if reused else (4, 2)
         for a in problem.axes
     ]
+    # A block's transforms should stay in the cache. In 3D they are large, and with few channels
+    # the weights are so small that a larger block saves nothing.
+    most_tiles = tile.rows * (3 if len(problem.axes) == 3 or problem.in_channels <= 32 else 5)
     for results in itertools.product(*sizes):
         pairs = zip(results, problem.axes, strict=True)
         forms = tuple(Form(size, axis.kernel, axis.stride) for size, axis in pairs)
         if not _is_accurate(problem, target, forms):
             continue
         tiles = math.prod(winograd.tile_counts(problem, forms))
-        block = even_part(tiles, 5 * tile.rows) if reused else 4 * tile.rows
+        block = even_part(tiles, most_tiles) if reused else 4 * tile.rows
         rows = max(even_part(block, tile.rows), 2)
         names = dict(zip(winograd.TILE_NAMES, (1, 1, *results)[-3:], strict=True))
         schedule = Schedule.of("winograd", rows=rows, vectors=tile.vectors, block=block, **names)
