@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
@@ -29,7 +28,7 @@ def read(source: Any) -> ModelSource:
     program = source if isinstance(source, ExportedProgram) else torch.export.load(source)
     # PyTorch takes apart whatever the table lacks, and replaces the operators that work in place.
     decompositions = torch.export.default_decompositions()
-    for operator in list(decompositions.keys()):
+    for operator in list(decompositions):
         if str(operator) in OPERATORS:
             del decompositions[operator]
     _forget_derived_ranges(program)
@@ -116,7 +115,7 @@ class _ExportSource:
             for size, extent in zip(traced(node).shape, shapes[name], strict=True):
                 if symbols := () if isinstance(size, int) else size.node.expr.free_symbols:
                     symbol, *_ = symbols
-                    line = sympy.Poly(size.node.expr, symbol)
+                    line = size.node.expr.as_poly(symbol)
                     found.setdefault(symbol, int((extent - line.TC()) // line.LC()))
         return found
 
@@ -143,7 +142,8 @@ class _ExportSource:
         try:
             for condition, message in self._assertions:
                 holds = sizes.of(traced(condition)) if isinstance(condition, Node) else condition
-                torch._assert(holds, message)
+                if not holds:
+                    raise AssertionError(message)
             if self._guards:
                 self._guards(*blanks)
         except AssertionError as error:

@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import dnnlpy as dn
-from dnnlpy._interop.torch_backend import piece
-from dnnlpy._runtime import kernels
+from dnnlpy._interop import torch_backend
+from dnnlpy._interop.torch_backend import openmp, piece
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +126,14 @@ def seeded(function, *inputs):
     return function(*inputs)
 
 
+def test_pytorchs_small_operators_run_on_one_thread(monkeypatch):
+    settings, threads = [], torch.get_num_threads()
+    monkeypatch.setattr(openmp, "_set_threads", settings.append)
+    monkeypatch.setitem(torch_backend.assemble.__globals__, "MAX_SERIAL_ELEMENTS", 10)
+    checked(lambda x: (x + 1).erfc()[:5].erfc() * 2, torch.randn(6))
+    assert settings == [1, threads]
+
+
 def test_sizes_that_depend_on_elements_stay_in_pytorch():
     def model(x):
         return (x * 2)[x > 0].sin().sum() + x.mean()
@@ -193,7 +201,7 @@ def test_every_kind_of_layer(rank):
     assert report.lowered[-2:] == ("linear + batch_norm", "linear + gelu")
 
 
-def test_a_new_size_costs_a_plan_but_no_trace_and_soon_no_build(device, plans, monkeypatch):
+def test_a_new_size_costs_a_plan_but_no_trace_and_soon_no_build(device, plans):
     conv, table = nn.Conv2d(3, 8, 3, padding=1), torch.randn(64, 8)
 
     def model(x):
@@ -209,8 +217,9 @@ def test_a_new_size_costs_a_plan_but_no_trace_and_soon_no_build(device, plans, m
         assert_matches(run(x := torch.randn(shape)), model(x))
     assert [(report.programs, report.kept) for report in reports] == [(1, ())]
     assert len(plans) == 3
-    monkeypatch.setattr(kernels, "_stored", None)  # each kernel must be in memory already
+    builds, _, disk_hits = dn.cache_info()
     assert_matches(run(x := torch.randn(6, 3, 13, 14)), model(x))
+    assert dn.cache_info()[::2] == (builds, disk_hits)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

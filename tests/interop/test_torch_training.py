@@ -44,7 +44,8 @@ def assert_trains_alike(model, inputs, tolerance=1e-4, **settings):
             module.zero_grad()
         for ours, eager in zip(*found, strict=True):
             assert_close(ours, eager, rtol=0, atol=tolerance * max(eager.abs().max().item(), 1))
-            assert ours.stride() == eager.stride()
+            # On axes of one element, PyTorch's trace itself differs from eager mode.
+            assert ours.squeeze().stride() == eager.squeeze().stride()
     return reports
 
 
@@ -86,6 +87,12 @@ def test_dynamic_sizes_are_traced_once():
     inputs = [torch.randn(shape) for shape in [(2, 3, 8, 10), (5, 3, 11, 9)]]
     reports = assert_trains_alike(model, inputs, dynamic=True)
     assert pieces(reports) == [("forward", 1, "dropout_mask"), ("backward", 1)]
+
+
+def test_global_pooling_of_channels_last_stays_in_the_program():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Tanh())
+    x = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last)
+    assert pieces(assert_trains_alike(model, [x])) == WHOLE
 
 
 class Block(nn.Module):

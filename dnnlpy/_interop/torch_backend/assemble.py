@@ -10,7 +10,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
 from ..._model.model import MAX_PLANS
+from .dropout import dropout_mask
 from .nodes import producer, traced
+from .openmp import MAX_SERIAL_ELEMENTS, on_one_thread
 from .piece import Outline, Piece
 from .saving import HAS_ANY_LAYOUT
 from .sizes import Sizes, Symbol, is_size, symbols_in
@@ -28,11 +30,21 @@ def assemble(
     for _, nodes in sorted(by_stage.items()):
         for node in nodes:
             if node not in stages.lowered:
-                assembler.copy(node)
+                copy = assembler.copy(node)
+                if stages.lowered and _is_small(node, stages):
+                    copy.target = on_one_thread(node.target)  # type: ignore[arg-type]
         assembler.add_piece([node for node in nodes if node in stages.lowered])
     assembler.copy(module.graph.output_node())
     assembler.graph.set_codegen(_BoxedCodeGen())
     return GraphModule(module, assembler.graph).forward
+
+
+def _is_small(node: Node, stages: Stages) -> bool:
+    """Whether it is one of ATen's operators, or dropout's mask, on few elements."""
+    if getattr(node.target, "namespace", None) != "aten" and node.target is not dropout_mask:
+        return False
+    elements = stages.lowering.elements([node, *node.all_input_nodes])
+    return elements is not None and elements <= MAX_SERIAL_ELEMENTS
 
 
 class _Assembler:

@@ -37,7 +37,8 @@ def _empty(like: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
 
 
 def _empty_result(x: Tensor, size: Any, scale: Any, *_: Any) -> Tensor:
-    return _empty(x, [*x.shape[:2], *upsample_compute_output_size(x.shape, size, scale)])
+    extents = upsample_compute_output_size(x.shape, size, scale)  # type: ignore[no-untyped-call]
+    return _empty(x, [*x.shape[:2], *extents])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,11 +1,13 @@
 """What an ATen graph's nodes say about their arguments and their traced results."""
 
+import math
 import operator
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
 
 aten: Any = torch.ops.aten
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -54,13 +56,27 @@ def is_pointwise(node: Node) -> bool:
     return is_tagged or name_of(node) in ("_to_copy", "_prelu_kernel", "hardswish")
 
 
-def keeps_elements(node: Node) -> bool:
-    """Whether an `as_strided` only changes the strides of axes that have one element."""
-    source: Any = node.args[0]
-    old, new = traced(source), traced(node)
-    if old.ndim != new.ndim or not statically_known_true(sym_eq(old.shape, new.shape)):
+def reads_storage(node: Node) -> bool:
+    """Whether it is an `as_strided` or its scatter that does more than a reshape would."""
+    if node.op != "call_function" or not name_of(node).startswith("as_strided"):
         return False
-    strides = zip(old.shape, old.stride(), new.stride(), strict=True)
-    return statically_known_true(old.storage_offset() == new.storage_offset()) and all(
-        statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in strides
-    )
+    given: Any = map_arg(arguments_of(node), traced)
+    base, offset = given["self"], given["storage_offset"]
+    if offset is not None and not statically_known_true(offset == base.storage_offset()):
+        return True
+    old, new = _long_axes(base.shape, base.stride()), _long_axes(given["size"], given["stride"])
+    if len(old) == len(new) and statically_known_true(sym_eq(old, new)):
+        return False
+    same_count = statically_known_true(math.prod(given["size"]) == base.numel())
+    return not (same_count and _is_row_major(old) and _is_row_major(new))
+
+
+def _long_axes(shape: Any, strides: Any) -> list[tuple[Any, Any]]:
+    return [
+        (n, s) for n, s in zip(shape, strides, strict=True) if not statically_known_true(n == 1)
+    ]
+
+
+def _is_row_major(axes: list[tuple[Any, Any]]) -> bool:
+    steps = [extent * stride for extent, stride in axes[1:]] + [1]
+    return all(statically_known_true(a[1] == step) for a, step in zip(axes, steps, strict=False))

@@ -17,9 +17,7 @@ from ..._problems import torch_views
 from ..._runtime import threads
 from ..._runtime.array import geometry
 from ..._runtime.discovery import Device
-from ...tuning._choose import revision
 from .nodes import traced
-from .openmp import stop_spinning
 from .sizes import Sizes, Symbol
 from .weights import WeightSet, WeightSets
 from .writer import geometry_of, value_like, write
@@ -61,19 +59,17 @@ class Piece:
         if packed and not packed.is_packed:
             packed = None
             arguments += weights
-        addresses = [tensor.data_ptr() for tensor in arguments]
         if not all(map(torch_views.is_stored, arguments)):
             arguments = tuple(map(_with_memory, arguments))
-            addresses = [tensor.data_ptr() for tensor in arguments]
         plan = self._plan(symbols, arguments, packed, weights)
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             for shape, strides, dtype in plan.results
         ]
-        stop_spinning()
         if plan.takes_addresses:
             assert plan.compiled.program is not None
-            plan.compiled.program.run(addresses + [each.data_ptr() for each in results], wait=True)
+            addresses = [tensor.data_ptr() for tensor in (*arguments, *results)]
+            plan.compiled.program.run(addresses, wait=True)
         else:
             plan.compiled.run(_views(arguments), _views(results))
         return results
@@ -86,7 +82,7 @@ class Piece:
         weights: Sequence[Tensor],
     ) -> _PiecePlan:
         workers = min(torch.get_num_threads(), threads.get_num_threads())
-        key = (workers, revision(), symbols, *[(t.shape, t.stride(), t.dtype) for t in arguments])
+        key = (workers, symbols, *[(t.shape, t.stride(), t.dtype) for t in arguments])
         plans = packed.plans if packed else self._plans
         with self._lock:
             if key in plans:

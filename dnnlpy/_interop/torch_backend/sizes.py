@@ -28,7 +28,7 @@ def find_symbols(graph: Graph) -> dict[Symbol, SymbolSource]:
     """Those that the inputs give. Sizes that depend on a tensor's elements are not among them."""
     inputs = graph.find_nodes(op="placeholder")
     tensors = [node for node in inputs if is_dense_tensor(traced(node))]
-    places = [(traced(node), node, None, 0) for node in inputs]
+    places: list[tuple[Any, ...]] = [(traced(node), node, None, 0) for node in inputs]
     places += [
         (size, node, method, axis)
         for method in ("size", "stride")
@@ -36,9 +36,9 @@ def find_symbols(graph: Graph) -> dict[Symbol, SymbolSource]:
         for axis, size in enumerate(getattr(traced(node), method)())
     ]
     found: dict[Symbol, SymbolSource] = {}
-    for size, *place in places:
+    for size, node, method, axis in places:
         if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.has_hint():
-            found.setdefault(size.node.expr, SymbolSource(*place, size.node.hint))
+            found.setdefault(size.node.expr, SymbolSource(node, method, axis, size.node.hint))
     return found
 
 

@@ -1,5 +1,6 @@
 """Writes ATen nodes into our graph, and finds out which of them can be written."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,12 +17,11 @@ from ..._problems.errors import UnsupportedError
 from ..._problems.tensor import Tensor, tensor_of
 from .nodes import (
     arguments_of,
-    aten,
     is_view,
-    keeps_elements,
     name_of,
     picks,
     producer,
+    reads_storage,
     traced,
     traced_results,
 )
@@ -99,14 +99,17 @@ class Lowering:
         self.symbols = find_symbols(graph)
         self._examples = examples or {s: source.example for s, source in self.symbols.items()}
         self._sizes = Sizes(self._examples)
-        self._reads_storages = any(
-            name_of(node).startswith("as_strided") and not keeps_elements(node)
-            for node in graph.nodes
-            if node.op == "call_function"
-        )
+        self._reads_storages = any(map(reads_storage, graph.nodes))
 
     def knows(self, symbols: set[Symbol]) -> bool:
         return symbols <= self._examples.keys()
+
+    def elements(self, nodes: list[Node]) -> int | None:
+        """How many the nodes' tensors have at the traced sizes, if those are known."""
+        if not self.knows(symbols_in(nodes)):
+            return None
+        tensors = filter(is_dense_tensor, (x for node in nodes for x in traced_results(node)))
+        return sum(math.prod(self._sizes.of_each(tensor.shape)) for tensor in tensors)
 
     def takes(self, node: Node) -> bool:
         return self.refusal(node) is None
@@ -136,8 +139,7 @@ class Lowering:
         given = {read: value_like(traced(read), self._sizes) for read in reads}
         if name_of(node) not in _TAKE_EMPTY_TENSORS and not all(x.size for x in given.values()):
             raise UnsupportedError("it has an empty tensor")
-        if node.target is aten.as_strided.default:
-            require(keeps_elements(node), "to keep each element in its place")
+        require(not reads_storage(node), "to keep the elements in their order")
         for tensor in () if is_view(node) else results:
             geometry = geometry_of(tensor, self._sizes)
             require(not geometry.overlaps_itself(), "a result whose elements do not overlap")

@@ -1,7 +1,7 @@
 """Elementwise arithmetic, comparisons and logic, with PyTorch's promotion of types."""
 
 import math
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -178,7 +178,9 @@ def _nan_to_num(out: Expected, x: Value, nan: Any, highest: Any, lowest: Any) ->
         (step("eq", x, math.inf), largest if highest is None else highest),
         (step("eq", x, -math.inf), -largest if lowest is None else lowest),
     ]
-    return reduce(lambda kept, pair: choose(*pair, kept), replacements, x)
+    for condition, replacement in replacements:
+        x = choose(condition, replacement, x)
+    return x
 
 
 def _add_combined(op: str, out: Expected, x: Value, y: Value, z: Value, factor: float) -> Value:

@@ -22,6 +22,12 @@ def _same_elements(out: Expected, x: Value, *_: Any) -> Value:
     return x
 
 
+@translates("as_strided_scatter")
+def _overwritten(out: Expected, x: Value, source: Value, *_: Any) -> Value:
+    """Like `as_strided`, it is only lowered where it covers all elements in their order."""
+    return source
+
+
 @translates("expand")
 def _expand(out: Expected, x: Value, *_: Any) -> Value:
     return ops.expand(x, out.shape)
