@@ -104,7 +104,9 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     elif tile.vectors == 3:  # with more rows, the compiler spills the sums
         tile = tile._replace(rows=min(tile.rows, 6))
     pixel = problem.groups * problem.in_channels * tile.staged.size * min(taps, 3)
-    most = direct.MAX_BLOCK if pixel <= 64 else 112  # with few channels, staging the halo is dear
+    # With few channels in the source or the result, staging the halo is dear.
+    is_narrow = pixel <= 64 or (problem.out_channels <= 32 and taps > 1)
+    most = direct.MAX_BLOCK if is_narrow else 112
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
     return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
 
