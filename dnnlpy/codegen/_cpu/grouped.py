@@ -107,8 +107,8 @@ def _kernel(variant: GroupedVariant) -> ir.Kernel:
             k.loop("first", box[-1].length, step=_PIXELS) as first,
         ):
             sums = _multiply(k, variant, box, [*outer, first], channel, mask, weights)
-            for p, total in enumerate(sums):
-                k.store(finished, p * lanes, total)
+            for i, total in enumerate(sums):
+                k.store(finished, i * lanes, total)
             with k.loop("p", ir.minimum(_PIXELS, box[-1].length - first)) as p:
                 n, *spatial = map(Walk.result, box, [*outer, first + p])
                 offsets = variant.fusion.offsets(k, [n, channel, *spatial])

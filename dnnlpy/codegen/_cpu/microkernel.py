@@ -212,10 +212,10 @@ def multiply_add(
     apart = tile.width if pitch is None else pitch
     per_word = tile.scalar.size // a.scalar.size  # `a` may hold elements, or whole words
 
-    def step(i: ir.Expr) -> None:
+    def step(i: ir.Expr, weights: ir.Expr) -> None:
         at = k.let("column", column(i)) if column else i * per_word
         columns = [
-            k.let("b", ir.load(b, panel + i * apart + v * tile.lanes, tile.lanes))
+            k.let("b", ir.load(b, weights + v * tile.lanes, tile.lanes))
             for v in range(tile.vectors)
         ]
         for row, totals in zip(rows, sums, strict=True):
@@ -226,17 +226,19 @@ def multiply_add(
 
     if not unrolled:
         with k.loop("k", words) as i:
-            step(i)
+            step(i, panel + i * apart)
         return
     whole = k.let("whole", words // tile.unroll * tile.unroll if ragged else words)
+    weights = k.mutable("weights", panel)  # a running offset takes the compiler fewer registers
     with k.loop("k", whole, step=tile.unroll) as first:
         if prefetch:
             prefetch.advance(k, tile, b)
         with k.loop("u", tile.unroll, unroll=tile.unroll) as u:
-            step(first + u)
+            step(first + u, weights + u * apart)
+        k.assign(weights, weights + tile.unroll * apart)
     if ragged and tile.unroll > 1:
         with k.loop("k", words, start=whole) as i:
-            step(i)
+            step(i, panel + i * apart)
 
 
 def compensate(k: ir.Builder, tile: Tile, sums: Sums, buffer: ir.Buffer, at: ir.Value) -> None:
