@@ -153,16 +153,19 @@ def test_a_norms_result_is_not_saved():
 
 @pytest.mark.slow
 def test_a_pretrained_model_is_fine_tuned_as_in_pytorch(device):
+    """Batch norm keeps its statistics. With those of so few images, training is chaotic: eager
+    mode's own second loss moves by a tenth when the images change by a millionth.
+    """
     from benchmarks.models.architectures import build
 
     images = F.interpolate(torch.randn(16, 3, 8, 8), 64, mode="bicubic")
     labels = torch.arange(16) % 4
     model, _ = build("resnet50")
-    model.train().to(memory_format=torch.channels_last)
+    model.to(memory_format=torch.channels_last)
     twin = copy.deepcopy(model)
     losses = []
     for call, module in ((compiled(model, device)[0], model), (twin, twin)):
-        optimiser = torch.optim.SGD(module.parameters(), 2e-3, momentum=0.9)
+        optimiser = torch.optim.SGD(module.parameters(), 1e-4)
         losses.append([])
         for _ in range(30):
             optimiser.zero_grad()
@@ -170,6 +173,5 @@ def test_a_pretrained_model_is_fine_tuned_as_in_pytorch(device):
             loss.backward()
             optimiser.step()
             losses[-1].append(loss.item())
-    assert losses[0] == pytest.approx(losses[1], abs=0.05 * losses[1][0])
-    assert losses[0][:2] == pytest.approx(losses[1][:2], rel=2e-3)
-    assert losses[0][-1] < losses[0][0] / 2
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+    assert losses[0][-1] < 0.8 * losses[0][0]
