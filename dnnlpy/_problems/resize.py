@@ -3,6 +3,7 @@
 Each function is for one axis, which has `src` elements before and `dst` after.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ COORDINATES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -161,13 +162,13 @@ def _source_coordinates(
         case "tf_half_pixel_for_nn":
             return scaled(results + 0.5)
         case "align_corners" if length > 1:
-            return results * (src - 1) / (length - 1)
+            return np.asarray(results * (src - 1) / (length - 1))
         case "align_corners" | "pytorch_half_pixel" if dst == 1:
             return results
         case "tf_crop_and_resize":
             start, end = roi
             along = results / (length - 1) if length > 1 else results + 0.5
-            return (start + along * (end - start)) * (src - 1)
+            return np.asarray((start + along * (end - start)) * (src - 1))
         case "half_pixel_symmetric":
             return scaled(results + 0.5) - 0.5 + src / 2 * (1 - dst / length)
     return scaled(results + 0.5) - 0.5

@@ -115,12 +115,12 @@ class Window(NamedTuple):
 def source_indices(places: NDArray[Any], extent: int, padding_mode: str) -> NDArray[Any]:
     """The element that stands at each place of an extended axis. Zeros have none."""
     if padding_mode == "replicate":
-        return np.clip(places, 0, extent - 1)
+        return np.asarray(np.clip(places, 0, extent - 1))
     if padding_mode == "circular":
-        return places % extent
+        return np.asarray(places % extent)
     turn = 2 * extent - (2 if padding_mode == "reflect" else 1)
     phases = places % max(turn + (padding_mode == "symmetric"), 1)
-    return np.where(phases < extent, phases, turn - phases)
+    return np.asarray(np.where(phases < extent, phases, turn - phases))
 
 
 def _parse_padding(padding: Any) -> Padding:

@@ -117,8 +117,8 @@ _BINARY: dict[str, Callable[..., Any]] = {
 _INTEGER: dict[str, Callable[..., Any]] = {
     "div": lambda x, y: (x - np.fmod(x, y)) // y,
     "power": _integer_power,
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive),
 }
+_INTEGER.update(dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive))
 
 
 def apply(
@@ -148,7 +148,7 @@ def store(
     epilogue: Epilogue, sums: Array, arrays: Mapping[str, Array], block: tuple[slice, ...]
 ) -> None:
     """Takes float64 or int64 sums for a block of "dst" through the epilogue, and writes them."""
-    where = (*block, ...)  # the ellipsis keeps an array of rank 0 an array
+    where: Any = (*block, ...)  # the ellipsis keeps an array of rank 0 an array
     is_integer = sums.dtype == S64 and epilogue.math_type not in FLOATS
 
     def operand(name: str) -> Array:
@@ -173,7 +173,8 @@ def store_elements(
 ) -> None:
     """As `store`, for elements of a source that are still in their own type."""
     if not epilogue.steps and elements.dtype == epilogue.dst_type:
-        arrays["dst"][(*block, ...)] = elements
+        where: Any = (*block, ...)
+        arrays["dst"][where] = elements
     elif epilogue.math_type in FLOATS:
         store(epilogue, widen(elements, epilogue.math_type), arrays, block)
     else:

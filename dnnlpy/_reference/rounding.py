@@ -36,7 +36,7 @@ def round_to(values: Array, dtype: DType) -> Array:
         return np.asarray(np.clip(values, limits.min, limits.max), dtype)
     held = np.nan_to_num(np.clip(np.rint(values), limits.min, limits.max))
     # float64 rounds the largest int64 up, to a value that does not convert back.
-    return np.where(held >= limits.max, dtype.type(limits.max), held.astype(dtype))
+    return np.asarray(np.where(held >= limits.max, dtype.type(limits.max), held.astype(dtype)))
 
 
 def truncate(values: Array) -> Array:

@@ -16,8 +16,10 @@ from ._plan import Tensors, numbered, strides_of
 from ._target import Target
 from ._types import SCALARS
 
-_LIGHT = ("add", "sub", "mul", "relu", "leaky_relu", "clip", "sum", "take")
-_LIGHT += ("fma", "linear", "add_scaled", "round_u8", "lookup")
+_LIGHT = (
+    "add", "sub", "mul", "relu", "leaky_relu", "clip", "sum", "take", "fma", "linear", "add_scaled",
+    "round_u8", "lookup",
+)  # fmt: skip
 _TABLE_WORDS = 64
 _UNSIGNED = {1: ir.Scalar.U8, 2: ir.Scalar.U16, 4: ir.Scalar.U32}
 
@@ -224,7 +226,7 @@ def parameter_values(epilogue: Epilogue) -> dict[str, float]:
             return float(epilogue.math_type.type(value))
         return int(min(max(value, scalar.limits[0]), scalar.limits[1]))
 
-    values = {}
+    values: dict[str, int | float] = {}
     with np.errstate(over="ignore"):  # past float32's range, a parameter is infinite
         for i, step in enumerate(epilogue.steps):
             values |= {f"alpha{i}": held(step.alpha), f"beta{i}": held(step.beta)}

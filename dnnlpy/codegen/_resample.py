@@ -27,7 +27,7 @@ class TapTable(NamedTuple):
     def taps(self, k: ir.Builder) -> ir.Expr:
         return k.argument(f"taps{self.origin}")
 
-    def index(self, k: ir.Builder, result: ir.Expr, tap: ir.Value) -> ir.Expr:
+    def source_index(self, k: ir.Builder, result: ir.Expr, tap: ir.Value) -> ir.Expr:
         return self._entry(k, "indices", ir.Scalar.S32, result, tap)
 
     def weight(self, k: ir.Builder, result: ir.Expr, tap: ir.Value, scalar: ir.Scalar) -> ir.Expr:
@@ -113,7 +113,7 @@ class Footprint:
         self.scalar = sampling.sum_type
         self.strides = sampling.src.bind(k)[1]
         self.looped = [table for table in tables if table.unrolled is None]
-        firsts = {t.axis: k.let("first", t.index(k, position[t.axis], 0)) for t in tables}
+        firsts = {t.axis: k.let("first", t.source_index(k, position[t.axis], 0)) for t in tables}
         self.inside = k.let("inside", ir.all_of(first >= 0 for first in firsts.values()))
         weighted = [table for table in tables if table.weights]
         start = [firsts.get(axis, at) for axis, at in enumerate(position)]
@@ -159,6 +159,6 @@ class Footprint:
     ) -> list[tuple[ir.Expr, ir.Expr]]:
         """The terms, each moved and weighted by one tap of one more axis."""
         k, result = self.k, self.position[table.axis]
-        step = k.let("step", table.index(k, result, tap) * self.strides[table.axis])
+        step = k.let("step", table.source_index(k, result, tap) * self.strides[table.axis])
         factor = k.let("factor", table.weight(k, result, tap, self.scalar))
         return [(k.let("distance", d + step), k.let("weight", w * factor)) for d, w in terms]

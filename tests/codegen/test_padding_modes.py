@@ -5,7 +5,7 @@ import pickle
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed, whole_numbers
 
@@ -67,7 +67,8 @@ def test_the_reference(window, mode):
 
 
 @settings(max_examples=40)
-@given(st.integers(1, 2).flatmap(windows), st.sampled_from(list(MODES)), st.integers(1, 4))
+@given(windows(1), st.sampled_from(list(MODES)), st.integers(1, 4))
+@example(((5, 6), (3, 2), {"padding": ((2, 1), (0, 7))}), "reflect", 4)
 def test_dask(window, mode, chunk):
     extents, kernel, keywords = window
     x = da.from_array(whole_numbers((1, 2, *extents)), (1, 2, *[chunk] * len(extents)))

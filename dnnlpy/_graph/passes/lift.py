@@ -33,7 +33,7 @@ def _lifted(value: Value, is_private: IsPrivate) -> Value | None:
 
 def _views_of_a_layer(value: Value, is_private: IsPrivate) -> list[Value]:
     """The views from `value` back to a layer that can take a step, if there is such a layer."""
-    views = []
+    views: list[Value] = []
     while isinstance(value.operation, Reshape | Transpose) and is_private(value):
         if len(views) == _MAX_VIEWS:
             return []

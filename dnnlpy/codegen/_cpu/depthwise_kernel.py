@@ -268,8 +268,8 @@ class _ResultRow(NamedTuple):
             for sums, later in itertools.pairwise(pending):
                 for total, value in zip(sums, later, strict=True):
                     k.assign(total, value)
-            for total, value in zip(pending[-1], first_sums, strict=True):
-                k.assign(total, value)
+            for total, start in zip(pending[-1], first_sums, strict=True):
+                k.assign(total, start)
 
     def tiles(self) -> None:
         """For any kernel: a few results at a time, which share each load of a weight."""

@@ -4,10 +4,9 @@ A slice is a run of boxes of pixels. Each gives a gradient of its own, and a las
 The cut follows from the shapes alone, so no bit depends on the number of threads.
 """
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from ..._problems.reduce import Reduce
+from ..._problems.reduce import Reduce, Reduction
 from ..._problems.result import Result
 from ..._problems.tensor import Tensor, tensor_of
 from ..._problems.types import DType
@@ -21,7 +20,8 @@ _JOBS = 32  # to aim for
 _SLICES = "slices"
 
 
-class Slices(NamedTuple):
+@dataclass(frozen=True)
+class Slices:
     count: int
     boxes: int  # in all the slices together
     result: Tensor
@@ -61,7 +61,7 @@ class Slices(NamedTuple):
             return plan
         total = Reduce(Result(self.result.dtype, None), (), "sum", (0,), keepdims=True)
         problem = total.describe({"src": self.dst}).problem
-        assert isinstance(problem, reduction.Reduction)
+        assert isinstance(problem, Reduction)
         tensors = {"src": self.dst, "dst": self.result.insert_axes(0)}
         adding = reduction.plan(problem, tensors, target, ONCE)
         launches = [replace(run, places={name: Place(_SLICES)}) for run in plan.launches]
@@ -71,7 +71,8 @@ class Slices(NamedTuple):
         return Plan(plan.path, tuple(launches), scratch)
 
 
-class SliceBoxes(NamedTuple):
+@dataclass(frozen=True)
+class SliceBoxes:
     """The boxes of one slice, inside a kernel."""
 
     first: ir.Expr

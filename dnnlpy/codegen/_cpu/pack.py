@@ -44,7 +44,8 @@ def word(tile: Tile, element: Callable[[int], ir.Expr]) -> ir.Expr:
     radix = 256**tile.instruction.weights.size
     last = tile.depth - 1
     low = [(element(i) & (radix - 1)) * radix**i for i in range(last)]
-    return functools.reduce(operator.or_, low, element(last) * radix**last)
+    word: ir.Expr = functools.reduce(operator.or_, low, element(last) * radix**last)
+    return word
 
 
 def pair(first: ir.Expr, second: ir.Expr) -> ir.Expr:

@@ -110,7 +110,7 @@ class PlanarStage:
                     first = at + x * row.src_step
                     stored = src.load(k, first, self.lanes, row.src_step, real)
                     k.store(self.patch, to + x, ir.cast(stored, self.patch.scalar))
-                for low, high in [(0, begin), (end, columns)] if src.is_extended else []:
+                for low, high in [(ir.index(0), begin), (end, columns)] if src.is_extended else []:
                     with k.loop("x", high, start=low) as x:
                         (element,), _ = src.locate(k, [left + x * row.src_step], [row.src_extent])
                         value = src.read(k, at - left + element, ir.Type(self.patch.scalar))

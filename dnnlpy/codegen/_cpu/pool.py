@@ -65,7 +65,7 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
         vectors=next((v for v in (4, 2) if simple and problem.channels % (v * lanes) == 0), 1),
         src=src,
         indices=indices,
-        index=ir.Scalar.S64 if indices and plane >= 2**31 else ir.Scalar.S32,
+        index_type=ir.Scalar.S64 if indices and plane >= 2**31 else ir.Scalar.S32,
         fusion=Fusion.of(problem.epilogue, tensors, 1),
         ragged=ragged,
         long=_is_long(problem),

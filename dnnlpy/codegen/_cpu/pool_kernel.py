@@ -33,7 +33,7 @@ class PoolVariant(NamedTuple):
     vectors: int
     src: Source
     indices: Access | None
-    index: ir.Scalar  # the type in which it follows where a maximum lies
+    index_type: ir.Scalar  # the type in which it follows where a maximum lies
     fusion: Fusion
     ragged: bool  # the channels do not fill the last vector
     long: bool  # it sums in blocks
@@ -251,7 +251,7 @@ class _PoolResult(NamedTuple):
         return list(best)
 
     def as_index(self, flat: ir.Expr) -> ir.Expr:
-        return ir.broadcast(ir.cast(flat, self.variant.index), self.variant.type.lanes)
+        return ir.broadcast(ir.cast(flat, self.variant.index_type), self.variant.type.lanes)
 
     def averages(self) -> list[ir.Expr]:
         sums = self.running("sum", 0)

@@ -133,7 +133,7 @@ class _LaneTaps:
             high = k.mutable("high", ir.Const(0, ir.Type(_S32)))
             with k.loop("lane", self.lanes) as lane:
                 result = start + ir.minimum(x + lane, width - 1)  # spare lanes repeat the last
-                index = k.mutable("index", table.index(k, result, tap))
+                index = k.mutable("index", table.source_index(k, result, tap))
                 if table.weights:
                     weight = k.let("weight", table.weight(k, result, tap, self.type.scalar))
                     k.store(self.weights, slot + lane, weight)

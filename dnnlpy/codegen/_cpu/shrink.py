@@ -82,6 +82,6 @@ def _sums(
         for result, total in zip(results, totals, strict=True):
             weight = k.let("weight", table.weight(k, result, tap, row.scalar))
             with k.when(ir.unequal(weight, 0)):  # which keeps an infinity there out of the sum
-                value = ir.load(row, start + table.index(k, result, tap))
+                value = ir.load(row, start + table.source_index(k, result, tap))
                 k.assign(total, ir.fma(weight, value, total))
     return totals

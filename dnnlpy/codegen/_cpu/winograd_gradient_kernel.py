@@ -118,7 +118,7 @@ class _WinogradGradientJob:
             tile.width, variant.ragged_panels,
         )  # fmt: skip
         taps = [form.taps for form in variant.forms]
-        corner = [number, group, left, first, *(0 for _ in taps)]
+        corner = [number, group, left, first, *(ir.index(0) for _ in taps)]
         self.sink = WeightSink(k, variant.dst, corner, self.src.channels, taps, variant.rows)
 
     def run(self) -> None:
@@ -189,7 +189,9 @@ class _WinogradGradientJob:
             corner = [k.let("corner", at * walk.src_step) for at, walk in zip(j, box, strict=True)]
 
             def element(within: list[ir.Expr], channel: ir.Expr) -> ir.Expr:
-                return read([x + i for x, i in zip(corner, [0, *within], strict=True)], channel)
+                return read(
+                    [x + i for x, i in zip(corner, [ir.index(0), *within], strict=True)], channel
+                )
 
             def write(point: list[ir.Expr], channel: ir.Expr, value: ir.Expr) -> None:
                 buffer, plane = self.transformed(operand, jobs.flatten(point, self.points))
@@ -314,7 +316,8 @@ class _WinogradGradientJob:
             partial = k.mutable("partial", ir.Const(0, vector))
             with k.loops("j", [ir.minimum(w.window, w.src_extent - w.src) for w in results]) as j:
                 strides = (w.src_step // r.src_step for w, r in zip(box, results, strict=True))
-                under = [at * step + t for at, step, t in zip(j, strides, [0, *tap], strict=True)]
+                offsets = [ir.index(0), *tap]
+                under = [at * step + t for at, step, t in zip(j, strides, offsets, strict=True)]
                 x = self.read(self.src, box, under, channel, ir.Type(vector.scalar))
                 gradient = self.read(self.grad, results, j, column, vector, mask)
                 k.assign(partial, ir.fma(x, gradient, partial))

@@ -124,10 +124,10 @@ class _TileSums(NamedTuple):
             k.store(
                 margins, i, winograd_scaled.margin(self.block, number, self.column + lane, whole)
             )
-        with k.loop("vector", variant.tile.vectors) as i:
-            margin = k.let("margin", ir.load(margins, i))
+        with k.loop("vector", variant.tile.vectors) as vector:
+            margin = k.let("margin", ir.load(margins, vector))
             with k.when(~((margin >= 0) & (margin < math.inf))):
-                self._sum_directly(corner, i * variant.tile.lanes)
+                self._sum_directly(corner, vector * variant.tile.lanes)
 
     def _sum_directly(self, corner: list[ir.Expr], lane: ir.Expr) -> None:
         """In the direct kernel's order, from the weights as they were given."""

@@ -7,6 +7,7 @@ and each point is one product over the channels.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from ...ir import _dsl as ir
@@ -75,7 +76,8 @@ class TileRun(NamedTuple):
     corner: list[ir.Expr]  # the first result's place in the batch and along each axis
 
 
-class TileBlock(NamedTuple):
+@dataclass(frozen=True)
+class TileBlock:
     """`count` tiles from number `first` on, in row-major order, in one group of channels."""
 
     k: ir.Builder

@@ -267,7 +267,7 @@ def _exponentials(part: Part) -> State:
         return [ir.select(b[0] > a[0], b[0], a[0])]  # a NaN spoils the sum, which is enough
 
     # The start is finite, so that a part that is all -inf sums to 0.
-    (peak,) = part.fold([_constant(np.finfo(f"f{scalar.size}").min, scalar)], larger)
+    (peak,) = part.fold([_constant(float(np.finfo(f"f{scalar.size}").min), scalar)], larger)
 
     zero = _constant(0, real)
 
