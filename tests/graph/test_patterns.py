@@ -1,7 +1,8 @@
 """Each pattern is recognised, and what only looks like it is not."""
 
 import math
-import time
+import cProfile
+import pstats
 
 import numpy as np
 import pytest
@@ -227,7 +228,7 @@ def test_siblings_share_a_launch_and_a_step_crosses_views():
 
 
 def test_passes_take_linear_time():
-    def seconds(length):
+    def calls(length):
         def model(x):
             for i in range(length // 4):
                 x = ops.reshape(
@@ -236,11 +237,11 @@ def test_passes_take_linear_time():
             return x
 
         graph = graph_of(model, x := noise(4, 6))
-        start = time.process_time()
-        launches(graph, [x])
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            launches(graph, [x])
+        return pstats.Stats(profile).total_calls
 
-    assert seconds(10_000) < 25 * seconds(1_000)
+    assert calls(2_000) < 11 * calls(200)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
