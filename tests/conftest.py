@@ -38,6 +38,16 @@ def _own_files(request, tmp_path_factory):
     os.environ["DNNLPY_TUNING_TABLE"] = str(tmp_path_factory.mktemp("tuning") / "user.table")
 
 
+@pytest.fixture(autouse=True)
+def _own_thread_limits():
+    """A Dask cluster leaves OMP_NUM_THREADS=1 behind, which would hold later tests to one core."""
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    unset = [name for name in names if name not in os.environ]
+    yield
+    for name in unset:
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def device(request):
     """The filter of the device under test. A missing device is a failure, not a skip."""

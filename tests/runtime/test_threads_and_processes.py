@@ -104,6 +104,7 @@ def test_a_forked_child_works_or_says_why_not(python):
 
 def test_interrupts_and_an_exit_with_work_queued_are_clean(python):
     script = f"""{SETUP}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     host = np.asarray(x)
     for turn in range(12):
         try:
