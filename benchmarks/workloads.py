@@ -101,7 +101,10 @@ class Layer:
         return np.multiply(self.weight_bytes(), self.weight_scale, dtype=np.float32)
 
     def bias(self) -> Floats:
-        return np.random.default_rng([2, self.src]).random(self.channels, np.float32) - 0.5
+        """A whole number of the integer sum's steps, since ONNX Runtime's int8 takes it so."""
+        step = SRC_SCALE * self.weight_scale
+        drawn = np.random.default_rng([2, self.src]).random(self.channels, np.float32) - 0.5
+        return np.multiply(np.rint(drawn / step), step, dtype=np.float32)
 
 
 @dataclass(frozen=True)
