@@ -1,7 +1,7 @@
 """Each pattern is recognised, and what only looks like it is not."""
 
-import math
 import cProfile
+import math
 import pstats
 
 import numpy as np
