@@ -107,6 +107,12 @@ def test_any_size_padding_and_threads(kernel, stride, project, data):
     check(x, layers, threads=data.draw(st.sampled_from([1, 2, 5])))
 
 
+@pytest.mark.parametrize("dilation", [2, 3])
+def test_a_dilated_depthwise_layer(dilation):
+    layers = block(8, 136, padding=dilation, dilation=dilation)
+    check(image(2, 8, 33, 131), [*layers, Layer((24, 136, 1, 1))])
+
+
 def test_a_stem_from_planes_to_planes():
     layers = [
         Layer((32, 3, 3, 3), stride=2, padding=1),

@@ -229,6 +229,24 @@ def test_a_kernel_as_large_as_the_image(device, groups):
         np.testing.assert_array_equal(dn.conv(x, w, device=place, **options), oracle)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "options"),
+    [
+        ((3, 3), "float32", {}),
+        ((3, 3), "float32", {"padding_mode": "reflect"}),
+        ((3, 3), "int8", {}),
+        ((2, 5), "float32", {"post_ops": [dn.post.hardswish(), dn.post.gelu_erf()]}),
+    ],
+)
+@pytest.mark.parametrize(("width", "dilation"), [(33, 4), (5, 7), (201, 2), (65, 18)])
+def test_dilated_depthwise_layers(device, kernel, dtype, options, width, dilation):
+    x = placed(whole_numbers((2, 40, 9, width)).astype(dtype), "channels_last")
+    w = whole_numbers((40, 1, *kernel), seed=1).astype(dtype)
+    options = options | {"groups": 40, "dilation": (2, dilation), "padding": (2, 2 * dilation)}
+    expected = dn.conv(x, w, device="reference", **options)
+    np.testing.assert_allclose(dn.conv(x, w, device=device, **options), expected, 1e-6, 1e-6)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_huge_steps_need_no_huge_memory(device, transposed):
     x, w = whole_numbers((1, 3, 1 if transposed else 9, 9)), whole_numbers((3, 3, 2, 2), seed=1)

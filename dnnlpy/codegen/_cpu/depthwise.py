@@ -44,7 +44,8 @@ def slides(problem: Conv) -> bool:
     return (
         not problem.transposed
         and math.prod(axis.kernel for axis in problem.axes) <= _MAX_SLIDING_TAPS
-        and last.stride <= last.span == last.kernel <= _MAX_SLIDING_WIDTH
+        and last.stride <= last.kernel <= _MAX_SLIDING_WIDTH
+        and (last.span == last.kernel or last.stride == 1)
     )
 
 
@@ -67,11 +68,13 @@ class DepthwiseLayer(NamedTuple):
             weights = weights.permute(0, 1, 3, 2, 4)
         packing = pack({**tensors, "weights": weights}, tile, False, 0, target)
         window = tuple(axis.kernel for axis in problem.axes)
+        last = problem.axes[-1]
+        sliding = Sliding(window, last.stride, dilated=last.span > last.kernel)
         variant = DepthwiseVariant(
             rank=len(window),
             transposed=problem.transposed,
             tile=tile,
-            sliding=Sliding(window, problem.axes[-1].stride) if slides(problem) else None,
+            sliding=sliding if slides(problem) else None,
             src=Source.of_rows(tensors, 1, tile.instruction)._replace(
                 padding_mode=problem.padding_mode
             ),

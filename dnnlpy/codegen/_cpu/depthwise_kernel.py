@@ -5,11 +5,12 @@ axes' in row-major order. A packed integer weight is a pair whose second half is
 multiplied by a whole 32-bit element. With VNNI, a word holds the bytes of four rows instead.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
@@ -31,10 +32,15 @@ class Sliding(NamedTuple):
 
     kernel: tuple[int, ...]
     stride: int  # along the last axis
+    dilated: bool  # along the last axis, whose stride is then 1
 
     def words(self, rows_in_word: int) -> int:
         """How many words one column of the kernel takes."""
         return ceil_div(math.prod(self.kernel[:-1]), rows_in_word)
+
+    def column_step(self, walk: Walk) -> ir.Value:
+        """How far apart the source's columns under one result lie."""
+        return walk.tap_step if self.dilated else 1
 
 
 class DepthwiseVariant(NamedTuple):
@@ -84,14 +90,31 @@ class DepthwiseStage(NamedTuple):
 
         with k.group(ir.MASK_GROUP):
             weights = load_weights() if variant.fusion.is_light else []
-            with k.loops("j", [walk.length for walk in box[:-1]]) as j:
-                row = _ResultRow(k, variant, box, j, c, src_shift, dst_shift)
+            with (
+                k.loops("j", [walk.length for walk in box[:-1]]) as j,
+                _each_phase(k, box[-1], variant.sliding) as across,
+            ):
+                row = _ResultRow(k, variant, [*box[:-1], across], j, c, src_shift, dst_shift)
                 if not variant.sliding:
                     row.tiles()
                 elif variant.fusion.is_light:
                     row.slide(variant.sliding, weights, row.store)
                 else:
                     row.slide_then_store(variant.sliding, load_weights)
+
+
+@contextlib.contextmanager
+def _each_phase(k: ir.Builder, walk: Walk, sliding: Sliding | None) -> Iterator[Walk]:
+    """Results that lie a dilation apart share their columns, so the kernel slides over those."""
+    if not (sliding and sliding.dilated):
+        yield walk
+        return
+    step = walk.tap_step
+    with k.loop("phase", ir.minimum(step, walk.length)) as phase:
+        length = k.let("length", ir.ceil_div(walk.length - phase, step))
+        yield walk._replace(
+            length=length, dst=walk.dst + phase, dst_step=step, src=walk.src + phase, src_step=step
+        )
 
 
 def _packed_words(variant: DepthwiseVariant) -> list[int]:
@@ -224,7 +247,8 @@ class _ResultRow(NamedTuple):
 
         with k.loop("stretch", walk.length, step=_STRETCH) as first:
             length = k.let("length", ir.minimum(_STRETCH, walk.length - first))
-            part = walk._replace(length=length, src=k.let("src", walk.src + first * sliding.stride))
+            src = k.let("src", walk.src + first * sliding.stride * sliding.column_step(walk))
+            part = walk._replace(length=length, src=src)
             self._replace(box=[*outer, part]).slide(sliding, load_weights(), keep)
             with k.loop("j", length) as j:
                 sums = [ir.load(waiting, j * tile.width + lane, tile.lanes) for lane in self.lanes]
@@ -239,7 +263,9 @@ class _ResultRow(NamedTuple):
         """Loads each column of the source once, for all the unfinished results that it meets."""
         k = self.k
         walk = self.box[-1]
-        (*outer_kernel, width), stride = sliding
+        *outer_kernel, width = sliding.kernel
+        stride = sliding.stride
+        step = sliding.column_step(walk)
         rows = [self.source_row(tap) for tap in itertools.product(*map(range, outer_kernel))]
         depth = self.variant.rows_in_word
         words = [rows[first : first + depth] for first in range(0, len(rows), depth)]
@@ -250,7 +276,7 @@ class _ResultRow(NamedTuple):
 
         def take(first: ir.Expr, columns: range, inside: bool = False) -> None:
             for column, (i, word) in itertools.product(columns, enumerate(words)):
-                values = self.read_words(word, first + column, inside)
+                values = self.read_words(word, first + column * step, inside)
                 for sums, tap in zip(pending, range(column, -1, -stride), strict=False):
                     self.add(sums, values, weights[i * width + tap])
 
@@ -258,8 +284,9 @@ class _ResultRow(NamedTuple):
         new_columns = range(width - stride, width)
         all_real = k.let("real", ir.all_of(row.is_real for row in rows))
         with k.loop("j", walk.length) as j:
-            first = k.let("first", walk.src + j * stride)
-            inside = walk.holds(first + new_columns[0]) & (first + width <= walk.src_extent)
+            first = k.let("first", walk.src + j * stride * step)
+            inside = walk.holds(first + new_columns[0] * step)
+            inside &= first + new_columns[-1] * step < walk.src_extent
             with k.when(ir.TRUE if self.variant.padded else all_real & inside):
                 take(first, new_columns, inside=True)
             with k.otherwise():
