@@ -126,7 +126,7 @@ def _depthwise(problem: Conv, target: Target) -> Schedule:
         vectors = 1  # masks would take longer than the few products
     if last.kernel == 3 and last.stride == 2 and problem.groups % (4 * lanes) == 0:
         vectors = 4  # it waits for memory, which longer runs of channels serve better
-    block = min(max(_DEPTHWISE_ELEMENTS // problem.groups, 14), 224)
+    block = min(max(_DEPTHWISE_ELEMENTS // problem.groups, 14) * last.dilation, 224)
     return Schedule.of("depthwise", vectors=vectors, block=block)
 
 
@@ -186,11 +186,14 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
     rows = max(block, ceil_div(block, tile.rows) * (tile.rows - 1))
     size = stored * channels * columns * 4 // depth
     multiply = slowdown * rows * points * channels * columns / tile.lanes / depth
-    stream = _STREAM * size * (size > target.cache_bytes)
+    blocks = ceil_div(units, block)
+    # Weights that fit the cache are still read once, if the other groups' push them out.
+    is_pushed_out = reused and problem.groups * size > target.cache_bytes
+    streaming_blocks = blocks if size > target.cache_bytes else int(is_pushed_out)
     if winograd.is_fused(schedule):
         multiply *= 1 + winograd.FUSED_ROWS / rows
-        return ceil_div(units, block) * (multiply + block * moved) + _PACK * channels * columns * 4
-    per_block = math.hypot(multiply, stream) + block * moved
+        return blocks * (multiply + block * moved) + _PACK * channels * columns * 4
+    waiting = streaming_blocks * (math.hypot(multiply, _STREAM * size) - multiply)
     # Scaled weights are first packed as floats, and those are then read twice.
     packing = _PACK * size * (4 if depth > 1 and schedule.algorithm == "winograd" else 1)
-    return ceil_div(units, block) * per_block + (0 if reused else packing)
+    return blocks * (multiply + block * moved) + waiting + (0 if reused else packing)
