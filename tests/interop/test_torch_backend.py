@@ -314,6 +314,16 @@ def test_every_way_to_change_weights_is_noticed(device, plans, monkeypatch):
     assert [inputs for _, inputs in plans] == [1] * (len(edits) + 1)
 
 
+def test_a_changed_weight_is_noticed_without_pytorchs_guards_on_modules(device):
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()), torch.randn(1, 3, 9, 9)
+    skip = torch.compiler.skip_guard_on_all_nn_modules_unsafe
+    options = {"device": device, "guard_filter_fn": skip}
+    fast = torch.compile(model, backend="dnnlpy", options=options)
+    assert_close(fast(x), model(x))
+    model[0].weight.mul_(2)
+    assert_close(fast(x), model(x))
+
+
 def test_instances_share_a_graph_but_not_weights_and_free_them(device, plans):
     models, x = [randomised(Bottleneck(8, 2)) for _ in range(2)], torch.randn(1, 8, 4, 4)
     run, reports = compiled(lambda model, x: model(x), device)
