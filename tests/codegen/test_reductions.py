@@ -238,6 +238,20 @@ def test_a_transformer_builds_nothing_for_new_sizes(device):
     assert (dn.cache_info().builds, dn.cache_info().disk_hits) == (builds.builds, builds.disk_hits)
 
 
+@pytest.mark.parametrize("dtype", types.STORED, ids=str)
+def test_a_volume_of_eight_channels(device, dtype):
+    most = 1 if dtype == types.BOOL else 4
+    x = placed(whole_numbers((2, 8, 17, 31, 33), dtype, most=most), "channels_last")
+    for kind in ("max", "mean"):
+        expected = dn.reduce(x, kind, (2, 3, 4), device="reference")
+        assert_same(dn.reduce(x, kind, (2, 3, 4), device=device), expected)
+    if dtype in types.FLOATS:
+        options = {"post_ops": [dn.post.gelu_erf(), dn.post.add(x)]}
+        expected = dn.group_norm(x, 4, device="reference", **options).astype("f")
+        actual = dn.group_norm(x, 4, device=device, **options).astype("f")
+        assert_close(actual, expected, 1e-2 if dtype.itemsize == 2 else 2e-6)
+
+
 def test_sources_that_are_prefetched(device):
     x = placed(normal((2, 72, 110, 110)), "channels_last")
     for function, argument in [(dn.group_norm, 18), (dn.softmax, 1), (dn.softmax, 3)]:

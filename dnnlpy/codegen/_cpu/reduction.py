@@ -34,6 +34,7 @@ _LONGEST_DENSE_PART = 4096  # it stays in the second-level cache between passes
 _LONGEST_STRIDED_PART = 1024
 _LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
 _CUT_JOB = 2048  # a job that has only part of its rows
+_LEAST_NARROWED = 2**14  # shorter rows would not repay a kernel of their own
 _CUT_WIDTH = 16  # the most vectors of rows side by side in such a job
 
 # A source of fewer bytes is likely to be in a cache, and prefetching it only costs time.
@@ -105,11 +106,16 @@ class _CpuPlanner(ReductionPlanner):
         least = _LEAST_PREFETCHED_SOFTMAX if "softmax" in self.problem.kind else _LEAST_PREFETCHED
         values["prefetches"] = src.size * src.dtype.itemsize >= least
         is_serial = self.problem.kind == "scan" and along_rows
-        recipe = _kernel(variant, 1 if is_serial else self.lanes)
+        recipe = _kernel(variant, 1 if is_serial else self._used_lanes(variant, nest))
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
         if _keeps_exponentials(variant):
             self.scratch[_EXPONENTIALS] = launch.groups[0] * room * self.statistic.value.size
         return launch, parts
+
+    def _used_lanes(self, variant: ReductionVariant, nest: Nest) -> int:
+        """Eight long rows, as a volume of eight channels has, fill half a vector with no mask."""
+        is_half = self.lanes == 16 and nest.shape[variant.lane_axis] == 8 and not variant.along_rows
+        return 8 if is_half and nest.length >= _LEAST_NARROWED else self.lanes
 
     def _keeps_runs(self, nest: Nest) -> bool:
         """Whether a row is many short runs, as a group of channels-last channels is.
