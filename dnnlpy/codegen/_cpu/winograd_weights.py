@@ -35,6 +35,7 @@ class WeightTransform(NamedTuple):
     """`run` is the axis of "weights" that is dense: "columns", "channels", "taps" or "none".
 
     Lanes run along the columns, so a run of channels or of taps is transposed on the way in.
+    A run of taps goes on through the channels, as in plain weights.
     """
 
     forms: tuple[Form, ...]
@@ -51,7 +52,7 @@ class WeightTransform(NamedTuple):
         if column == 1 or channel == 1:
             return "columns" if column == 1 else "channels"
         is_dense = high - low == taps.size * taps.dtype.itemsize and not taps.overlaps_itself()
-        return "taps" if is_dense else "none"
+        return "taps" if is_dense and channel == taps.size else "none"
 
     @property
     def taps(self) -> list[int]:
@@ -96,7 +97,7 @@ class WeightTransform(NamedTuple):
         return TileTransform(k, matrices, self.tile.type, width)
 
     def _by_squares(self, k: ir.Builder, chunk: _WeightChunk, write: _Writer) -> None:
-        """Stages a vector of columns by as many channels, as [tap][channel][column]."""
+        """Stages a vector of columns by as many channels, each tap's columns side by side."""
         tile = self.tile
         lanes = tile.lanes
         start, columns, count, ahead = chunk
@@ -125,16 +126,17 @@ class WeightTransform(NamedTuple):
                     for i, line in enumerate(square(at, channels)):
                         k.store(staged, (jobs.flatten(tap, self.taps) * lanes + i) * lanes, line)
             else:
-                with k.loop("channel", channels) as channel, k.loop("t", taps, step=lanes) as t:
-                    at = k.let("at", corner + channel * channel_stride + lowest + t)
-                    for i, line in enumerate(square(at, taps - t)[:taps]):
-                        to = ((t + i) * lanes + channel) * lanes
-                        k.store(staged, to, line, mask=t + i < taps)
+                with k.loop("t", channels * taps, step=lanes) as t:
+                    at = k.let("at", corner + lowest + t)
+                    for i, line in enumerate(square(at, channels * taps - t)):
+                        k.store(staged, (t + i) * lanes, line)
 
             def read(tap: list[ir.Expr], word: ir.Expr) -> ir.Expr:
-                in_memory = ir.dot(tap, tap_strides) - lowest
-                number = in_memory if self.run == "taps" else jobs.flatten(tap, self.taps)
-                return ir.load(staged, number * (lanes * lanes) + word, lanes)
+                if self.run == "taps":
+                    at = word * taps + (ir.dot(tap, tap_strides) - lowest) * lanes
+                else:
+                    at = jobs.flatten(tap, self.taps) * (lanes * lanes) + word
+                return ir.load(staged, at, lanes)
 
             def keep(point: list[ir.Expr], word: ir.Expr, value: ir.Expr) -> None:
                 write(jobs.flatten(point, self.points), c + word // lanes, lane, value)
@@ -156,7 +158,9 @@ def packer(transform: WeightTransform) -> ir.Kernel:
         start = k.let("start", number * k.argument("panel_size") + first * tile.width)
 
         def write(point: ir.Expr, channel: ir.Expr, column: ir.Expr, value: ir.Expr) -> None:
-            k.store(packed, start + (point * (channels + 1) + channel) * tile.width + column, value)
+            at = k.let("at", start + (point * (channels + 1) + channel) * tile.width + column)
+            k.store(packed, at, value)
+            k.run("dn_prefetch_far", ir.address(packed, at + tile.width))
 
         count = k.let("count", ir.minimum(CHUNK, channels - first))
         transform.apply(k, [group, panel * tile.width, first], count, write)
