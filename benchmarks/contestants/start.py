@@ -1,16 +1,19 @@
 """From starting Python to a model's first result. Every run is a new process."""
 
+import compileall
 import os
 import pickle
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+import dnnlpy
 from benchmarks.contestants import Runner
 from benchmarks.models import Model
 
@@ -19,6 +22,8 @@ class _Starts:
     """Counts the time up to each result, without the time that the process takes to exit."""
 
     def __init__(self, library: str, model: Model) -> None:
+        # pip compiles what it installs, as it did the peer, but not a clone's own files.
+        compileall.compile_dir(Path(dnnlpy.__file__).parent, quiet=1)
         files = str(model.path()), str(model.path("x.npy"))
         self._command = [sys.executable, "-m", "benchmarks.first_result", library, *files]
         self._seconds = 0.0

@@ -40,8 +40,17 @@ def _training(step: TrainingStep, backend: str | None) -> Runner:
     return Runner(run, gradients)
 
 
+def inductor_training(step: TrainingStep) -> Runner | None:
+    """In PyTorch 2.13 it fails on the strides of a replicating pad's gradient, in either layout."""
+    try:
+        return _training(step, "inductor")
+    except AssertionError as error:
+        if "replication_pad2d_backward" not in str(error):
+            raise
+        return None
+
+
 dnnlpy_inference = partial(_inference, backend="dnnlpy")
 inductor_inference = partial(_inference, backend="inductor")
 dnnlpy_training = partial(_training, backend="dnnlpy")
-inductor_training = partial(_training, backend="inductor")
 eager_training = partial(_training, backend=None)
