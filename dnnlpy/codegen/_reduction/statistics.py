@@ -204,7 +204,9 @@ def _best(part: Part) -> State:
     worst = _constant(lowest if kind.endswith("max") else highest, scalar)
 
     def better(a: State, b: State) -> State:
-        return [ir.select(ir.unequal(b[0], b[0]), b[0], ir.select(beats(b[0], a[0]), b[0], a[0]))]
+        """A NaN is kept in a field of its own, so that each step waits for one instruction."""
+        nan = ir.select(ir.unequal(b[-1], b[-1]), b[-1], a[1])
+        return [ir.select(beats(b[0], a[0]), b[0], a[0]), nan]
 
     def better_or_earlier(a: State, b: State) -> State:
         a_is_nan, b_is_nan = (ir.unequal(x, x) for x in (a[0], b[0]))
@@ -215,7 +217,8 @@ def _best(part: Part) -> State:
 
     if kind.startswith("arg"):
         return part.fold([worst, _constant(_S64.limits[1], _S64)], better_or_earlier)
-    return part.fold([worst], better)
+    best, nan = part.fold([worst, worst], better)
+    return [part.k.let("best", ir.select(ir.unequal(nan, nan), nan, best))]
 
 
 def _moments(part: Part) -> State:
