@@ -7,23 +7,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-import dnnlpy
 from benchmarks.contestants import Runner
-from benchmarks.models import Model
+from benchmarks.models import ROOT, Model
 
 
 class _Starts:
     """Counts the time up to each result, without the time that the process takes to exit."""
 
     def __init__(self, library: str, model: Model) -> None:
-        # pip compiles what it installs, as it did the peer, but not a clone's own files.
-        compileall.compile_dir(Path(dnnlpy.__file__).parent, quiet=1)
         files = str(model.path()), str(model.path("x.npy"))
         self._command = [sys.executable, "-m", "benchmarks.first_result", library, *files]
         self._seconds = 0.0
@@ -42,14 +38,20 @@ class _Starts:
         return Runner(run, np.asarray, clock=lambda: self._seconds, memory=lambda: self._peak_bytes)
 
 
+def _dnnlpy_starts(model: Model) -> _Starts:
+    # pip compiles what it installs, as it did the peer, but not a clone's own files.
+    compileall.compile_dir(ROOT / "dnnlpy", quiet=1)
+    return _Starts("dnnlpy", model)
+
+
 def dnnlpy_warm(model: Model) -> Runner:
     """The race's first, untimed run fills the kernel cache."""
-    starts = _Starts("dnnlpy", model)
+    starts = _dnnlpy_starts(model)
     return starts.runner(starts.run)
 
 
 def dnnlpy_cold(model: Model) -> Runner:
-    starts = _Starts("dnnlpy", model)
+    starts = _dnnlpy_starts(model)
 
     def run() -> Any:
         with TemporaryDirectory() as empty_cache:

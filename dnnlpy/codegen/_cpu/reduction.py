@@ -34,8 +34,8 @@ _LONGEST_DENSE_PART = 4096  # it stays in the second-level cache between passes
 _LONGEST_STRIDED_PART = 1024
 _LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
 _CUT_JOB = 2048  # a job that has only part of its rows
-_LEAST_NARROWED = 2**14  # shorter rows would not repay a kernel of their own
 _CUT_WIDTH = 16  # the most vectors of rows side by side in such a job
+_LEAST_NARROWED = 2**14  # shorter rows would not repay a kernel of their own
 
 # A source of fewer bytes is likely to be in a cache, and prefetching it only costs time.
 _LEAST_PREFETCHED = 2 * 2**20

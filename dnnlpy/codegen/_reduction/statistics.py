@@ -204,7 +204,10 @@ def _best(part: Part) -> State:
     worst = _constant(lowest if kind.endswith("max") else highest, scalar)
 
     def better(a: State, b: State) -> State:
-        """A NaN is kept in a field of its own, so that each step waits for one instruction."""
+        """A NaN is kept in a field of its own, so that each step waits for one instruction.
+
+        `b` is such a state, or an element, whose one field serves as both.
+        """
         nan = ir.select(ir.unequal(b[-1], b[-1]), b[-1], a[1])
         return [ir.select(beats(b[0], a[0]), b[0], a[0]), nan]
 
