@@ -44,33 +44,45 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     Conv: Definition(
         (conv.Forward, conv.BackwardData),
         "conv:convolve",
-        "convolution:plan",
+        "convolution.planning:plan",
         "conv:plan_convolution",
         tuned=True,
     ),
-    ConvChainProblem: Definition((ConvChain,), "chain:convolve_in_turn", "chain:plan", None),
-    WeightGradient: Definition(
-        (conv.BackwardWeights,), "conv:weight_gradient", "weight_gradient:plan", "gradient:plan"
+    ConvChainProblem: Definition(
+        (ConvChain,), "chain:convolve_in_turn", "convolution.chain:plan", None
     ),
-    Gemm: Definition((gemm.Matmul, gemm.Brgemm), "gemm:multiply", "thin:plan", "gemm:plan"),
-    Pool: Definition((pool.Forward, pool.Backward), "pool:pool", "pool:plan", "window:pool"),
+    WeightGradient: Definition(
+        (conv.BackwardWeights,), "conv:weight_gradient", "gradients.planning:plan", "gradient:plan"
+    ),
+    Gemm: Definition(
+        (gemm.Matmul, gemm.Brgemm), "gemm:multiply", "products.thin:plan", "gemm:plan"
+    ),
+    Pool: Definition(
+        (pool.Forward, pool.Backward), "pool:pool", "pooling.planning:plan", "window:pool"
+    ),
     reduce.Reduction: Definition(
         (reduce.Reduce, reduce.Moments, reduce.Scan, norm.Softmax, norm.LayerNorm, norm.GroupNorm),
         "reduce:reduce",
-        "reduction:plan",
+        "maps.reduction:plan",
         "reduction:plan",
     ),
-    MapProblem: Definition((Elementwise,), "maps:elementwise", "maps:plan", "elements:plan_map"),
-    ConcatProblem: Definition((Concat,), "maps:concat", "maps:plan", "elements:plan_map"),
-    GatherProblem: Definition((Gather,), "gather:gather", "gather:plan", "elements:plan_gather"),
+    MapProblem: Definition(
+        (Elementwise,), "maps:elementwise", "maps.elementwise:plan", "elements:plan_map"
+    ),
+    ConcatProblem: Definition(
+        (Concat,), "maps:concat", "maps.elementwise:plan", "elements:plan_map"
+    ),
+    GatherProblem: Definition(
+        (Gather,), "gather:gather", "maps.gather:plan", "elements:plan_gather"
+    ),
     ResampleProblem: Definition(
-        (Resample,), "resample:resample", "resample:plan", "elements:plan_resample"
+        (Resample,), "resample:resample", "maps.resample:plan", "elements:plan_resample"
     ),
     FilterProblem: Definition(
         (Filter,), "filter:filter_array", "filters.planning:plan", "filter:plan"
     ),
     AttentionProblem: Definition(
-        (Attention,), "attention:attention", "attention:plan", "attention:plan"
+        (Attention,), "attention:attention", "products.attention:plan", "attention:plan"
     ),
 }
 TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)

@@ -111,7 +111,7 @@ def _dpas(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar) -> Instruction:
 
 
 def _amx(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar, spelling: str) -> Instruction:
-    """`_cpu/amx.py` calls it, with the numbers of three registers."""
+    """`_cpu/shared/amx.py` calls it, with the numbers of three registers."""
     helpers = tuple(f"dn_amx_{name}" for name in ("configure", "release", "zero", "load", "store"))
     return Instruction(
         "amx", "cpu", src, weights, sums, 64 // src.size, spelling, tile=(16, 16), feature="amx",

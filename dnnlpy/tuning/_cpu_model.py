@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from .._problems.problem import WINOGRAD_NEEDS, Conv
 from .._problems.types import BF16, S32
 from ..codegen._bilinear import Form, is_stable, minimal_filter
-from ..codegen._cpu import blocked_sums, direct, winograd
-from ..codegen._cpu.jobs import even_part
-from ..codegen._cpu.microkernel import Tile
+from ..codegen._cpu.convolution import direct
+from ..codegen._cpu.shared import blocked_sums
+from ..codegen._cpu.shared.jobs import even_part
+from ..codegen._cpu.shared.microkernel import Tile
+from ..codegen._cpu.winograd import planning as winograd
 from ..codegen._plan import ceil_div
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target

@@ -129,7 +129,7 @@ def parameters_text(schedule: Schedule) -> str:
 def space_of(key: ConvKey) -> Space:
     """The parameters of the key's hardware. Only that hardware's generators are imported."""
     if key.hardware.startswith("cpu"):
-        from ..codegen._cpu import convolution
+        from ..codegen._cpu.convolution import planning as convolution
 
         return convolution.SPACE
     from ..codegen._gpu import tiling

@@ -19,7 +19,7 @@ from dnnlpy._problems.window import Window
 from dnnlpy._runtime.array import geometry
 from dnnlpy._runtime.program import PlacedPlan, Program
 from dnnlpy.codegen._arch import Arch
-from dnnlpy.codegen._cpu.chain_cuts import chain_length
+from dnnlpy.codegen._cpu.convolution.chain_cuts import chain_length
 from dnnlpy.codegen._plan import Place
 from dnnlpy.codegen._target import Target
 

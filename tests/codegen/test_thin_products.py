@@ -11,7 +11,7 @@ from placement import assert_same, normal, placed, whole_numbers
 
 import dnnlpy as dn
 from dnnlpy._runtime import threads
-from dnnlpy.codegen._cpu import thin
+from dnnlpy.codegen._cpu.products import thin
 
 
 def general(a, b, **options):

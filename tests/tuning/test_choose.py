@@ -5,7 +5,7 @@ import pytest
 from tuning_requests import request_of
 
 import dnnlpy as dn
-from dnnlpy.codegen._cpu import convolution as _cpu
+from dnnlpy.codegen._cpu.convolution import planning as _cpu
 from dnnlpy.codegen._schedule import Schedule
 from dnnlpy.tuning import _choose, _store
 from dnnlpy.tuning._table import Table

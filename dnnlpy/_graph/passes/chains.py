@@ -12,7 +12,8 @@ _LONGEST = 3
 
 def chain_convolutions(graph: Graph, target: Target) -> Graph:
     """The results in between then stay in a core's own cache. No bit of a result changes."""
-    from ...codegen._cpu.chain_cuts import chain_length  # generators load on first use
+    # Generators load on first use.
+    from ...codegen._cpu.convolution.chain_cuts import chain_length
 
     nodes = graph.nodes()
     uses = graph.uses(nodes)

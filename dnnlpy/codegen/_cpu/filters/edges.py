@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ....ir import _dsl as ir
 from ..._filter import OPENCL_LANES, OUTSIDE
 from ..._plan import strides_of
-from ..rows import Interval
+from ..shared.rows import Interval
 from .stage import FilterStage
 
 _CACHE_LINE = 64

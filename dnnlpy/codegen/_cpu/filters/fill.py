@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....ir import _dsl as ir
-from ..rows import Interval
+from ..shared.rows import Interval
 from .stage import FilterStage
 
 

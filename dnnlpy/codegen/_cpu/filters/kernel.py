@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ....ir import _dsl as ir
 from ..._filter import OPENCL_LANES
 from ..._recipe import kernel_writer
-from .. import jobs, rows
+from ..shared import jobs, rows
 from .edges import RowReader, RowWriter
 from .fill import FillTerms
 from .passes import AlongRow, Ring

@@ -12,7 +12,7 @@ from ..._maps import MapAxis, merged_axes, unit_axis, viewed
 from ..._plan import Plan, Tensors, ceil_div, round_up, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
-from .. import jobs, rows
+from ..shared import jobs, rows
 from . import kernel
 from .passes import levels_for
 from .stage import BLOCK, Depth, FilterVariant

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ....ir import _dsl as ir
 from ..._filter import FilterMath, SlidingWindow
-from .. import jobs
+from ..shared import jobs
 
 BLOCK = 4  # the vectors that are computed together. Staged rows are padded to whole blocks.
 # How the z axis is filtered. Without a ring, each result reads its source planes again.

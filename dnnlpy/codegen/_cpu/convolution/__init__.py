@@ -1,0 +1,1 @@
+"""Convolutions that are summed directly. `planning.py` chooses among the generators."""

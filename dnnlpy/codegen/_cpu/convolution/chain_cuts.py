@@ -1,0 +1,152 @@
+"""Says which convolutions should share a kernel, and cuts their work into jobs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...._problems.problem import Conv
+from ...._problems.types import BF16, F32
+from ..._arch import Arch
+from ..._plan import ceil_div
+from ..._target import Target
+from ..shared import cuts, jobs
+from ..shared.microkernel import Tile
+from . import depthwise
+from .chain_kernel import MAX_STRIP_PIXELS
+
+_MAX_COLUMNS = 128  # of a strip
+_MAX_STEM_CHANNELS = 16  # a first layer with more, unless it is 1x1, may be faster by Winograd
+_EPILOGUE_WORDS = 6  # an epilogue costs about as much as so many more products
+_LAUNCH_CYCLES = 3000
+_STORE_CYCLES = 2  # for each vector that one launch leaves for the next
+
+
+class ChainCut(NamedTuple):
+    band: tuple[int, ...]  # the box of the depthwise layer's results in one job
+    strip: tuple[int, ...]  # the box of its source, with the padding
+    chunk: int  # panels of the first layer in one job
+
+
+def chain_length(layers: Sequence[Conv], target: Target) -> int:
+    """How many of these consecutive layers, from the first on, run fastest as one `ConvChain`.
+
+    That is 2 or 3, or 0 if they should run apart. The answer changes no bit of the result.
+    """
+    lengths = [n for n in (2, 3) if n <= len(layers) and applies(layers[:n])]
+    if target.arch is not Arch.cpu or not lengths:
+        return 0
+
+    def time(length: int) -> float:
+        together = best_cut(layers[:length], target).time(target.compute_units) if length else 0
+        apart = sum(_time_alone(layer, target) for layer in layers[length : lengths[-1]])
+        return together + apart + (_handing_on(layers[length - 1], target) if length else 0)
+
+    return min([0, *lengths], key=time)
+
+
+def applies(layers: Sequence[Conv]) -> bool:
+    """Whether one kernel can run these layers."""
+    if len(layers) not in (2, 3):
+        return False
+    first, middle, *rest = layers
+    return (
+        all(len(layer.axes) == 2 and not layer.transposed for layer in layers)
+        and all(layer.padding_mode == "zeros" for layer in layers)
+        and all(layer.sum_type == F32 and layer.algorithm != "winograd" for layer in layers)
+        and all(layer.epilogue.dst_type in (F32, BF16) for layer in layers[:-1])
+        and not any(layer.reads_result for layer in layers[:-1])
+        and all(layer.batch * layer.in_channels * layer.out_channels > 0 for layer in layers)
+        and first.groups == 1
+        and (_is_pointwise(first) or first.in_channels <= _MAX_STEM_CHANNELS)
+        and all(axis.span <= 7 for axis in (*first.axes, *middle.axes))
+        and all(axis.src > 0 and axis.stride <= 7 for axis in (*first.axes, *middle.axes))
+        and middle.depthwise
+        and depthwise.slides(middle)
+        and all(map(_is_pointwise, rest))
+    )
+
+
+def _is_pointwise(layer: Conv) -> bool:
+    plain = all(a.kernel == a.stride == 1 and a.before == a.after == 0 for a in layer.axes)
+    return plain and layer.groups == 1
+
+
+def tile_of(layer: Conv, target: Target) -> Tile:
+    """Three vectors wide where that wastes nothing, as in most mobile networks.
+
+    Beside the other stages, the compiler spills the sums of a tile that fills the registers.
+    """
+    tile = Tile.fitting(layer.out_channels, F32, target)
+    if target.vector_bytes >= 64 and (tile.vectors == 3 or layer.out_channels % 48 == 0):
+        return tile._replace(rows=6, vectors=3)
+    return tile._replace(rows=5) if tile.vectors == 4 else tile
+
+
+def best_cut(layers: Sequence[Conv], target: Target) -> cuts.JobCut[ChainCut]:
+    return min(_cuts(layers, target), key=lambda cut: cut.time(target.compute_units))
+
+
+def _cuts(layers: Sequence[Conv], target: Target) -> Iterator[cuts.JobCut[ChainCut]]:
+    """Bands of each height whose strips stay in the cache."""
+    first, middle, *rest = layers
+    down, across = middle.axes
+    tile = tile_of(first, target)
+    panels = tile.panels(first.out_channels)
+    # A third layer needs all channels, and a first one with taps stages its source once for all.
+    chunk = panels if rest or not _is_pointwise(first) else 1
+    columns = jobs.even_part(across.dst, (_MAX_COLUMNS - across.span) // across.stride + 1)
+    strip_columns = (columns - 1) * across.stride + across.span
+    cached_pixels = target.cache_bytes // 2 // (chunk * tile.width * F32.itemsize)
+    most_rows = (min(cached_pixels, MAX_STRIP_PIXELS) // strip_columns - down.span) // down.stride
+    for rows in cuts.distinct(
+        jobs.even_part(down.dst, n) for n in range(max(most_rows, 0) + 1, 0, -1)
+    ):
+        strip = (1, (rows - 1) * down.stride + down.span, strip_columns)
+        bands = ceil_div(down.dst, rows)
+        real_columns = min(strip_columns, across.src)
+        shared = max(down.span - down.stride, 0) * real_columns if bands > 1 else 0
+        panel_cycles = (
+            _product(first, target, rows * down.stride * real_columns)
+            + (_depthwise(middle, rows * columns) + shared) * tile.vectors
+        )
+        projection = sum(
+            _panels(each, target) * _product(each, target, rows * columns) for each in rest
+        )
+        yield cuts.JobCut(
+            ChainCut((1, rows, columns), strip, chunk),
+            jobs=first.batch * ceil_div(across.dst, columns) * ceil_div(panels, chunk) * bands,
+            cycles=chunk * panel_cycles + projection,
+            setup=chunk * _product(first, target, shared) / 2 if shared else 0,
+            sharing=bands,
+        )
+
+
+def _panels(layer: Conv, target: Target) -> int:
+    return tile_of(layer, target).panels(layer.out_channels)
+
+
+def _product(layer: Conv, target: Target, pixels: int) -> float:
+    """The cycles that a direct layer takes for one panel."""
+    words = layer.in_channels * math.prod(axis.kernel for axis in layer.axes) + _EPILOGUE_WORDS
+    return cuts.product_cycles(tile_of(layer, target), pixels, words)
+
+
+def _depthwise(layer: Conv, pixels: int) -> float:
+    """The cycles that a depthwise layer takes for one vector of channels."""
+    return pixels * (math.prod(axis.kernel for axis in layer.axes) + _EPILOGUE_WORDS) / 2
+
+
+def _time_alone(layer: Conv, target: Target) -> float:
+    pixels = layer.batch * math.prod(axis.dst for axis in layer.axes)
+    if layer.depthwise:
+        cycles = _depthwise(layer, pixels) * layer.groups * F32.itemsize / target.vector_bytes
+    else:
+        cycles = _panels(layer, target) * _product(layer, target, pixels)
+    return cycles / target.compute_units + _handing_on(layer, target)
+
+
+def _handing_on(layer: Conv, target: Target) -> float:
+    """The time to end a launch, and to pass this layer's whole result to the next."""
+    pixels = layer.batch * math.prod(axis.dst for axis in layer.axes)
+    vectors = pixels * layer.groups * layer.out_channels * F32.itemsize / target.vector_bytes
+    return _LAUNCH_CYCLES + _STORE_CYCLES * vectors / target.compute_units

@@ -1,0 +1,1 @@
+"""The gradients of a convolution's weights and bias."""

@@ -1,0 +1,1 @@
+"""Kernels that multiply no matrices: elementwise chains, gathers, resampling and reductions."""

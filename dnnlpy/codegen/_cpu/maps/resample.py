@@ -1,0 +1,186 @@
+"""Resampling, with lanes along the result's dense axis.
+
+Where that axis is not resampled, as with channels last, each tap is one vector of the source.
+Where it is, each lane has its own index. Those of a vector usually lie close together, so a few
+dense vectors of the source are loaded, and the lanes are picked from them in registers.
+"""
+
+import functools
+import math
+
+from ...._problems.resample import ResampleProblem
+from ....ir import _dsl as ir
+from ..._maps import MapAxis, unit_axis
+from ..._plan import Plan, Tensors
+from ..._recipe import kernel_writer
+from ..._resample import Footprint, Sampling, axes_of, sampling_of
+from ..._schedule import Schedule
+from ..._target import Target
+from ..._types import SCALARS
+from ..shared import jobs, rows
+from ..shared.source import lanes_below
+from . import shrink
+
+_STAGED_TAPS = 4096  # of all the results in a box's row
+_SHORT_ROW = 4
+_MANY_ROWS = 256
+_MAX_WINDOWS = 12  # indices that span more vectors than this are read lane by lane
+# The staged indices of the taps that read nothing.
+_FILLED = -1
+_SKIPPED = -2
+_S32 = ir.Scalar.S32
+
+
+def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    lanes = rows.lanes_for(SCALARS[problem.sum_type], target)
+    taps = {axis: tensors[f"indices{axis}"].shape[1] for axis in problem.axes}
+    axes = _with_long_lanes(axes_of(problem, tensors), taps)
+    lane_axis = axes[-1].origin
+    lane_taps = 0 if lane_axis is None else taps[lane_axis]
+    src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
+    if shrink.applies(lane_taps, src_width, axes[-1].extent, "fill" in tensors):
+        sampling, shape, values = sampling_of(problem, tensors, axes)
+        return shrink.plan(sampling, shape, {**values, "src_width": src_width}, lanes, target)
+    if lane_taps * lanes > _STAGED_TAPS:  # too many to stage, so each result is a row by itself
+        axes.append(unit_axis(tensors))
+        lane_taps = 0
+    sampling, shape, values = sampling_of(problem, tensors, axes)
+    values = {**values, "src_width": src_width}
+    elements = max(rows.JOB_ELEMENTS * 4 // max(math.prod(taps.values()), 4), lanes)
+    width = jobs.even_part(shape[-1], min(elements, _STAGED_TAPS // max(lane_taps, 1)), lanes)
+    box = (*jobs.box_of(shape[:-1], elements // width), width)
+    recipe = (_along_lanes if lane_taps else _across_lanes)(sampling, lanes)
+    launch = rows.launch(recipe, values, shape, box, target, {})
+    return Plan(f"{target.path}:resample", (launch,))
+
+
+def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
+    """Very short rows of few taps give way to a long plain axis, which is read lane by lane."""
+    last = axes[-1]
+    plain = [axis for axis in axes if axis.origin is None and axis.extent >= _MANY_ROWS]
+    if not plain or last.extent > _SHORT_ROW or math.prod(taps.values()) > _SHORT_ROW:
+        return axes
+    return [*(axis for axis in axes if axis is not plain[-1]), plain[-1]]
+
+
+@kernel_writer
+def _across_lanes(sampling: Sampling, lanes: int) -> ir.Kernel:
+    k = ir.Builder("resample")
+    src, (*_, stride) = sampling.src.bind(k)
+
+    def read(x: ir.Expr, mask: ir.Expr, at: ir.Expr) -> ir.Expr:
+        return ir.load(src, at + x * stride, lanes, stride, mask)
+
+    with rows.each_box(k, sampling.rank) as box, rows.each_position(k, box[:-1]) as outer:
+        start, end = box[-1]
+        footprint = Footprint(k, sampling, sampling.tables, [*outer, start])
+        offsets = sampling.fusion.offsets(k, [*outer, start])
+        for x, mask in rows.each_vector(k, end - start, lanes):
+            total = footprint.sum(lanes, functools.partial(read, x, mask))
+            result = sampling.filled(k, footprint.inside, total)
+            sampling.fusion.store(k, result, sampling.fusion.along_lanes(k, offsets, x), mask)
+    return jobs.finish(k, lanes, reserved_regs=8)
+
+
+@kernel_writer
+def _along_lanes(sampling: Sampling, lanes: int) -> ir.Kernel:
+    k = ir.Builder("resample_rows")
+    taps = _LaneTaps(k, sampling, lanes)
+    staged_from = k.mutable("staged_from", -1)
+    with rows.each_box(k, sampling.rank) as box:
+        start, end = box[-1]
+        width = k.let("width", end - start)
+        with k.when(ir.unequal(start, staged_from)):
+            taps.stage(start, width)
+            k.assign(staged_from, start)
+        with rows.each_position(k, box[:-1]) as outer:
+            footprint = Footprint(k, sampling, sampling.tables[:-1], [*outer, ir.index(0)])
+            offsets = sampling.fusion.offsets(k, [*outer, start])
+            with k.loop("x", width, step=lanes) as x:
+                inside = footprint.inside & ir.unequal(taps.indices_at(x, 0), _FILLED)
+                result = sampling.filled(k, inside, taps.sum(footprint, x))
+                moved = sampling.fusion.along_lanes(k, offsets, x)
+                sampling.fusion.store(k, result, moved, lanes_below(x, lanes, width))
+    return jobs.finish(k, lanes, reserved_regs=8)
+
+
+class _LaneTaps:
+    """The lane axis's tables, staged as one vector for each tap of each vector of results."""
+
+    def __init__(self, k: ir.Builder, sampling: Sampling, lanes: int) -> None:
+        self.k = k
+        self.lanes = lanes
+        self.table = sampling.tables[-1]
+        self.taps = ir.index(self.table.unrolled or self.table.taps(k))
+        self.type = ir.Type(sampling.sum_type, lanes)
+        self.src, (*_, self.stride) = sampling.src.bind(k)
+        self.indices = k.allocate("lane_indices", _S32, _STAGED_TAPS)
+        self.weights = k.allocate("lane_weights", sampling.sum_type, _STAGED_TAPS)
+        # The source elements from low to below high hold all that such a vector reads.
+        self.lows = k.allocate("lows", _S32, _STAGED_TAPS // lanes)
+        self.highs = k.allocate("highs", _S32, _STAGED_TAPS // lanes)
+
+    def _slot(self, x: ir.Expr, tap: ir.Value) -> ir.Expr:
+        return x * self.taps + tap * self.lanes
+
+    def indices_at(self, x: ir.Expr, tap: ir.Value) -> ir.Expr:
+        return ir.load(self.indices, self._slot(x, tap), self.lanes)
+
+    def stage(self, start: ir.Expr, width: ir.Expr) -> None:
+        k, table = self.k, self.table
+        with k.loop("x", width, step=self.lanes) as x, k.loop("tap", self.taps) as tap:
+            slot = k.let("slot", self._slot(x, tap))
+            low = k.mutable("low", ir.Const(_S32.limits[1], ir.Type(_S32)))
+            high = k.mutable("high", ir.Const(0, ir.Type(_S32)))
+            with k.loop("lane", self.lanes) as lane:
+                result = start + ir.minimum(x + lane, width - 1)  # spare lanes repeat the last
+                index = k.mutable("index", table.source_index(k, result, tap))
+                if table.weights:
+                    weight = k.let("weight", table.weight(k, result, tap, self.type.scalar))
+                    k.store(self.weights, slot + lane, weight)
+                    k.assign(index, ir.select(ir.equal(weight, 0) & (index >= 0), _SKIPPED, index))
+                k.store(self.indices, slot + lane, index)
+                with k.when(index >= 0):
+                    k.assign(low, ir.minimum(low, index))
+                    k.assign(high, ir.maximum(high, index + 1))
+            # A window that would cross the end of the row moves back, so that it needs no mask.
+            last = ir.cast(ir.maximum(k.argument("src_width") - self.lanes, 0), _S32)
+            k.store(self.lows, slot // self.lanes, ir.minimum(low, last))
+            k.store(self.highs, slot // self.lanes, high)
+
+    def sum(self, footprint: Footprint, x: ir.Expr) -> ir.Expr:
+        """The vector of results from `x` on, summed over the taps of all axes."""
+        k = self.k
+        if not self.table.weights:
+            return self._picked(footprint, x, 0)
+        total = k.mutable("total", ir.Const(0, self.type))
+        with k.loop("tap", self.taps, unroll=2 if self.table.unrolled == 2 else 1) as tap:
+            weights = ir.load(self.weights, self._slot(x, tap), self.lanes)
+            k.assign(total, ir.fma(weights, self._picked(footprint, x, tap), total))
+        return total
+
+    def _picked(self, footprint: Footprint, x: ir.Expr, tap: ir.Value) -> ir.Expr:
+        """Each lane's sum over the other axes, at its index for this tap. Without one it is 0."""
+        k, lanes = self.k, self.lanes
+        slot = k.let("slot", self._slot(x, tap))
+        low, high = (k.let("end", ir.load(b, slot // lanes)) for b in (self.lows, self.highs))
+        picked = k.mutable("picked", ir.Const(0, self.type))
+        with k.when(ir.equal(self.stride, 1) & (high - low <= _MAX_WINDOWS * lanes)):
+            indices = k.let("indices", self.indices_at(x, tap))
+            with k.loop("window", high, low, ir.Const(lanes, low.type)) as window:
+                mask = lanes_below(ir.cast(window, ir.Scalar.S64), lanes, k.argument("src_width"))
+                sums = footprint.sum(
+                    lanes, lambda at: ir.load(self.src, at + window, lanes, 1, mask)
+                )
+                moved = ir.call("dn_pick", sums, indices - window)
+                k.assign(picked, ir.select(indices >= window, moved, picked))
+        with k.otherwise():
+            each = k.allocate("each", self.type.scalar, lanes)
+            k.store(each, 0, picked)
+            with k.loop("lane", lanes) as lane:
+                index = k.let("index", ir.load(self.indices, slot + lane))
+                with k.when(index >= 0):
+                    value = footprint.sum(1, lambda at: ir.load(self.src, at + index * self.stride))
+                    k.store(each, lane, value)
+            k.assign(picked, ir.load(each, 0, lanes))
+        return picked

@@ -1,0 +1,297 @@
+"""The kernel of pooling and its gradients.
+
+Each result gathers what it needs, so no two jobs write to one place. Lanes run along the channels.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from ....ir import _dsl as ir
+from ..._epilogue import Access, Fusion
+from ..._recipe import kernel_writer
+from ..shared import jobs
+from ..shared.blocked_sums import BlockedSums
+from ..shared.source import Source, lanes_below
+from ..shared.walk import walks
+
+AVERAGE_BLOCK = 32  # terms of a long sum
+
+
+class PoolVariant(NamedTuple):
+    kind: str
+    backward: bool
+    count_padding: bool
+    rank: int
+    dilated: bool
+    unrolled: tuple[int, ...] | None  # a small window, which needs no loop where it has no padding
+    type: ir.Type  # of a vector of sums or maxima
+    vectors: int
+    src: Source
+    indices: Access | None
+    index_type: ir.Scalar  # the type in which it follows where a maximum lies
+    fusion: Fusion
+    ragged: bool  # the channels do not fill the last vector
+    long: bool  # it sums in blocks
+
+
+class _PoolAxis(NamedTuple):
+    """An axis as the forward pass has it."""
+
+    extent: ir.Expr
+    windows: ir.Expr
+    kernel: ir.Expr
+    stride: ir.Expr
+    dilation: ir.Expr
+    before: ir.Expr
+    after: ir.Expr
+
+    @classmethod
+    def of(cls, k: ir.Builder, variant: PoolVariant, i: int) -> "_PoolAxis":
+        ends = ("dst", "src") if variant.backward else ("src", "dst")
+        fields = (*ends, "kernel", "stride", "dilation", "before", "after")
+        axis = cls(*(k.argument(f"axis_{field}{i}") for field in fields))
+        return axis if variant.dilated else axis._replace(dilation=ir.index(1))
+
+    @property
+    def real_end(self) -> ir.Expr:
+        """Negative padding crops the source."""
+        return self.extent + ir.minimum(self.after, 0)
+
+    def origin(self, window: ir.Expr) -> ir.Expr:
+        return window * self.stride - self.before
+
+    def taps_below(self, window: ir.Expr, end: ir.Value) -> ir.Expr:
+        taps = ir.ceil_div(end - self.origin(window), self.dilation)
+        return ir.minimum(ir.maximum(taps, 0), self.kernel)
+
+    def real_taps(self, window: ir.Expr, extended: bool = False) -> tuple[ir.Expr, ir.Expr]:
+        """The taps that meet an element of the source, as (begin, end)."""
+        if extended:
+            return ir.index(0), self.taps_below(window, self.extent + self.after)
+        return self.taps_below(window, 0), self.taps_below(window, self.real_end)
+
+    def windows_over(self, x: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """The windows whose span holds element `x`, as (begin, end)."""
+        reach = (self.kernel - 1) * self.dilation
+        begin = ir.maximum(ir.ceil_div(x + self.before - reach, self.stride), 0)
+        end = ir.minimum(ir.ceil_div(x + self.before + 1, self.stride), self.windows)
+        return begin, ir.select(x < self.real_end, end, 0)
+
+    def divisor(self, window: ir.Expr, count_padding: bool) -> ir.Expr:
+        if count_padding:
+            return self.taps_below(window, self.extent + self.after)
+        begin, end = self.real_taps(window)
+        return ir.maximum(end - begin, 0)
+
+
+@kernel_writer
+def kernel(variant: PoolVariant) -> ir.Kernel:
+    k = ir.Builder(f"{variant.kind}_pool" + "_backward" * variant.backward)
+    lanes = variant.type.lanes
+    axes = [_PoolAxis.of(k, variant, i + 1) for i in range(variant.rank)]
+    chunk = k.argument("chunk")
+    with jobs.each_job(k, jobs.worker(k)) as job, ExitStack() as nest:
+        box_index, part = jobs.unflatten(k, job, (0, k.argument("chunks", low=1)))
+        position = []
+        ranges = []
+        for walk, axis in zip(walks(k, box_index, variant.rank), [None, *axes], strict=True):
+            at = nest.enter_context(k.loop("at", walk.dst + walk.length, start=walk.dst))
+            position.append(at)
+            if axis is not None:
+                low, high = (
+                    axis.windows_over(at)
+                    if variant.backward
+                    else axis.real_taps(at, variant.src.is_extended)
+                )
+                ranges.append((k.let("low", low), k.let("high", high)))
+        end = ir.minimum((part + 1) * chunk, k.argument("channels"))
+        with k.loop("c", end, start=part * chunk, step=variant.vectors * lanes) as c:
+            _PoolResult(k, variant, axes, position, ranges, c).write()
+    return jobs.finish(k, lanes, reserved_regs=6)
+
+
+class _PoolResult(NamedTuple):
+    """One position of the result, in the vectors of channels from `c` on."""
+
+    k: ir.Builder
+    variant: PoolVariant
+    axes: list[_PoolAxis]
+    position: list[ir.Expr]  # in the batch, and along each axis
+    ranges: list[tuple[ir.Expr, ir.Expr]]  # along each axis, what `each` loops over
+    c: ir.Expr
+
+    def write(self) -> None:
+        variant = self.variant
+        if variant.backward:
+            results = self.gradients()
+        elif variant.kind == "avg":
+            results = self.averages()
+        else:
+            results = self.indexed_maximum(variant.indices) if variant.indices else self.maxima()
+        for v, value in enumerate(results):
+            place = self.place(self.position[1:], v * variant.type.lanes)
+            variant.fusion.store(self.k, value, variant.fusion.offsets(self.k, place), self.mask)
+
+    @property
+    def mask(self) -> ir.Expr:
+        channels = self.k.argument("channels")
+        return lanes_below(self.c, self.variant.type.lanes, channels, self.variant.ragged)
+
+    def place(self, spatial: list[ir.Expr], lane: int = 0) -> list[ir.Expr]:
+        return [self.position[0], self.c + lane, *spatial]
+
+    def running(self, name: str, start: float) -> list[ir.Var]:
+        first = ir.Const(start, self.variant.type)
+        return [self.k.mutable(name, first) for _ in range(self.variant.vectors)]
+
+    def read(self, spatial: list[ir.Expr]) -> Iterator[ir.Expr]:
+        src = self.variant.src
+        for v in range(self.variant.vectors):
+            at = ir.dot(self.place(spatial, v * self.variant.type.lanes), src.strides(self.k))
+            yield self.k.let("x", src.read(self.k, at, self.variant.type, lanes_mask=self.mask))
+
+    @contextmanager
+    def each(self) -> Iterator[list[ir.Expr]]:
+        """Loops over the window's real elements, or backwards over the element's windows."""
+        with ExitStack() as nest:
+            steps = [
+                nest.enter_context(self.k.loop("i", high, start=low)) for low, high in self.ranges
+            ]
+            triples = zip(self.axes, self.position[1:], steps, strict=True)
+            elements = [axis.origin(window) + tap * axis.dilation for axis, window, tap in triples]
+            yield steps if self.variant.backward else self.located(elements)
+
+    @contextmanager
+    def each_term(self, sums: list[ir.Var]) -> Iterator[list[ir.Expr]]:
+        """As `each`, around code that adds to `sums`."""
+        k = self.k
+        blocks = BlockedSums(k, sums, AVERAGE_BLOCK, self.variant.long)
+        term = k.mutable("term", 0)
+        with self.each() as spatial:
+            blocks.reach(term)
+            k.assign(term, term + 1)
+            yield spatial
+        blocks.finish()
+
+    @property
+    def is_unrolled(self) -> ir.Expr:
+        """Whether the window is small, and has no padding in it."""
+        if self.variant.unrolled is None:
+            return ir.FALSE
+        pairs = zip(self.ranges, self.variant.unrolled, strict=True)
+        return ir.all_of(ir.equal(high - low, taps) for (low, high), taps in pairs)
+
+    def unrolled_window(self) -> Iterator[list[ir.Expr]]:
+        origin = [axis.origin(at) for axis, at in zip(self.axes, self.position[1:], strict=True)]
+        for tap in itertools.product(*map(range, self.variant.unrolled or (0,))):
+            yield self.located([x + t for x, t in zip(origin, tap, strict=True)])
+
+    def located(self, places: list[ir.Expr]) -> list[ir.Expr]:
+        return self.variant.src.locate(self.k, places, [axis.extent for axis in self.axes])[0]
+
+    def flat(self, spatial: list[ir.Expr]) -> ir.Expr:
+        return jobs.flatten(spatial, [axis.extent for axis in self.axes])
+
+    def divisor(self, windows: list[ir.Expr], scalar: ir.Scalar) -> ir.Expr:
+        pairs = zip(self.axes, windows, strict=True)
+        count = math.prod(axis.divisor(at, self.variant.count_padding) for axis, at in pairs)
+        return self.k.let("divisor", ir.cast(ir.maximum(count, 1), scalar))
+
+    def lowest(self) -> list[ir.Var]:
+        if self.variant.type.scalar.is_float:
+            return self.running("best", -math.inf)
+        return self.running("best", self.variant.src.access.scalar.limits[0])
+
+    def maxima(self) -> list[ir.Expr]:
+        k = self.k
+        is_float = self.variant.type.scalar.is_float
+        best = self.lowest()
+        done = k.mutable("done", self.is_unrolled)
+        with k.when(done):
+            # A sum is NaN if a term is, and costs less than testing each. Then the loop runs.
+            checks = self.running("check", -0.0 if is_float else 0)
+            for i, spatial in enumerate(self.unrolled_window()):
+                for top, check, x in zip(best, checks, self.read(spatial), strict=True):
+                    k.assign(top, ir.select(x > top, x, top) if i else x)
+                    if is_float:
+                        k.assign(check, check + x)
+            total = k.let("total", functools.reduce(operator.add, checks))
+            k.assign(done, ~ir.call("any", ir.unequal(total, total), returns=ir.TRUE.type))
+        with k.when(~done), self.each() as spatial:
+            for top, x in zip(best, self.read(spatial), strict=True):
+                k.assign(top, _with_nan(ir.select(x > top, x, top), x))
+        return list(best)
+
+    def indexed_maximum(self, indices: Access) -> list[ir.Expr]:
+        """Also stores where the maximum lies."""
+        k = self.k
+        lanes = self.variant.type.lanes
+        best = self.lowest()
+        # The first real element wins if none is above the lowest value.
+        is_empty = ~ir.all_of(low < high for low, high in self.ranges)
+        parts = zip(self.axes, self.position[1:], self.ranges, strict=True)
+        corner = [axis.origin(at) + low * axis.dilation for axis, at, (low, _) in parts]
+        first = k.let("first", ir.select(is_empty, -1, self.flat(corner)))
+        places = [k.mutable("where", self.as_index(first)) for _ in best]
+        with self.each() as spatial:
+            here = k.let("here", self.as_index(self.flat(spatial)))
+            for top, where, x in zip(best, places, self.read(spatial), strict=True):
+                wins = k.let("wins", ~(x <= top) & ir.equal(top, top))  # so the first NaN wins
+                k.assign(where, ir.select(wins, here, where))
+                k.assign(top, ir.select(wins, x, top))
+        buffer, strides = indices.bind(k)
+        for v, where in enumerate(places):
+            at = ir.dot(self.place(self.position[1:], v * lanes), strides)
+            k.store(buffer, at, ir.cast(where, buffer.scalar), strides[1], self.mask)
+        return list(best)
+
+    def as_index(self, flat: ir.Expr) -> ir.Expr:
+        return ir.broadcast(ir.cast(flat, self.variant.index_type), self.variant.type.lanes)
+
+    def averages(self) -> list[ir.Expr]:
+        sums = self.running("sum", 0)
+
+        def add(spatial: list[ir.Expr]) -> None:
+            for total, x in zip(sums, self.read(spatial), strict=True):
+                self.k.assign(total, total + x)
+
+        with self.k.when(self.is_unrolled):
+            for spatial in self.unrolled_window():
+                add(spatial)
+        with self.k.otherwise(), self.each_term(sums) as spatial:
+            add(spatial)
+        quotient = ir.Scalar.F64 if self.variant.type.scalar.size == 8 else ir.Scalar.F32
+        divisor = self.divisor(self.position[1:], quotient)
+        return [ir.cast(total, quotient) / divisor for total in sums]
+
+    def gradients(self) -> list[ir.Expr]:
+        sums = self.running("sum", 0)
+        with self.each_term(sums) as windows:
+            triples = zip(self.axes, windows, self.position[1:], strict=True)
+            on_tap = (ir.equal((x - a.origin(window)) % a.dilation, 0) for a, window, x in triples)
+            with self.k.when(ir.all_of(on_tap)):
+                for v, (total, gradient) in enumerate(zip(sums, self.read(windows), strict=True)):
+                    self.k.assign(total, total + self.share(gradient, windows, v))
+        return list(sums)
+
+    def share(self, gradient: ir.Expr, windows: list[ir.Expr], v: int) -> ir.Expr:
+        """This element's part of one window's gradient, in vector `v`."""
+        if self.variant.indices is None:
+            return gradient / self.divisor(windows, gradient.type.scalar)
+        buffer, strides = self.variant.indices.bind(self.k)
+        at = ir.dot(self.place(windows, v * gradient.type.lanes), strides)
+        winner = ir.load(buffer, at, gradient.type.lanes, strides[1], self.mask)
+        return ir.select(ir.equal(winner, self.flat(self.position[1:])), gradient, 0)
+
+
+def _with_nan(top: ir.Expr, x: ir.Expr) -> ir.Expr:
+    """`top`, but NaN where `x` is. All bits set are a NaN, so this costs a compare and an `or`."""
+    if not top.type.scalar.is_float:
+        return top
+    bits = ir.Type(ir.Scalar.S64 if top.type.scalar.size == 8 else ir.Scalar.S32, top.type.lanes)
+    return ir.bitcast(ir.select(ir.unequal(x, x), -1, ir.bitcast(top, bits)), top.type)

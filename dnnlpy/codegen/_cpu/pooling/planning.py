@@ -1,0 +1,82 @@
+"""Plans pooling and its gradients. A job is a box of results and a chunk of channels."""
+
+import math
+from dataclasses import replace
+
+from ...._problems.problem import Pool
+from ....ir import _dsl as ir
+from ..._epilogue import Access, Fusion, parameter_values
+from ..._plan import Launch, Plan, Tensors, ceil_div, stride_values
+from ..._schedule import Schedule
+from ..._target import Target
+from ..._types import SCALARS
+from ..shared import jobs
+from ..shared.source import Source
+from ..shared.walk import Lattice
+from . import pool_planes, pool_rows
+from .kernel import PoolVariant, kernel
+
+_MAX_UNROLLED_TAPS = 9
+_LONGEST_PLAIN_SUM = 256
+
+
+def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    path = f"{target.path}:{problem.kind}_pool"
+    if pool_planes.applies(problem, tensors):
+        return Plan(path, (pool_planes.launch(problem, tensors, target),))
+    parts = pool_rows.parts(problem, tensors, target.vector_bytes // problem.sum_type.itemsize)
+    return Plan(path, tuple(_launch(p, target) for p in parts))
+
+
+def _launch(part: pool_rows.PoolPart, target: Target) -> Launch:
+    problem, tensors, places, along_rows = part
+    variant = _variant(problem, tensors, target)
+    lanes = variant.type.lanes
+    lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
+    taps = math.prod(min(axis.kernel, max(axis.src, axis.dst)) for axis in problem.axes)
+    results_per_job = max(jobs.JOB_CYCLES // 2 // taps, 1) * lanes
+    widest_chunk = results_per_job if variant.src.is_dense or along_rows else lanes
+    chunk = jobs.even_part(problem.channels, widest_chunk, variant.vectors * lanes)
+    chunks = ceil_div(problem.channels, chunk)
+    box = lattice.box(results_per_job // chunk)
+    values = stride_values(tensors) | lattice.values(box) | parameter_values(problem.epilogue)
+    values |= {"channels": problem.channels, "chunk": chunk, "chunks": chunks}
+    run = jobs.launch(kernel(variant), values, math.prod(lattice.counts(box)) * chunks, target)
+    return replace(run, places=places)
+
+
+def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
+    lanes = target.vector_bytes // problem.sum_type.itemsize
+    src = Source.of("src", tensors, 1)._replace(padding_mode=problem.padding_mode)
+    indices = Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None
+    window = tuple(axis.kernel for axis in problem.axes)
+    dilated = any(axis.dilation > 1 for axis in problem.axes)
+    ragged = problem.channels % lanes != 0
+    plane = math.prod(axis.src for axis in problem.axes)
+    simple = src.is_dense and not ragged
+    unrolled = simple and not indices and math.prod(window) <= _MAX_UNROLLED_TAPS
+    return PoolVariant(
+        kind=problem.kind,
+        backward=problem.backward,
+        count_padding=problem.count_padding,
+        rank=len(window),
+        dilated=dilated,
+        unrolled=window if unrolled and not (dilated or problem.backward) else None,
+        type=ir.Type(SCALARS[problem.sum_type], lanes),
+        vectors=next((v for v in (4, 2) if simple and problem.channels % (v * lanes) == 0), 1),
+        src=src,
+        indices=indices,
+        index_type=ir.Scalar.S64 if indices and plane >= 2**31 else ir.Scalar.S32,
+        fusion=Fusion.of(problem.epilogue, tensors, 1),
+        ragged=ragged,
+        long=_is_long(problem),
+    )
+
+
+def _is_long(problem: Pool) -> bool:
+    """Whether a result sums so many floats that it takes them in blocks."""
+    if problem.backward:  # the windows over one element
+        terms = math.prod(min(ceil_div(a.span, a.stride), a.kernel) for a in problem.axes)
+    else:
+        terms = math.prod(axis.kernel for axis in problem.axes) if problem.kind == "avg" else 0
+    return SCALARS[problem.sum_type].is_float and terms > _LONGEST_PLAIN_SUM

@@ -1,0 +1,197 @@
+"""Plans matmul and brgemm: the tile, the cut into jobs, and whether B is packed beforehand.
+
+`gemm_operands.py` reads the two matrices, and `gemm_product.py` multiplies them.
+"""
+
+import math
+from typing import NamedTuple
+
+from ...._problems.problem import Gemm
+from ...._problems.tensor import Tensor
+from ....ir import _dsl as ir
+from ..._batches import merge_batch
+from ..._epilogue import Fusion, parameter_values
+from ..._long_sums import BLOCK, BLOCKS_PER_CARRY
+from ..._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from ..._recipe import kernel_writer
+from ..._schedule import REUSED, Schedule
+from ..._target import Target
+from ..shared import jobs, weight_sums
+from ..shared.microkernel import Tile
+from ..shared.pack import Packing, pack
+from ..shared.source import Source
+from .gemm_operands import GemmVariant
+from .gemm_product import GemmStage
+
+_MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
+_MAX_PACKED_ROWS = 256  # of a job whose B is packed already, so that its partial sums stay cached
+# Few rows wait for their weights, and those arrive fastest when one panel is read from end to end.
+_PACKED_BYTES_PER_ROW = 2048
+_MIN_OWN_ROWS = 48  # a core with so many can afford to stream all the weights
+_NEAR_CACHES = 8  # an A that would fill so many second-level caches is taken to lie in the third
+_CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
+
+
+class _Cut(NamedTuple):
+    """A job has so many rows and panels, and takes `depth` words of the inner axis in a step."""
+
+    rows: int
+    panels: int
+    depth: int
+    steps: int
+
+
+def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    problem, tensors = merge_batch(problem, tensors)
+    tile = tile_of(problem, tensors, target)
+    packing, values = _pack(tensors, tile, target) if schedule == REUSED else (None, {})
+    variant = _variant(problem, tensors, tile, target, packed=packing is not None)
+    cut = _cut(problem, tile, target, packed=packing is not None)
+    words = ceil_div(problem.k, tile.depth)
+    chunks = ceil_div(tile.panels(problem.n), cut.panels)
+    bands = ceil_div(problem.m, cut.rows)
+    counts = (*problem.batch, chunks, bands) if variant.b else (*problem.batch, bands, chunks)
+    sizes = _scratch_words(variant, cut)
+
+    values |= stride_values(tensors) | numbered("count", counts) | cut._asdict()
+    values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words}
+    values["steps_per_term"] = max(ceil_div(words, cut.depth), 1)
+    a_bytes = tensors["src"].size * tensors["src"].dtype.itemsize
+    a_is_near = packing is not None and a_bytes <= _NEAR_CACHES * target.cache_bytes
+    values["prefetched_rows"] = 0 if a_is_near else tile.rows
+    values["rate"] = tile.prefetch_rate(ceil_div(cut.rows, tile.rows))
+    values |= {f"{name}_size": size for name, size in sizes.items()}
+    arguments = values | parameter_values(problem.epilogue)
+    run = jobs.launch(_kernel(variant), arguments, math.prod(counts), target)
+    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
+    made = Plan(f"{target.path}:brgemm", (run,), scratch)
+    if packing is None:
+        return made
+    if not variant.a.is_compensated(tile.instruction):
+        return packing.before(made)
+    return weight_sums.after_packing(packing.before(made), packing, tile, target)
+
+
+def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
+    tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
+    return tile.on_matrix_unit(target, problem.k)
+
+
+def block_length(words: int) -> int:
+    """How many words of a sum are added one by one. Every kernel of products must agree on it."""
+    return jobs.even_part(words, BLOCK, multiple=16)
+
+
+@kernel_writer
+def _kernel(variant: GemmVariant) -> ir.Kernel:
+    k = ir.Builder("brgemm")
+    worker = jobs.worker(k)
+    stage = GemmStage(k, variant, worker)
+    with jobs.each_job(k, worker) as job:
+        stage.run(job, following=ir.minimum(job + 1, k.argument("jobs") - 1))
+    return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
+
+
+def _variant(
+    problem: Gemm, tensors: Tensors, tile: Tile, target: Target, packed: bool
+) -> GemmVariant:
+    last_axis = len(tensors["src"].shape) - 1
+    a = Source.of_rows(tensors, last_axis, tile.instruction)
+    b = None if packed else Source.of("weights", tensors, last_axis)
+    row_bytes = tensors["src"].strides[-2] * tile.staged.size
+    crowded = row_bytes != 0 and row_bytes % _CACHE_WAY == 0
+    dense_columns = tensors["weights"].strides[-2] == 1
+    return GemmVariant(
+        batch_rank=len(problem.batch),
+        summing=problem.terms is not None,
+        picked=tuple(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
+        tile=tile,
+        a=a,
+        b=b,
+        b_by_columns=b is not None and not b.is_dense and dense_columns and tile.scalar.is_float,
+        fusion=Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1).after_products(
+            tensors, target
+        ),
+        staged=crowded or not a.is_ready(tile.staged) or problem.k % tile.depth != 0,
+        ragged_k=problem.k % (tile.lanes * (1 + tile.takes_float_pairs)) != 0,
+        ragged_n=problem.n % tile.width != 0,
+    )
+
+
+def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
+    """Jobs as large as the cache allows, yet enough of them for all cores.
+
+    Only the depth changes a result's bits, and it follows from the inner length alone.
+    """
+    words = ceil_div(problem.k, tile.depth)
+    depth = block_length(words)
+    steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
+    cores = target.compute_units
+    row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)
+    if packed and math.prod(problem.batch) == 1 and problem.m >= _MIN_OWN_ROWS * cores:
+        row_parts = round_up(row_parts, cores)
+    room = target.cache_bytes // 2
+    if packed:
+        room = _room_for_packed(problem, tile, target, ceil_div(problem.m, row_parts))
+    most_panels = max(room // (depth * tile.width * tile.scalar.size), 1)
+    all_panels = tile.panels(problem.n)
+    panel_parts = ceil_div(all_panels, most_panels)
+    work = problem.m * all_panels * problem.k * (problem.terms or 1)
+    while True:
+        rows = ceil_div(problem.m, row_parts)
+        panels = ceil_div(all_panels, panel_parts)
+        count = math.prod(problem.batch) * ceil_div(problem.m, rows) * ceil_div(all_panels, panels)
+        balanced = count % cores == 0 or count >= 8 * cores
+        tiny = work // (row_parts * panel_parts) < jobs.JOB_CYCLES // 2
+        if balanced or tiny or (rows <= tile.rows and panels == 1):
+            return _Cut(rows, panels, depth, steps)
+        if panels == 1 or (rows > 2 * panels * tile.width and rows > tile.rows):
+            row_parts += 1
+        else:
+            panel_parts += 1
+
+
+def _room_for_packed(problem: Gemm, tile: Tile, target: Target, rows: int) -> int:
+    """The bytes of packed weights in one step. The next step's are prefetched beside them."""
+    line = problem.k * tile.staged.size  # a row of A, or a column of B
+    # Nothing prefetches a worker's first step. It can be small if A stays cached between jobs.
+    is_small = rows * line <= target.cache_bytes // 2 < problem.n * line
+    return min(target.cache_bytes // (16 if is_small else 4), problem.m * _PACKED_BYTES_PER_ROW)
+
+
+def _scratch_words(variant: GemmVariant, cut: _Cut) -> dict[str, int]:
+    """The size of each buffer, for one worker."""
+    tile = variant.tile
+    columns = cut.panels * tile.width
+    results = (cut.rows + tile.rows) * columns
+    return {
+        "partial": results if cut.steps > 1 else 0,
+        "totals": results if cut.steps > BLOCKS_PER_CARRY and tile.scalar.is_float else 0,
+        "compensation": columns if tile.instruction.needs_compensation else 0,
+        "block": (cut.depth + 1) * columns if variant.b else 0,
+    }
+
+
+def _pack(tensors: Tensors, tile: Tile, target: Target) -> tuple[Packing | None, dict[str, int]]:
+    """Packs each distinct matrix of B once, and gives each batch axis's stride among the packed.
+
+    Matrices that are not evenly spaced in memory are left for each launch to pack.
+    """
+    weights = tensors["weights"]
+    *batch, k, n = weights.shape
+    *batch_strides, row_stride, column_stride = weights.strides
+    count = 1
+    spacing = 0
+    steps = [0 for _ in batch]
+    for axis in reversed(range(len(batch))):
+        if batch_strides[axis] == 0:
+            continue
+        spacing = spacing or batch_strides[axis]
+        if batch_strides[axis] != count * spacing:
+            return None, {}
+        steps[axis] = count
+        count *= batch[axis]
+    matrices = Tensor((count, n, k), (spacing, column_stride, row_stride), weights.dtype)
+    packing = pack({**tensors, "weights": matrices}, tile, False, 0, target)
+    size = tile.panels(n) * packing.panel_words * tile.width
+    return packing, numbered("packed_stride", (step * size for step in steps))

@@ -1,0 +1,295 @@
+"""Plans products that would leave most of the microkernel's tile empty, or most cores idle.
+
+Rows, columns and batch are all just axes of the result here. The cheapest becomes the lanes. A
+long sum is cut into its blocks, which form one more such axis, and a last launch adds them up.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...._problems.epilogue import Epilogue
+from ...._problems.problem import Gemm
+from ...._problems.tensor import Spec, Tensor, dense, tensor_of
+from ....ir import _dsl as ir
+from ..._batches import merge_batch
+from ..._epilogue import Access, Fusion, parameter_values
+from ..._plan import Launch, Place, Plan, Tensors, ceil_div, round_up, stride_values
+from ..._schedule import Schedule
+from ..._target import Target
+from ..._types import SCALARS
+from ..shared import jobs, rows
+from ..shared.microkernel import Tile
+from ..shared.pack import PACKED
+from . import gemm
+from .thin_kernel import BLOCK_SUMS, MAX_WAITING, ThinVariant, blocks_kernel, product_kernel
+
+_FACTORS = ("src", "weights")
+_THIN = 8  # rows or columns
+_TINY = 16  # rows and columns
+_MAX_GRAM = 128  # rows and columns of a product whose inner axis is far longer than both
+_LEAST_CYCLES = 2**16  # speeding up less work would not repay a build
+# Nor would a modest batch of small products, as attention has at each short length of its input.
+_MANY_PRODUCTS = 1024
+_SMALL_CYCLES = 2**12
+_TILE_SIDE = 4
+_OUTER_AXES = 2  # fewer are padded to this, so that they share a kernel
+_STRETCH = 4  # rows of a wide factor that stream from memory together
+_TILES_AHEAD = 4
+_JOB_TERMS = 2**16
+_WIDE_COLUMNS = 2048  # a job takes so many of a wide factor, so that its rows stream well
+
+
+class _Tiling(NamedTuple):
+    """Which axes of the result a register tile spans, and its size."""
+
+    row_axis: int
+    lane_axis: int
+    rows: int
+    vectors: int
+    lanes: int
+
+
+def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    """The general plan, with other launches where those are quicker. It packs all the same."""
+    general = gemm.plan(problem, tensors, target, schedule)
+    problem, tensors = merge_batch(problem, tensors)
+    tile = gemm.tile_of(problem, tensors, target)
+    thin = None
+    if not general.prepare:
+        thin = _thin_plan(problem, tensors, tile, target, "weights")
+    elif problem.n <= _THIN and tile.depth == 1 and not any(tensors["weights"].strides[:-2]):
+        # A single packed panel is an ordinary matrix with longer rows.
+        *batch, _, _ = shape = tensors["weights"].shape
+        panel = tensor_of(shape, (*(0 for _ in batch), tile.width, 1), problem.sum_type)
+        thin = _thin_plan(problem, {**tensors, "weights": panel}, tile, target, PACKED)
+    return replace(thin, prepare=general.prepare, packed=general.packed) if thin else general
+
+
+def _thin_plan(
+    problem: Gemm, tensors: Tensors, tile: Tile, target: Target, weights: str
+) -> Plan | None:
+    """None where the microkernel's `tile` is the better way. B lies in the array `weights`."""
+    if not _is_thin(problem, tensors, tile):
+        return None
+    budget = _microkernel_cycles(problem, tensors, tile)
+    count = math.prod(problem.batch)
+    if budget < _LEAST_CYCLES or (count < _MANY_PRODUCTS and budget < count * _SMALL_CYCLES):
+        return None
+    factors = _factors(problem, tensors)
+    results = {name: tensors[name].insert_axes(0) for name in ("dst", *problem.epilogue.operands)}
+    memories = {"src": "src", "weights": weights}
+    path = f"{target.path}:brgemm_thin"
+    depth = gemm.block_length(problem.k)
+    if problem.k <= depth:
+        places = {name: Place(memory) for name, memory in memories.items()}
+        views = _blocks(factors, 1, problem.k) | results
+        run, cycles = _product(views, problem.epilogue, tile, target, places)
+        return Plan(path, (run,)) if cycles < budget else None
+
+    whole, rest = divmod(problem.k, depth)
+    sums = dense(Spec((whole + bool(rest), *tensors["dst"].shape), problem.sum_type))
+    plain = Epilogue((), problem.sum_type, problem.sum_type)
+    runs = []
+    for first, count, length in ((0, whole, depth), (whole, 1, rest))[: 1 + bool(rest)]:
+        places = {"dst": Place(BLOCK_SUMS, first * sums.strides[0] * sums.dtype.itemsize)}
+        for name, factor in factors.items():
+            skipped = first * depth * factor.strides[-1] * factor.dtype.itemsize
+            places[name] = Place(memories[name], skipped)
+        views = _blocks(factors, count, length) | {
+            "dst": sums._replace(shape=(count, *sums.shape[1:]))
+        }
+        runs.append(_product(views, plain, tile, target, places))
+    if sum(cycles for _, cycles in runs) >= budget:
+        return None
+    launches = (*(run for run, _ in runs), _add_blocks(problem, tensors, sums, tile, target))
+    return Plan(path, launches, {BLOCK_SUMS: sums.span[1]})
+
+
+def _is_thin(problem: Gemm, tensors: Tensors, tile: Tile) -> bool:
+    is_quantised = "src_zero_point" in tensors or "weight_zero_point" in tensors
+    if problem.terms is not None or is_quantised or tile.takes_float_pairs:
+        return False
+    short, long = sorted((problem.m, problem.n))
+    is_gram = long <= _MAX_GRAM and problem.k >= 32 * long
+    return problem.k > 0 and (short <= _THIN or long <= _TINY or is_gram)
+
+
+def _microkernel_cycles(problem: Gemm, tensors: Tensors, tile: Tile) -> float:
+    """A rough count for the general kernel, which packs B and pads the result to whole tiles."""
+    vectors = tile.panels(problem.n) * tile.vectors
+    height = max(problem.m, tile.rows)
+    packing = 4 if tensors["weights"].strides[-1] == 1 else 8
+    staging = 0 if tensors["src"].strides[-1] == 1 else height
+    step = (vectors * (height * 0.7 + packing) + staging) / tile.depth
+    return math.prod(problem.batch) * (400 + problem.k * step + height * (20 + 4 * vectors))
+
+
+def _factors(problem: Gemm, tensors: Tensors) -> dict[str, Tensor]:
+    """A and B, both with the axes (*batch, m, n, k)."""
+    rank = len(problem.batch)
+    shape = (*problem.batch, problem.m, problem.n, problem.k)
+    a = tensors["src"].insert_axes(rank + 1)
+    b = tensors["weights"].permute(*range(rank), rank + 1, rank).insert_axes(rank)
+    return {"src": a._replace(shape=shape), "weights": b._replace(shape=shape)}
+
+
+def _blocks(factors: Tensors, count: int, length: int) -> dict[str, Tensor]:
+    """The factors of `count` blocks of the inner axis, which get a new first axis."""
+    return {
+        name: Tensor((count, *shape[:-1], length), (length * strides[-1], *strides), dtype)
+        for name, (shape, strides, dtype) in factors.items()
+    }
+
+
+def _tilings(views: Tensors, lanes: int, may_narrow: bool) -> Iterator[_Tiling]:
+    shape = views["dst"].shape
+    for row_axis, lane_axis in itertools.permutations(range(len(shape)), 2):
+        extent = shape[lane_axis]
+        narrow = next(n for n in (1, 4, 8, lanes) if n >= min(extent, lanes))
+        steps = [views[name].strides[lane_axis] for name in _FACTORS]
+        is_wide = extent > lanes and set(steps) <= {0, 1}
+        for height, vectors in itertools.product((1, _TILE_SIDE), (1, 2, _TILE_SIDE)):
+            fits = height * vectors <= lanes or height == 1  # AVX2 has half the registers
+            if fits and (is_wide or vectors == 1):
+                yield _Tiling(row_axis, lane_axis, height, vectors, narrow if may_narrow else lanes)
+
+
+def _cycles(views: Tensors, tiling: _Tiling) -> float:
+    """A rough count, from the instructions of one tile."""
+    row_axis, lane_axis, height, vectors, lanes = tiling
+    shape = list(views["dst"].shape)
+    inner = views["src"].shape[-1]
+    real_lanes = min(lanes, shape[lane_axis])
+    reads = 0.0
+    for name in _FACTORS:
+        strides = views[name].strides
+        copies = height if strides[row_axis] else 1
+        if strides[lane_axis] == 0 or real_lanes == 1:
+            reads += copies * inner / 2
+        elif strides[lane_axis] == 1:
+            reads += copies * inner * vectors
+        elif strides[-1] == 1:
+            reads += copies * round_up(inner, lanes) * (math.log2(lanes) + copies - 1)
+        else:
+            reads += copies * inner * 2 * real_lanes
+    arithmetic = inner * max(height * vectors / 2, 4 if inner > 16 else 1)
+    is_dense = views["dst"].strides[lane_axis] == 1 or real_lanes == 1
+    stores = min(height, shape[row_axis]) * vectors * (3 if is_dense else 2 * real_lanes)
+    shape[row_axis] = ceil_div(shape[row_axis], height)
+    shape[lane_axis] = ceil_div(shape[lane_axis], vectors * lanes)
+    entering = 20 / shape[row_axis] / shape[lane_axis]
+    return math.prod(shape) * (max(reads, arithmetic) + reads / 8 + stores + 20 + entering)
+
+
+def _product(
+    views: Tensors, epilogue: Epilogue, tile: Tile, target: Target, places: dict[str, Place]
+) -> tuple[Launch, float]:
+    """The launch that sums one block for each result, and its cycles."""
+    # Not every step and conversion is defined for narrow vectors.
+    may_narrow = not epilogue.steps and SCALARS[epilogue.dst_type] is tile.scalar
+    tiling = min(_tilings(views, tile.lanes, may_narrow), key=lambda each: _cycles(views, each))
+    cycles = _cycles(views, tiling)
+    tiled = (tiling.row_axis, tiling.lane_axis)
+    shape = views["dst"].shape
+    outer = [axis for axis, n in enumerate(shape) if axis not in tiled and n > 1]
+    views = _arranged(views, [*outer, *tiled], _OUTER_AXES + 2)
+    shape = views["dst"].shape
+    width = tiling.vectors * tiling.lanes
+    inner = views["src"].shape[-1]
+    variant = ThinVariant(
+        factors=tuple(_access(name, views[name], tiling) for name in _FACTORS),
+        rows=tiling.rows,
+        vectors=tiling.vectors,
+        type=ir.Type(tile.scalar, tiling.lanes),
+        fusion=Fusion.of(epilogue, views, len(shape) - 1).after_products(views, target),
+        ragged=shape[-1] % width != 0,
+        width=shape[-1] if tiling.lanes < tile.lanes else None,
+        inner=inner if inner <= _TILE_SIDE and tiling.lanes < tile.lanes else None,
+    )
+    box = _box(views, tiling, target)
+    values = stride_values(views) | parameter_values(epilogue)
+    stretch = _STRETCH if box[-1] > 2 * width else inner
+    values |= {"inner": inner, "stretch": stretch}
+    values |= {f"{name}_ahead": _ahead(views[name], tiling, stretch) for name in _FACTORS}
+    return rows.launch(product_kernel(variant), values, shape, box, target, places), cycles
+
+
+def _arranged(views: Tensors, axes: Sequence[int], rank: int) -> dict[str, Tensor]:
+    """The views with only these of the result's axes, in this order, padded to at least `rank`."""
+    own = len(views["dst"].shape)
+    return {
+        name: view.permute(*axes, *range(own, len(view.shape))).insert_axes(
+            *range(rank - len(axes))
+        )
+        for name, view in views.items()
+    }
+
+
+def _access(name: str, factor: Tensor, tiling: _Tiling) -> Access:
+    """Compiles in whether the tile's rows share the factor, and how its lanes are read."""
+    *outer, row_step, lane_step, term_step = factor.strides
+    lane_step = lane_step if factor.shape[-2] > 1 else 0
+    strides = (
+        *(None for _ in outer),
+        0 if row_step == 0 and tiling.rows > 1 else None,
+        lane_step if lane_step in (0, 1) else None,
+        1 if term_step == 1 and lane_step not in (0, 1) else None,
+    )
+    return Access(name, SCALARS[factor.dtype], strides)
+
+
+def _ahead(factor: Tensor, tiling: _Tiling, stretch: int) -> int:
+    """How many elements ahead of its loads a factor is prefetched."""
+    *_, lane_step, term_step = factor.strides
+    inner = factor.shape[-1]
+    if lane_step == 1 and stretch < inner:
+        return stretch * term_step
+    if lane_step != 1 and abs(lane_step) <= 2 * inner:  # the next tile's runs follow this one's
+        return tiling.lanes * lane_step
+    return tiling.lanes * tiling.vectors * _TILES_AHEAD
+
+
+def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
+    """A job's results. It takes most along the axes that are closest together in the factors."""
+    shape = views["dst"].shape
+    box = [*(1 for _ in shape[:-2]), tiling.rows, tiling.vectors * tiling.lanes]
+    wanted = _JOB_TERMS // max(views["src"].shape[-1], 8)
+    if tiling.vectors > 1:
+        wanted = max(wanted, _WIDE_COLUMNS * tiling.rows)
+    budget = min(wanted, math.prod(shape) // (2 * target.compute_units))
+
+    def distance(axis: int) -> int:
+        return max(abs(views[name].strides[axis]) for name in _FACTORS)
+
+    for axis in sorted(range(len(shape)), key=distance):
+        others = math.prod(map(min, box, shape)) // min(box[axis], shape[axis])
+        most = budget // others
+        if axis == len(shape) - 1:
+            most = min(most, MAX_WAITING // tiling.rows)
+        box[axis] = jobs.even_part(shape[axis], most, box[axis])
+    return box
+
+
+def _add_blocks(
+    problem: Gemm, tensors: Tensors, sums: Tensor, tile: Tile, target: Target
+) -> Launch:
+    epilogue = problem.epilogue
+    axes = [axis for axis, extent in enumerate(tensors["dst"].shape) if extent > 1]
+    results = {name: tensors[name] for name in ("dst", *epilogue.operands)}
+    results[BLOCK_SUMS] = sums.permute(*range(1, len(sums.shape)), 0)
+    views = _arranged(results, axes, _OUTER_AXES + 1)
+    shape = views["dst"].shape
+    last = len(shape) - 1
+    views[BLOCK_SUMS] = views[BLOCK_SUMS].permute(last + 1, *range(last + 1))
+    recipe = blocks_kernel(
+        Access.of(BLOCK_SUMS, views[BLOCK_SUMS], last + 1),
+        tile.lanes,
+        Fusion.of(epilogue, views, last).after_products(tensors, target),
+    )
+    blocks = sums.shape[0]
+    values = stride_values(views) | parameter_values(epilogue) | {"blocks": blocks}
+    box = rows.box_for(shape, tile.lanes, max(_JOB_TERMS // blocks, tile.lanes))
+    return rows.launch(recipe, values, shape, box, target, {})

@@ -1,0 +1,1 @@
+"""What the CPU's generators share: jobs, the microkernel, packing and staging."""

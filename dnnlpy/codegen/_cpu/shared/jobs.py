@@ -1,0 +1,95 @@
+"""How a CPU kernel shares its work: one work-item for each core, and many small jobs.
+
+Each worker owns a run of consecutive jobs, so that what it has staged and prefetched stays useful.
+When its run is done it claims what is left of all the others, so a late or slow core holds nobody
+up. No job depends on another, and so no result depends on the number of workers.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ....ir import _dsl as ir
+from ..._plan import COUNTER, COUNTER_BYTES, Launch, Values, ceil_div
+from ..._recipe import KernelRecipe
+from ..._target import Target
+
+JOB_CYCLES = 2**15  # the work to aim for in one job; claiming it costs about a hundred cycles
+_LINE = 16  # counters lie a cache line apart; the first counts the workers that have finished
+_MAX_WORKERS = COUNTER_BYTES // (4 * _LINE) - 1
+_S32 = ir.Type(ir.Scalar.S32)
+
+
+def worker(k: ir.Builder) -> ir.Expr:
+    return k.let("worker", ir.call("dn_worker"))
+
+
+@contextmanager
+def each_job(k: ir.Builder, me: ir.Expr) -> Iterator[ir.Expr]:
+    """The loop over the jobs that worker `me` claims. Each run has a counter of claimed jobs."""
+    counter = k.buffer(COUNTER, ir.Scalar.S32)
+    jobs = k.argument("jobs", low=1)
+    workers = k.argument("workers", low=1)
+
+    def increment(at: ir.Value) -> ir.Expr:
+        before = ir.call("atomic_inc", ir.address(counter, at), returns=_S32, pure=False)
+        return ir.cast(before, ir.Scalar.S64)
+
+    with k.loop("visit", workers) as visit:
+        owner = k.let("owner", (me + visit) % workers)
+        first, end = (k.let("run", jobs * i // workers) for i in (owner, owner + 1))
+        claimed = k.let("claimed", (owner + 1) * _LINE)
+        # A plain read passes a finished run without taking its cache line from the other cores.
+        # Counters only grow, so a stale value costs no more than one needless increment.
+        job = k.mutable("next_job", first + ir.cast(ir.load(counter, claimed), ir.Scalar.S64))
+        with k.when(job < end):
+            k.assign(job, first + increment(claimed))
+        with k.repeat_while(job < end):
+            yield k.let("job", job)
+            k.assign(job, first + increment(claimed))
+    finished = k.let("finished", increment(0))
+    with k.when(ir.equal(finished, workers - 1)), k.loop("line", workers + 1) as line:
+        k.store(counter, line * _LINE, ir.Const(0, _S32))
+
+
+def unflatten(k: ir.Builder, flat: ir.Expr, extents: Sequence[ir.Value]) -> list[ir.Expr]:
+    """The coordinates of a row-major index. The first extent is not read."""
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(k.let("coordinate", flat % extent))
+        flat = k.let("rest", flat // extent)
+    return [flat, *reversed(coordinates)]
+
+
+def flatten(coordinates: Sequence[ir.Value], extents: Sequence[ir.Value]) -> ir.Expr:
+    """The row-major index of these coordinates."""
+    return ir.dot(coordinates, [math.prod(extents[i + 1 :]) for i in range(len(extents))])
+
+
+def finish(k: ir.Builder, lanes: int, reserved_regs: int = 0) -> ir.Kernel:
+    return k.finish(
+        vector_lanes=lanes, takes_addresses=True, reserved_regs=reserved_regs, libraries=("cpu.cl",)
+    )
+
+
+def workers_for(jobs: int, target: Target) -> int:
+    return max(min(jobs, target.compute_units, _MAX_WORKERS), 1)
+
+
+def launch(recipe: KernelRecipe, values: Values, jobs: int, target: Target) -> Launch:
+    workers = workers_for(jobs, target)
+    return Launch(recipe, {**values, "jobs": jobs, "workers": workers}, (workers, 1, 1))
+
+
+def even_part(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal parts, of at most `most`, that cover `total`."""
+    units = max(ceil_div(total, multiple), 1)
+    return ceil_div(units, ceil_div(units, max(most // multiple, 1))) * multiple
+
+
+def box_of(extents: Sequence[int], budget: int) -> tuple[int, ...]:
+    """A box of at most `budget` elements: whole inner axes, then an even part of the next."""
+    box: list[int] = []
+    for extent in reversed(extents):
+        box.insert(0, even_part(extent, budget // math.prod(box)))
+    return tuple(box)

@@ -1,0 +1,310 @@
+"""Stages the source of one box in a worker's own memory: channels last, converted and padded.
+
+Whatever the source's type, strides and padding, the microkernel then reads this patch with no mask.
+Along each axis the patch is either a plain window of the source or, if that is smaller, unfolded:
+it then holds each result's taps side by side. So a patch never outgrows the products that read it.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from ...._problems.window import Axis
+from ....ir import _dsl as ir
+from ..._plan import numbered
+from .pack import pair
+from .source import Source, lanes_below, lanes_within
+from .transpose import transpose
+from .walk import Walk, real_span
+
+SLACK = 64  # elements after the last pixel, since the last vector of a row is stored whole
+_BYTES = ir.Type(ir.Scalar.U8, 16)
+
+
+class _Layout(NamedTuple):
+    """One axis of a patch. Each field is a kernel argument, numbered by the axis."""
+
+    unfold: int
+    pitch: int  # between its elements
+    result_pitch: int  # between the first taps of two results
+    tap_pitch: int
+
+
+class Patch(NamedTuple):
+    size: int  # in elements
+    values: dict[str, int]
+
+    @classmethod
+    def of(
+        cls, axes: Sequence[Axis], box: Sequence[int], pixel: int, adjacent_taps: bool = False
+    ) -> "Patch":
+        """A pixel takes `pixel` elements. With `adjacent_taps`, a row's taps have no gaps."""
+        layouts: list[_Layout] = []
+        pitch = pixel
+        for i, (axis, count) in reversed(list(enumerate(zip(axes, box, strict=True)))):
+            window = (count - 1) * axis.stride + axis.span
+            unfolded = count * axis.kernel
+            has_gaps = adjacent_taps and i == len(axes) - 1 and axis.span > axis.kernel
+            if unfolded < window or has_gaps:
+                layouts.insert(0, _Layout(1, pitch, axis.kernel * pitch, pitch))
+                pitch *= unfolded
+            else:
+                steps = (min(step, window) * pitch for step in (axis.stride, axis.dilation))
+                layouts.insert(0, _Layout(0, pitch, *steps))
+                pitch *= window
+        values: dict[str, int] = {}
+        for name in _Layout._fields:
+            values |= numbered(name, (getattr(layout, name) for layout in layouts))
+        return cls(pitch + SLACK, values)
+
+
+def staggered(channels: int) -> int:
+    """A pixel's size in a patch. A power of two would crowd a few of the cache's sets."""
+    return channels + 16 * (channels % 32 == 0)
+
+
+class _PatchAxis(NamedTuple):
+    """One axis of a box, in the source and in the patch."""
+
+    walk: Walk
+    stride: ir.Expr
+    unfolded: ir.Expr
+    pitch: ir.Expr
+    result_pitch: ir.Expr
+    window: ir.Expr
+
+    @classmethod
+    def of(cls, k: ir.Builder, i: int, walk: Walk, stride: ir.Expr) -> "_PatchAxis":
+        unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in _Layout._fields[:3])
+        unfolded = ir.unequal(unfold, 0) if i else ir.FALSE
+        return cls(walk, stride, unfolded, pitch, result_pitch, k.let("window", walk.window))
+
+
+class Stager(NamedTuple):
+    """Copies `channels` channels from `first_channel` on, to `patch` from `start` on."""
+
+    k: ir.Builder
+    source: Source
+    first_channel: ir.Expr
+    channels: ir.Expr
+    patch: ir.Buffer
+    start: ir.Expr
+    lanes: int
+    ragged: bool
+
+    def stage(self, walks: Sequence[Walk]) -> None:
+        """Lays the patch out as the kernel's arguments from `Patch.values` say."""
+        parts = enumerate(zip(walks, self._strides, strict=True))
+        self._copy(*(_PatchAxis.of(self.k, i, walk, stride) for i, (walk, stride) in parts))
+
+    def stage_planes(self, walks: Sequence[Walk]) -> None:
+        """Stages each channel as an image of its own, the argument "plane_size" after the last."""
+        k = self.k
+        access = self.source.access
+        plane = self.source._replace(access=access._replace(strides=(None, 1, *access.strides[2:])))
+        with k.loop("plane", self.channels) as c:
+            at = k.let("at", (self.first_channel + c) * self.source.strides(k)[1])
+            to = k.let("to", self.start + c * k.argument("plane_size"))
+            Stager(k, plane, at, ir.index(1), self.patch, to, self.lanes, ragged=True).stage(walks)
+
+    def stage_interleaved(self, walks: Sequence[Walk], planes: int) -> None:
+        """As `stage`, for up to four planes of bytes whose rows are dense, and are not unfolded.
+
+        A vector of words takes a pixel in each. Every four of them are closed up and stored.
+        """
+        k = self.k
+        parts = enumerate(zip(walks, self._strides, strict=True))
+        *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
+        buffer, (_, plane_stride, *_) = self.source.access.bind(k)
+        begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
+        used = [4 * pixel + plane for pixel in range(4) for plane in range(planes)]
+        closed_up = used + [0] * (16 - len(used))
+        with self._places(outer) as (at, to, inside), k.loop("x", row.window, step=16) as x:
+            words = k.mutable("words", ir.Const(0, ir.Type(ir.Scalar.U32, 16)))
+
+            def interleave(real: ir.Expr) -> None:
+                for plane in range(planes):
+                    first = at + plane * plane_stride + row.walk.src + x
+                    stored = ir.load(buffer, first, 16, 1, real)
+                    staged = self.source.real(k, stored, _BYTES, 0, ir.TRUE, real)
+                    k.assign(words, words | ir.cast(staged, ir.Scalar.U32) * 256**plane)
+
+            with k.when(inside & (x >= begin) & (x + 16 <= end)):
+                interleave(ir.TRUE)
+            with k.otherwise():
+                interleave(inside & lanes_within(x, 16, begin, end))
+            for i in range(0, 16, 4):
+                four = ir.bitcast(ir.shuffle(words, *range(i, i + 4)), _BYTES)
+                k.store(self.patch, to + (x + i) * planes, ir.shuffle(four, *closed_up))
+
+    def stage_rgb(self, walks: Sequence[Walk]) -> None:
+        """As `stage`, for three channels of bfloat16 in rows without gaps that are not unfolded.
+
+        A 0 after each pixel fills its second pair.
+        """
+        k = self.k
+        parts = enumerate(zip(walks, self._strides, strict=True))
+        *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
+        begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
+        is_packed = self.source.is_dense
+        read = self._packed_pixels if is_packed else self._planar_pixels
+        size = 3 if is_packed else 1  # of a pixel, in a row of the source
+        with (
+            self._places(outer) as (at, to, inside),
+            k.loop("x", row.window, step=4 if is_packed else 16) as x,
+        ):
+
+            def copy(real: ir.Expr) -> None:
+                for i, four in enumerate(read(at + (row.walk.src + x) * size, real)):
+                    k.store(self.patch, to + (x + 4 * i) * 4, four)
+
+            with k.when(inside & (x >= begin) & (x * size + 16 <= end * size)):
+                copy(ir.TRUE)
+            with k.otherwise():
+                copy(inside & lanes_within(x * size, 16, begin * size, end * size))
+
+    def _packed_pixels(self, at: ir.Expr, real: ir.Expr) -> list[ir.Expr]:
+        stored = ir.load(self.source.access.bind(self.k)[0], at, 16, 1, real)
+        picks = (3 * (i // 4) + i % 4 if i % 4 < 3 else 16 for i in range(16))
+        return [ir.call("dn_pick", stored, ir.Const(0, stored.type), *map(ir.index, picks))]
+
+    def _planar_pixels(self, at: ir.Expr, real: ir.Expr) -> list[ir.Expr]:
+        buffer, (_, plane_stride, *_) = self.source.access.bind(self.k)
+        planes = (ir.load(buffer, at + i * plane_stride, 16, 1, real) for i in range(3))
+        red, green, blue = (ir.cast(plane, ir.Scalar.F32) for plane in planes)
+        first = self.k.let("first_pairs", pair(red, green))
+        second = self.k.let("second_pairs", pair(blue, ir.Const(0, blue.type)))
+        fours = []
+        for start in range(0, 16, 4):
+            picks = (ir.index(start + i // 2 + i % 2 * 16) for i in range(8))
+            words = ir.call("dn_pick", first, second, *picks, returns=ir.Type(ir.Scalar.F32, 8))
+            fours.append(ir.bitcast(words, ir.Type(buffer.scalar, 16)))
+        return fours
+
+    def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
+        """Stages walks of one tap with no gaps between pixels, and returns each axis's pitch."""
+        pitches = [ir.index(pixel)]
+        for walk in reversed(walks[1:]):
+            pitches.insert(0, self.k.let("pitch", pitches[0] * walk.length))
+        parts = zip(walks, self._strides, pitches, strict=True)
+        self._copy(
+            *(_PatchAxis(w, stride, ir.FALSE, pitch, pitch, w.length) for w, stride, pitch in parts)
+        )
+        return pitches
+
+    @property
+    def _strides(self) -> list[ir.Expr]:
+        batch, _, *spatial = self.source.strides(self.k)
+        return [batch, *spatial]
+
+    def _copy(self, *axes: _PatchAxis) -> None:
+        k = self.k
+        *outer, row = axes
+        if not self.source.is_dense:
+            self._from_planes(outer, row)
+            return
+        abut = ir.equal(row.stride, self.channels) & ir.equal(row.pitch, self.channels)
+        whole_rows = self.ragged and not (self.source.zero_point or self.source.is_extended)
+        with k.when(abut & ~row.unfolded if whole_rows else ir.FALSE):
+            self._by_rows(outer, row)
+        with k.otherwise():
+            self._by_pixels(axes)
+
+    @property
+    def _type(self) -> ir.Type:
+        return ir.Type(self.patch.scalar, self.lanes)
+
+    def _by_pixels(self, axes: Sequence[_PatchAxis]) -> None:
+        """Vectors are stored whole and in order, so what spills past a pixel is overwritten."""
+        k = self.k
+        with self._places(axes) as (at, to, inside), k.group(ir.MASK_GROUP):
+            with k.loop("c", self.channels, step=self.lanes) as c:
+                mask = lanes_below(c, self.lanes, self.channels, self.ragged)
+                channel = self.first_channel + c
+                value = self.source.read(k, at + channel, self._type, channel, mask, inside)
+                k.store(self.patch, to + c, value)
+
+    def _by_rows(self, outer: Sequence[_PatchAxis], row: _PatchAxis) -> None:
+        """Where pixels have no gaps, a row is padding, one run of the source, and padding."""
+        k = self.k
+        walk = row.walk
+        begin, real_end = real_span(k, walk.src, 1, row.window, walk.src_extent)
+        with self._places(outer) as (at, to, inside):
+            at += self.first_channel + walk.src * self.channels
+            edges = (0, begin, ir.select(inside, real_end, begin), row.window)
+            parts = itertools.pairwise(k.let("edge", edge * self.channels) for edge in edges)
+            for (low, high), real in zip(parts, (ir.FALSE, ir.TRUE, ir.FALSE), strict=True):
+                with k.loop("x", high, start=low, step=self.lanes) as x:
+                    mask = lanes_below(x, self.lanes, high)
+                    value = self.source.read(k, at + x, self._type, 0, mask, real)
+                    k.store(self.patch, to + x, value)
+
+    def _from_planes(self, outer: Sequence[_PatchAxis], row: _PatchAxis) -> None:
+        """Reads squares along the rows, and transposes them. `planes.py` says why."""
+        k = self.k
+        lanes = self.lanes
+        walk = row.walk
+        buffer, (_, channel_stride, *_) = self.source.access.bind(k)
+        square = k.allocate("square", buffer.scalar, lanes * lanes)
+        count = k.let("count", ir.select(row.unfolded, walk.length, row.window))
+        step = k.let("step", ir.select(row.unfolded, walk.src_step, 1))
+        pitch = k.let("pitch", ir.select(row.unfolded, row.result_pitch, row.pitch))
+        with k.loop("t", ir.select(row.unfolded, walk.taps, 1)) as t:
+            left = k.let("left", walk.src + t * walk.tap_step)
+            stride = step * row.stride
+            begin, end = real_span(k, left, step, count, walk.src_extent)
+            with (
+                k.loop("c", self.channels, step=lanes) as c,
+                self._places(outer) as (at, to, inside),
+                k.loop("j", count, step=lanes) as j,
+                k.group(ir.MASK_GROUP),
+            ):
+                channel = k.let("channel", self.first_channel + c)
+                line_start = at + channel * channel_stride
+                at = k.let("at", line_start + left * row.stride + j * stride)
+                real = lanes_within(j, lanes, begin, end)
+                planes = k.let("planes", ir.select(inside, ir.minimum(lanes, self.channels - c), 0))
+                with k.loop("i", planes) as i:
+                    line = self.source.load(k, at + i * channel_stride, lanes, stride, real)
+                    k.store(square, i * lanes, line)
+                with k.loop("i", lanes, start=planes) as i:
+                    k.store(square, i * lanes, ir.Const(0, ir.Type(buffer.scalar, lanes)))
+                transpose(k, lanes, (square, 0, lanes), (square, 0, lanes))
+                # An odd number of halves is followed by a 0, which fills the last pair.
+                padding = self.channels % 2 if self.patch.scalar is ir.Scalar.BF16 else 0
+                mask = lanes_below(c, lanes, self.channels + padding, self.ragged)
+                with k.loop("i", ir.minimum(lanes, count - j)) as i:
+                    stored = ir.load(square, i * lanes, lanes)
+                    held = (j + i >= begin) & (j + i < end)
+                    if self.source.is_extended:
+                        stored = k.mutable("stored", stored)
+                        with k.when(~held):
+                            (x,), held = self.source.locate(
+                                k, [left + (j + i) * step], [walk.src_extent]
+                            )
+                            pixel = line_start + x * row.stride
+                            own = lanes_below(c, lanes, self.channels, self.ragged)
+                            k.assign(stored, ir.load(buffer, pixel, lanes, channel_stride, own))
+                    value = self.source.real(k, stored, self._type, channel, mask, inside & held)
+                    k.store(self.patch, to + t * row.pitch + (j + i) * pitch + c, value, mask=mask)
+
+    @contextmanager
+    def _places(self, axes: Sequence[_PatchAxis]) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
+        """Loops over these axes. Gives the offsets in source and patch, and false in padding."""
+        k = self.k
+        at = ir.index(0)
+        to = self.start
+        inside = ir.TRUE
+        with ExitStack() as nest:
+            for i, (walk, stride, unfolded, pitch, result_pitch, window) in enumerate(axes):
+                j = nest.enter_context(k.loop("j", ir.select(unfolded, walk.length, 1)))
+                t = nest.enter_context(k.loop("t", ir.select(unfolded, walk.taps, window)))
+                step = ir.select(unfolded, walk.tap_step, 1)
+                x = k.let("x", walk.src + j * walk.src_step + t * step)
+                if i:
+                    (x,), is_real = self.source.locate(k, [x], [walk.src_extent])
+                    inside &= is_real
+                at = k.let("at", at + x * stride)
+                to = k.let("to", to + j * result_pitch + t * pitch)
+            yield at, to, inside

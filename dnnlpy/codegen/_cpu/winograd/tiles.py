@@ -1,0 +1,138 @@
+"""What the stages of a Winograd kernel share: its variant, and where a block's tiles lie.
+
+A tile is a small box of results that one transform gives. Its transform has a number of points,
+and each point is one product over the channels.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from ....ir import _dsl as ir
+from ..._bilinear import Bilinear, Form, minimal_filter
+from ..._epilogue import Fusion
+from ..._instructions import Instruction
+from ..shared import jobs
+from ..shared.microkernel import Tile
+from ..shared.source import Source
+from .weights import WeightTransform
+
+_Count = TypeVar("_Count", int, ir.Expr)
+
+
+class WinogradVariant(NamedTuple):
+    forms: tuple[Form, ...]
+    tile: Tile  # the microkernel's, whose rows are Winograd's tiles
+    slices: int  # the weights are packed in panels of so many times its width
+    src: Source
+    weights: Source
+    fusion: Fusion
+    ragged_channels: bool  # the source's channels do not fill the last vector
+    ragged_panels: bool  # the result's channels do not fill the last panel
+    weights_run: str  # as `WeightTransform.run`
+    fused: bool  # it transforms the weights itself, and needs no packed ones
+    pairs: Instruction | None = None  # multiplies 16-bit integers, if the products are scaled
+
+    @property
+    def weight_transform(self) -> WeightTransform:
+        tile = self.tile._replace(rows=0)
+        return WeightTransform(self.forms, tile, self.weights, self.weights_run, self.ragged_panels)
+
+    @property
+    def product_tile(self) -> Tile:
+        """`tile` has the float32 of the transforms, and this the products' own types."""
+        return self.tile._replace(instruction=self.pairs) if self.pairs else self.tile
+
+    @property
+    def filters(self) -> list[Bilinear]:
+        return [minimal_filter(*form) for form in self.forms]
+
+    @property
+    def results(self) -> list[int]:
+        return [form.results for form in self.forms]
+
+    @property
+    def points(self) -> list[int]:
+        return [each.products for each in self.filters]
+
+    @property
+    def stored_points(self) -> list[int]:
+        """The points that have weights of their own. Later ones share the last of these."""
+        return [len(each.weights) for each in self.filters]
+
+    def windows(self, tiles: _Count) -> list[int | _Count]:
+        """The extents of the source that a run of so many tiles reads."""
+        *outer, last = (form.span for form in self.forms)
+        return [*outer, (tiles - 1) * self.forms[-1].advance + last]
+
+
+class TileRun(NamedTuple):
+    """Tiles that follow each other along a row."""
+
+    first: ir.Expr  # the first one's number in the block
+    length: ir.Expr
+    corner: list[ir.Expr]  # the first result's place in the batch and along each axis
+
+
+@dataclass(frozen=True)
+class TileBlock:
+    """`count` tiles from number `first` on, in row-major order, in one group of channels."""
+
+    k: ir.Builder
+    variant: WinogradVariant
+    worker: ir.Expr
+    group: ir.Expr
+    first: ir.Expr
+    count: ir.Expr
+
+    def arguments(self, name: str) -> list[ir.Expr]:
+        """One for each spatial axis."""
+        return self.k.arguments(name, len(self.variant.forms))
+
+    @contextmanager
+    def runs(self) -> Iterator[TileRun]:
+        k = self.k
+        tiles = k.arguments("tiles", len(self.variant.forms) + 1)
+        done = k.mutable("done", 0)
+        with k.repeat_while(done < self.count):
+            places = jobs.unflatten(k, self.first + done, tiles)
+            pairs = zip(places, [1, *self.variant.results], strict=True)
+            corner = [k.let("corner", at * size) for at, size in pairs]
+            length = k.let("length", ir.minimum(self.count - done, tiles[-1] - places[-1]))
+            yield TileRun(k.let("first_tile", done), length, corner)
+            k.assign(done, done + length)
+
+    def corner(self, run: TileRun, t: ir.Expr) -> list[ir.Expr]:
+        """The first result of the run's tile `t`."""
+        *outer, left = run.corner
+        return [*outer, self.k.let("corner", left + t * self.variant.results[-1])]
+
+    def origin(self, corner: list[ir.Expr]) -> list[ir.Expr]:
+        """The spatial coordinates at which a tile's source starts. Padding lies below 0."""
+        parts = zip(corner[1:], self.variant.forms, self.arguments("axis_before"), strict=True)
+        return [first * form.stride - before for first, form, before in parts]
+
+    def source(
+        self, corner: list[ir.Expr], element: list[ir.Expr], channel: ir.Expr
+    ) -> tuple[ir.Expr, ir.Expr]:
+        """The offset of one element of a tile's source, and whether it is real."""
+        k = self.k
+        spatial = [x + i for x, i in zip(self.origin(corner), element, strict=True)]
+        spatial, is_real = self.variant.src.locate(k, spatial, self.arguments("axis_src"))
+        position = [corner[0], self.group * k.argument("in_channels") + channel, *spatial]
+        return ir.dot(position, self.variant.src.strides(k)), is_real
+
+    def plane(self, name: str, point: list[ir.Expr]) -> tuple[ir.Buffer, ir.Expr]:
+        """Where this worker keeps one point of all the block's tiles.
+
+        "transformed" is [point][tile][channel], and "products" is [point][tile][column].
+        """
+        return self.numbered_plane(name, jobs.flatten(point, self.variant.points))
+
+    def numbered_plane(self, name: str, point: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        tile = self.variant.product_tile
+        number = self.worker * math.prod(self.variant.points) + point
+        buffer = self.k.buffer(name, tile.staged if name == "transformed" else tile.scalar)
+        return buffer, number * self.k.argument(f"{name}_plane")
