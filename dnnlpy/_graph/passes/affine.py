@@ -34,8 +34,7 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
         if not _may_regroup(layer) or not _is_moderate(op, vector):
             continue
         if op in ("mul", "div"):
-            column = ops.reshape(vector, (-1, *[1] * (layer.rank - 1)))
-            inputs["weights"] = ops.step(op, inputs["weights"], column)
+            inputs["weights"] = ops.step(op, inputs["weights"], _along_weights(vector, layer))
         if "bias" in inputs:
             inputs["bias"] = ops.step(op, inputs["bias"], vector)
         elif op == "sub":
@@ -59,6 +58,21 @@ def _for_each_channel(operand: Value, layer: Value) -> Value | None:
     if operand.dtype != layer.dtype or any(n != 1 for i, n in enumerate(aligned) if i != axis):
         return None
     return ops.expand(ops.reshape(operand, (aligned[axis],)), (layer.shape[axis],))
+
+
+def _along_weights(vector: Value, layer: Value) -> Value:
+    """A value for each of the layer's channels, shaped to meet the weights that make it."""
+    operation, weights = layer.operation, layer["weights"]
+    if isinstance(operation, Matmul):
+        return vector
+    taps = (1,) * (weights.rank - 2)
+    if not operation.transposed:
+        return ops.reshape(vector, (weights.shape[0], 1, *taps))
+    # Transposed weights are (all input channels, the output channels of one group, *kernel).
+    groups, (inputs, outputs) = operation.groups, weights.shape[:2]
+    of_groups = ops.reshape(vector, (groups, 1, outputs))
+    repeated = ops.expand(of_groups, (groups, inputs // groups, outputs))
+    return ops.reshape(repeated, (inputs, outputs, *taps))
 
 
 def _may_regroup(layer: Value) -> bool:
