@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ from .counting import exact_if_counting
 from .options import Named
 from .runner import DeviceRunner, ReferenceRunner, Runner
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 MAX_OBJECT_CALLS = 64
 
 
@@ -189,8 +190,6 @@ class Primitive:
         """The arguments that make it again, as host data. Nothing packed or compiled is kept."""
         keywords = dict(self._keywords, device=self._device_name)
         keywords["post_ops"] = [_on_host(post_op) for post_op in keywords["post_ops"]]
-        if keywords.get("padding_mode") == "zeros":  # so that older releases still read it
-            del keywords["padding_mode"]
         if keywords["dtype"] is not None:
             keywords["dtype"] = types.parse(keywords["dtype"], types.SOURCES).name
         constants = self._runner.constants
@@ -204,7 +203,10 @@ class Primitive:
                 f"this primitive was pickled in format {state['version']} by a newer dnnlpy; "
                 f"this one reads up to format {PICKLE_VERSION}"
             )
-        type(self).__init__(self, *state["arguments"], **state["keywords"])
+        keywords = state["keywords"]
+        if state["version"] == 1:
+            keywords = _migrate_from_format_1(type(self), keywords)
+        type(self).__init__(self, *state["arguments"], **keywords)
 
 
 class WeightedPrimitive(Primitive):
@@ -233,6 +235,12 @@ class WeightedPrimitive(Primitive):
         problem = self._example_call.binding.problem
         assert isinstance(problem, Conv | Gemm)
         return np.can_cast(new, old) or (old == problem.sum_type and old in types.FLOATS)
+
+
+def _migrate_from_format_1(kind: type[Primitive], keywords: Named) -> Named:
+    """Format 1 left `padding_mode` out when it was "zeros". Format 2 holds every option."""
+    has_mode = "padding_mode" in inspect.signature(kind).parameters
+    return {"padding_mode": "zeros"} | keywords if has_mode else keywords
 
 
 def _on_host(post_op: PostOp) -> PostOp:

@@ -177,6 +177,23 @@ def test_released_pickles_with_post_ops_and_quantisation_give_their_old_results(
         assert_equal(op(src), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "modes"),
+    [
+        ("format1_before_padding_modes", ["zeros"] * 2),
+        ("format1_padding_modes", ["zeros"] * 4 + ["reflect"] * 2),
+    ],
+)
+def test_format_1_migrates_to_a_format_that_names_its_padding_mode(name, modes):
+    """Earlier releases wrote the files: convolutions and poolings, with a source and its result."""
+    stored = pickle.loads(Path(__file__).with_name(f"{name}.pickle").read_bytes())
+    for (op, src, expected), mode in zip(stored, modes, strict=True):
+        state = op.__getstate__()
+        assert (state["version"], state["keywords"]["padding_mode"]) == (2, mode)
+        assert_equal(op(src), expected)
+        assert_equal(pickle.loads(pickle.dumps(op))(src), expected)
+
+
 def test_a_pickle_holds_the_present_weights_and_the_options_as_they_were():
     padding = [1]
     op = dn.Convolution(X, W, BIAS, padding=padding, post_ops=[dn.post.add(dn.asarray(X))])
@@ -188,6 +205,6 @@ def test_a_pickle_holds_the_present_weights_and_the_options_as_they_were():
 
 
 def test_a_pickle_from_a_newer_release_is_refused(layer):
-    state = layer.__getstate__() | {"version": 2}
-    with pytest.raises(ValueError, match="pickled in format 2 by a newer dnnlpy"):
+    state = layer.__getstate__() | {"version": 3}
+    with pytest.raises(ValueError, match="pickled in format 3 by a newer dnnlpy"):
         dn.Convolution.__new__(dn.Convolution).__setstate__(state)
