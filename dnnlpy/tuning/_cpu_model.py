@@ -12,10 +12,10 @@ from .._problems.problem import WINOGRAD_NEEDS, Conv
 from .._problems.types import BF16, S32
 from ..codegen._bilinear import Form, is_stable, minimal_filter
 from ..codegen._cpu.convolution import direct
-from ..codegen._cpu.shared import blocked_sums
 from ..codegen._cpu.shared.jobs import even_part
 from ..codegen._cpu.shared.microkernel import Tile
 from ..codegen._cpu.winograd import planning as winograd
+from ..codegen._long_sums import LONGEST_PLAIN_PRODUCT
 from ..codegen._plan import ceil_div
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
@@ -77,7 +77,7 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
 def _allows_winograd(problem: Conv) -> bool:
     fewest = {"direct": math.inf, "winograd": 1}.get(problem.algorithm, _MIN_AUTO_CHANNELS)
     # Winograd does not sum in blocks, so a long sum is left to the direct kernel.
-    most = math.inf if problem.algorithm == "winograd" else blocked_sums.LONGEST_PLAIN_PRODUCT
+    most = math.inf if problem.algorithm == "winograd" else LONGEST_PLAIN_PRODUCT
     return (
         problem.in_channels <= most
         and min(problem.in_channels, problem.out_channels) >= fewest

@@ -5,7 +5,7 @@ import math
 from ..._problems.problem import WeightGradient
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
-from .._long_sums import LongSums
+from .._long_sums import LongSums, sum_of_slices
 from .._plan import Launch, Tensors, ceil_div, numbered, stride_values, strides_of
 from .._recipe import kernel_writer
 from .._target import Target
@@ -60,13 +60,11 @@ def _adder(
 ) -> ir.Kernel:
     k = ir.Builder(f"add_{name}", index)
     with each_element(k) as at:
-        total = k.mutable("total", ir.Const(0, ir.Type(sums)))
-        long_sum = LongSums(k, [total])
-        with k.loop("part", k.argument("slices")) as part:
-            value = ir.load(k.buffer(PARTIAL, sums), part * k.argument("count") + at)
-            k.assign(total, total + value)
-            long_sum.carry()
-        long_sum.finish()
+
+        def read(part: ir.Expr) -> ir.Expr:
+            return ir.load(k.buffer(PARTIAL, sums), part * k.argument("count") + at)
+
+        total = sum_of_slices(k, ir.Type(sums), k.argument("slices"), read, run=1)
         position = unravel(k, at, Divisor.arguments(k, "extent", rank)[1:])
         offset = ir.dot(position, k.arguments("step", rank))
         k.store(k.buffer(name, result), offset, ir.cast(total, result))

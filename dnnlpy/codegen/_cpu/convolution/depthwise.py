@@ -9,11 +9,11 @@ from ..._epilogue import Fusion, parameter_values
 from ..._plan import Plan, Tensors, ceil_div, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
-from ..shared import blocked_sums, cuts, jobs, weight_sums
+from ..shared import cuts, jobs, weight_sums
 from ..shared.microkernel import Tile
 from ..shared.pack import Packing, pack
 from ..shared.source import Source
-from ..shared.walk import Lattice
+from ..shared.walk import Lattice, has_long_sums
 from .depthwise_kernel import DepthwiseVariant, Sliding, kernel
 
 _MAX_SLIDING_WIDTH = 7
@@ -80,7 +80,7 @@ class DepthwiseLayer(NamedTuple):
             ),
             fusion=Fusion.of(problem.epilogue, tensors, 1).after_products(tensors, target),
             ragged=problem.groups % tile.width != 0,
-            long=blocked_sums.is_long(problem),
+            long=has_long_sums(problem),
         )
         lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
         return cls(problem, tensors, lattice, variant, packing)

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Fusion
+from ..._long_sums import PRODUCT_BLOCK, BlockedSums
 from ..._plan import ceil_div
 from ..._recipe import kernel_writer
 from ..shared import jobs, weight_sums
-from ..shared.blocked_sums import PRODUCT_BLOCK, BlockedSums
 from ..shared.microkernel import Tile
 from ..shared.pack import PACKED
 from ..shared.source import Source, lanes_below

@@ -10,15 +10,16 @@ from typing import NamedTuple
 from ...._problems.problem import Conv
 from ....ir import _dsl as ir
 from ..._epilogue import parameter_values
+from ..._long_sums import LONGEST_PLAIN_PRODUCT
 from ..._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
-from ..shared import blocked_sums, cuts, jobs, planes, weight_sums
+from ..shared import cuts, jobs, planes, weight_sums
 from ..shared.microkernel import Tile
 from ..shared.pack import Packing, pack
 from ..shared.patch import Patch, staggered
 from ..shared.source import Source
-from ..shared.walk import Lattice
+from ..shared.walk import Lattice, has_long_sums
 from .direct_kernel import MAX_BLOCK, MAX_LISTED, DirectVariant, kernel
 
 __all__ = ["MAX_BLOCK", "MAX_PLANAR_CHANNELS", "DirectLayer", "plan", "takes_pairs", "tile_of"]
@@ -26,7 +27,7 @@ __all__ = ["MAX_BLOCK", "MAX_PLANAR_CHANNELS", "DirectLayer", "plan", "takes_pai
 MAX_PLANAR_CHANNELS = 8  # plain arrays with no more results a group go to `planar.py`
 _SHORT_RUN = 64  # words; the loop over fewer spends much of its time starting
 # AMX adds 32 products at once to a sum, which can so take that many times more without blocks.
-_MAX_MATRIX_TERMS = 32 * blocked_sums.LONGEST_PLAIN_PRODUCT
+_MAX_MATRIX_TERMS = 32 * LONGEST_PLAIN_PRODUCT
 _MAX_PATCH = 2**22  # elements
 _STREAMING_PIXELS = 24  # a box of fewer takes as long, since it waits for its weights
 
@@ -107,7 +108,7 @@ class DirectLayer(NamedTuple):
             byte_planes=problem.in_channels
             * (merged and _interleaves(problem, tensors, src, tile)),
             rgb=merged and _is_rgb(problem, tensors, tile),
-            long=blocked_sums.is_long(problem) and not tile.matrix,
+            long=has_long_sums(problem) and not tile.matrix,
             spaced=fusion.along_rows and lattice.phases[-1] > 1,
             ragged_run=not listed and words % tile.unroll != 0,
             ragged_channels=staged and problem.groups * problem.in_channels % tile.lanes != 0,

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Fusion
+from ..._long_sums import PRODUCT_BLOCK, BlockedSums
 from ..._recipe import kernel_writer
 from ..shared import amx, jobs, weight_sums
 from ..shared import microkernel as micro
-from ..shared.blocked_sums import PRODUCT_BLOCK, BlockedSums
 from ..shared.microkernel import Prefetch, Tile
 from ..shared.pack import PACKED
 from ..shared.patch import Stager

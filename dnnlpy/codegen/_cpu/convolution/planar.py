@@ -15,10 +15,10 @@ from ..._plan import Plan, Tensors, numbered, round_up, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
-from ..shared import blocked_sums, cuts
+from ..shared import cuts
 from ..shared.patch import Patch
 from ..shared.source import Source
-from ..shared.walk import Lattice
+from ..shared.walk import Lattice, has_long_sums
 from . import depthwise, direct
 from .planar_kernel import MAX_SPAN, SHARED_TAPS, VECTORS, PlanarVariant, kernel
 
@@ -78,7 +78,7 @@ def _is_stepped(problem: Conv) -> bool:
 
 def _is_tall(problem: Conv) -> bool:
     """Whether a result's terms run down the columns of its window, and those are long."""
-    if not problem.depthwise or len(problem.axes) < 2 or blocked_sums.is_long(problem):
+    if not problem.depthwise or len(problem.axes) < 2 or has_long_sums(problem):
         return False
     rows = problem.axes[-2]
     taps = rows.kernel // (rows.stride if problem.transposed else 1)
@@ -96,7 +96,7 @@ def _variant(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule
         transposed=problem.transposed,
         spaced=problem.transposed and problem.axes[-1].stride > 1,
         tall=_is_tall(problem),
-        long=blocked_sums.is_long(problem),
+        long=has_long_sums(problem),
         type=ir.Type(SCALARS[problem.sum_type], target.vector_bytes // problem.sum_type.itemsize),
         width=tile_of(problem, target, schedule).width,
         src=Source.of("src", tensors, rank + 1)._replace(padding_mode=problem.padding_mode),

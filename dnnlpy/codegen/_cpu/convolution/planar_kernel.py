@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Fusion
+from ..._long_sums import PRODUCT_BLOCK, BlockedSums
 from ..._recipe import kernel_writer
 from ..shared import jobs, rows
-from ..shared.blocked_sums import PRODUCT_BLOCK, BlockedSums
 from ..shared.pack import PACKED
 from ..shared.source import Source, lanes_below
 from ..shared.walk import Walk, real_span, walks

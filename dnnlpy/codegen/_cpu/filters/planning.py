@@ -13,6 +13,7 @@ from ..._plan import Plan, Tensors, ceil_div, round_up, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
 from ..shared import jobs, rows
+from ..shared.lanes import FILTER_LANES
 from . import kernel
 from .passes import levels_for
 from .stage import BLOCK, Depth, FilterVariant
@@ -20,7 +21,6 @@ from .stage import BLOCK, Depth, FilterVariant
 _LEAST_RANK = 5
 _FEW_CHANNELS = 64  # so many are always interleaved in the rows, where their strides allow it
 _MANY_CHANNELS = 512  # more never are, because the halo grows with them
-_SHORT_ROW = 16
 _LEAST_ROW_BYTES = 2048
 _ROW_RING_BYTES = 32 * 1024  # it should stay in the first-level cache
 _MAX_RING_BYTES = 64 * 2**20
@@ -107,7 +107,7 @@ def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
         nests = filtered[-1].strides["dst"] == last.extent * last.strides["dst"]
         if nests and last.extent <= (_FEW_CHANNELS if has_free_role else _MANY_CHANNELS):
             channels = batch.pop()
-        elif has_free_role and last.extent >= _SHORT_ROW:
+        elif has_free_role and last.extent >= FILTER_LANES.long:
             filtered.append(batch.pop())
     ordered = batch + filtered
     if filtered and channels.extent == 1:
@@ -120,15 +120,15 @@ def _roles(problem: FilterProblem, arrays: Tensors) -> _FilterAxes:
 def _long_row(
     problem: FilterProblem, rank: int, filtered: list[MapAxis], batch: list[MapAxis]
 ) -> MapAxis:
-    """A long row is quicker than a short one, even if its elements are read one at a time.
+    """The axis that the lanes run along.
 
     The order of the filtered axes decides the rounding. So it depends only on what a chunk of an
     array has in common with the whole.
     """
     wholes: dict[int | None, int] = {each.axis: each.whole_extent for each in problem.axes}
     candidates = batch + (filtered if filtered[-1].origin == rank - 1 else filtered[-1:])
-    long = [axis for axis in candidates if (wholes.get(axis.origin) or axis.extent) >= _SHORT_ROW]
-    return (long or filtered)[-1]
+    extents = [wholes.get(axis.origin) or axis.extent for axis in candidates]
+    return candidates[FILTER_LANES.choose(extents)]
 
 
 def _axis_values(problem: FilterProblem, tensors: Tensors, layout: _FilterAxes) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Cuts the long sums of a weight gradient into slices, so that few weights still give many jobs.
 
-A slice is a run of boxes of pixels. Each gives a gradient of its own, and a last launch adds them.
-The cut follows from the shapes alone, so no bit depends on the number of threads.
+A slice is a run of boxes of pixels. Each gives a gradient of its own, and the ordinary reduction
+adds them. The cut follows from the shapes alone, so no bit depends on the number of threads.
 """
 
 from dataclasses import dataclass, replace

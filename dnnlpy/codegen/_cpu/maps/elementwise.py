@@ -22,13 +22,13 @@ from ..._recipe import kernel_writer
 from ..._schedule import Schedule
 from ..._target import Target
 from ..shared import jobs, rows
+from ..shared.lanes import MAP_LANES
 from ..shared.source import lanes_below
 from ..shared.transpose import transposed
 
 _TILE_ELEMENTS = 4096
 _TILE_WIDTH = 64
 _MANY_ROWS = 256  # joining fewer would not repay the build of another kernel
-_SHORT_ROW = 8
 _LEAST_TRANSPOSED = 16  # a smaller tile is read lane by lane
 
 
@@ -59,7 +59,7 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     copied = tuple(
         n for n, t in inputs.items() if joins and n not in crossing and not _rows_join(t)
     )
-    if width <= _SHORT_ROW and height >= _MANY_ROWS and not (joins or crossing):
+    if not (joins or crossing) and MAP_LANES.leaves_dense_axis(width, height):
         # Rows with gaps between them cannot be joined. It is quicker to go down the columns.
         tensors = {n: t.permute(*range(RANK - 2), RANK - 1, RANK - 2) for n, t in tensors.items()}
         dst = tensors["dst"]

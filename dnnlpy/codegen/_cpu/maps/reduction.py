@@ -25,6 +25,7 @@ from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
 from ..shared import jobs
+from ..shared.lanes import REDUCTION_LANES
 from ..shared.source import lanes_below
 
 # These count vectors. No cut depends on the number of cores, so no result does.
@@ -68,7 +69,7 @@ class _CpuPlanner(ReductionPlanner):
         order = memory_order(self.sources["src"])
         if nest.length == 1:  # the kernel is then the one that longer rows are likely to take
             along_rows = self.problem.kind in NORMALISING or nest.rows == 1
-        elif nest.length < 8 and nest.rows >= 4096:  # gathering costs less than merging lanes
+        elif REDUCTION_LANES.leaves_dense_axis(nest.length, nest.rows):
             along_rows = False
         else:
             along_rows = order[-1] in axes

@@ -18,12 +18,12 @@ from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
 from ..shared import jobs, rows
+from ..shared.lanes import RESAMPLE_LANES
 from ..shared.source import lanes_below
 from . import shrink
 
 _STAGED_TAPS = 4096  # of all the results in a box's row
-_SHORT_ROW = 4
-_MANY_ROWS = 256
+_FEW_TAPS = 4
 _MAX_WINDOWS = 12  # indices that span more vectors than this are read lane by lane
 # The staged indices of the taps that read nothing.
 _FILLED = -1
@@ -56,11 +56,11 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
 
 def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
     """Very short rows of few taps give way to a long plain axis, which is read lane by lane."""
-    last = axes[-1]
-    plain = [axis for axis in axes if axis.origin is None and axis.extent >= _MANY_ROWS]
-    if not plain or last.extent > _SHORT_ROW or math.prod(taps.values()) > _SHORT_ROW:
+    if math.prod(taps.values()) > _FEW_TAPS:
         return axes
-    return [*(axis for axis in axes if axis is not plain[-1]), plain[-1]]
+    candidates = [*(axis for axis in axes[:-1] if axis.origin is None), axes[-1]]
+    chosen = candidates[RESAMPLE_LANES.choose([axis.extent for axis in candidates])]
+    return [*(axis for axis in axes if axis is not chosen), chosen]
 
 
 @kernel_writer

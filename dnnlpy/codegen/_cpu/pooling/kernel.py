@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Access, Fusion
+from ..._long_sums import BlockedSums
 from ..._recipe import kernel_writer
 from ..shared import jobs
-from ..shared.blocked_sums import BlockedSums
 from ..shared.source import Source, lanes_below
 from ..shared.walk import walks
 

@@ -9,12 +9,12 @@ from ...._problems.problem import Pool
 from ...._problems.tensor import Spec, dense
 from ....ir import _dsl as ir
 from ..._epilogue import Access, Fusion, parameter_values
+from ..._long_sums import BlockedSums
 from ..._plan import Launch, Tensors, stride_values
 from ..._recipe import kernel_writer
 from ..._target import Target
 from ..._types import SCALARS
 from ..shared import jobs, rows
-from ..shared.blocked_sums import BlockedSums
 from ..shared.source import lanes_below
 from ..shared.transpose import transposed
 from .kernel import AVERAGE_BLOCK

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ...._problems.problem import Pool
 from ...._problems.tensor import Tensor, tensor_of
 from ...._problems.window import Axis
-from ..._plan import Place, Tensors, ceil_div, round_up
+from ..._plan import Place, Tensors, ceil_div
+from ..shared.lanes import reading_speed
 
 _LEAST_TERMS = 2**16  # speeding up less work would not repay a build
 
@@ -42,15 +43,11 @@ def _gains(problem: Pool, tensors: Tensors, columns: int, lanes: int) -> bool:
     terms = tensors["dst"].size * math.prod(axis.kernel for axis in problem.axes)
     if problem.backward or "indices" in tensors or terms < _LEAST_TERMS:
         return False
-
-    def speed(count: int, step: int) -> float:
-        """Lanes that are read one by one take about four times as long."""
-        return count / round_up(count, lanes) * (4 if step == 1 else 1)
-
     strides = tensors["src"].strides
-    by_rows = speed(columns, strides[-1] * problem.axes[-1].stride)
+    by_rows = reading_speed(columns, strides[-1] * problem.axes[-1].stride, lanes)
+    by_channels = reading_speed(problem.channels, strides[1], lanes)
     stores_rows = tensors["dst"].strides[-1] == 1
-    return by_rows * (1.5 if stores_rows else 1) > speed(problem.channels, strides[1])
+    return by_rows * (1.5 if stores_rows else 1) > by_channels
 
 
 def _results(problem: Pool) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Access, Fusion
-from ..._long_sums import BLOCKS_PER_CARRY, LongSums
+from ..._long_sums import BLOCKS_PER_CARRY, sum_of_slices
 from ..._recipe import kernel_writer
 from ..shared import jobs, rows
 from ..shared.source import lanes_below
@@ -202,15 +202,10 @@ def blocks_kernel(block_sums: Access, lanes: int, fusion: Fusion) -> ir.Kernel:
         k.loop("column", columns.end, columns.start, lanes) as column,
     ):
         mask = lanes_below(column, lanes, columns.end)
-        # Unlike 0, adding -0 changes no float.
-        total = k.mutable("sum", ir.Const(-0.0, ir.Type(buffer.scalar, lanes)))
-        long_sums = LongSums(k, [total])
-        with k.loop("first", blocks, step=BLOCKS_PER_CARRY) as first:
-            long_sums.carry(first > 0)
-            with k.loop("block", ir.minimum(first + BLOCKS_PER_CARRY, blocks), first) as block:
-                at = ir.dot([block, *outer, column], strides)
-                k.assign(total, total + ir.load(buffer, at, lanes, 1, mask))
-        with k.when(blocks > BLOCKS_PER_CARRY):
-            long_sums.finish()
+
+        def read(block: ir.Expr) -> ir.Expr:
+            return ir.load(buffer, ir.dot([block, *outer, column], strides), lanes, 1, mask)
+
+        total = sum_of_slices(k, ir.Type(buffer.scalar, lanes), blocks, read, BLOCKS_PER_CARRY)
         fusion.store(k, total, fusion.offsets(k, [*outer, column]), mask)
     return jobs.finish(k, lanes, reserved_regs=6)

@@ -8,8 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...._problems.problem import Conv
+from ...._problems.types import FLOATS
 from ...._problems.window import Axis
 from ....ir import _dsl as ir
+from ..._long_sums import LONGEST_PLAIN_PRODUCT
 from ..._plan import ceil_div, numbered
 from . import jobs
 
@@ -204,3 +207,10 @@ def _last_tap(k: ir.Builder, i: int, reach: ir.Expr, tap_step: ir.Expr) -> ir.Ex
 
 def _geometry(k: ir.Builder, i: int) -> list[ir.Expr]:
     return [k.argument(f"axis_{name}{i}") for name in ("stride", "kernel", "dilation", "before")]
+
+
+def has_long_sums(problem: Conv) -> bool:
+    """Whether a convolution sums in blocks. That follows from its weights' shape and its steps."""
+    lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
+    terms = problem.in_channels * math.prod(axis.kernel for axis in lattice.steps)
+    return problem.sum_type in FLOATS and terms > LONGEST_PLAIN_PRODUCT
