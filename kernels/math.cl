@@ -112,7 +112,8 @@ constant uint dn_eighths[8] = {DN_EIGHTHS};
 
 /* x is 2^n (1 + f), with 1 + f between sqrt(1/2), whose bits are 0x3f3504f3, and sqrt(2). */
 #define DN_LOG(N) \
-    DN_INLINE float##N dn_math_log##N(float##N x) { \
+    /* The base is given by the logarithms of 2, which is of_two + of_two_low, and of e. */ \
+    DN_INLINE float##N dn_logarithm##N(float##N x, float of_two, float of_two_low, float of_e) { \
         const uint##N bits = as_uint##N(x < FLT_MIN ? x * 0x1p23f : x) - 0x3f3504f3u; \
         const float##N exponent = convert_float##N(as_int##N(bits) >> 23); \
         const float##N n = x < FLT_MIN ? exponent - 23 : exponent; \
@@ -124,9 +125,19 @@ constant uint dn_eighths[8] = {DN_EIGHTHS};
         p = dn_fma##N(p, f, -0.250025839f); \
         p = dn_fma##N(p, f, 0.333339334f); \
         p = dn_fma##N(p, f, -0.499999821f); \
-        const float##N finite = dn_fma##N(n, M_LN2_F, dn_fma##N(p * f, f, f)); \
+        const float##N rest = dn_fma##N(p * f, f, f) * of_e; \
+        const float##N low = of_two_low == 0 ? rest : dn_fma##N(n, of_two_low, rest); \
+        const float##N finite = dn_fma##N(n, of_two, low); \
         const float##N undefined = x == 0 ? (float##N)(-INFINITY) : (float##N)(NAN); \
         return x > 0 ? (x < INFINITY ? finite : x) : undefined; \
+    } \
+    DN_INLINE float##N dn_math_log##N(float##N x) { return dn_logarithm##N(x, M_LN2_F, 0, 1); } \
+    /* These two give a whole number at each power of their base. */ \
+    DN_INLINE float##N dn_math_binary_log##N(float##N x) { \
+        return dn_logarithm##N(x, 1, 0, M_LOG2E_F); \
+    } \
+    DN_INLINE float##N dn_math_decimal_log##N(float##N x) { \
+        return dn_logarithm##N(x, 0.30103001f, -1.43209889e-8f, M_LOG10E_F); \
     }
 
 #define DN_MATH_F32(N) DN_EXP(N) DN_ERF(N) DN_TANH(N) DN_LOG(N)

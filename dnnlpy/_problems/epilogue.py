@@ -23,7 +23,7 @@ class Step(NamedTuple):
     add_scaled              `x` plus `alpha` times the operand, rounded once.
     lookup                  The entry of `table`, 256 unsigned bytes, at round_u8 of `x`.
     neg, reciprocal, rsqrt, erf, sin, cos, tan, asin, acos, atan, sinh, cosh, asinh, acosh, atanh,
-    log1p, expm1, floor, ceil, trunc, sign, isnan, isinf
+    log2, log10, log1p, expm1, floor, ceil, trunc, sign, isnan, isinf
     """
 
     op: str

@@ -15,6 +15,8 @@ from .window import Axis, Window
 
 # A 32-bit sum is divided in float32. Up to this size, that still rounds to the right integer.
 _MAX_NARROW_SUM = 2**23
+# The kind of a `Pool` that is "max", except that its index points at a window's last NaN.
+MAX_LAST_NAN = "max_last_nan"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Forward(_PoolingLayer):
     post_ops: tuple[Step, ...]
     return_indices: bool
     src_name: str = "x"
+    last_nan_wins: bool = False  # the index is that of a window's last NaN, as in PyTorch
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -58,9 +61,8 @@ class Forward(_PoolingLayer):
         epilogue = fuse(inputs, self.post_ops, pooled, dtype)
         mode = self.window.mode_for(axes)
         count_padding = self.count_padding or mode != "zeros"
-        problem = Pool(
-            self.kind, shape[0], shape[1], axes, count_padding, False, summed, epilogue, mode
-        )
+        kind = MAX_LAST_NAN if self.return_indices and self.last_nan_wins else self.kind
+        problem = Pool(kind, shape[0], shape[1], axes, count_padding, False, summed, epilogue, mode)
         results = {"dst": self.result.spec(shape, dtype, src)}
         if self.return_indices:
             results["indices"] = self.result.spec(shape, S64, src)

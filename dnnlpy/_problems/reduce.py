@@ -25,6 +25,7 @@ class Reduction(Problem):
     The `KINDS` give one value for each row, so "dst" has one element along each of `axes`. NaN wins
     in "max", "min", "argmax" and "argmin". The last two give the first such element's row-major
     index in its row. Integer sums and products wrap. "moments" gives the mean, and "variance".
+    "deviation" gives the root of that biased variance, taken before it is rounded to float32.
 
     The `NORMALISING` kinds give a value for each element. The norms divide by the root of `eps`
     plus the variance, or for "rms_norm" plus the mean square. "scan" gives each element the sum of

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._problems.pool import MAX_LAST_NAN
 from .._problems.problem import Pool
 from .._problems.types import BOOL, FLOATS
 from .._problems.window import Axis
@@ -20,7 +21,7 @@ def pool(problem: Pool, arrays: Mapping[str, Array]) -> None:
     for block in blocks((problem.batch, *(axis.dst for axis in problem.axes)), problem.channels):
         if problem.backward:
             values = _gradient(problem, src, indices, block)
-        elif problem.kind == "max":
+        elif problem.kind != "avg":
             values, found = _maximum(problem, src, block)
             if indices is not None:
                 indices[block] = found
@@ -36,8 +37,8 @@ def _maximum(problem: Pool, src: Array, block: Block) -> tuple[Array, Array]:
     found = np.full(best.shape, -1, np.int64)
     for tap in taps(problem.axes, block, False, problem.padding_mode):
         values, so_far = src[tap.src].astype(np.float64), best[tap.dst]
-        # A NaN beats every number, and nothing beats a NaN.
-        wins = (found[tap.dst] < 0) | ~((values <= so_far) | np.isnan(so_far))
+        nan_wins = np.isnan(values) & (~np.isnan(so_far) | (problem.kind == MAX_LAST_NAN))
+        wins = (found[tap.dst] < 0) | (values > so_far) | nan_wins
         np.copyto(so_far, values, where=wins)
         np.copyto(found[tap.dst], _flat_indices(src.shape[1:-1], tap.src[1:]), where=wins)
     return best, found

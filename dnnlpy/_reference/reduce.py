@@ -18,8 +18,7 @@ def reduce(problem: Reduction, arrays: Mapping[str, Array]) -> None:
         unrounded = problem.prologue._replace(dst_type=x.dtype)
         store(unrounded, x, {**arrays, "dst": x}, whole)
     if problem.kind == "moments":
-        variance = _mean(np.square(x - _mean(x, problem.axes)), problem.axes)
-        arrays["variance"][...] = round_to(variance, arrays["variance"].dtype)
+        arrays["variance"][...] = round_to(_variance(x, problem.axes), arrays["variance"].dtype)
     values = _formula(problem, x)
     if problem.epilogue.math_type != S64:
         values = values.astype(np.float64)
@@ -36,6 +35,8 @@ def _formula(problem: Reduction, x: Array) -> Array:
             values = np.prod(x, axes, keepdims=True)
         case "mean" | "moments":
             values = _mean(x, axes)
+        case "deviation":
+            values = np.sqrt(_variance(x, axes))
         case "max":
             values = np.max(x, axes, keepdims=True, initial=lowest)
         case "min":
@@ -60,7 +61,11 @@ def _formula(problem: Reduction, x: Array) -> Array:
     return np.asarray(values)
 
 
+def _variance(x: Array, axes: tuple[int, ...]) -> Array:
+    return _mean(np.square(x - _mean(x, axes)), axes)
+
+
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    """That of no elements is NaN, with no warning."""
+    """The mean of no elements is NaN, with no warning."""
     count = np.float64(math.prod(x.shape[axis] for axis in axes))
     return np.asarray(np.sum(x, axes, keepdims=True) / count)

@@ -128,6 +128,8 @@ _FLOAT: _Formulas = {
     "gelu_tanh": _gelu_tanh,
     "isinf": lambda x: _as_number(ir.equal(ir.call("fabs", x), math.inf), x),
     "log": _math.log,
+    "log10": _math.log10,
+    "log2": _math.log2,
     "logistic": lambda x: 1 / _math.quick_exp(-x, 1),
     "mish": _mish,
     "neg": lambda x: -x,

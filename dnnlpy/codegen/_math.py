@@ -31,6 +31,14 @@ def log(x: ir.Expr) -> ir.Expr:
     return _function("log", "log", x)
 
 
+def log2(x: ir.Expr) -> ir.Expr:
+    return _function("binary_log", "log2", x)
+
+
+def log10(x: ir.Expr) -> ir.Expr:
+    return _function("decimal_log", "log10", x)
+
+
 def tanh(x: ir.Expr) -> ir.Expr:
     return _function("tanh", "tanh", x)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ..._problems.pool import MAX_LAST_NAN
 from ..._problems.problem import Conv, Pool
 from ...ir import _dsl as ir
 from .._borders import locate
@@ -24,7 +25,7 @@ from .tiling import RUN
 
 
 class _WindowVariant(NamedTuple):
-    kind: str  # "depthwise", "max" or "avg"
+    kind: str  # "depthwise", or the kind of a `Pool`
     transposed: bool
     source: LeftMatrix
     fusion: Ending
@@ -82,7 +83,7 @@ def _launch(
         fusion_of(problem.epilogue, tensors, 1, target),
         Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None,
         channels_last,
-        kind != "max" and math.prod(axis.kernel for axis in problem.axes) > BLOCK,
+        kind in ("depthwise", "avg") and math.prod(axis.kernel for axis in problem.axes) > BLOCK,
         lanes,
         index_type(tensors, problem.axes),
         element_group(target),
@@ -112,7 +113,7 @@ def _kernel(variant: _WindowVariant) -> ir.Kernel:
         elif variant.transposed:
             result = window.gradient()
         else:
-            result = window.maximum() if variant.kind == "max" else window.average()
+            result = window.average() if variant.kind == "avg" else window.maximum()
         variant.fusion.store(k, result, variant.fusion.offsets(k, [image, window.channel, *pixel]))
     return k.finish(work_group=(variant.items, 1, 1), reserved_regs=32, libraries=(LIBRARY,))
 
@@ -147,7 +148,9 @@ class _WindowReader(NamedTuple):
         found = k.mutable("found", ir.Const(-1, ir.Type(self.variant.index_type, best.type.lanes)))
         with self._each_tap() as (_, places):
             value = k.let("value", self._read(places))
-            stays = (value <= best) | ir.unequal(best, best)  # nothing beats a NaN
+            stays = (value <= best) | ir.unequal(best, best)  # no number beats a NaN
+            if self.variant.kind == MAX_LAST_NAN:
+                stays &= ir.equal(value, value)
             if indices:
                 k.assign(found, ir.select(stays & (found >= 0), found, self._flat(places, "src")))
             k.assign(best, ir.select(stays, best, value))

@@ -7,6 +7,7 @@
 | max, min              | The best value.                                                     |
 | argmax, argmin        | The best value, and its index.                                      |
 | moments, norm         | The count, a pivot, the mean less the pivot, the squares about it.  |
+| deviation             | The same.                                                           |
 | softmax               | The largest value, and the sum of `exp(x - largest)`.               |
 | log_softmax           | The largest value, that sum over the smaller ones, the ties' count. |
 """
@@ -45,7 +46,7 @@ class Statistic(NamedTuple):
                 return (self.value,)
             case "argmax" | "argmin":
                 return self.value, _S64
-            case "moments" | "norm":
+            case "moments" | "norm" | "deviation":
                 return (self.real,) * 4
             case "softmax":
                 return self.value, self.real
@@ -97,7 +98,7 @@ def gather(part: Part) -> State:
     match part.statistic.kind:
         case "max" | "min" | "argmax" | "argmin":
             return _best(part)
-        case "moments" | "norm":
+        case "moments" | "norm" | "deviation":
             return _moments(part)
         case "softmax" | "log_softmax":
             return _exponentials(part)
@@ -112,6 +113,8 @@ def row_value(k: ir.Builder, statistic: Statistic, state: State) -> ir.Expr:
         case "moments":
             _, pivot, offset, _ = state
             return pivot + offset
+        case "deviation":
+            return ir.call("sqrt", variance(k, statistic, state))
     return state[-1]
 
 

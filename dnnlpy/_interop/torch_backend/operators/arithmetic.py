@@ -18,6 +18,7 @@ from .common import (
     choose,
     converted,
     div,
+    math_type,
     mul,
     number,
     one_minus,
@@ -30,15 +31,17 @@ from .common import (
 
 # ATen and `Step` have the same names for these.
 _UNARY = (
-    "abs neg exp expm1 log log1p sqrt rsqrt reciprocal erf floor ceil trunc round "
+    "abs neg exp expm1 log log2 log10 log1p sqrt rsqrt reciprocal erf floor ceil trunc round "
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
 _BINARY = {
     "mul": "mul.Tensor mul.Scalar",
     "div": "div.Tensor div.Scalar",
-    "max": "maximum clamp_min clamp_min.Tensor",
-    "min": "minimum clamp_max clamp_max.Tensor",
+    "max": "maximum",
+    "min": "minimum",
 }
+# For halves, these read a second operand of one element as float32, without rounding it to a half.
+_SCALINGS = ("mul", "div", "floor_div")
 _DIVISIONS = {
     "mod": "remainder.Tensor remainder.Scalar",
     "fmod": "fmod.Tensor fmod.Scalar",
@@ -48,20 +51,32 @@ _LOGIC = {"and": "min", "or": "max", "xor": "ne"}
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal", 2: "square"}
 
 
-def _one_step(op: str, out: Expected, *arguments: Operand) -> Value:
-    return step(op, *(converted(x, out.dtype) for x in arguments))
+def _is_single(x: Operand) -> bool:
+    return not isinstance(x, Value) or x.size == 1
+
+
+def _operand(op: str, y: Operand, dtype: DType) -> Value:
+    """The second operand of a step whose result has this type."""
+    if isinstance(y, Value) and y.dtype == dtype:
+        return y
+    return converted(y, math_type(dtype) if op in _SCALINGS and _is_single(y) else dtype)
+
+
+def _one_step(op: str, out: Expected, x: Operand, *others: Operand) -> Value:
+    return step(op, converted(x, out.dtype), *(_operand(op, y, out.dtype) for y in others))
 
 
 def _division(op: str, out: Expected, x: Value, y: Operand) -> Value:
     # PyTorch raises for an integer that is divided by 0, which a kernel cannot.
-    require(out.dtype in FLOATS or (y and not isinstance(y, Value)), "a divisor that is known")
+    if out.dtype not in FLOATS:
+        require(not isinstance(y, Value), "a divisor that is known")
+        require(converted(y, out.dtype).data, f"a divisor that is not 0 as {out.dtype}")
     return _one_step(op, out, x, y)
 
 
 def _comparison(op: str, out: Expected, x: Value, y: Operand) -> Value:
     dtype = _promoted(x, y)
-    other = ops.cast(y, dtype) if isinstance(y, Value) else number(y, dtype)
-    return step(op, ops.cast(x, dtype), other)
+    return step(op, converted(x, dtype), converted(y, dtype))
 
 
 def _promoted(*arguments: Operand) -> DType:
@@ -98,7 +113,7 @@ def _sum(op: str, out: Expected, x: Operand, y: Operand, alpha: float) -> Value:
     if alpha == 1:
         return _one_step(op, out, x, y)
     first, second = (wide(converted(each, out.dtype)) for each in (x, y))
-    return step(op, first, times(second, alpha))
+    return step(op, first, mul(second, number(alpha, out.dtype)))
 
 
 translates("add.Tensor add.Scalar")(partial(_sum, "add"))
@@ -112,6 +127,9 @@ def _rsub(out: Expected, x: Value, y: Operand, alpha: float) -> Value:
 
 @translates("div.Tensor_mode div.Scalar_mode")
 def _rounded_division(out: Expected, x: Value, y: Operand, mode: str | None) -> Value:
+    if mode == "trunc" and out.dtype in FLOATS and _is_single(y):
+        # Only with such a divisor is the quotient truncated before it is rounded to a half.
+        return step("trunc", div(wide(converted(x, out.dtype)), _operand("div", y, out.dtype)))
     quotient = _division("floor_div" if mode == "floor" else "div", out, x, y)
     return step("trunc", quotient) if mode == "trunc" else quotient
 
@@ -125,7 +143,11 @@ def _pow(out: Expected, x: Operand, y: Operand) -> Value:
         return mul(step("square", wide(base)), base)
     if not isinstance(y, Value) and y in _ROOTS:
         return step(_ROOTS[y], base)
-    return step("power", base, converted(y, out.dtype))
+    return step("power", base, _parameter(y, out.dtype))
+
+
+def _parameter(x: Operand, dtype: DType) -> Value:
+    return ops.cast(x, dtype) if isinstance(x, Value) else number(x, dtype)
 
 
 @translates("clamp clamp.Tensor")
@@ -133,8 +155,12 @@ def _clamp(out: Expected, x: Value, low: Operand | None, high: Operand | None) -
     x = converted(x, out.dtype)
     for op, bound in (("max", low), ("min", high)):
         if bound is not None:
-            x = _one_step(op, out, x, bound)
+            x = step(op, x, _parameter(bound, out.dtype))
     return x
+
+
+translates("clamp_min clamp_min.Tensor")(lambda out, x, low: _clamp(out, x, low, None))
+translates("clamp_max clamp_max.Tensor")(lambda out, x, high: _clamp(out, x, None, high))
 
 
 @translates("where.self")
@@ -144,7 +170,7 @@ def _where(out: Expected, condition: Value, x: Value, y: Value) -> Value:
 
 @translates("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(out: Expected, x: Value, mask: Value, fill: Operand) -> Value:
-    return choose(mask, ops.cast(fill, x.dtype) if isinstance(fill, Value) else fill, x)
+    return choose(mask, _parameter(fill, x.dtype), x)
 
 
 @translates("logical_not")
@@ -159,14 +185,12 @@ def _bitwise_not(out: Expected, x: Value) -> Value:
 
 @translates("sign sgn")
 def sign(out: Expected, x: Value) -> Value:
-    """That of NaN is 0."""
+    """PyTorch gives 0 as the sign of NaN."""
     return choose(step("isnan", x), 0, step("sign", x))
 
 
 translates("isnan")(lambda out, x: step("isnan", x))
 translates("isinf")(lambda out, x: step("isinf", x))
-translates("log2")(lambda out, x: div(step("log", wide(converted(x, out.dtype))), math.log(2)))
-translates("log10")(lambda out, x: div(step("log", wide(converted(x, out.dtype))), math.log(10)))
 
 
 @translates("nan_to_num")
@@ -195,7 +219,9 @@ translates("addcdiv")(partial(_add_combined, "div"))
 @translates("lerp.Scalar lerp.Tensor")
 def _lerp(out: Expected, start: Value, end: Value, weight: Operand) -> Value:
     """It starts from the nearer end, so that the weights 0 and 1 are exact."""
-    start, end, share = (wide(converted(x, out.dtype)) for x in (start, end, weight))
+    start, end = (wide(converted(x, out.dtype)) for x in (start, end))
+    # A tensor of weights is rounded to a half, and a number is not.
+    share = wide(converted(weight, out.dtype if isinstance(weight, Value) else start.dtype))
     distance = sub(end, start)
     near_start = step("lt", step("abs", share), 0.5)
     return choose(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...._graph import ops
-from ...._graph.graph import Value, scalar
+from ...._graph.graph import Value, constant
 from ...._problems.errors import UnsupportedError
 from ...._problems.types import BF16, F16, F32, FLOATS, DType
 
@@ -70,16 +70,27 @@ def wide(x: Value) -> Value:
     return ops.cast(x, math_type(x.dtype))
 
 
-def number(x: float, dtype: DType) -> Value:
-    if dtype.kind in "iu":
-        require(np.iinfo(dtype).min <= x <= np.iinfo(dtype).max, f"a number that {dtype} holds")
-    with np.errstate(over="ignore"):
-        return scalar(x, dtype)
-
-
 def converted(x: Operand, dtype: DType) -> Value:
-    """An argument of an operator that promotes to `dtype`. A number is not rounded to a half."""
-    return ops.cast(x, dtype) if isinstance(x, Value) else number(x, math_type(dtype))
+    """An operand of an operator that promotes to `dtype`.
+
+    PyTorch makes a tensor of a number and converts that like any other. So an integer wraps around,
+    and a float is rounded, to a half by way of float32.
+    """
+    if isinstance(x, Value):
+        return ops.cast(x, dtype)
+    with np.errstate(over="ignore"):
+        return constant(np.array(x).astype(math_type(dtype)).astype(dtype))
+
+
+def number(x: float, dtype: DType) -> Value:
+    """A parameter, such as a bound or a fill value. PyTorch raises for one that is out of range.
+
+    It accepts -255 to -1 as uint8, and wraps those around.
+    """
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        require((limits.min or -limits.max) <= x <= limits.max, f"a number that {dtype} holds")
+    return converted(x, dtype)
 
 
 def axes_of(x: Value, dims: int | Iterable[int] | None) -> tuple[int, ...]:
@@ -105,6 +116,7 @@ def one_minus(x: Value) -> Value:
 
 
 def times(x: Value, factor: float) -> Value:
+    """The factor is not rounded to a half, even where `x` is one."""
     return x if factor == 1 else ops.step("mul", x, number(factor, math_type(x.dtype)))
 
 

@@ -9,11 +9,14 @@ from ...._graph.views import Reshape
 from ...._problems import conv, pool
 from ...._problems.gemm import Matmul
 from ...._problems.result import Result
+from ...._problems.types import F32, F64
 from ...._problems.window import Window
 from .common import (
     Expected,
     add,
     math_type,
+    mul,
+    number,
     require,
     require_floats,
     times,
@@ -23,6 +26,7 @@ from .common import (
 )
 
 Ints = list[int]
+_FEWEST_BLAS_PRODUCTS = 400  # for each matrix of a `baddbmm`; below that, PyTorch runs its own loop
 
 
 @translates("convolution")
@@ -32,7 +36,8 @@ def _convolution(
 ) -> Value:  # fmt: skip
     require_floats(x, w)
     window = Window.parse(stride, padding, dilation, False, output_padding if transposed else 0)
-    # Weights that no pass can look at might only count, and then their sums must be exact.
+    # Weights that are neither known nor trained may be a mask of ones that counts pixels. Such a
+    # count must be exact, and Winograd's sums are not.
     algorithm = "auto" if w.is_constant or out.is_trained else "direct"
     layer = conv.Forward(window, groups, transposed, ops.DEFAULT, (), algorithm)
     return apply(layer, src=x, weights=w, **({"bias": bias} if bias else {}))
@@ -66,15 +71,28 @@ def _product(out: Expected, a: Value, b: Value) -> Value:
     return ops.matmul(a, b)
 
 
+def _calls_blas(a: Value, b: Value) -> bool:
+    """Whether eager mode gives this product to BLAS, which reads no matrix where alpha is 0."""
+    is_small_batch = a.rank == 3 and a.shape[1] * a.shape[2] * b.shape[2] < _FEWEST_BLAS_PRODUCTS
+    return a.dtype in (F32, F64) and not is_small_batch
+
+
 @translates("addmm addmv baddbmm")
 def _add_product(
     out: Expected, bias: Value, a: Value, b: Value, beta: float, alpha: float
 ) -> Value:
     require_floats(a, b)
+    if alpha == 0 and _calls_blas(a, b):
+        return ops.expand(times(bias, beta) if beta else number(0, out.dtype), out.shape)
     if (alpha, beta) == (1, 1) and b.rank > 1 and bias.shape == b.shape[-1:]:
         return apply(Matmul(ops.DEFAULT, ()), src=a, weights=b, bias=bias)
     product = apply(Matmul(Result(math_type(a.dtype), None), ()), src=a, weights=b)
-    return add(times(product, alpha), times(wide(bias), beta)) if beta else times(product, alpha)
+    factor_type = a.dtype if b.rank == 1 else product.dtype  # `addmv` rounds its factors to halves
+
+    def scaled(x: Value, factor: float) -> Value:
+        return x if factor == 1 else mul(x, number(factor, factor_type))
+
+    return add(scaled(product, alpha), scaled(wide(bias), beta)) if beta else scaled(product, alpha)
 
 
 def _batched(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
@@ -98,7 +116,9 @@ def _pooling(kind: str, kernel: Ints, stride: Ints, padding: Ints, *options: Any
 
 def _pool(kind: str, rank: int, out: Expected, x: Value, *options: Any) -> list[Value]:
     require_floats(x)
-    layer = pool.Forward(**_pooling(kind, *options), post_ops=(), return_indices=1 in out.used)
+    layer = pool.Forward(
+        **_pooling(kind, *options), post_ops=(), return_indices=1 in out.used, last_nan_wins=True
+    )
     node = node_of(layer, {"src": ops.reshape(x, _batched(x.shape, rank))})
     return list(map(node.result, node.results))
 

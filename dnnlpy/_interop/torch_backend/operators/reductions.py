@@ -7,14 +7,16 @@ from typing import Any
 from ...._graph import ops
 from ...._graph.graph import Value, apply, node_of
 from ...._graph.ops import step
-from ...._problems.reduce import Moments, Scan
-from ...._problems.types import BOOL
+from ...._problems.reduce import Moments, Reduce, Scan
+from ...._problems.result import Result
+from ...._problems.types import BOOL, FLOATS, S64
 from .common import (
     Expected,
     add,
     axes_of,
     choose,
     div,
+    math_type,
     mul,
     require,
     sub,
@@ -34,7 +36,15 @@ def _reduced(kind: str, x: Value, dims: Dims, keepdim: bool) -> Value:
 def _in_result_type(
     kind: str, out: Expected, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any
 ) -> Value:
-    return _reduced(kind, ops.cast(x, out.dtype), dims, keepdim)
+    """PyTorch converts the elements to the result's type first. For a mean, halves are excepted."""
+    if x.dtype != out.dtype:
+        x = ops.cast(x, math_type(out.dtype) if kind == "mean" else out.dtype)
+    return _reduced(kind, _for_sums(x) if kind in ("sum", "prod") else x, dims, keepdim)
+
+
+def _for_sums(x: Value) -> Value:
+    """A sum of narrow integers would saturate. One of int64 wraps around as it is cast back."""
+    return x if x.dtype in FLOATS else ops.cast(x, S64)
 
 
 def _of_all(kind: str, out: Expected, x: Value, *_: Any) -> Value:
@@ -68,7 +78,7 @@ translates("argmin")(lambda out, *arguments: _reduced("argmin", *arguments))
 
 @translates("cumsum")
 def _cumsum(out: Expected, x: Value, dim: int, _: Any) -> Value:
-    x = ops.cast(x, out.dtype)
+    x = _for_sums(ops.cast(x, out.dtype))
     return apply(Scan(dim % x.rank), src=x) if x.rank else x
 
 
@@ -78,18 +88,27 @@ def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
     return node.result(), node.result("variance")
 
 
+def _unbiasing(count: int, correction: float | None) -> float:
+    """The factor that corrects the biased variance of `count` elements."""
+    freedom = count - (1 if correction is None else correction)
+    return count / freedom if freedom > 0 else math.inf
+
+
 @translates("var_mean.correction")
 def _var_mean(out: Expected, x: Value, dims: Dims, correction: Any, _: bool) -> list[Value]:
     mean, variance = moments(x, axes_of(x, dims))
-    count = x.size // mean.size
-    freedom = count - (1 if correction is None else correction)
-    return [times(variance, count / freedom if freedom > 0 else math.inf), mean]
+    return [times(variance, _unbiasing(x.size // mean.size, correction)), mean]
 
 
 @translates("std_mean.correction")
-def _std_mean(out: Expected, *arguments: Any) -> list[Value]:
-    variance, mean = _var_mean(out, *arguments)
-    return [step("sqrt", variance), mean]
+def _std_mean(out: Expected, x: Value, dims: Dims, correction: Any, _: bool) -> list[Value]:
+    """The deviation is a reduction of its own, since float32 may hold it and not its square."""
+    result = Result(math_type(x.dtype), None)
+    deviation, mean = (
+        apply(Reduce(result, (), kind, axes_of(x, dims), True), src=x)
+        for kind in ("deviation", "mean")
+    )
+    return [times(deviation, math.sqrt(_unbiasing(x.size // mean.size, correction))), mean]
 
 
 translates("var.correction")(lambda *arguments: _var_mean(*arguments)[0])
@@ -100,7 +119,7 @@ translates("std.correction")(lambda *arguments: _std_mean(*arguments)[0])
 def _vector_norm(out: Expected, x: Value, order: float, dims: Dims, keepdim: bool, _: Any) -> Value:
     require(order in (1, 2, math.inf), "the order 1, 2 or infinity")
     x = wide(ops.cast(x, out.dtype))
-    if order == 2:
+    if order == 2 and x.size > math.prod(out.shape):  # a lone element is not squared
         return step("sqrt", _reduced("sum", step("square", x), dims, keepdim))
     return _reduced("sum" if order == 1 else "max", step("abs", x), dims, keepdim)
 

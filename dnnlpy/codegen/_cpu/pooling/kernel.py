@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from ...._problems.pool import MAX_LAST_NAN
 from ....ir import _dsl as ir
 from ..._epilogue import Access, Fusion
 from ..._long_sums import BlockedSums
@@ -241,7 +242,10 @@ class _PoolResult(NamedTuple):
         with self.each() as spatial:
             here = k.let("here", self.as_index(self.flat(spatial)))
             for top, where, x in zip(best, places, self.read(spatial), strict=True):
-                wins = k.let("wins", ~(x <= top) & ir.equal(top, top))  # so the first NaN wins
+                if self.variant.kind == MAX_LAST_NAN:
+                    wins = k.let("wins", (x > top) | ir.unequal(x, x))
+                else:
+                    wins = k.let("wins", ~(x <= top) & ir.equal(top, top))  # the first NaN wins
                 k.assign(where, ir.select(wins, here, where))
                 k.assign(top, ir.select(wins, x, top))
         buffer, strides = indices.bind(k)
