@@ -19,9 +19,8 @@ INSTALL_HINT = (
     "needs its driver (intel-opencl-icd on Debian and Ubuntu)."
 )
 _IMPORT_ORDER_HINT = (
-    "The CPU runtime is installed, but OpenCL lists its devices only once: import dnnlpy first, "
-    "before dpctl and dpnp, and call dnnlpy.devices() before another library, such as OpenVINO, "
-    "looks for devices. Check ONEAPI_DEVICE_SELECTOR too."
+    "The CPU runtime is installed, but a library that was imported earlier may hide it: import "
+    "dnnlpy first, before dpctl, dpnp and OpenVINO. Check ONEAPI_DEVICE_SELECTOR too."
 )
 
 

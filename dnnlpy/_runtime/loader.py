@@ -26,6 +26,8 @@ def _library(distribution: str, name: str) -> Path | None:
 
 
 CPU_RUNTIME = _library("intel-opencl-rt", "libintelocl.so")
+# OpenCL's loader has no search path of its own, so it finds these only if they are loaded already.
+_NEEDED_BY_OPENCL_LOADER = ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so")
 
 
 def register_cpu_runtime() -> None:
@@ -41,6 +43,18 @@ def register_cpu_runtime() -> None:
         # A runtime inherited from another environment would be a second copy in the process.
         others = [path for path in known if Path(path).name != CPU_RUNTIME.name]
         os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*others, str(CPU_RUNTIME)])
+        _load_shared_libraries(CPU_RUNTIME.parent)
+
+
+def _load_shared_libraries(folder: Path) -> None:
+    """A process has one library of each name, so ours must come before any that hides the runtime.
+
+    The system's OpenCL loader is usually ocl-icd, which ignores OCL_ICD_FILENAMES. OpenVINO brings
+    a TBB that is too old for the runtime. Ours serve those libraries too, and start no driver.
+    """
+    for name in (*_NEEDED_BY_OPENCL_LOADER, "libOpenCL.so.1", "libtbb.so.12"):
+        with contextlib.suppress(OSError):  # the first use of a device reports the trouble
+            ctypes.CDLL(str(folder / name))
 
 
 @functools.cache
@@ -57,10 +71,8 @@ def dpctl() -> Any:
 
 @functools.cache
 def native() -> Any:
-    """The extension. Its libraries are loaded first, since the dynamic linker cannot find them."""
+    """The extension. The dynamic linker cannot find `libsycl.so`, so dpctl must load it first."""
     dpctl()
-    if icd_loader := _library("intel-opencl-rt", "libOpenCL.so.1"):
-        ctypes.CDLL(str(icd_loader))
     try:
         return importlib.import_module("dnnlpy._runtime.native")
     except ImportError as error:

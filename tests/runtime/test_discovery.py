@@ -1,3 +1,5 @@
+import subprocess
+
 import dpctl
 import numpy as np
 import pytest
@@ -18,6 +20,38 @@ def test_importing_loads_nothing_heavy_yet_lets_dpctl_and_dpnp_see_the_cpu(pytho
         assert dn.empty(1, "float32").device.arch is dn.Arch.cpu
     """
     assert python(script, **FRESH).stderr == ""
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        # What a library that is linked against OpenCL does.
+        "ctypes.CDLL('libOpenCL.so.1').clGetPlatformIDs(0, None, ctypes.byref(ctypes.c_uint()))",
+        "dn._runtime.loader.native()",
+    ],
+)
+def test_the_cpu_is_found_whatever_uses_opencl_first(first, python):
+    script = f"""
+        import ctypes, dnnlpy as dn
+        {first}
+        assert dn.empty(1, "float32", device="cpu").device.arch is dn.Arch.cpu
+    """
+    python(script, **FRESH)
+
+
+def test_a_later_library_cannot_bring_in_a_loader_or_a_tbb_that_hides_the_cpu(python, tmp_path):
+    """Empty libraries stand in for ocl-icd and for OpenVINO's TBB."""
+    names = ["libOpenCL.so.1", "libtbb.so.12"]
+    for name in names:
+        command = ["g++", "-shared", "-xc", "/dev/null", f"-Wl,-soname,{name}", "-o", name]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    script = f"""
+        import ctypes, dnnlpy as dn
+        for name in {names}:
+            ctypes.CDLL(name)
+        assert dn.empty(1, "float32", device="cpu").device.arch is dn.Arch.cpu
+    """
+    python(script, **FRESH, LD_LIBRARY_PATH=str(tmp_path))
 
 
 FALLS_BACK = """
