@@ -23,7 +23,7 @@ def extensions() -> list[Extension]:
     native = Extension(
         "dnnlpy._runtime.native",
         ["cython/native.pyx"],
-        depends=["cython/dispatcher.hpp", "cython/large_stack.hpp", "cython/sycl_calls.hpp"],
+        depends=sorted(map(str, Path("cython").glob("*.hpp"))),
         language="c++",
         include_dirs=["cython", str(dpctl / "include")],
         library_dirs=[

@@ -1,17 +1,22 @@
 # Checks that a compiled PyTorch model's weights are as they were. Every call of the model does it.
 
+from libc.stdint cimport uint64_t
 from libc.string cimport memcmp
+from libcpp.memory cimport shared_ptr
+
+
+cdef extern from "watched_pages.hpp" namespace "dn":
+    const size_t page_bytes
+    size_t _bytes_hashed "dn::WatchedPages::bytes_hashed"
+
+    cdef cppclass WatchedPages:
+        @staticmethod
+        shared_ptr[WatchedPages] at(size_t, size_t, bint) except +
+        uint64_t revision() except +
+
 
 cdef enum:
-    COMPARED_WHOLE = 65536  # bytes; a larger tensor is sampled
-    SAMPLES = 32
-    SAMPLE_BYTES = 64
-
-
-cdef struct TensorState:
-    size_t address
-    bint has_version  # a tensor that was made in inference mode has none
-    long long version
+    MIN_WATCHED_PAGES = 4  # fewer are quicker to compare than to ask Linux about
 
 
 cdef struct Stretch:
@@ -27,49 +32,61 @@ def identities(objects):
     return (<char *>addresses.data())[:addresses.size() * sizeof(size_t)]
 
 
+def bytes_hashed():
+    """How much all snapshots have had to hash so far."""
+    return _bytes_hashed
+
+
 @cython.final
 cdef class Snapshot:
-    """The address and version of each of some tensors, and all or a sample of its bytes."""
+    """The address and the contents of each of some tensors.
 
-    cdef vector[TensorState] states
+    The pages that a tensor fills are watched. Its two ends share their pages with other data, so
+    they are copied and compared, and so is all of a small tensor.
+    """
+
+    cdef vector[size_t] addresses
     cdef vector[Stretch] stretches
-    cdef string contents
+    cdef string copies
+    cdef vector[shared_ptr[WatchedPages]] watched
+    cdef vector[uint64_t] revisions
 
-    def __cinit__(self, tensors, spans):
-        """`spans` has each tensor's bytes, from the start of its first element to its end."""
-        cdef TensorState state
-        cdef size_t span, i
-        for tensor, span in zip(tensors, spans):
-            state.address = tensor.data_ptr()
-            state.has_version = not tensor.is_inference()
-            state.version = tensor._version if state.has_version else 0
-            self.states.push_back(state)
-            if span <= COMPARED_WHOLE:
-                self.keep(state.address, span)
+    def __cinit__(self, tensors, spans, may_track):
+        """`spans` has each tensor's bytes, and `may_track` whether Linux sees all its writes."""
+        cdef size_t start, span, first_page, end_of_pages
+        for tensor, span, is_trackable in zip(tensors, spans, may_track, strict=True):
+            start = tensor.data_ptr()
+            self.addresses.push_back(start)
+            first_page = (start + page_bytes - 1) // page_bytes * page_bytes
+            end_of_pages = (start + span) // page_bytes * page_bytes
+            if end_of_pages < first_page + MIN_WATCHED_PAGES * page_bytes:
+                self.copy(start, start + span)
                 continue
-            for i in range(SAMPLES):
-                self.keep(state.address + i * (span - SAMPLE_BYTES) // (SAMPLES - 1), SAMPLE_BYTES)
+            self.copy(start, first_page)
+            self.copy(end_of_pages, start + span)
+            self.watched.push_back(WatchedPages.at(first_page, end_of_pages, is_trackable))
+            self.revisions.push_back(self.watched.back().get().revision())
 
-    cdef keep(self, size_t address, size_t size):
-        if size:
-            self.stretches.push_back(Stretch(<char *>address, size))
-            self.contents.append(<char *>address, size)
+    cdef copy(self, size_t start, size_t end):
+        if start < end:
+            self.stretches.push_back(Stretch(<char *>start, end - start))
+            self.copies.append(<char *>start, end - start)
 
     def matches(self, tensors):
         """No byte is read unless every tensor still has its address."""
-        cdef TensorState *state = self.states.data()
+        cdef size_t i
         cdef Stretch stretch
-        cdef const char *kept = self.contents.data()
-        if <size_t>len(tensors) != self.states.size():
+        cdef const char *kept = self.copies.data()
+        if <size_t>len(tensors) != self.addresses.size():
             return False
-        for tensor in tensors:
-            if <size_t>tensor.data_ptr() != state.address:
+        for i, tensor in enumerate(tensors):
+            if <size_t>tensor.data_ptr() != self.addresses[i]:
                 return False
-            if state.has_version and <long long>tensor._version != state.version:
-                return False
-            state += 1
         for stretch in self.stretches:
             if memcmp(stretch.start, kept, stretch.size):
                 return False
             kept += stretch.size
+        for i in range(self.watched.size()):
+            if self.watched[i].get().revision() != self.revisions[i]:
+                return False
         return True

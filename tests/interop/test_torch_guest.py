@@ -135,7 +135,7 @@ class ThroughData(torch.optim.Optimizer):
 
 
 def test_every_optimiser_step_is_noticed(device, monkeypatch):
-    """Only one row has a gradient, and no sample of the weights lies in it."""
+    """Only one row has a gradient, and PyTorch does not count a fused step as a write."""
     monkeypatch.setattr("dnnlpy._interop.torch_backend.weights._CALLS_THAT_PAY", 0)  # always pack
     model, x = nn.Linear(512, 1000, bias=False), torch.randn(2, 512)
     weights, fast = [model.weight], compiled(model, device)
