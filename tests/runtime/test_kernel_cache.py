@@ -5,6 +5,7 @@ import stat
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ from dnnlpy._runtime import cache, compiler, discovery, kernels, threads
 from dnnlpy.codegen._recipe import KernelRecipe
 
 SOURCE = "kernel void one(global int *p) { *p = 1; }"
+KEYS = [digit * 64 for digit in "012345678"]
 
 
 @pytest.fixture
@@ -154,27 +156,103 @@ def test_a_full_or_unusable_disk_costs_only_a_build(fetch, folder, monkeypatch):
     assert fetch() == "builds"
 
 
-def test_the_folder_is_private(folder, monkeypatch):
-    cache.write("key", b"binary")
-    for path in (folder.parent, folder, folder / "key.bin"):
-        assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_what_the_cache_makes_is_private(folder, monkeypatch):
+    cache.write(KEYS[0], b"binary")
+    for path in (folder.parent, folder, folder / f"{KEYS[0]}.bin"):
+        assert mode_of(path) & 0o077 == 0
     with monkeypatch.context() as patch:
         patch.setattr(os, "getuid", lambda: folder.stat().st_uid + 1)
-        assert cache.read("key") is None
-    assert cache.read("key") == b"binary"
-    folder.chmod(0o777)  # anybody could have planted what it holds
-    assert cache.read("key") is None
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        assert cache.read(KEYS[0]) is None
+        cache.clear()
+    assert cache.read(KEYS[0]) == b"binary"
+
+
+@pytest.mark.parametrize("mode", [0o720, 0o702])
+def test_nothing_is_read_that_another_user_could_have_written(folder, mode):
+    key = KEYS[0]
+    cache.write(key, b"planted")
+    (folder / f"{key}.bin").chmod(mode)
+    assert cache.read(key) is None
+    cache.write(key, b"planted")
+    folder.chmod(mode)
+    assert cache.read(key) is None
+    cache.write(key, b"binary")
+    assert cache.read(key) == b"binary"
+    for path in folder.rglob("*"):  # as `chmod -R` does
+        path.chmod(mode)
+    assert cache.read(key) is None
+    assert (mode_of(folder), mode_of(folder / "dnnlpy-private")) == (mode, 0o700)
+
+
+def test_another_users_file_in_our_folder_is_neither_read_nor_removed(folder, monkeypatch):
+    def of_another_user(status):
+        return os.stat_result((*status[:4], status.st_uid + 1, *status[5:]))
+
+    cache.write(KEYS[0], b"planted")
+    fstat, lstat = os.fstat, Path.lstat
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fstat", lambda handle: of_another_user(fstat(handle)))
+        patch.setattr(Path, "lstat", lambda path: of_another_user(lstat(path)))
+        assert cache.read(KEYS[0]) is None
+        cache.write(KEYS[0], b"binary")
+        cache.clear()
+    assert cache.read(KEYS[0]) == b"planted"
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+@pytest.mark.parametrize("mode", [0o700, 0o755, 0o775, 0o1777])
+def test_the_users_own_files_and_modes_are_left_alone(folder, mode, is_linked, monkeypatch):
+    def everything():
+        paths = [path for path in folder.parent.rglob("*") if path.name != "dnnlpy-private"]
+        return {p: (p.lstat().st_mode, p.is_file() and p.read_bytes()) for p in paths}
+
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    cache.write(KEYS[0], b"binary")
+    backup = (folder / f"{KEYS[0]}.bin").rename(folder / "backup.bin")
+    for name in ("trained", KEYS[1], f"recipe-{KEYS[1]}", "partial-download"):
+        (folder / f"{name}.bin").write_bytes(b"a week of work" * 1000)
+    (folder / f"{KEYS[0]}.bin").symlink_to(backup.name)
+    (folder / f"{KEYS[2]}.bin").mkdir()
+    os.mkfifo(folder / f"{KEYS[3]}.bin")
+    folder.chmod(mode)
+    if is_linked:
+        folder.symlink_to(folder.rename(folder.with_name("elsewhere")))
+    before = everything()
+
+    assert [cache.read(key) for key in KEYS] == [None] * len(KEYS)
+    for key in (KEYS[0], *KEYS[2:]):
+        cache.write(key, bytes(1000))
+    assert cache.read(KEYS[-1]) == bytes(1000) and cache.usage()[1] == 3
+    cache.clear()
+    assert everything() == before
+
+
+def test_a_link_in_place_of_the_inner_folder_is_not_followed(folder, tmp_path):
+    cache.write(KEYS[0], b"binary")
+    elsewhere = folder.rename(tmp_path / "elsewhere")
+    folder.mkdir()
+    (folder / "dnnlpy-private").symlink_to(elsewhere)
+    for path in (folder, elsewhere):
+        path.chmod(0o777)
+    assert cache.read(KEYS[0]) is None
+    cache.write(KEYS[1], b"binary")
+    cache.clear()
+    assert ([path.stem for path in elsewhere.iterdir()], mode_of(elsewhere)) == (KEYS[:1], 0o777)
 
 
 def test_the_disk_drops_what_was_used_longest_ago(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 3500)
-    for age, key in enumerate("abc"):
+    a, b, c, d = KEYS[:4]
+    for age, key in enumerate((a, b, c)):
         cache.write(key, bytes(1000))
         os.utime(folder / f"{key}.bin", (age, age))
-    cache.read("a")
-    cache.write("d", bytes(1000))
-    assert sorted(path.stem for path in folder.iterdir()) == ["a", "c", "d"]
+    cache.read(a)
+    cache.write(d, bytes(1000))
+    assert sorted(path.stem for path in folder.iterdir()) == [a, c, d]
 
 
 def test_a_primitive_survives_the_eviction_of_its_kernels(device, monkeypatch):
