@@ -33,7 +33,7 @@ class _PoolingLayer:
         return axes, (*src[:2], *(axis.dst for axis in axes))
 
     def sum_type(self, src: DType, axes: tuple[Axis, ...]) -> DType:
-        """The type of a window's maximum or sum. For integers it holds that exactly."""
+        """The type of a window's maximum or sum. For integers it is wide enough to be exact."""
         if src in types.FLOATS:
             return F64 if src == F64 else F32
         largest = math.prod(axis.kernel for axis in axes) * 256**src.itemsize

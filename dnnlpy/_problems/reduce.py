@@ -68,7 +68,7 @@ def row_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class OnRows:
-    """The base of the options whose one main array is the caller's `x`."""
+    """The base of the operations on rows. Their errors call the source `x`, as the user does."""
 
     keeps_types = True  # integers of every width are read as they are
 

@@ -7,10 +7,17 @@ import torch
 import torch.nn.functional as F
 from test_torch_operators import Recorder, lowered
 
+import dnnlpy as dn
 from dnnlpy._runtime import discovery
 
 aten = torch.ops.aten
 HALVES = [torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(params=["cpu", "gen9"])
+def family(request, monkeypatch):
+    """Kernels are written for the CPU, and for a GPU that has no float64."""
+    monkeypatch.setenv("DNNLPY_ARCH", request.param)
 
 
 def normal(*shape, seed=0):
@@ -153,6 +160,12 @@ def test_a_deviation_whose_square_float32_cannot_hold(device, scale):
     assert_as_eager(deviations, *inputs, device=device, rtol=1e-6)
 
 
+@pytest.mark.usefixtures("family")
+def test_a_deviation_along_axes_that_are_not_adjacent(device):
+    x = normal(5, 3, 7, 2, 9) + 100
+    assert_as_eager(lambda: x.std((0, 2, 4)), device=device, rtol=1e-5)
+
+
 def test_the_deviation_of_a_fused_expression(device):
     def function(x):
         return (x * 3 + 1e30).std(1) * 2
@@ -181,6 +194,7 @@ def test_a_logarithm_is_whole_at_each_power_of_its_base(device, dtype, base, exp
         torch.testing.assert_close(y, log(x), rtol=tolerance, atol=0, equal_nan=True)
 
 
+@pytest.mark.usefixtures("family")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_max_pooling_points_at_the_last_nan_and_the_first_of_equal_numbers(device, layout):
     def pooled(x):
@@ -191,6 +205,13 @@ def test_max_pooling_points_at_the_last_nan_and_the_first_of_equal_numbers(devic
     for place in (device, "reference"):
         with torch.enable_grad():
             assert_as_eager(pooled, x.clone(memory_format=layout).requires_grad_(), device=place)
+
+
+@pytest.mark.usefixtures("family")
+def test_the_function_max_pool_points_at_the_first_nan(device):
+    x = torch.tensor([[[1, math.nan, 2, math.nan]]]).numpy()
+    for place in (device, "reference"):
+        assert dn.max_pool(x, 4, return_indices=True, device=place)[1].item() == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])

@@ -207,9 +207,10 @@ def _best(part: Part) -> State:
     worst = _constant(lowest if kind.endswith("max") else highest, scalar)
 
     def better(a: State, b: State) -> State:
-        """A NaN is kept in a field of its own, so that each step waits for one instruction.
+        """A state is the best number and, apart from it, any NaN that was seen.
 
-        `b` is such a state, or an element, whose one field serves as both.
+        Each step then waits for only one instruction of the step before. `b` may also be an
+        element, whose one field serves as both.
         """
         nan = ir.select(ir.unequal(b[-1], b[-1]), b[-1], a[1])
         return [ir.select(beats(b[0], a[0]), b[0], a[0]), nan]
@@ -231,7 +232,8 @@ def _moments(part: Part) -> State:
     """Sums the distances from the first element, so that a large offset cancels nothing.
 
     If that element is an outlier, the variance loses up to a factor of the part's length in
-    accuracy. A wider sum has the bits to spare. Any other takes a second pass, about the mean.
+    accuracy. A sum in a wider type than the elements can afford that. Otherwise a second pass sums
+    the distances from the mean.
     """
     statistic = part.statistic
     state = _moments_about(part, part.first()[1 if statistic.merges else 0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...._graph import ops
+from ...._graph import norms, ops
 from ...._graph.graph import Value, apply, constant, scalar
 from ...._problems.attention import Attention
 from ...._problems.elementwise import Elementwise
@@ -15,11 +15,12 @@ from ...._problems.gemm import Matmul
 from ...._problems.types import BOOL
 from .common import Expected, add, choose, div, mul, require, sub, times, total, translates, wide
 from .norms import layer_norm
-from .reductions import logsumexp, safe_softmax
+from .reductions import safe_softmax
 
 _MAX_SCORES = 2**22  # the gradient takes blocks of queries, so that its memory is linear
-_MIN_QUERIES = 128  # in a block
-# Keeps the running value where operand 0, a key's number, is no more than operand 1, a query's.
+_MIN_QUERIES = 128  # the fewest that a block has
+# A score stays where its key's position (operand 0) is not after its query's (operand 1). Any other
+# score becomes operand 2, which is -inf.
 _CAUSAL = (
     Step("take", ("operand0",)),
     Step("le", ("operand1",)),
@@ -71,7 +72,7 @@ def _attention(
     if 1 not in out.used:
         return [y]
     scores = _scores(wide(q), wide(k), _as_matrices(mask), layer.scale, is_causal, slice(None))
-    sums = logsumexp(scores, (scores.rank - 1,))
+    sums = norms.logsumexp(scores, (scores.rank - 1,), keepdims=True)
     return [y, choose(ops.step("eq", sums, -math.inf), 0, sums)]
 
 

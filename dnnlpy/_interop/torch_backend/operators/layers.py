@@ -63,7 +63,7 @@ def _convolution_backward(
 def _product(out: Expected, a: Value, b: Value) -> Value:
     require_floats(a, b)
     if a.rank == 3 and isinstance(a.operation, Reshape) and isinstance(b.operation, Reshape):
-        # `matmul` has merged the batch axes for `bmm`. Unmerged, they need no copy.
+        # `matmul` has merged the batch axes for `bmm`. That is undone, since it may need a copy.
         left, right = a["src"], b["src"]
         same_matrices = (left.shape[-2:], right.shape[-2:]) == (a.shape[1:], b.shape[1:])
         if same_matrices and left.shape[:-2] == right.shape[:-2] and left.rank <= 5:
@@ -101,7 +101,7 @@ def _batched(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _pooling(kind: str, kernel: Ints, stride: Ints, padding: Ints, *options: Any) -> dict[str, Any]:
-    """The fields that both directions share."""
+    """The fields that a pooling and its gradient share."""
     if kind == "max":
         dilation, ceil_mode = options
         count_padding = False

@@ -8,12 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...._graph import ops
+from ...._graph import norms, ops
 from ...._graph.graph import Value, apply
-from ...._graph.ops import step
 from ...._graph.views import Reshape
 from ...._problems.epilogue import Step
-from ...._problems.norm import GroupNorm, LayerNorm
 from ...._problems.reduce import Reduce
 from ...._problems.result import Result
 from .common import (
@@ -29,7 +27,6 @@ from .common import (
     translates,
     wide,
 )
-from .reductions import moments
 
 Axes = tuple[int, ...]
 Maybe = Value | None
@@ -39,22 +36,8 @@ def _shaped(shape: Sequence[int], *values: Maybe) -> list[Any]:
     return [x and ops.reshape(wide(x), shape) for x in values]
 
 
-def _affine_inputs(weight: Maybe, bias: Maybe) -> dict[str, Value]:
-    return {name: x for name, x in (("scale", weight), ("bias", bias)) if x}
-
-
-def _reciprocal_deviation(variance: Value, eps: float) -> Value:
-    return step("rsqrt", add(variance, eps))
-
-
-def _normalised(x: Value, mean: Value, rstd: Value, weight: Maybe, bias: Maybe) -> Value:
-    y = mul(sub(x, mean, dtype=mean.dtype), rstd)
-    y = mul(y, weight) if weight else y
-    return add(y, bias) if bias else y
-
-
 def _sum_of_products(x: Value, mean: Maybe, factors: Sequence[Maybe], axes: Axes) -> Value:
-    """The sum of `x - mean` times the factors. It stores no product, whoever else needs one."""
+    """The sum of `x - mean` times the factors. It is one reduction, so no product is stored."""
     terms = [(op, y) for op, y in [("sub", mean), *(("mul", y) for y in factors)] if y]
     steps = tuple(Step(op, (f"pre{i}",)) for i, (op, _) in enumerate(terms))
     operation = Reduce(Result(math_type(x.dtype), None), (), "sum", axes, True, steps)
@@ -64,12 +47,13 @@ def _sum_of_products(x: Value, mean: Maybe, factors: Sequence[Maybe], axes: Axes
 def _source_gradient(
     grad: Value, x: Value, mean: Value, rstd: Value, weight: Maybe, sums: Sequence[Value], n: int
 ) -> Value:
-    """`sums` are those over each row, of `n` elements, of `g` and of `g * (x - mean)`.
+    """The gradient of a norm's source, whose rows have `n` elements.
 
-    `g` is the gradient times the weight.
+    With `g` as `grad * weight`, `sums` holds each row's sum of `g` and its sum of `g * (x - mean)`.
     """
     slope = div(mul(mul(sums[1], rstd), rstd), n)
-    # A recomputed result starts with `x - mean`. Were that shared, it would have to be stored.
+    # This is `mean - x` on purpose. A recomputed forward result starts with `x - mean`, and a value
+    # that both read would have to be stored.
     correction = sub(mul(sub(mean, x), slope), div(sums[0], n))
     return mul(add(correction, mul(wide(grad), weight) if weight else grad), rstd)
 
@@ -77,8 +61,8 @@ def _source_gradient(
 def _channel_rows(x: Value) -> tuple[Value, Axes, list[int]]:
     """A batch norm's source, the axes of its statistics, and the shape of those.
 
-    Instance norm is a batch norm with the batch merged into the channels. Unmerged, a source that
-    is channels-last needs no copy.
+    PyTorch writes an instance norm as a batch norm with the batch merged into the channels. That
+    merge is undone here, since it would copy a source that is channels-last.
     """
     require_floats(x)
     ones = [1] * (x.rank - 2)
@@ -93,10 +77,7 @@ def _channel_rows(x: Value) -> tuple[Value, Axes, list[int]]:
 def _fixed_batch_norm(out: Expected, x: Value, *arguments: Any) -> Value:
     x, _, shape = _channel_rows(x)
     weight, bias, mean, variance = _shaped(shape, *arguments[:4])
-    rstd = _reciprocal_deviation(variance, arguments[-1])
-    scale = mul(rstd, weight) if weight else rstd
-    shift = sub(bias, mul(mean, scale)) if bias else step("neg", mul(mean, scale))
-    return add(mul(x, scale, dtype=scale.dtype), shift)
+    return norms.fixed_batch_norm(x, mean, variance, arguments[-1], weight, bias)
 
 
 @translates("native_batch_norm _native_batch_norm_legit_functional")
@@ -113,12 +94,12 @@ def _batch_norm(
     )
     if statistics:
         given_mean, given_rstd = _shaped(shape, *statistics)
-        return [_normalised(x, given_mean, given_rstd, weight, bias)]
+        return [norms.normalised(x, given_mean, given_rstd, weight, bias)]
     if out.used == {0}:
-        return [apply(LayerNorm(ops.DEFAULT, (), axes, eps), src=x, **_affine_inputs(weight, bias))]
-    mean, variance = moments(x, axes)
-    rstd = _reciprocal_deviation(variance, eps)
-    results = [_normalised(x, mean, rstd, weight, bias), mean, rstd]
+        return [norms.layer_norm(x, axes, eps, weight, bias)]
+    mean, variance = norms.moments(x, axes)
+    rstd = norms.reciprocal_deviation(variance, eps)
+    results = [norms.normalised(x, mean, rstd, weight, bias), mean, rstd]
     if running_mean and running_var:
         n = x.size // mean.size
         unbiased = times(variance, n / (n - 1) if n > 1 else math.nan)
@@ -143,7 +124,7 @@ def _batch_norm_backward(
         weight, mean, rstd = _shaped(shape, weight, saved_mean, saved_rstd)
     else:
         weight, mean, variance = _shaped(shape, weight, running_mean, running_var)
-        rstd = _reciprocal_deviation(variance, eps)
+        rstd = norms.reciprocal_deviation(variance, eps)
     sums = _sum_of_products(grad, None, (), axes), _sum_of_products(x, mean, [grad], axes)
     if training:
         of_x = _source_gradient(grad, x, mean, rstd, None, sums, x.size // mean.size)
@@ -160,12 +141,11 @@ def layer_norm(
     require_floats(x)
     axes = tuple(range(x.rank - len(row), x.rank))
     if statistics:
-        return [_normalised(x, statistics[0], statistics[1], weight, bias)]
+        return [norms.normalised(x, statistics[0], statistics[1], weight, bias)]
     if out.used == {0}:
-        return [apply(LayerNorm(ops.DEFAULT, (), axes, eps), src=x, **_affine_inputs(weight, bias))]
-    mean, variance = moments(x, axes)
-    rstd = _reciprocal_deviation(variance, eps)
-    return [_normalised(x, mean, rstd, weight, bias), mean, rstd]
+        return [norms.layer_norm(x, axes, eps, weight, bias)]
+    mean, rstd = norms.statistics(x, axes, eps)
+    return [norms.normalised(x, mean, rstd, weight, bias), mean, rstd]
 
 
 @translates("native_layer_norm_backward")
@@ -201,15 +181,13 @@ def _group_norm(
 ) -> list[Value]:  # fmt: skip
     require_floats(x)
     if out.used == {0} and not statistics:
-        layer = GroupNorm(ops.DEFAULT, (), groups, eps)
-        return [apply(layer, src=x, **_affine_inputs(weight, bias))]
+        return [norms.group_norm(x, groups, eps, weight, bias)]
     if not statistics:
         grouped = ops.reshape(x, (batch, groups, channels // groups, *x.shape[2:]))
-        mean, variance = moments(grouped, tuple(range(2, grouped.rank)))
-        statistics = mean, _reciprocal_deviation(variance, eps)
+        statistics = norms.statistics(grouped, tuple(range(2, grouped.rank)), eps)
     mean, rstd = (_by_channel(x, each) for each in statistics)
     weight, bias = _shaped((1, *mean.shape[1:]), weight, bias)
-    return [_normalised(x, mean, rstd, weight, bias), *statistics]
+    return [norms.normalised(x, mean, rstd, weight, bias), *statistics]
 
 
 @translates("native_group_norm_backward")

@@ -4,15 +4,14 @@ import math
 from functools import partial
 from typing import Any
 
-from ...._graph import ops
-from ...._graph.graph import Value, apply, node_of
+from ...._graph import norms, ops
+from ...._graph.graph import Value, apply
 from ...._graph.ops import step
-from ...._problems.reduce import Moments, Reduce, Scan
+from ...._problems.reduce import Reduce, Scan
 from ...._problems.result import Result
 from ...._problems.types import BOOL, FLOATS, S64
 from .common import (
     Expected,
-    add,
     axes_of,
     choose,
     div,
@@ -36,7 +35,7 @@ def _reduced(kind: str, x: Value, dims: Dims, keepdim: bool) -> Value:
 def _in_result_type(
     kind: str, out: Expected, x: Value, dims: Dims = None, keepdim: bool = False, *_: Any
 ) -> Value:
-    """PyTorch converts the elements to the result's type first. For a mean, halves are excepted."""
+    """PyTorch converts the elements to the result's type first, or for a half mean to float32."""
     if x.dtype != out.dtype:
         x = ops.cast(x, math_type(out.dtype) if kind == "mean" else out.dtype)
     return _reduced(kind, _for_sums(x) if kind in ("sum", "prod") else x, dims, keepdim)
@@ -82,12 +81,6 @@ def _cumsum(out: Expected, x: Value, dim: int, _: Any) -> Value:
     return apply(Scan(dim % x.rank), src=x) if x.rank else x
 
 
-def moments(x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]:
-    """The mean and the biased variance, in float32 or float64. The axes stay."""
-    node = node_of(Moments(axes), {"src": x})
-    return node.result(), node.result("variance")
-
-
 def _unbiasing(count: int, correction: float | None) -> float:
     """The factor that corrects the biased variance of `count` elements."""
     freedom = count - (1 if correction is None else correction)
@@ -96,7 +89,7 @@ def _unbiasing(count: int, correction: float | None) -> float:
 
 @translates("var_mean.correction")
 def _var_mean(out: Expected, x: Value, dims: Dims, correction: Any, _: bool) -> list[Value]:
-    mean, variance = moments(x, axes_of(x, dims))
+    mean, variance = norms.moments(x, axes_of(x, dims))
     return [times(variance, _unbiasing(x.size // mean.size, correction)), mean]
 
 
@@ -118,28 +111,19 @@ translates("std.correction")(lambda *arguments: _std_mean(*arguments)[0])
 @translates("linalg_vector_norm")
 def _vector_norm(out: Expected, x: Value, order: float, dims: Dims, keepdim: bool, _: Any) -> Value:
     require(order in (1, 2, math.inf), "the order 1, 2 or infinity")
-    x = wide(ops.cast(x, out.dtype))
-    if order == 2 and x.size > math.prod(out.shape):  # a lone element is not squared
-        return step("sqrt", _reduced("sum", step("square", x), dims, keepdim))
-    return _reduced("sum" if order == 1 else "max", step("abs", x), dims, keepdim)
+    return norms.vector_norm(wide(ops.cast(x, out.dtype)), order, axes_of(x, dims), keepdim)
 
 
 @translates("_weight_norm_interface")
 def _weight_norm(out: Expected, v: Value, g: Value, dim: int) -> list[Value]:
-    others = [axis for axis in range(v.rank) if axis != dim % v.rank]
-    norm = step("sqrt", total(step("square", wide(v)), others))
+    others = tuple(axis for axis in range(v.rank) if axis != dim % v.rank)
+    norm = norms.vector_norm(wide(v), 2, others, keepdims=True)
     return [mul(v, div(wide(g), norm)), norm]
 
 
-def logsumexp(x: Value, axes: tuple[int, ...]) -> Value:
-    largest = ops.reduce(x, "max", axes, keepdims=True)
-    shift = choose(step("isinf", largest), 0, largest)
-    return add(step("log", total(step("exp", sub(x, shift)), axes)), shift)
-
-
 @translates("logsumexp")
-def _logsumexp(out: Expected, x: Value, dims: Dims, _: bool) -> Value:
-    return logsumexp(wide(ops.cast(x, out.dtype)), axes_of(x, dims))
+def _logsumexp(out: Expected, x: Value, dims: Dims, keepdim: bool) -> Value:
+    return norms.logsumexp(wide(ops.cast(x, out.dtype)), axes_of(x, dims), keepdim)
 
 
 def _softmax(log: bool, out: Expected, x: Value, dim: int, *_: Any) -> Value:

@@ -18,7 +18,7 @@ from .common import Expected, Operand, axes_of, choose, number, require, transla
 )
 @translates("convert_element_type", "prims")
 def _same_elements(out: Expected, x: Value, *_: Any) -> Value:
-    """The traced shape and type say all. Layouts are chosen later."""
+    """The caller gives the result its traced shape and type, and layouts are chosen later."""
     return x
 
 
