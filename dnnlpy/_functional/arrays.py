@@ -13,7 +13,7 @@ from .._problems import arguments, types
 from .._problems.concat import Concat, source_name
 from .._problems.elementwise import Elementwise
 from .._problems.resample import Resample
-from .._problems.resize import Table, torch_tables
+from .._problems.resize import Table, torch_coordinate_type, torch_tables
 from .._problems.result import Result, require_spatial
 from .._problems.tensor import Spec
 from .._problems.types import DType
@@ -76,8 +76,10 @@ def resize(
     axes = tuple(axis for axis in range(2, src.ndim) if src.shape[axis] != sizes[axis - 2])
     named = {"src": src, **operands}
     tables = _cached_tables if max(*sizes, *src.shape[2:]) <= _MAX_CACHED_EXTENT else _tables
+    # No layout changes a result, so the nearest elements are PyTorch's for a contiguous tensor.
+    generic = torch_coordinate_type((*src.shape[:2], *sizes), src.dtype, channels_last=False)
     for axis in axes:
-        named |= tables(axis, src.shape[axis], sizes[axis - 2], mode, aligned, src.dtype)
+        named |= tables(axis, src.shape[axis], sizes[axis - 2], mode, aligned, src.dtype, generic)
     return call(Resample(_result(dtype, layout), steps, axes), named, out, device, x)
 
 
@@ -96,10 +98,10 @@ def _flat(array: Any) -> Any:
 
 
 def _tables(
-    axis: int, src: int, dst: int, mode: str, aligned: bool, data: DType
+    axis: int, src: int, dst: int, mode: str, aligned: bool, data: DType, generic: DType | None
 ) -> dict[str, Table]:
     require_room(Spec((dst, _TABLE_WORDS), types.F64))
-    return torch_tables(src, dst, mode, aligned).inputs(axis, data)
+    return torch_tables(src, dst, mode, aligned, None, generic).inputs(axis, data)
 
 
 _cached_tables = functools.lru_cache(maxsize=64)(_tables)

@@ -3,7 +3,6 @@
 Each function is for one axis, which has `src` elements before and `dst` after.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +23,9 @@ COORDINATES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_TIE_WIDTH = np.float32(1e-6)  # ONNX Runtime takes a fraction this near to 0.5 for a tie
+_SMALL_IMAGE = 128  # the height plus the width, up to which PyTorch takes its kernel for pixels
 _NUMPY_PADDINGS: dict[str, Any] = {
     "reflect": "reflect",
     "symmetric": "symmetric",
@@ -57,19 +53,37 @@ class AxisTables(NamedTuple):
         return self.weights is None and np.array_equal(self.indices[:, 0], np.arange(src))
 
 
+def torch_coordinate_type(dst: tuple[int, ...], dtype: DType, channels_last: bool) -> DType | None:
+    """The `generic` option of `torch_tables`, for a result of shape `dst` (N, C, *spatial).
+
+    On the CPU, PyTorch has a kernel that copies whole pixels, and a generic one. They round
+    coordinates differently, so their nearest elements may differ.
+    """
+    is_small_image = len(dst) == 4 and dst[2] + dst[3] <= _SMALL_IMAGE
+    if is_small_image or (channels_last and len(dst) > 3 and dst[1] > 3):
+        return None
+    return F64 if dtype == F64 else F32
+
+
 def torch_tables(
-    src: int, dst: int, mode: str, align_corners: bool = False, scale: float | None = None
+    src: int,
+    dst: int,
+    mode: str,
+    align_corners: bool = False,
+    scale: float | None = None,
+    generic: DType | None = None,
 ) -> AxisTables:
-    """As `interpolate`, whose `scale_factor` is `scale` unless it is recomputed from the sizes."""
+    """As `interpolate`, whose `scale_factor` is `scale` unless it is recomputed from the sizes.
+
+    `generic` matters only to the nearest modes. It is the type of the coordinates in PyTorch's
+    generic kernel, or None for its kernel for whole pixels and for its gradients.
+    """
     arguments.choice("mode", mode, ("nearest", "nearest-exact", "linear", "cubic", "area"))
     _require_extents(src, dst)
     if mode == "area":
         return area_tables(src, dst)
     if mode.startswith("nearest"):
-        # PyTorch multiplies in float32, which decides the element on a boundary.
-        step = np.float32(1 / scale) if scale else np.float32(src) / np.float32(max(dst, 1))
-        places = np.arange(dst, dtype=F32) + np.float32(0.5 if mode == "nearest-exact" else 0)
-        return _nearest(np.floor(places * step), src)
+        return _nearest(_torch_nearest(src, dst, mode == "nearest-exact", scale, generic), src)
     if align_corners:
         return onnx_tables(src, dst, mode, coordinates="align_corners")
     return onnx_tables(src, dst, mode, scale=None if mode == "linear" and src == dst else scale)
@@ -93,17 +107,22 @@ def onnx_tables(
     """
     arguments.choice("mode", mode, ("nearest", "linear", "cubic"))
     arguments.choice("coordinate_transformation_mode", coordinates, COORDINATES)
-    arguments.choice("nearest_mode", rounding, tuple(_ROUNDINGS))
+    arguments.choice("nearest_mode", rounding, _ROUNDINGS)
     _require_extents(src, dst)
     if not dst:
         return AxisTables(np.empty((0, 1), S32))
-    places = _source_coordinates(src, dst, scale, coordinates, roi)
-    if mode == "nearest" or np.array_equal(places, np.arange(src)):
-        tables = _nearest(_ROUNDINGS[rounding](places), src)
+    # ONNX Runtime's rounding errors decide which element is nearest, and which lies outside.
+    rounded = _float32_coordinates(src, dst, scale, coordinates, roi)
+    if mode == "nearest":
+        tables = _nearest(_whole(rounded, rounding), src)
     else:
-        tables = _interpolated(places, src, mode, cubic_a, exclude_outside)
+        places = _source_coordinates(src, dst, scale, coordinates, roi)
+        if np.array_equal(places, np.arange(src)):
+            tables = _nearest(places, src)
+        else:
+            tables = _interpolated(places, src, mode, cubic_a, exclude_outside)
     if coordinates == "tf_crop_and_resize":
-        outside = (places < 0) | (places > src - 1)
+        outside = (rounded < 0) | (rounded > src - 1)
         tables.indices[outside] = -1
         if tables.weights is not None:
             tables.weights[outside] = 0
@@ -151,6 +170,11 @@ def _source_coordinates(
 ) -> Table:
     """Where each result lies in the source. Sizes divide last, so that whole numbers are exact."""
     results = np.arange(dst, dtype=F64)
+    # Two modes stretch the axis from end to end, whatever scale gave its extent. And a scale such
+    # as 0.7, which float32 cannot hold, stands for the ratio of the extents that it gives.
+    is_stretched = coordinates in ("align_corners", "tf_crop_and_resize")
+    if scale and (is_stretched or np.float32(src * scale) == dst):
+        scale = None
     length = dst if scale is None else src * scale  # ONNX does not round it
 
     def scaled(x: Table) -> Table:
@@ -172,6 +196,60 @@ def _source_coordinates(
         case "half_pixel_symmetric":
             return scaled(results + 0.5) - 0.5 + src / 2 * (1 - dst / length)
     return scaled(results + 0.5) - 0.5
+
+
+def _float32_coordinates(
+    src: int, dst: int, scale: float | None, coordinates: str, roi: tuple[float, float]
+) -> Table:
+    """As `_source_coordinates`, but with each step rounded as in ONNX Runtime."""
+    results: Table = np.arange(dst, dtype=F32)
+    old, new = np.float32(src), np.float32(dst)
+    ratio = new / old if scale is None else np.float32(scale)
+    match coordinates:
+        case "asymmetric":
+            return results / ratio
+        case "tf_half_pixel_for_nn":
+            return (results + 0.5) / ratio
+        case "align_corners" | "pytorch_half_pixel" if dst == 1:
+            return results
+        case "align_corners":
+            return results * (old - 1) / (new - 1)
+        case "tf_crop_and_resize":
+            start, end = map(np.float32, roi)
+            if dst == 1:
+                return results + (start + end) / 2 * (old - 1)
+            return start * (old - 1) + results * (end - start) * (old - 1) / (new - 1)
+        case "half_pixel_symmetric":
+            offset = old / 2 * (1 - new / (ratio * old))
+            return np.asarray(offset + (results.astype(F64) + 0.5) / ratio - 0.5, F32)
+    return (results + 0.5) / ratio - 0.5
+
+
+def _whole(places: Table, rounding: str) -> Table:
+    """Rounds as Resize's `nearest_mode` says."""
+    below: Table = np.floor(places)
+    past_middle = places - below - 0.5
+    goes_up = {
+        "floor": False,
+        "ceil": places > below,
+        "round_prefer_floor": past_middle > _TIE_WIDTH,
+        "round_prefer_ceil": past_middle >= -_TIE_WIDTH,
+    }
+    return np.asarray(below + goes_up[rounding])
+
+
+def _torch_nearest(
+    src: int, dst: int, is_exact: bool, scale: float | None, generic: DType | None
+) -> Table:
+    """Each result's coordinate in the source, rounded at the same steps as in PyTorch."""
+    if generic is None and not is_exact and dst in (src, 2 * src):
+        return np.arange(dst) // (1 if dst == src else 2)  # whatever the scale is
+    real = (generic or F32).type
+    step = real(1 / scale) if scale else real(src) / real(max(dst, 1))
+    places = (np.arange(dst) + (0.5 if is_exact else 0)).astype(real).astype(F64) * step
+    if generic is not None and is_exact:  # it takes a half off in a fused multiply-add
+        places = (places - 0.5).astype(real).astype(F64) + 0.5
+    return np.asarray(np.floor(places.astype(F32)))
 
 
 def _nearest(places: Table, src: int) -> AxisTables:

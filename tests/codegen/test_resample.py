@@ -1,5 +1,7 @@
 """Resizing and padding: the kernels against the reference, and the tables against their sources."""
 
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -66,6 +68,34 @@ def test_the_reference_resizes_as_pytorch_does(mode, aligned):
         expected = torch.nn.functional.interpolate(torch.from_numpy(x), size, **options)
         actual = dn.resize(x, size, mode=mode, align_corners=aligned, device="reference")
         np.testing.assert_allclose(actual, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_nearest_tables_pick_the_elements_of_each_of_pytorchs_kernels(rank, mode):
+    import torch
+
+    rng = random.Random(rank)
+    for _ in range(400):
+        shape = (1, rng.choice([1, 4]), *[2] * (rank - 1), rng.randint(2, 140))
+        dtype, src = np.dtype(rng.choice(["float32", "float64"])), shape[-1]
+        x = torch.from_numpy(np.broadcast_to(np.arange(src, dtype=dtype), shape).copy())
+        if channels_last := rng.random() < 0.5:
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        scale = rng.choice([None, None, 0.6, 0.8, 1.2, 1.7, 1 + 0.9 / src, 2 + 0.9 / src])
+        size = None if scale else (*shape[2:-1], rng.randint(1, 200))
+        scales = scale and (*[1.0] * (rank - 1), scale)
+        y = torch.nn.functional.interpolate(x.requires_grad_(), size, scales, mode)
+        generic = resize.torch_coordinate_type(tuple(y.shape), dtype, channels_last)
+        picks = resize.torch_tables(src, y.shape[-1], mode, False, scale, generic).indices
+        first_row = (0,) * (rank + 1)
+        assert picks[:, 0].tolist() == y[first_row].tolist()
+        y.sum().backward()
+        picks = resize.torch_tables(src, y.shape[-1], mode, False, scale).indices
+        assert np.bincount(picks[:, 0], minlength=src).tolist() == x.grad[first_row].tolist()
+        if size and not channels_last:
+            actual = dn.resize(x.detach().numpy(), size, mode=mode, device="reference")
+            np.testing.assert_array_equal(actual, y.detach())
 
 
 @pytest.mark.parametrize("layout", ["plain", "channels_last"])

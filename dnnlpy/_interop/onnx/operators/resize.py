@@ -24,15 +24,15 @@ Coordinates = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", ""]
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
-# The new extent of an axis, and its scale where that is not the ratio of the extents.
+# The new extent of an axis, and its scale unless the node gives that extent as a size.
 Resized = tuple[int, float | None]
 
 _TABLE_ARRAYS = 24  # about as many arrays of an axis's length are alive while its tables are made
 
 
-@operator("Resize", since=11)
+@operator("Resize", since=10)
 def resize(
     x: Value,
     roi: list[float] | None = None,
@@ -48,7 +48,10 @@ def resize(
     keep_aspect_ratio_policy: AspectPolicy = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Rounding = "round_prefer_floor",
+    version: int,
 ) -> Value:
+    if version < 11:  # the second input was the scales, and coordinates were as in Upsample
+        roi, scales, coordinate_transformation_mode, nearest_mode = None, roi, "asymmetric", ""
     chosen = normalize_axis_tuple(axes or range(x.rank), x.rank)
     extents = [x.shape[axis] for axis in chosen]
     if scales and not sizes:
@@ -64,21 +67,25 @@ def resize(
     roi = roi if crops and roi else [0.0] * len(chosen) + [1.0] * len(chosen)
     require_length("roi", roi, 2 * len(chosen))
 
+    if mode == "nearest" and tuple(shape) == x.shape and not crops:
+        return x  # as in ONNX Runtime, whatever the scales are
+
     indices = {}
     weights = {}
     for i, (axis, (extent, scale)) in enumerate(by_axis.items()):
         region = (roi[i], roi[i + len(chosen)])
         if extent == x.shape[axis] and scale in (None, 1) and region == (0, 1):
             continue
+        # With no nearest_mode, ONNX Runtime rounds up along an axis that shrinks.
+        shrinks = scale < 1 if scale else extent < x.shape[axis]
         require_room(Spec((_TABLE_ARRAYS, extent), F64))
         tables = onnx_tables(
             x.shape[axis],
             extent,
             mode,
-            # These two stretch the axis from end to end, whatever scale gave its extent.
-            scale=None if crops or coordinate_transformation_mode == "align_corners" else scale,
+            scale=scale,
             coordinates=coordinate_transformation_mode,
-            rounding=nearest_mode,
+            rounding=nearest_mode or ("ceil" if shrinks else "floor"),
             cubic_a=cubic_coeff_a,
             exclude_outside=bool(exclude_outside),
             roi=region,
@@ -96,14 +103,7 @@ def upsample(
 ) -> Value:
     if min(scales, default=1) < 1:
         raise ValueError(f"scales is {scales}; each must be at least 1")
-    return resize(
-        x,
-        None,
-        scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    return resize(x, scales, mode=mode, version=10)
 
 
 def _by_scales(extents: list[int], scales: list[float]) -> list[Resized]:
@@ -115,7 +115,7 @@ def _by_scales(extents: list[int], scales: list[float]) -> list[Resized]:
     for extent, scale in zip(extents, scales, strict=True):
         exact = extent * scale
         length = float(np.float32(exact)) if exact < 2**24 else exact
-        resized.append((math.floor(length), None if length.is_integer() else scale))
+        resized.append((math.floor(length), scale))
     return resized
 
 
@@ -125,6 +125,8 @@ def _by_sizes(extents: list[int], sizes: list[int], policy: AspectPolicy) -> lis
         raise ValueError(f"axes of {extents} elements cannot be resized to {sizes}")
     if policy == "stretch":
         return [(size, None) for size in sizes]
-    ratios = [size / extent for size, extent in zip(sizes, extents, strict=True)]
+    # ONNX Runtime computes these in float32, which decides the extents that lie near a half.
+    pairs = zip(sizes, extents, strict=True)
+    ratios = [np.float32(size) / np.float32(extent) for size, extent in pairs]
     scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(math.floor(scale * extent + 0.5), scale) for extent in extents]
+    return [(math.floor(float(scale * extent) + 0.5), float(scale)) for extent in extents]

@@ -12,7 +12,14 @@ import numpy as np
 from ...._graph import ops
 from ...._graph.graph import Value, apply
 from ...._problems import pool
-from ...._problems.resize import AxisTables, area_tables, padding_tables, torch_tables
+from ...._problems.resize import (
+    AxisTables,
+    area_tables,
+    padding_tables,
+    torch_coordinate_type,
+    torch_tables,
+)
+from ...._problems.types import DType
 from ...._problems.window import Window
 from .common import Expected, math_type, number, require, require_floats, translates
 
@@ -53,12 +60,17 @@ def _transposed(tables: AxisTables, src: int) -> AxisTables:
 
 
 def _interpolation(
-    src: Shape, dst: Shape, scales: Sequence[float] | None, mode: str, corners: bool | None
+    src: Shape,
+    dst: Shape,
+    generic: DType | None,
+    scales: Sequence[float] | None,
+    mode: str,
+    corners: bool | None,
 ) -> Tables:
     kind = mode.removeprefix("bi").removeprefix("tri")
     given = dict(enumerate(scales or (), 2))
     return {
-        axis: torch_tables(src[axis], dst[axis], kind, bool(corners), given.get(axis))
+        axis: torch_tables(src[axis], dst[axis], kind, bool(corners), given.get(axis), generic)
         for axis in range(2, len(src))
     }
 
@@ -66,16 +78,18 @@ def _interpolation(
 @translates("interpolate", "dnnlpy")
 def _interpolate(out: Expected, x: Value, _: Any, *options: Any) -> Value:
     require_floats(x)
-    return _resampled(x, _interpolation(x.shape, out.shape, *options))
+    generic = torch_coordinate_type(out.shape, x.dtype, channels_last=False)
+    return _resampled(x, _interpolation(x.shape, out.shape, generic, *options))
 
 
 @translates("interpolate_backward", "dnnlpy")
 def _interpolate_backward(out: Expected, grad: Value, _: Any, *options: Any) -> Value:
-    return _spread(grad, _interpolation(out.shape, grad.shape, *options), out.shape)
+    """PyTorch's gradients have one rule for the nearest element, whichever kernel went forward."""
+    return _spread(grad, _interpolation(out.shape, grad.shape, None, *options), out.shape)
 
 
 def _upsample(mode: str, out: Expected, x: Value, size: Any, *options: Any) -> Value:
-    """An exported program has these. `options` ends in the scales, and may align the corners."""
+    """The form in exported programs. `options` is align_corners, if any, and then the scales."""
     return _interpolate(out, x, size, options[-1], mode, len(options) > 1 and options[0])
 
 
