@@ -27,7 +27,7 @@ def _row(name, operator):
 
 
 def page_with_new_table():
-    rows = (_row(name, OPERATORS[name]) for name in sorted(OPERATORS))
+    rows = (_row(name, OPERATORS[domain, name]) for domain, name in sorted(OPERATORS))
     table = "| Operator | From opset | Notes |\n|---|--:|---|\n" + "".join(rows)
     text, count = TABLE.subn(lambda _: table, PAGE.read_text("utf-8"))
     assert count == 1
@@ -42,7 +42,7 @@ def test_every_attribute_of_every_supported_version_has_a_parameter():
     missing = {
         (schema.name, attribute)
         for schema in SCHEMAS
-        if (operator := OPERATORS.get(schema.name)) and operator.translate
+        if (operator := OPERATORS.get((schema.domain, schema.name))) and operator.translate
         if operator.since <= schema.since_version <= NEWEST_OPSET
         for attribute in schema.attributes.keys() - operator.formals
     }

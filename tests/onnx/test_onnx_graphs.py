@@ -10,8 +10,10 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_models import assert_as_oracle, floats, function, ints, noise, one_node, oracle, parsed
 
 import dnnlpy as dn
+from dnnlpy._graph import ops
 from dnnlpy._graph.graph import Value
 from dnnlpy._interop.onnx import read
+from dnnlpy._interop.onnx.table import OPERATORS, Operator
 
 
 def test_only_inputs_that_decide_shapes_are_on_the_host():
@@ -47,7 +49,7 @@ def test_all_that_is_unsupported_is_listed_with_counts():
         """(float[2,2] x, string[1] text) => (float y) {
             a = Det(x)
             b = Det(a)
-            c = local.Mystery(b)
+            c = local.Mystery(b, text)
             d = Resize<antialias = 1, mode = "area">(c, , c)
             e = Relu<slope = 1>(d)
             y = Cast<to = 17>(e)
@@ -80,6 +82,21 @@ def test_all_that_is_unsupported_is_listed_with_counts():
 def test_refusals_at_load(op, constants, options, message):
     with pytest.raises(dn.UnsupportedError, match=message):
         dn.load(one_node(op, noise(3), *constants, **options))
+
+
+def test_an_operator_is_found_by_its_domain_and_name(monkeypatch):
+    def binarise(x: Value, *, threshold: float = 0.0) -> Value:
+        return ops.cast(ops.step("gt", x, threshold), x.dtype)
+
+    monkeypatch.setitem(OPERATORS, ("ai.onnx.ml", "Binarizer"), Operator(binarise, since=1))
+    model = parsed("(float[3] x) => (float[3] y) { y = ai.onnx.ml.Binarizer<threshold = 1.5>(x) }")
+    with pytest.raises(ValueError, match=r"no opset for ai\.onnx\.ml"):
+        dn.load(model)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    assert_as_oracle(model, floats(1, 2, 3))
+    model.graph.node[0].op_type = "Relu"
+    with pytest.raises(dn.UnsupportedError, match=r"ai\.onnx\.ml\.Relu"):
+        dn.load(model)
 
 
 def test_local_functions_with_attributes_and_absent_inputs():

@@ -13,9 +13,9 @@ LIMITS = re.compile(
     r"the type (float[468]|u?int[24]\b|uint32|uint64|string|complex)|(sequence|optional) type"
     r"|quantised data of type u?int16|training_mode|antialias=1|Scatter\w+ (with|whose)"
 )
-# Their expected values come from a softmax that rounds to float16 after each step, and are two
+# Its expected values come from a softmax that rounds to float16 after each step, and are two
 # units in the last place from ours. ONNX Runtime misses them by as much.
-ROUNDED_INSIDE = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded")
+ROUNDED_INSIDE = ("test_attention_4d_causal_fp16_expanded",)
 # These write log softmax in pieces, and expect more than the pieces can give in their type. A pass
 # recognises them, and the reference runs no pass.
 NEED_A_PASS = re.compile(r"test_logsoftmax_small_log_probability_\S+_expanded\w*")
@@ -23,7 +23,7 @@ NEED_A_PASS = re.compile(r"test_logsoftmax_small_log_probability_\S+_expanded\w*
 
 def _has_only_known_operators(graph):
     branches = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
-    are_known = all(node.op_type in OPERATORS for node in graph.node)
+    are_known = all((node.domain, node.op_type) in OPERATORS for node in graph.node)
     return are_known and all(map(_has_only_known_operators, branches))
 
 

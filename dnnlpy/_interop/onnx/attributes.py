@@ -18,6 +18,8 @@ def attributes_of(
     """Inside a function, an attribute may refer to one of the caller's, which may be absent."""
     found = {}
     for attribute in node.attribute:
+        if attribute.name[:2] == "__":  # ONNX leaves these names to tools for their own notes
+            continue
         if attribute.name in found:
             raise ValueError(f"it has the attribute {attribute.name!r} twice")
         if not attribute.ref_attr_name:
@@ -45,6 +47,8 @@ def value_of(name: str, attribute: AttributeProto, schema: Schema, formal: Forma
     value = helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
+        if name == "auto_pad" and not value:  # some converters write this for the default
+            value = "NOTSET"
     require_choice(operator, name, value, formal)
     if formal.annotation == DType:
         is_unset = value == 0 and not schema.attributes[name].required

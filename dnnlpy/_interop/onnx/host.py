@@ -7,9 +7,10 @@ from ..._graph.graph import SMALL
 from ..._problems.errors import UnsupportedError
 from .attributes import require_choice
 from .nodes import Body, OnnxNode, Origin, Symbol
+from .table import STANDARD
 
 # An input may pass through these on its way to becoming a shape.
-_SHAPE_ARITHMETIC = frozenset([
+_SHAPE_ARITHMETIC = frozenset((STANDARD, name) for name in [
     "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div",
     "Equal", "Expand", "Flatten", "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity", "If",
     "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Range",
@@ -17,7 +18,12 @@ _SHAPE_ARITHMETIC = frozenset([
     "Transpose", "Unsqueeze", "Where", "Xor",
 ])  # fmt: skip
 # These look only at the shape or the type of the input in this place.
-_UNREAD_INPUTS = {"Shape": 0, "Size": 0, "EyeLike": 0, "CastLike": 1}
+_UNREAD_INPUTS = {
+    (STANDARD, "Shape"): 0,
+    (STANDARD, "Size"): 0,
+    (STANDARD, "EyeLike"): 0,
+    (STANDARD, "CastLike"): 1,
+}
 
 
 def origin_of_input(shape: tuple[int | str | None, ...] | None) -> Origin:
@@ -30,14 +36,14 @@ def origin_of_input(shape: tuple[int | str | None, ...] | None) -> Origin:
 def trace_origins(node: OnnxNode) -> list[Symbol]:
     """Sets the origin of the node's outputs, and gives the inputs that the host must compute."""
     name = node.schema.source.name
-    unread = _UNREAD_INPUTS.get(name)
+    unread = _UNREAD_INPUTS.get(node.schema.key)
     read = {i: each for i, each in enumerate(node.inputs) if each is not None and i != unread}
     branches = [each for each in node.attributes.values() if isinstance(each, Body)]
     for place, output in enumerate(node.outputs):
         results = (branch.outputs[place] for branch in branches)
         output.parents = tuple(each for each in (*read.values(), *results) if each.origin)
         output.origin = max((each.origin for each in output.parents), default=Origin.SHAPES)
-        if output.origin and name not in _SHAPE_ARITHMETIC:
+        if output.origin and node.schema.key not in _SHAPE_ARITHMETIC:
             output.origin = Origin.DATA
     on_host = {i: each for i, each in read.items() if node.operator.formal_at(i).is_on_host}
     for place, symbol in on_host.items():
@@ -51,7 +57,7 @@ def trace_origins(node: OnnxNode) -> list[Symbol]:
 
 
 def ancestors(symbols: Iterable[Symbol]) -> set[Symbol]:
-    """The symbols, and all that their elements are computed from, but for constants and shapes."""
+    """The symbols, and the tensors that carry elements of the model's inputs to them."""
     found: set[Symbol] = set()
     pending = list(symbols)
     while pending:

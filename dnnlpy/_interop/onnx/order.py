@@ -1,6 +1,7 @@
-"""The order in which a graph's nodes can run, and the size of its functions once inlined."""
+"""Which of a graph's nodes must run, in what order, and how many its functions expand to."""
 
 import graphlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnx import FunctionProto, GraphProto, NodeProto
@@ -18,6 +19,25 @@ def label_of(node: NodeProto) -> str:
 
 def function_key(node: NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
+
+
+def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
+    """The nodes that the outputs depend on, and the names of all the tensors that they need."""
+    writers = defaultdict(list)
+    for i, node in enumerate(nodes):
+        for name in node.output:
+            writers[name].append(i)
+    kept: set[int] = set()
+    names: set[str] = set()
+    pending = list(outputs)
+    while pending:
+        name = pending.pop()
+        if name and name not in names:
+            names.add(name)
+            for i in set(writers[name]) - kept:
+                kept.add(i)
+                pending += _names_read(nodes[i])
+    return [nodes[i] for i in sorted(kept)], names
 
 
 def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:

@@ -3,7 +3,6 @@
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
@@ -15,12 +14,11 @@ from .attributes import attributes_of, require_present, value_of
 from .host import trace_origins
 from .nodes import Body, OnnxNode, Symbol
 from .operators import OPERATORS
-from .order import FunctionKey, function_key, in_order, label_of, require_depth
+from .order import FunctionKey, function_key, in_order, label_of, needed, require_depth
 from .schemas import NEWEST_OPSET, Schema, schema_of
-from .table import Formal, Operator
-from .tensors import array_of
+from .table import STANDARD, Formal, Operator
+from .tensors import Folders, array_of
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _ANY_VALUE = Formal(object, None)
 
 
@@ -28,7 +26,7 @@ class Namespace(NamedTuple):
     """What the nodes of one graph or function can refer to."""
 
     symbols: ChainMap[str, Symbol | None]  # None for an input that a function's caller left out
-    opset: int | None
+    opsets: Mapping[str, int]  # by domain
     attributes: Mapping[str, AttributeProto]  # those of a function's caller
     depth: int = 0
 
@@ -49,16 +47,22 @@ class Namespace(NamedTuple):
         return symbol
 
 
-def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
-    return max((each.version for each in imports if each.domain in _STANDARD_DOMAINS), default=None)
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """The opset of each domain. Where a file lists a domain twice, the newer opset counts."""
+    oldest_first = sorted(imports, key=lambda each: each.version)
+    return {_domain(each.domain): each.version for each in oldest_first}
+
+
+def _domain(name: str) -> str:
+    return STANDARD if name == "ai.onnx" else name
 
 
 class ModelReader:
     """Raises at the first thing that is invalid, but reads on to list all that is unsupported."""
 
-    def __init__(self, functions: Mapping[FunctionKey, FunctionProto], folder: Path | None) -> None:
+    def __init__(self, functions: Mapping[FunctionKey, FunctionProto], folders: Folders) -> None:
         self._functions = functions
-        self._folder = folder
+        self._folders = folders
         self._unsupported: Counter[str] = Counter()
         self.on_host: list[Symbol] = []  # those whose elements a translator needs
 
@@ -76,15 +80,19 @@ class ModelReader:
             raise UnsupportedError(f"the model uses what is not supported: {'; '.join(listed)}")
 
     def graph(self, graph: GraphProto, names: Namespace) -> Body:
-        """`names` holds the graph's inputs already."""
-        initializers: list[tuple[str, Any]] = [(each.name, each) for each in graph.initializer]
-        initializers += [(each.values.name, each) for each in graph.sparse_initializer]
-        for name, tensor in initializers:
+        """`names` holds the graph's inputs already. What no output needs is not even read."""
+        protos, read = needed(graph.node, [port.name for port in graph.output])
+        # Of two initializers with one name, ONNX Runtime takes the last.
+        initializers: dict[str, Any] = {each.name: each for each in graph.initializer}
+        initializers |= {each.values.name: each for each in graph.sparse_initializer}
+        for name, tensor in initializers.items():
+            if name not in read:
+                continue
             symbol = Symbol()
             with self.noting():
-                symbol = _holding(constant(array_of(tensor, self._folder)))
+                symbol = _holding(constant(array_of(tensor, self._folders)))
             names.define(name, symbol)
-        nodes = self._nodes(graph.node, names)
+        nodes = self._nodes(protos, names)
         return Body(nodes, [names.output(port.name) for port in graph.output])
 
     def function(
@@ -99,11 +107,11 @@ class ModelReader:
                 f"it has {len(inputs)} inputs, for a function of {len(function.input)}"
             )
         defaults = {each.name: each for each in function.attribute_proto}
-        opset = standard_opset(function.opset_import) or caller.opset
-        names = Namespace(ChainMap(), opset, {**defaults, **attributes}, caller.depth + 1)
+        opsets = {**caller.opsets, **opsets_of(function.opset_import)}
+        names = Namespace(ChainMap(), opsets, {**defaults, **attributes}, caller.depth + 1)
         for place, name in enumerate(function.input):
             names.define(name, inputs[place] if place < len(inputs) else None)
-        nodes = self._nodes(function.node, names)
+        nodes = self._nodes(needed(function.node, function.output)[0], names)
         # ONNX's own functions leave out the nodes of optional outputs that are not asked for.
         return Body(nodes, [names.symbols.get(name) or Symbol() for name in function.output])
 
@@ -129,13 +137,13 @@ class ModelReader:
         given = attributes_of(proto, names.attributes)
         if function := self._functions.get(function_key(proto)):
             return self.function(function, inputs, given, names)
-        operator, schema = _look_up(proto, names.opset)
+        operator, schema = _look_up(proto, names.opsets)
         schema.check_counts([each is not None for each in inputs], len(proto.output))
         require_present(given, schema)
         attributes = self._attributes(given, operator, schema, names)
         if attributes is None:
             return Body([], [Symbol() for _ in proto.output])
-        if proto.op_type == "Constant":
+        if schema.key == (STANDARD, "Constant"):
             assert operator.translate
             value = operator.translate(**attributes)
             assert isinstance(value, Value)
@@ -166,7 +174,7 @@ class ModelReader:
 
     def _loaded(self, value: Any, names: Namespace) -> Any:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return array_of(value, self._folder)
+            return array_of(value, self._folders)
         if isinstance(value, GraphProto):
             inner = names._replace(symbols=names.symbols.new_child(), depth=names.depth + 1)
             return self.graph(value, inner)
@@ -177,19 +185,19 @@ def _holding(value: Value) -> Symbol:
     return Symbol(value.dtype, value)
 
 
-def _look_up(node: NodeProto, opset: int | None) -> tuple[Operator, Schema]:
-    name = node.op_type
-    if node.domain not in _STANDARD_DOMAINS:
-        raise UnsupportedError(f"{node.domain}.{name}")
-    if opset is None or opset < 1:
-        raise ValueError("the model names no opset for ONNX's operators; it may be truncated")
-    if name not in OPERATORS:
-        raise UnsupportedError(name)
-    if opset > (known := onnx.defs.onnx_opset_version()):
+def _look_up(node: NodeProto, opsets: Mapping[str, int]) -> tuple[Operator, Schema]:
+    domain, name = _domain(node.domain), node.op_type
+    operator = OPERATORS.get((domain, name))
+    opset = opsets.get(domain, 0)
+    if opset < 1 and (operator or domain == STANDARD):
+        owner = domain or "ONNX"
+        raise ValueError(f"the model names no opset for {owner}'s operators; it may be truncated")
+    if operator is None:
+        raise UnsupportedError(f"{domain}.{name}" if domain else name)
+    if domain == STANDARD and opset > (known := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(f"opset {opset}, as the installed onnx package ends at {known}")
-    operator = OPERATORS[name]
-    schema = schema_of(name, opset)
-    has_changed = schema_of(name, max(opset, operator.since)).version != schema.version
-    if has_changed or schema.version > NEWEST_OPSET:
+    schema = schema_of(domain, name, opset)
+    is_too_old = schema_of(domain, name, max(opset, operator.since)).version != schema.version
+    if is_too_old or schema.version > NEWEST_OPSET:
         raise UnsupportedError(f"{name} in opset {opset}")
     return operator, schema

@@ -22,11 +22,12 @@ _Option = defs.OpSchema.FormalParameterOption
 class Schema:
     """An operator in one opset. `version` is the opset in which it last changed."""
 
-    def __init__(self, name: str, opset: int) -> None:
+    def __init__(self, domain: str, name: str, opset: int) -> None:
         try:
-            self.source = defs.get_schema(name, opset)
+            self.source = defs.get_schema(name, opset, domain)
         except defs.SchemaError:
             raise UnsupportedError(f"{name} in opset {opset}") from None
+        self.key = domain, name
         self.opset = opset
         self.version: int = self.source.since_version
         self.attributes = dict(self.source.attributes)
@@ -80,8 +81,8 @@ class Schema:
 
 
 @functools.lru_cache(maxsize=1024)
-def schema_of(name: str, opset: int) -> Schema:
-    return Schema(name, opset)
+def schema_of(domain: str, name: str, opset: int) -> Schema:
+    return Schema(domain, name, opset)
 
 
 def _kind(dtype: DType) -> str:

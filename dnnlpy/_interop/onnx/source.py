@@ -16,16 +16,16 @@ from ..._problems.tensor import Spec
 from ..._problems.types import U8, DType
 from .host import ancestors, origin_of_input
 from .nodes import Symbol
-from .order import require_finite
-from .reader import ModelReader, Namespace, standard_opset
-from .tensors import element_type
+from .order import needed, require_finite
+from .reader import ModelReader, Namespace, opsets_of
+from .tensors import Folders, element_type
 from .writer import write_body
 
 
 def read(source: str | os.PathLike[str] | ModelProto) -> ModelSource:
     """The result depends on neither the message nor the files afterwards."""
     if isinstance(source, ModelProto):
-        return OnnxSource(source, None)
+        return OnnxSource(source, ())
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is {type(source).__name__}; it must be a path or a ModelProto")
     path = Path(source)
@@ -35,11 +35,11 @@ def read(source: str | os.PathLike[str] | ModelProto) -> ModelSource:
         model = ModelProto.FromString(np.memmap(path, U8, "r").data)
     except (DecodeError, ValueError) as error:
         raise ValueError(f"{path} is truncated, or is not an ONNX model: {error}") from None
-    return OnnxSource(model, path.parent.resolve())
+    return OnnxSource(model, (path.parent.resolve(), path.resolve().parent))
 
 
 class OnnxSource:
-    def __init__(self, model: ModelProto, folder: Path | None) -> None:
+    def __init__(self, model: ModelProto, folders: Folders) -> None:
         graph = model.graph
         if not graph.output:
             raise ValueError("the model has no outputs; it may be truncated, or not be ONNX")
@@ -47,14 +47,17 @@ class OnnxSource:
         if len(functions) < len(model.functions):
             raise ValueError("the model defines a function twice")
         require_finite(graph, functions)
-        reader = ModelReader(functions, folder)
-        names = Namespace(ChainMap(), standard_opset(model.opset_import), {})
+        reader = ModelReader(functions, folders)
+        names = Namespace(ChainMap(), opsets_of(model.opset_import), {})
 
         constants = {each.name for each in graph.initializer}
         constants |= {each.values.name for each in graph.sparse_initializer}
         self.inputs: dict[str, Port] = {}
         self._symbols: dict[str, Symbol] = {}
-        for info in (each for each in graph.input if each.name not in constants):
+        _, read = needed(graph.node, [port.name for port in graph.output])
+        for info in graph.input:
+            if info.name in constants or not (info.name in read or _is_supported(info)):
+                continue
             symbol = self._symbols[info.name] = Symbol()
             names.define(info.name, symbol)
             with reader.noting():
@@ -81,6 +84,14 @@ class OnnxSource:
                 raise UnsupportedError(f"a shape depends on the data in the input {name!r}")
         values = {symbol: inputs[name] for name, symbol in self._symbols.items()}
         return dict(zip(self.outputs, write_body(self._body, values), strict=True))
+
+
+def _is_supported(info: ValueInfoProto) -> bool:
+    try:
+        _port(info, None)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def _port(info: ValueInfoProto, inferred: DType | None) -> Port:

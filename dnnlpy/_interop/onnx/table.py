@@ -29,6 +29,7 @@ Array = NDArray[Any]
 Translator = Callable[..., Any]  # gives a value, a list of values, or a branch to write
 _T = TypeVar("_T", bound=Translator)
 
+STANDARD = ""  # the domain of ONNX's own operators, which files may also call "ai.onnx"
 OLDEST_OPSET = 7  # before it, arithmetic broadcast by other rules
 
 
@@ -47,7 +48,7 @@ class Formal(NamedTuple):
 @dataclass(frozen=True)
 class Operator:
     translate: Translator | None  # None where ONNX defines the operator as a function of others
-    since: int = OLDEST_OPSET  # it is taken as it was in this opset, and as it has been since
+    since: int = OLDEST_OPSET  # the version that this opset has is handled, and all later ones
     check: Callable[[Any], None] | None = None  # refuses a node at load, where a signature cannot
     limits: str = ""  # for the docs: what `check` or the translator refuses
     function_host_inputs: tuple[int, ...] = ()
@@ -65,14 +66,14 @@ class Operator:
         return formals[min(place, len(formals) - 1)]  # the last may be variadic
 
 
-OPERATORS: dict[str, Operator] = {}
+OPERATORS: dict[tuple[str, str], Operator] = {}  # by domain and name
 
 
-def operator(name: str, **options: Any) -> Callable[[_T], _T]:
+def operator(name: str, domain: str = STANDARD, **options: Any) -> Callable[[_T], _T]:
     """Enters a translator in the table. The options are the fields of `Operator`."""
 
     def enter(translate: _T) -> _T:
-        OPERATORS[name] = Operator(translate, **options)
+        OPERATORS[domain, name] = Operator(translate, **options)
         return translate
 
     return enter

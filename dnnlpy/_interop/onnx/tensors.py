@@ -14,6 +14,10 @@ from ..._problems.errors import UnsupportedError
 from ..._problems.tensor import Spec
 from ..._problems.types import BOOL, S64, STORED, U8, DType
 
+# Where external data may lie: the folder of the model's path and, if that path is a symbolic link,
+# the folder of its target. A model that was given as a message has none.
+Folders = tuple[Path, ...]
+
 TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in STORED}
 _TYPES: dict[int, DType] = {code: dtype for dtype, code in TYPE_CODES.items()}
 
@@ -27,10 +31,9 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the type {names.get(code, code)}")
 
 
-def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> NDArray[Any]:
-    """`folder` holds the model's file, if it has one."""
+def array_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArray[Any]:
     if isinstance(tensor, SparseTensorProto):
-        return _densified(tensor, folder)
+        return _densified(tensor, folders)
     dtype = element_type(tensor.data_type)
     shape = tuple(tensor.dims)
     label = f"tensor {tensor.name!r} of type {dtype} and shape {shape}"
@@ -40,7 +43,7 @@ def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> ND
         raise UnsupportedError("a tensor in segments")
     size = math.prod(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
-        raw = _external_bytes(tensor, size * dtype.itemsize, folder, label)
+        raw = _external_bytes(tensor, size * dtype.itemsize, folders, label)
     elif tensor.HasField("raw_data"):
         raw = np.frombuffer(tensor.raw_data, U8)
     else:
@@ -53,24 +56,15 @@ def array_of(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> ND
     return (raw != 0 if dtype == BOOL else raw.view(dtype)).reshape(shape)
 
 
-def _external_bytes(
-    tensor: TensorProto, size: int, folder: Path | None, label: str
-) -> NDArray[Any]:
+def _external_bytes(tensor: TensorProto, size: int, folders: Folders, label: str) -> NDArray[Any]:
     """They are read and not mapped, since the user may change the file afterwards."""
     entries = {entry.key: str(entry.value) for entry in tensor.external_data}
     location = entries.get("location", "")
     where = f"{label} has its external data in {location!r}"
-    if folder is None:
-        raise ValueError(f"{where}; load the model by its path, so that the file can be found")
-    path = Path(os.path.normpath(folder / location))
-    if os.path.isabs(location) or "\0" in location or not path.is_relative_to(folder):
-        raise ValueError(f"{where}, which is outside the model's folder or an absolute path")
-    if Path(os.path.realpath(path)) != path:
-        raise ValueError(f"{where}, a symbolic link, which could lead outside the model's folder")
-    if not os.path.isfile(path):
-        raise ValueError(f"{where}, which is missing or is not a plain file")
+    path = _data_file(location, folders, where)
     offset = entries.get("offset", "0")
-    length = entries.get("length", str(size))
+    length = entries.get("length", "0")
+    length = str(size) if length == "0" else length  # ONNX Runtime takes 0 for "not stated"
     if not (offset.isdecimal() and length.isdecimal() and int(length) == size):
         raise ValueError(f"{where} at offset {offset!r} with length {length!r}; it needs {size}")
     if int(offset) + size > path.stat().st_size:
@@ -79,9 +73,26 @@ def _external_bytes(
     return np.fromfile(path, U8, size, offset=int(offset))
 
 
-def _densified(tensor: SparseTensorProto, folder: Path | None) -> NDArray[Any]:
-    values = array_of(tensor.values, folder)
-    indices = array_of(tensor.indices, folder)
+def _data_file(location: str, folders: Folders, where: str) -> Path:
+    """Links are followed, as a Hugging Face cache needs, but they must end inside the folders."""
+    if not folders:
+        raise ValueError(f"{where}; load the model by its path, so that the file can be found")
+    if os.path.isabs(location) or "\0" in location:
+        raise ValueError(f"{where}, which is outside the model's folder or an absolute path")
+    for folder in folders:
+        path = Path(os.path.realpath(folder / location))
+        if not any(map(path.is_relative_to, folders)):
+            raise ValueError(
+                f"{where}, which leads outside the model's folder, by '..' or a symbolic link"
+            )
+        if os.path.isfile(path):
+            return path
+    raise ValueError(f"{where}, which is missing or is not a plain file")
+
+
+def _densified(tensor: SparseTensorProto, folders: Folders) -> NDArray[Any]:
+    values = array_of(tensor.values, folders)
+    indices = array_of(tensor.indices, folders)
     shape = tuple(tensor.dims)
     require_room(Spec(shape, values.dtype))
     array = np.zeros(shape, values.dtype)

@@ -7,12 +7,13 @@ from typing import Any
 
 from onnx import FunctionProto, TypeProto, helper
 
+from ..._graph import ops
 from ..._graph.evaluate import data_of
 from ..._graph.graph import Value
 from ..._primitives.arrays import require_room
 from ..._problems.errors import IndexRangeError, UnsupportedError
 from ..._problems.tensor import Spec
-from ..._problems.types import F32
+from ..._problems.types import BF16, F16, F32
 from .attributes import require_choice
 from .nodes import Body, OnnxNode, Symbol
 from .reader import ModelReader, Namespace
@@ -87,6 +88,17 @@ def _argument(node: OnnxNode, place: int, value: Value) -> Any:
 def _expanded(
     node: OnnxNode, inputs: Sequence[Value | None], values: dict[Symbol, Value]
 ) -> Sequence[Value]:
+    """Computes halves in float32, so that they are rounded once and not after each inner node."""
+    given = [each.dtype if each else None for each in inputs]
+    dtypes = node.schema.output_types(given, len(node.outputs))
+    wide = [ops.cast(x, F32) if x and x.dtype in (F16, BF16) else x for x in inputs]
+    results = _function_results(node, wide, values)
+    return [ops.cast(y, dtype or y.dtype) for y, dtype in zip(results, dtypes, strict=False)]
+
+
+def _function_results(
+    node: OnnxNode, inputs: Sequence[Value | None], values: dict[Symbol, Value]
+) -> Sequence[Value]:
     """Writes the body that ONNX defines for the operator, which may depend on the inputs' types."""
     declared: dict[str, Any] = node.schema.attributes
     attributes = {name: each.default_value for name, each in declared.items()}
@@ -96,10 +108,9 @@ def _expanded(
         attributes[name] = helper.make_attribute(name, given, attr_type=kind)
     function = FunctionProto.FromString(_serialised_function(node, inputs, attributes))
     symbols = [Symbol(value.dtype, value) if value else None for value in inputs]
-    reader = ModelReader({}, None)
-    body = reader.function(
-        function, symbols, attributes, Namespace(ChainMap(), node.schema.opset, {})
-    )
+    reader = ModelReader({}, ())
+    caller = Namespace(ChainMap(), {node.schema.source.domain: node.schema.opset}, {})
+    body = reader.function(function, symbols, attributes, caller)
     reader.raise_unsupported()
     _write_nodes(body.nodes, values)
     # An output that is left out before a later one has no value, and nothing reads it.

@@ -4,11 +4,14 @@ import functools
 import math
 from typing import Literal
 
+import ml_dtypes
+
 from ...._graph import ops
+from ...._graph.evaluate import data_of
 from ...._graph.graph import Value, scalar
-from ...._problems.types import BOOL, F64, FLOATS, DType
+from ...._problems.types import BOOL, F32, F64, FLOATS, S32, S64, DType
 from ..table import Translator, operator
-from .common import as_scalar, float_of, widened
+from .common import as_scalar, float_of, unrounded, widened
 
 # The step of each operator that has no attributes.
 _UNARY = {
@@ -20,11 +23,12 @@ _UNARY = {
     "Tan": "tan", "Tanh": "tanh",
 }  # fmt: skip
 _OF_SEVERAL = {
-    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Sum": "add", "Max": "max",
+    "Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "max",
     "Min": "min", "Equal": "eq", "Greater": "gt", "GreaterOrEqual": "ge", "Less": "lt",
     "LessOrEqual": "le", "And": "min", "Or": "max", "Xor": "ne", "BitwiseAnd": "bit_and",
     "BitwiseOr": "bit_or", "BitwiseXor": "bit_xor",
 }  # fmt: skip
+_LAST_ODD_FLOAT32 = 2**24 - 1
 
 
 def _unary(step: str) -> Translator:
@@ -47,10 +51,16 @@ for _name, _step in _OF_SEVERAL.items():
     operator(_name)(_of_several(_step))
 
 
+@operator("Sum")
+def total(first: Value, *others: Value) -> Value:
+    start = unrounded(first) if len(others) > 1 else first
+    return ops.cast(_of_several("add")(start, *others), first.dtype)
+
+
 @operator("Mean")
-def mean(*inputs: Value) -> Value:
-    total = functools.reduce(functools.partial(ops.step, "add"), map(widened, inputs))
-    return ops.cast(ops.step("div", total, len(inputs)), inputs[0].dtype)
+def mean(first: Value, *others: Value) -> Value:
+    summed = _of_several("add")(widened(first), *others)
+    return ops.step("div", summed, 1 + len(others), dtype=first.dtype)
 
 
 @operator("Mod")
@@ -60,9 +70,18 @@ def mod(a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
 
 @operator("Pow")
 def power(x: Value, y: Value) -> Value:
-    if x.dtype not in FLOATS and y.dtype in FLOATS:
+    if y.dtype == F64 or (x.dtype not in FLOATS and y.dtype in FLOATS):
         return ops.cast(ops.step("power", ops.cast(x, F64), y), x.dtype)
-    return ops.step("power", x, y)
+    if x.dtype not in FLOATS or y.dtype not in (S32, S64):
+        return ops.step("power", x, y)
+    if y.is_constant and (abs(data_of(y).astype(F64)) <= _LAST_ODD_FLOAT32).all():
+        return ops.step("power", x, y)
+    # A large odd exponent would become an even float, and the result would lose its sign. So one
+    # factor of it is taken apart.
+    is_large = ops.step("gt", ops.step("abs", y), _LAST_ODD_FLOAT32)
+    odd = ops.where(is_large, ops.step("fmod", y, 2), scalar(0, y.dtype))
+    factors = (ops.step("power", unrounded(x), each) for each in (ops.step("sub", y, odd), odd))
+    return ops.step("mul", *factors, dtype=x.dtype)
 
 
 @operator("Erf")
@@ -108,19 +127,34 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 
 @operator("Clip")
-def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    bounds = {
-        step: as_scalar(bound, "a bound") if isinstance(bound, Value) else scalar(bound, x.dtype)
-        for step, bound in (("max", min), ("min", max))
-        if bound is not None
-    }
-    low = float_of(bounds["max"]) if "max" in bounds else -math.inf
-    high = float_of(bounds["min"]) if "min" in bounds else math.inf
-    if bounds and low is not None and high is not None and low <= high:
+def clip(
+    x: Value, min: Value | float | None = None, max: Value | float | None = None, *, version: int
+) -> Value:
+    """An absent bound is the largest finite number: of float32 before opset 11, then of `x`."""
+    if x.dtype in FLOATS:
+        dtype = x.dtype if version >= 11 else F32
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        min, max = -largest if min is None else min, largest if max is None else max
+    low, high = (float_of(each) if isinstance(each, Value) else each for each in (min, max))
+    if low is not None and high is not None and low <= high:
         return ops.step("clip", x, alpha=low, beta=high)
-    for step, bound in bounds.items():
-        x = ops.step(step, x, bound)
+    for step, bound in (("max", min), ("min", max)):
+        if isinstance(bound, Value):
+            x = ops.step(step, x, as_scalar(bound, "a bound"))
+        elif bound is not None:
+            x = ops.step(step, x, scalar(bound, F64 if x.dtype == F64 else F32))
     return x
+
+
+@operator("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """ONNX's function would round both attributes to the type of `x`."""
+    wide = widened(x)
+    is_whole = x.dtype not in FLOATS and bias.is_integer() and abs(bias) < 2**63
+    exact = ops.cast(x, S64) if is_whole else wide
+    raised, lowered = (ops.step(step, exact, bias) for step in ("add", "sub"))
+    rest = ops.where(ops.step("gt", wide, lambd), lowered, scalar(0, exact.dtype))
+    return ops.cast(ops.where(ops.step("lt", wide, -lambd), raised, rest), x.dtype)
 
 
 @operator("LeakyRelu")
@@ -130,12 +164,19 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
 
 @operator("PRelu")
 def prelu(x: Value, slope: Value) -> Value:
-    return ops.step("prelu", x, ops.expand(slope, x.shape))
+    return ops.step("prelu", x, slope)
 
 
 @operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     return ops.step("elu", x, alpha=alpha)
+
+
+@operator("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    wide = widened(x)
+    below = ops.step("mul", ops.step("expm1", ops.step("div", wide, alpha)), alpha)
+    return ops.cast(ops.where(ops.step("gt", wide, 0), wide, below), x.dtype)
 
 
 @operator("Selu")

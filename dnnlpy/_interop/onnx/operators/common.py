@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ...._graph import ops
 from ...._graph.evaluate import data_of
-from ...._graph.graph import Value, constant
+from ...._graph.graph import Value, constant, scalar
 from ...._primitives.arrays import require_room
 from ...._problems.tensor import Spec
 from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
@@ -16,6 +16,33 @@ from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
 def widened(x: Value) -> Value:
     """In a float type for an operator's inner results: float32 for halves, float64 for integers."""
     return ops.cast(x, F32 if x.dtype in (F32, F16, BF16) else F64)
+
+
+def unrounded(x: Value) -> Value:
+    """Halves as float32, so that an operator rounds only its result. Other types stay."""
+    return ops.cast(x, F32) if x.dtype in (F16, BF16) else x
+
+
+def for_sums(x: Value) -> Value:
+    """Integers as int64. A cast back then wraps around, where a narrow sum would saturate."""
+    return x if x.dtype in FLOATS else ops.cast(x, S64)
+
+
+def scaled_for_squares(x: Value, axes: Sequence[int]) -> tuple[Value, Value | None]:
+    """`widened(x)` times a factor for each row, so that its squares neither overflow nor vanish.
+
+    The factor is the second result. It is a power of two, and 1 for rows of ordinary numbers.
+    """
+    wide = widened(x)
+    if x.dtype not in (BF16, F32, F64):  # the wider type holds all squares of the others
+        return wide, None
+    bound, shift = (2.0**400, 2.0**600) if x.dtype == F64 else (2.0**40, 2.0**90)
+    largest = ops.step("abs", wide)
+    largest = ops.reduce(largest, "max", axes, keepdims=True) if axes else largest
+    up, same, down = (scalar(each, wide.dtype) for each in (shift, 1, 1 / shift))
+    factor = ops.where(ops.step("lt", largest, 1 / bound), up, same)
+    factor = ops.where(ops.step("gt", largest, bound), down, factor)
+    return ops.step("mul", wide, factor), factor
 
 
 def as_scalar(x: Value, name: str) -> Value:

@@ -1,7 +1,7 @@
 """Operators that stand for other nodes: a branch, or a function that ONNX defines."""
 
 from ..nodes import Body, OnnxNode
-from ..table import OPERATORS, Operator, operator
+from ..table import OPERATORS, STANDARD, Operator, operator
 
 # The places of the inputs whose elements each function's body needs on the host.
 _FUNCTIONS: dict[str, tuple[int, ...]] = {
@@ -9,22 +9,20 @@ _FUNCTIONS: dict[str, tuple[int, ...]] = {
     "Attention": (),
     "BlackmanWindow": (0,),
     "CausalConvWithState": (),
-    "Celu": (),
     "CenterCropPad": (1,),
     "GeGLU": (),
     "GroupedMatMul": (),
     "HammingWindow": (0,),
     "HannWindow": (0,),
-    "MeanVarianceNormalization": (),
     "NegativeLogLikelihoodLoss": (),
     "RotaryEmbedding": (),
-    "Shrink": (),
     "SoftmaxCrossEntropyLoss": (),
     "SwiGLU": (),
     "ThresholdedRelu": (),
 }
 OPERATORS.update(
-    (name, Operator(None, function_host_inputs=places)) for name, places in _FUNCTIONS.items()
+    ((STANDARD, name), Operator(None, function_host_inputs=places))
+    for name, places in _FUNCTIONS.items()
 )
 
 

@@ -100,13 +100,14 @@ def trilu(x: Value, k: Value | None = None, *, upper: Literal[0, 1] = 1) -> Valu
     return ops.where(is_kept, x, scalar(0, x.dtype))
 
 
-@operator("OneHot", since=11)
-def one_hot(indices: Value, depth: int, values: Value, *, axis: int = -1) -> Value:
+@operator("OneHot", since=9)
+def one_hot(indices: Value, depth: int, values: Value, *, axis: int = -1, version: int) -> Value:
     if depth < 0 or values.shape != (2,):
         raise ValueError(f"depth is {depth}, and values of shape {values.shape} must hold two")
     axis = normalize_axis_index(axis, indices.rank + 1)
     shape = (*indices.shape[:axis], depth, *indices.shape[axis:])
-    classes = _from_start(ops.cast(indices, S64), depth)
+    classes = ops.cast(indices, S64)
+    classes = _from_start(classes, depth) if version >= 11 else classes
     classes = ops.reshape(classes, (*shape[:axis], 1, *shape[axis + 1 :]))
     off, on = (ops.cut(values, 0, slice(i, i + 1)) for i in range(2))
     return ops.where(ops.step("eq", classes, places(shape, axis)), on, off)

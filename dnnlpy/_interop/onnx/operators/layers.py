@@ -47,9 +47,8 @@ def _spatial_rank(x: Value, kernel: Sequence[int]) -> int:
 
 
 def _given_padding(pads: Ints, rank: int, auto_pad: AutoPad) -> list[tuple[int, int]]:
-    pads = _per_axis("pads", pads, 2 * rank, 0, 0)
-    if any(pads) and auto_pad != "NOTSET":
-        raise ValueError(f"it has both pads and auto_pad={auto_pad!r}")
+    """Some converters write pads beside auto_pad, which then decides, as in ONNX Runtime."""
+    pads = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0, 0)
     return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
@@ -77,6 +76,17 @@ def _window(
         padding = [_halves(axis.before + axis.after, auto_pad) for axis in axes]
     # With automatic padding, ONNX's formulas give the same size for either rounding.
     return Window.parse(strides, padding, dilations, bool(ceil_mode) and auto_pad == "NOTSET")
+
+
+def _fitted(
+    kernel: tuple[int, ...], x: Value, padding: list[tuple[int, int]], strides: Ints
+) -> tuple[int, ...]:
+    """As in ONNX Runtime, a pooling window may exceed its padded axis by less than a stride."""
+    extents = (extent + sum(pair) for extent, pair in zip(x.shape[2:], padding, strict=True))
+    return tuple(
+        extent if 0 < extent < taps < extent + stride else taps
+        for taps, extent, stride in zip(kernel, extents, strides or [1] * len(kernel), strict=True)
+    )
 
 
 def _kernel_of(w: Value, kernel_shape: Ints, group: int) -> tuple[int, ...]:
@@ -170,6 +180,8 @@ def average_pool(
 ) -> Value:
     kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
     window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    if auto_pad in ("NOTSET", "VALID") and max(dilations or [1]) == 1:
+        kernel = _fitted(kernel, x, _given_padding(pads, len(kernel), auto_pad), strides)
     if count_include_pad and window.ceil_mode and max(dilations or [1]) > 1:
         # ONNX's tests count the taps that a dilated window has beyond the padding. PyTorch's
         # files, which have no dilations, need them left out.
@@ -196,6 +208,8 @@ def max_pool(
 ) -> list[Value]:
     kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
     window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    if auto_pad in ("NOTSET", "VALID") and max(dilations or [1]) == 1:
+        kernel = _fitted(kernel, x, _given_padding(pads, len(kernel), auto_pad), strides)
     operation = pool.Forward("max", kernel, window, False, ops.DEFAULT, (), outputs > 1)
     node = node_of(operation, {"src": x})
     if outputs == 1:

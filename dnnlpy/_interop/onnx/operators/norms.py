@@ -1,7 +1,7 @@
 """Softmax and the norms. Their statistics are float32 at least, whatever `stash_type` allows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -15,14 +15,14 @@ from ...._problems.result import Result, require_shape
 from ...._problems.types import F32, F64, DType
 from ..nodes import OnnxNode
 from ..table import Translator, operator
-from .common import along, places, repeated, widened
+from .common import along, places, repeated, scaled_for_squares, widened
 
 
 def _on_rows(function: Callable[[Value, int], Value]) -> Translator:
     def translate(x: Value, *, axis: int | None = None, version: int) -> Value:
         if version >= 13:
             return function(x, -1 if axis is None else axis)
-        # Before, a row was all the axes from `axis` on.
+        # Before opset 13, a row was all the axes from `axis` on.
         first = normalize_axis_index(1 if axis is None else axis, x.rank)
         rows = ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first:])))
         return ops.reshape(function(rows, -1), x.shape)
@@ -55,11 +55,16 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: Literal[1] = 1,
+    spatial: Literal[0, 1] = 1,
     training_mode: Literal[0] = 0,
 ) -> Value:
     """`momentum` applies only to training."""
     data = widened(ops.reshape(x, (-1, 1)) if x.rank == 1 else x)  # a vector has one channel
+    if not spatial:  # each element of a sample has its own statistics, as if it were a channel
+        data = ops.reshape(data, (data.shape[0], math.prod(data.shape[1:])))
+        scale, bias, mean, variance = (
+            ops.reshape(each, (each.size,)) for each in (scale, bias, mean, variance)
+        )
     named = {"scale": scale, "B": bias, "mean": mean, "var": variance}
     scale, bias, mean, variance = (
         along(ops.cast(vector, data.dtype), 1, data, name) for name, vector in named.items()
@@ -92,7 +97,8 @@ def layer_norm(
     axes = _axes_from(axis, x)
     src = _stashed(x, stash_type)
     operation = LayerNorm(Result(x.dtype, None), (), axes, epsilon)
-    result = apply(operation, src=src, scale=scale, **({"bias": bias} if bias else {}))
+    given = {"bias": bias} if bias and bias.size else {}
+    result = apply(operation, src=src, scale=scale, **given)
     if outputs == 1:
         return [result]
     moments = node_of(Moments(axes), {"src": src})
@@ -142,8 +148,25 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
-    terms = ops.step("abs" if p == 1 else "square", widened(x))
+    scaled, _ = scaled_for_squares(x, [axis])
+    terms = ops.step("abs" if p == 1 else "square", scaled)
     norm = ops.reduce(terms, "sum", [axis], keepdims=True)
     norm = norm if p == 1 else ops.step("sqrt", norm)
     # A row of zeros stays as it is.
-    return ops.step("div", x, ops.where(ops.step("eq", norm, 0), scalar(1, norm.dtype), norm))
+    norm = ops.where(ops.step("eq", norm, 0), scalar(1, norm.dtype), norm)
+    return ops.step("div", scaled, norm, dtype=x.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(
+    x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    """Written out here, since the squares in ONNX's function may overflow."""
+    axes = axes or range(x.rank)
+    centred, factor = scaled_for_squares(x, axes)
+    for _ in range(2):  # the second round takes off the rounding error of the first mean
+        centred = ops.step("sub", centred, ops.reduce(centred, "mean", axes, keepdims=True))
+    variance = ops.reduce(ops.step("square", centred), "mean", axes, keepdims=True)
+    least = ops.step("mul", factor, epsilon) if factor else epsilon
+    deviation = ops.step("add", ops.step("sqrt", variance), least)
+    return ops.step("div", centred, deviation, dtype=x.dtype)

@@ -6,11 +6,13 @@ from collections import Counter
 from typing import Literal
 
 from ...._graph import ops
-from ...._graph.graph import Value, scalar
+from ...._graph.graph import Value, apply, scalar
 from ...._problems.errors import UnsupportedError
-from ...._problems.types import F64, FLOATS, S64
+from ...._problems.gemm import Matmul
+from ...._problems.result import Result
+from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
 from ..table import operator
-from .common import widened
+from .common import for_sums, unrounded, widened
 
 _DIGIT_BITS = 16
 _MAX_EXACT_TERMS = 2 ** (53 - 2 * _DIGIT_BITS)  # products of digits that float64 sums exactly
@@ -36,7 +38,7 @@ def _integer_matmul(a: Value, b: Value) -> Value:
 
 
 def _digits(x: Value) -> list[Value]:
-    """Those of the two's complement, lowest first."""
+    """The digits of the two's complement of `x`, lowest first."""
     wide = ops.cast(x, S64)
     shifts = range(0, 8 * x.dtype.itemsize, _DIGIT_BITS)
     shifted = (ops.step("floor_div", wide, 1 << shift) for shift in shifts)
@@ -58,7 +60,11 @@ def gemm(
     if b.rank != 2 or (a.rank != 2 and version < 29):
         raise ValueError(f"A has shape {a.shape} and B {b.shape}; they must be matrices")
     a = ops.swap_last_axes(a) if transA and a.rank > 1 else a
-    product = matmul(a, ops.swap_last_axes(b) if transB else b)
+    b = ops.swap_last_axes(b) if transB else b
+    if a.dtype in (F16, BF16) and (alpha != 1 or (c and beta)):  # only the result is rounded
+        product = apply(Matmul(Result(F32, None), ()), src=a, weights=b)
+    else:
+        product = matmul(a, b)
     if c is not None and ops.broadcast_shape(c.shape, product.shape) != product.shape:
         raise ValueError(f"C has shape {c.shape}, which does not broadcast to {product.shape}")
     terms = [(product, alpha), *([(c, beta)] if c and beta else [])]
@@ -76,6 +82,11 @@ def gemm(
 def einsum(*operands: Value, equation: str) -> Value:
     """Each operand in turn is multiplied into the result, as a batch of matrices."""
     terms, wanted = _parse_equation(equation, [each.rank for each in operands])
+    dtype = operands[0].dtype
+    # Only a single product or a single sum has no partial result that halves would round.
+    lone = set(terms[0]) ^ set(terms[-1])
+    if len(operands) > 2 or lone.difference(wanted):
+        operands = tuple(map(unrounded, operands))
     labelled = [_diagonal(each, term) for each, term in zip(operands, terms, strict=True)]
     sizes: dict[str, int] = {}
     for x, term in labelled:
@@ -89,7 +100,8 @@ def einsum(*operands: Value, equation: str) -> Value:
         """With one axis for each group of labels. Any other label is summed over."""
         order = [term.index(label) for group in groups for label in group]
         summed = [axis for axis in range(x.rank) if axis not in order]
-        x = ops.reduce(x, "sum", summed, keepdims=True) if summed else x
+        if summed:
+            x = ops.cast(ops.reduce(for_sums(x), "sum", summed, keepdims=True), x.dtype)
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         return ops.reshape(ops.transpose(x, order + summed), shape)
 
@@ -103,7 +115,7 @@ def einsum(*operands: Value, equation: str) -> Value:
         right = grouped(x, term, batch, inner, columns)
         labels = batch + rows + columns
         result = ops.reshape(matmul(left, right), [sizes[label] for label in labels])
-    return grouped(result, labels, *([label] for label in wanted))
+    return ops.cast(grouped(result, labels, *([label] for label in wanted)), dtype)
 
 
 def _parse_equation(equation: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:

@@ -62,13 +62,15 @@ def quantize(
     output_dtype: DType | None = None,
     precision: DType | None = None,
     saturate: int = 1,
+    version: int,
 ) -> Value:
     """`saturate` applies only to 8-bit floats, which are refused."""
     zero_point = zero_point or scalar(0, output_dtype or U8)
     _require_bytes([zero_point.dtype])
     if output_dtype is not None and output_dtype != zero_point.dtype:
         raise ValueError(f"output_dtype is {output_dtype}, and the zero point {zero_point.dtype}")
-    dtype = precision or scale.dtype
+    # Since opset 23, ONNX names the type of the division. Before, ONNX Runtime's float32 counts.
+    dtype = precision or (scale.dtype if version >= 23 else F32)
     if dtype not in FLOATS:
         raise UnsupportedError(f"QuantizeLinear that divides in {dtype}")
     return ops.quantize(
@@ -121,7 +123,7 @@ def _requantized(
 def _zero_points(
     x: Value, w: Value, x_zero_point: Value | None, w_zero_point: Value | None
 ) -> dict[str, Value | None]:
-    """The inputs that a convolution takes for them. It pads with the one that is a byte."""
+    """The zero points as a convolution's inputs. It pads with that of `x`, given as a byte."""
     _require_bytes([x.dtype, w.dtype])
     x_zero = _unless_zero(x_zero_point and as_scalar(x_zero_point, "x_zero_point"))
     w_zero = _unless_zero(w_zero_point)

@@ -12,7 +12,7 @@ from ...._graph.graph import Value, apply, scalar
 from ...._problems.reduce import Scan
 from ...._problems.types import BOOL, FLOATS, S64
 from ..table import Translator, operator
-from .common import flipped, widened
+from .common import flipped, for_sums, scaled_for_squares, widened
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Value, Axes, bool], Value]  # of the data, its axes and keepdims
@@ -39,13 +39,8 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
     return enter
 
 
-def _for_sums(x: Value) -> Value:
-    """Integers are summed as int64, whose cast wraps around where a narrow result saturates."""
-    return x if x.dtype in FLOATS else ops.cast(x, S64)
-
-
 def _reduce(x: Value, kind: str, axes: Axes, keepdims: bool) -> Value:
-    x = _for_sums(x) if kind in ("sum", "prod") else x
+    x = for_sums(x) if kind in ("sum", "prod") else x
     return ops.reduce(x, kind, axes, keepdims) if axes else x
 
 
@@ -100,12 +95,18 @@ def _sum_of_squares(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 @_reduction("ReduceL2")
 def _l2(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return ops.step("sqrt", _sum_of_squares(widened(x), axes, keepdims))
+    scaled, factor = scaled_for_squares(x, axes)
+    norm = ops.step("sqrt", _sum_of_squares(scaled, axes, keepdims))
+    return ops.step("div", norm, ops.reshape(factor, norm.shape)) if factor else norm
 
 
 @_reduction("ReduceLogSum")
 def _log_sum(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return ops.step("log", _sum(widened(x), axes, keepdims))
+    scaled, factor = scaled_for_squares(x, axes)  # the sum cannot overflow then either
+    result = ops.step("log", _sum(scaled, axes, keepdims))
+    if factor is None:
+        return result
+    return ops.step("sub", result, ops.step("log", ops.reshape(factor, result.shape)))
 
 
 @_reduction("ReduceLogSumExp")
@@ -114,7 +115,7 @@ def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
     x = widened(x)
     largest = _maximum(x, axes, True)
     shift = ops.where(ops.step("isinf", largest), scalar(0, x.dtype), largest)
-    rest = _log_sum(ops.step("exp", ops.step("sub", x, shift)), axes, keepdims)
+    rest = ops.step("log", _sum(ops.step("exp", ops.step("sub", x, shift)), axes, keepdims))
     return ops.step("add", rest, ops.reshape(shift, rest.shape))
 
 
@@ -147,5 +148,5 @@ def cumulative_sum(
     if exclusive and x.size:
         widths = [(1, -1) if each == axis else (0, 0) for each in range(x.rank)]
         x = ops.pad(x, widths, scalar(0, x.dtype))
-    sums = ops.cast(apply(Scan(axis), src=_for_sums(x)), x.dtype)
+    sums = ops.cast(apply(Scan(axis), src=for_sums(x)), x.dtype)
     return flipped(sums, axis) if reverse else sums

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ...._graph import ops
 from ...._graph.graph import Value, scalar
+from ...._problems.types import F32
 from ..table import operator
 from .common import as_scalar, require_length
 
@@ -36,7 +37,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @operator("Squeeze")
 def squeeze(x: Value, axes: list[int] | None = None) -> Value:
     ones = {axis for axis, extent in enumerate(x.shape) if extent == 1}
-    dropped = ones if axes is None else {normalize_axis_index(axis, x.rank) for axis in axes}
+    dropped = {normalize_axis_index(axis, x.rank) for axis in axes} if axes else ones
     if not dropped <= ones:
         raise ValueError(f"the axes {axes} of shape {x.shape} must each have one element")
     return ops.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
@@ -138,7 +139,7 @@ def pad(
     if mode != "constant":
         return ops.pad(x, widths, mode)
     if constant_value is None or not constant_value.size:
-        constant_value = scalar(value, x.dtype)
+        constant_value = ops.cast(scalar(value, F32), x.dtype)
     return ops.pad(x, widths, as_scalar(constant_value, "constant_value"))
 
 
