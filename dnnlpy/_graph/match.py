@@ -8,12 +8,12 @@ from .._problems.epilogue import Step
 from .._problems.reduce import Reduce
 from .._problems.types import FLOATS
 from .evaluate import data_of
-from .graph import Value
+from .graph import Node, Value
 from .ops import unexpanded
 
 
 def only_step(value: Value) -> Step | None:
-    """The step of a value that is one step on floats."""
+    """The step that computes the value, if it is a single elementwise step on floats."""
     operation = value.operation
     if isinstance(operation, Elementwise) and len(operation.post_ops) == 1:
         return operation.post_ops[0] if value["src"].dtype in FLOATS else None
@@ -21,11 +21,17 @@ def only_step(value: Value) -> Step | None:
 
 
 def arguments(value: Value, op: str) -> tuple[Value, ...]:
-    """The source and operands of a value that is this one step and no cast, or else nothing."""
+    """The source and operands of the step `op`, or () unless that step alone computes the value.
+
+    A step that also converts a type does not count. The arguments come without their broadcasts,
+    so they may have a smaller shape than the value.
+    """
     step = only_step(value)
     if step is None or step.op != op or value.dtype != value["src"].dtype:
         return ()
-    return tuple(unexpanded(value[name]) for name in ("src", *step.operands))
+    found = tuple(unexpanded(value[name]) for name in ("src", *step.operands))
+    numbers = found[:2] if op == "select" else found  # the third argument is the condition
+    return found if all(v.is_constant or v.dtype == value.dtype for v in numbers) else ()
 
 
 def either_way(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
@@ -36,19 +42,19 @@ def either_way(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
 
 
 def number(value: Value) -> float | None:
-    """The one element of a constant."""
+    """The number that a constant of one element holds, or None for any other value."""
     value = unexpanded(value)
     return float(data_of(value).item()) if value.is_constant and value.size == 1 else None
 
 
 def is_about(found: float | None, wanted: float, like: Value) -> bool:
-    """Whether `found` is `wanted`, but for a few roundings to float32, or to `like`'s type."""
+    """Whether `found` is within a few roundings of `wanted`, in the float type of `like`."""
     tolerance = 2**-50 if like.dtype.itemsize == 8 else 2**-22
     return found is not None and math.isclose(found, wanted, rel_tol=tolerance)
 
 
 def scaled(value: Value) -> tuple[Value, float]:
-    """`x` and `c` where the value is `x` times or over moderate numbers, which come to `c`."""
+    """`x` and `c` such that the value is `x * c`. Very large and very small factors stay in `x`."""
     factor = 1.0
     while True:
         choices = [(x, number(c), 1) for x, c in either_way(value, "mul")]
@@ -64,7 +70,7 @@ def scaled(value: Value) -> tuple[Value, float]:
 
 
 def shifted(value: Value) -> tuple[Value, float] | None:
-    """`x` and `c` where the value is `x` plus the number `c`."""
+    """`x` and the number `c` such that the value is `x + c`."""
     for x, addend in either_way(value, "add"):
         if (c := number(addend)) is not None and x.shape == value.shape:
             return x, c
@@ -72,7 +78,7 @@ def shifted(value: Value) -> tuple[Value, float] | None:
 
 
 def power_of(value: Value, exponent: int) -> Value | None:
-    """`x` where the value is its square or its cube, however that is written."""
+    """`x` such that the value is `x ** exponent`, however that is written. It is 2 or 3."""
     if (found := arguments(value, "power")) and number(found[1]) == exponent:
         return found[0]
     if exponent == 2 and (found := arguments(value, "square")):
@@ -84,9 +90,14 @@ def power_of(value: Value, exponent: int) -> Value | None:
 
 
 def reduced_axes(value: Value, kind: str) -> tuple[int, ...]:
-    """The axes of such a reduction, if it keeps them, and so broadcasts back along the same."""
+    """The axes of a reduction of that kind with `keepdims`, or () for any other value."""
     fits = is_bare(value, Reduce) and value.operation.kind == kind and value.operation.keepdims
     return value.operation.axes if fits else ()
+
+
+def steps_of(node: Node) -> tuple[Step, ...]:
+    """All the elementwise steps of a node, before and after its own operation."""
+    return (*getattr(node.operation, "pre_ops", ()), *getattr(node.operation, "post_ops", ()))
 
 
 def is_bare(value: Value, kind: type) -> bool:

@@ -31,33 +31,33 @@ from .settings import Settings
 def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[str, Graph]]:
     """The graph as it was written, and then after each pass, by the pass's name."""
     passes: dict[str, Callable[[Graph], Graph]] = {
-        # First, since the patterns ask whether two values are the same object.
+        # This merges equal nodes, so the later passes can compare values by identity.
         "simplify": simplify,
-        # Before any pattern takes a scale for a factor of its own.
+        # These come before the patterns, which would absorb the scales of a quantisation.
         "keep_bytes": keep_bytes,
         "sum_bytes": sum_bytes,
         "tabulate": tabulate,
         "fold_rescaling": fold_rescaling,
-        # Patterns are matched while each node is still one step.
+        # Patterns are matched before fusing, while each elementwise node is a single step.
         "recognise_norms": recognise_norms,
         "recognise_activations": recognise_activations,
         "recognise_softmax": recognise_softmax,
         "recognise_attention": recognise_attention,
         "fold_padding": fold_padding,
-        # Before any weight is scaled, which would hide that it only counts.
+        # This looks for weights that are all -1, 0 or 1, so it runs before any are scaled.
         "choose_algorithms": partial(choose_algorithms, algorithm=settings.algorithm),
-        # Before folding and fusing, which need a step to stand right after its layer.
+        # Folding and fusing need each step to come directly after its layer.
         "lift_above_views": lift_above_views,
         "fold_affine": fold_affine,
         "fuse_chains": fuse_chains,
-        # These compare or absorb whole epilogues.
+        # These come after fusing, because they compare or move complete chains of steps.
         "fuse_prologues": fuse_prologues,
         "merge_siblings": merge_siblings,
         "fold_upsampling": fold_upsampling,
-        # After fusing, so that nothing is rounded inside a kernel.
+        # This comes after fusing, so that values are rounded only between kernels.
         **({"narrow_to_bfloat16": narrow_to_bfloat16} if settings.precision == "bfloat16" else {}),
         "shuffle_channels_last": shuffle_channels_last,
-        # Last, since no other pass looks inside a chain.
+        # This comes last, because no other pass can match the layers inside a chain.
         "chain_convolutions": partial(chain_convolutions, target=target),
     }
     yield "written", graph

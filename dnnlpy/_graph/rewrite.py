@@ -10,9 +10,9 @@ IsPrivate = Callable[[Value], bool]
 
 
 def rebuild(graph: Graph, visit: Callable[[Node, Renamed], Value | None]) -> Graph:
-    """`visit` gets each old node, and what the earlier values have become.
+    """Calls `visit` with each old node, and a function from old values to their new ones.
 
-    It gives the value that stands for the node's result "dst", or None to keep the node.
+    `visit` returns the value that replaces the node's result "dst", or None to keep the node.
     """
     new: dict[Value, Value] = {}
 
@@ -29,10 +29,11 @@ def rebuild(graph: Graph, visit: Callable[[Node, Renamed], Value | None]) -> Gra
 
 
 def rewrite(graph: Graph, rule: Callable[[Value, IsPrivate], Value | None]) -> Graph:
-    """`rule` gets each new value that is its node's only result, and may give an equal one.
+    """Calls `rule` on each node that has one result, after the node's inputs were rewritten.
 
-    It also gets a test of whether a value has only one reader. That only decides whether a
-    rewrite pays: the other readers of a value always keep it.
+    `rule` returns an equivalent value, or None to keep the node. Its second argument tells whether
+    a value has only one reader. That matters for speed alone, since a value with other readers
+    stays in the graph.
     """
     old_uses = graph.uses(graph.nodes())
     uses: Counter[Value] = Counter()

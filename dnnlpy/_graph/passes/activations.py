@@ -33,18 +33,18 @@ def _activation(value: Value, _: IsPrivate) -> Value | None:
 
 
 def _factors(value: Value) -> tuple[list[Value], float]:
-    """A product's two factors that are no numbers, and what its numbers come to."""
+    """The two array factors of a product, and the product of its constant factors."""
     value, coefficient = scaled(value)
     pair = arguments(value, "mul")
     if not pair:
         return [value], coefficient
-    # A half may sit on either factor. Any other number there belongs to the factor itself.
+    # Exporters put GELU's 0.5 on either factor. Any other number stays part of its factor.
     parts = [found if (found := scaled(part))[1] == 0.5 else (part, 1.0) for part in pair]
     return [part for part, _ in parts], coefficient * parts[0][1] * parts[1][1]
 
 
 def _gelu_gated_by(gate: Value, x: Value) -> str | None:
-    """The kind of GELU for which `gate` is twice the probability that goes with `x`."""
+    """The kind of GELU that `0.5 * x * gate` is, if it is one."""
     curve, shift = shifted(gate) or (gate, 0.0)
     if shift != 1:
         return None

@@ -12,10 +12,15 @@ from ..match import arguments, either_way, is_bare
 from ..rewrite import IsPrivate, rewrite
 
 _LARGEST = 2.0**20  # a larger constant might overflow a weight, or swallow a bias
+_SMALLEST_FACTOR = 2.0**-60  # a smaller one might make a weight underflow
 
 
 def fold_affine(graph: Graph) -> Graph:
-    """A layer that is promised to be exact only gains a first bias, which changes no bit."""
+    """Any layer without a bias takes an added vector as its bias.
+
+    The other folds change how a sum is rounded. So they apply only to convolutions in float32 or
+    float64 whose algorithm is not "direct".
+    """
     return rewrite(graph, _folded)
 
 
@@ -44,7 +49,7 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
 
 
 def _is_layer(value: Value) -> bool:
-    """A convolution or a product of floats, whose last axis or channels are its columns."""
+    """Whether it is a plain convolution or product of floats, with an axis of output channels."""
     if not (is_bare(value, conv.Forward) or is_bare(value, Matmul)) or value.dtype not in FLOATS:
         return False
     assert value.node is not None
@@ -61,10 +66,8 @@ def _for_each_channel(operand: Value, layer: Value) -> Value | None:
 
 
 def _along_weights(vector: Value, layer: Value) -> Value:
-    """A value for each of the layer's channels, shaped to meet the weights that make it."""
+    """A value for each output channel of a convolution, shaped to broadcast with its weights."""
     operation, weights = layer.operation, layer["weights"]
-    if isinstance(operation, Matmul):
-        return vector
     taps = (1,) * (weights.rank - 2)
     if not operation.transposed:
         return ops.reshape(vector, (weights.shape[0], 1, *taps))
@@ -78,7 +81,7 @@ def _along_weights(vector: Value, layer: Value) -> Value:
 def _may_regroup(layer: Value) -> bool:
     assert layer.node is not None
     own = [value for name, value in layer.node.inputs.items() if name != "src"]
-    is_exact = getattr(layer.operation, "algorithm", "direct") == "direct"
+    is_exact = isinstance(layer.operation, Matmul) or layer.operation.algorithm == "direct"
     is_wide = layer.dtype in (F32, F64)
     return is_wide and not is_exact and all(v.is_constant and v.dtype == layer.dtype for v in own)
 
@@ -87,4 +90,7 @@ def _is_moderate(op: str, vector: Value) -> bool:
     if not vector.is_constant:
         return False
     sizes = np.abs(data_of(vector))
-    return bool(np.all(sizes >= 1 / _LARGEST if op == "div" else sizes <= _LARGEST))
+    if op == "div":
+        return bool(np.all((sizes >= 1 / _LARGEST) & (sizes <= 1 / _SMALLEST_FACTOR)))
+    underflows = op == "mul" and np.any((sizes > 0) & (sizes < _SMALLEST_FACTOR))
+    return bool(np.all(sizes <= _LARGEST) and not underflows)

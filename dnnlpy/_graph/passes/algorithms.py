@@ -13,7 +13,7 @@ _CONVOLUTIONS = (conv.Forward, conv.BackwardData, conv.BackwardWeights)
 
 
 def choose_algorithms(graph: Graph, algorithm: str) -> Graph:
-    """Weights that only count get the direct sum, which is exact for them."""
+    """Weights that are all -1, 0 or 1 get the direct sum, so that counting stays exact."""
     nodes = graph.nodes()
     used = graph.uses(nodes)
     new: dict[Value, Value] = {}
@@ -31,8 +31,9 @@ def _settled(node: Node, algorithm: str, used: Container[Value]) -> Any:
     layer = node.operation
     if "grad_bias" in node.results and node.result("grad_bias") not in used:
         layer = replace(layer, with_bias=False)
-    if layer.algorithm != "auto":
+    if layer.algorithm in ("direct", "winograd"):
         return layer
     weights = node.inputs.get("weights")
-    counts = weights is not None and weights.is_constant and only_counts(data_of(weights))
-    return replace(layer, algorithm="direct" if counts else algorithm)
+    if weights is not None and weights.is_constant and only_counts(data_of(weights)):
+        return replace(layer, algorithm="direct")
+    return replace(layer, algorithm=algorithm) if layer.algorithm == "auto" else layer

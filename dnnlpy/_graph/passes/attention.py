@@ -45,7 +45,7 @@ def _attention(value: Value, is_private: IsPrivate) -> Value | None:
 
 
 def _is_product(value: Value) -> bool:
-    """Of two arrays of matrices, and nothing else. In halves, the pieces would round."""
+    """Whether it is a plain product of matrices. Halves are left out, as each piece rounds."""
     if not is_bare(value, Matmul) or value.dtype not in (F32, F64):
         return False
     assert value.node is not None
@@ -83,7 +83,7 @@ def _readings(logits: Value) -> Iterator[_Logits]:
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:
-    """Takes the numbers out of a factor, from before and after its transposition."""
+    """The factor without its constant scales, before or after a transpose, and their product."""
     value, factor = scaled(value)
     if not isinstance(value.operation, Transpose):
         return value, factor

@@ -14,6 +14,7 @@ from ..rewrite import Renamed, rebuild
 _MAX_STEPS = 16  # a longer chain builds slowly, and saves little more
 _FLOAT32_HOLDS = (F32, F16, BF16, BOOL, *BYTES)
 _ROUNDINGS = {F16: "round_f16", BF16: "round_bf16", U8: "round_u8", S8: "round_s8"}
+_BITWISE = ("bit_and", "bit_or", "bit_xor")  # these cannot share a chain with float math
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
 
 
@@ -57,6 +58,8 @@ def is_plain_map(node: Node) -> bool:
     operation = node.operation
     if not isinstance(operation, Elementwise) or operation.wraps:
         return False
+    if any(step.op in _BITWISE for step in operation.post_ops):
+        return False
     slopes = [step.operands[0] for step in operation.post_ops if step.op == "prelu"]
     if any(name in node.inputs and node.inputs[name].rank == 1 for name in slopes):
         return False
@@ -65,7 +68,7 @@ def is_plain_map(node: Node) -> bool:
 
 
 def takes_post_ops(node: Node) -> bool:
-    """Whether more steps may follow its own. A concat takes none, so that it can stay free."""
+    """Whether steps can be fused after the node. A concat with steps would have to copy."""
     operation, src = node.operation, node.inputs["src"].dtype
     if not hasattr(operation, "post_ops") or isinstance(operation, Elementwise | Concat):
         return False
@@ -139,7 +142,10 @@ class _Chain:
         return apply(operation, **self._inputs)
 
     def _needs_rounding(self) -> bool:
-        """A lookup gives whole bytes, and rounds what it reads."""
+        """Whether the running value needs a step that rounds it to its own type.
+
+        Bytes need none next to a lookup, which rounds its argument and returns whole numbers.
+        """
         value = self._running
         if value.dtype != U8:
             return value.dtype in _ROUNDINGS

@@ -28,12 +28,8 @@ def _layer_norm(value: Value) -> Value | None:
         if power_of(variance["src"], 2) is not deviation or variance["src"].shape != value.shape:
             continue
         x, mean = arguments(deviation, "sub") or (deviation, None)
-        if (
-            mean
-            and reduced_axes(mean, "mean") == axes
-            and mean["src"] is x
-            and x.dtype == value.dtype
-        ):
+        is_centred = mean and reduced_axes(mean, "mean") == axes and mean["src"] is x
+        if is_centred and x.shape == value.shape:
             return apply(LayerNorm(ops.DEFAULT, (), axes, eps), src=x)
         return apply(LayerNorm(ops.DEFAULT, (), axes, eps, centred=False), src=deviation)
     return None

@@ -52,7 +52,7 @@ def _modes_to_try(value: Value, axes: tuple[Axis, ...]) -> tuple[str, ...]:
     own = [width for axis in axes for width in (axis.before, axis.after)]
     if "fill" not in padded.node.inputs:
         return () if any(own) else PADDING_MODES[1:]
-    # A pooling's own padding is no zero: a maximum ignores it, as a mean may.
+    # A pooling does not pad with zeros: a maximum ignores its padding, and a mean may too.
     if isinstance(value.operation, pool.Forward) or min(own) < 0:
         return ()
     zero_point = value.node.inputs.get("src_zero_point")
@@ -80,7 +80,7 @@ def _widths(padded: Value, mode: str) -> _Widths | None:
 
 
 def _padding_before(picks: NDArray[np.int64], extent: int, mode: str) -> int | None:
-    """Where the source starts among the picks, if they are its padded axis. -1 picks the fill."""
+    """The padding before the axis, if these indices pad it in that mode. -1 means the fill."""
     if not 0 < extent <= len(picks):
         return None
     starts = (picks[: len(picks) - extent + 1] == 0) & (picks[extent - 1 :] == extent - 1)

@@ -1,35 +1,33 @@
-"""`precision="bfloat16"`: multiplies float32 in halves, and keeps activations in them.
+"""`precision="bfloat16"`: layers multiply in bfloat16, and activations are stored in it.
 
-An activation is a value that a layer has had a part in. Inputs, results, statistics, biases and
-whatever is worked out from positions or masks are none, and stay float32.
+A layer is a convolution, a product or an attention. An activation is the result of a layer, or a
+value computed from one. Inputs, outputs, statistics, biases, and values computed only from
+positions or masks stay float32.
 """
 
 from collections import defaultdict
 from dataclasses import replace
 
-import numpy as np
-
 from ..._problems import conv
 from ..._problems.attention import Attention
-from ..._problems.elementwise import Elementwise
-from ..._problems.epilogue import Step
 from ..._problems.gemm import Brgemm, Matmul
 from ..._problems.norm import LayerNorm, Softmax
 from ..._problems.reduce import Moments, Reduce, Scan
+from ..._problems.resample import Resample
 from ..._problems.types import BF16, F32
 from .. import ops
-from ..evaluate import data_of
 from ..graph import Graph, Node, Value, node_of
+from ..match import steps_of
 from ..views import Expand, View
+from .mask_fills import holders_of_fills
 
 _LAYERS = (conv.Forward, Matmul, Brgemm, Attention)
 _FACTORS = ("src", "weights", "keys", "values")
-_MIN_DEPTH = 8  # a shorter sum is of pixels or positions, and gains nothing from halves
+_MIN_DEPTH = 8  # shorter sums read pixels or positions, and are no faster in bfloat16
 # A small change in the argument of one of these changes its result altogether.
 _SENSITIVE = frozenset(
     ["floor", "ceil", "trunc", "round", "mod", "fmod", "floor_div", "sin", "cos", "tan", "eq", "ne"]
 )
-_LARGEST = (2 - 2**-7) * 2.0**127  # of bfloat16
 
 
 def narrow_to_bfloat16(graph: Graph) -> Graph:
@@ -58,7 +56,7 @@ def narrow_to_bfloat16(graph: Graph) -> Graph:
 
 
 def _factors(node: Node) -> list[str]:
-    """The inputs that the node multiplies in halves. A depthwise layer takes what it is given."""
+    """The inputs to round to bfloat16. Short sums, as in depthwise layers, have none."""
     names = [name for name in _FACTORS if name in node.inputs]
     if not _is_layer(node) or any(node.inputs[name].dtype != F32 for name in names):
         return []
@@ -71,7 +69,8 @@ def _factors(node: Node) -> list[str]:
 def _narrow_values(graph: Graph, nodes: list[Node]) -> set[Value]:
     """The float32 values to store in halves."""
     multiplied = _only_multiplied(graph, nodes)
-    wide = _needed_wide(graph, nodes) | _unbounded(graph, nodes)
+    fills = holders_of_fills(graph, nodes)
+    wide = _needed_wide(graph, nodes, fills) | fills
     narrow: set[Value] = set()
     for node in nodes:
         value = node.result()
@@ -104,8 +103,8 @@ def _only_multiplied(graph: Graph, nodes: list[Node]) -> set[Value]:
     return {value for value, each in answers.items() if all(each)}
 
 
-def _needed_wide(graph: Graph, nodes: list[Node]) -> set[Value]:
-    """The values whose readers need all their digits, back to the layers that they come from."""
+def _needed_wide(graph: Graph, nodes: list[Node], fills: set[Value]) -> set[Value]:
+    """The values that a reader needs in float32, and their sources back to the nearest layers."""
     uses = graph.uses(nodes)
     wide = set(graph.outputs)
     for node in reversed(nodes):
@@ -114,12 +113,14 @@ def _needed_wide(graph: Graph, nodes: list[Node]) -> set[Value]:
             src = node.inputs["src"]
             if uses[src] > 1 or _adds_a_residual(src):
                 wide.add(src)  # a residual stream, whose roundings would add up
+        if isinstance(node.operation, Resample) and node.inputs.get("fill") in fills:
+            wide.add(node.inputs["src"])  # the fill is converted to the source's type
         if _is_layer(node):
             wide.update(value for name, value in node.inputs.items() if name == "mask")
         elif (
             isinstance(node.operation, Softmax)
             or any(value in wide or value.dtype != F32 for value in results)
-            or any(step.op in _SENSITIVE for step in _steps(node))
+            or any(step.op in _SENSITIVE for step in steps_of(node))
         ):
             wide.update(node.inputs.values())
     return wide
@@ -130,32 +131,10 @@ def _adds_a_residual(value: Value) -> bool:
     return any(name.startswith("operand") and not each.is_constant for name, each in inputs.items())
 
 
-def _unbounded(graph: Graph, nodes: list[Node]) -> set[Value]:
-    """The values that may hold a mask's fill. The lowest float32 would round to -inf."""
-    found = set(graph.inputs)
-    for node in nodes:
-        passes_all = isinstance(node.operation, Elementwise | View)
-        terms = [v for name, v in node.inputs.items() if passes_all or name.startswith("operand")]
-        numbers = [number for step in _steps(node) for number in (step.alpha, step.beta)]
-        constants = (data_of(ops.unexpanded(v)) for v in terms if v.is_constant and v.dtype == F32)
-        if not found.isdisjoint(terms) or any(map(_overflows, (numbers, *constants))):
-            found.add(node.result())
-    return found
-
-
-def _overflows(numbers: object) -> bool:
-    sizes = np.abs(np.asarray(numbers))
-    return bool(np.any((sizes > _LARGEST) & np.isfinite(sizes)))
-
-
 def _is_layer(node: Node) -> bool:
     return isinstance(node.operation, _LAYERS)
 
 
 def _follows_source(node: Node) -> bool:
-    """Whether its result has its source's type whatever is asked, as a view's or a gather's."""
+    """Whether its result always has the type of its source, as that of a view or a gather does."""
     return not hasattr(node.operation, "result")
-
-
-def _steps(node: Node) -> tuple[Step, ...]:
-    return (*getattr(node.operation, "pre_ops", ()), *getattr(node.operation, "post_ops", ()))

@@ -1,4 +1,4 @@
-"""Identities that hold for every value, and repeated work."""
+"""Applies identities that hold for every input, and removes repeated work."""
 
 from itertools import pairwise
 from typing import Any
@@ -49,7 +49,7 @@ def _shorter_concat(value: Value, seen: dict[tuple[Any, ...], Value]) -> Value |
     axis, parts = value.operation.axis, list(value.node.inputs.values())
     if any(part.dtype != value.dtype for part in parts):
         return None
-    # As in a dense block, which keeps adding to what it has joined before.
+    # A DenseNet block joins the parts of an earlier concat, and one more.
     start = dict(list(value.node.inputs.items())[:-1])
     if (earlier := seen.get(identity(value.operation, start))) is not None:
         return ops.concat([earlier, parts[-1]], axis)

@@ -8,7 +8,7 @@ from ..rewrite import IsPrivate, rewrite
 
 
 def recognise_softmax(graph: Graph) -> Graph:
-    """Only with the maximum taken off: without that, the pieces overflow and a softmax does not."""
+    """The pattern must subtract the maximum. Otherwise it overflows where a softmax does not."""
     return rewrite(graph, _softmax)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._problems import conv
 from ..._problems.resample import Resample
-from ..._problems.types import F32
+from ..._problems.types import BF16, F16, F32
 from .. import ops
 from ..evaluate import data_of
 from ..graph import Graph, Value, apply
@@ -23,13 +23,15 @@ _FEWEST_PIXELS = 1024
 
 
 def fold_upsampling(graph: Graph) -> Graph:
-    """It adds weights together, so it leaves alone a layer that is promised to be exact."""
+    """Adding weights together rounds them, so layers that must be exact are left alone."""
     return rewrite(graph, _folded)
 
 
 def _folded(value: Value, is_private: IsPrivate) -> Value | None:
     layer = value.operation
-    if not isinstance(layer, conv.Forward) or layer.algorithm in ("direct", "winograd"):
+    if not isinstance(layer, conv.Forward) or layer.transposed:
+        return None
+    if layer.algorithm in ("direct", "winograd") or value["src"].dtype not in (F32, F16, BF16):
         return None
     assert value.node is not None
     large, weights = value["src"], value["weights"]
@@ -69,9 +71,10 @@ def _doubles(value: Value) -> bool:
 
 
 def _phases(value: Value, weights: Value, paddings: tuple[tuple[int, int], ...]) -> Value:
-    """The results whose phases along the first axes are those of `paddings`, channels last.
+    """Part of the result, channels last, with an axis for the phase after each spatial axis.
 
-    Each spatial axis is followed by one for its phase.
+    `paddings` has chosen the phase of the first spatial axes: (1, 0) is even and (0, 1) is odd.
+    Both phases of each remaining axis are computed.
     """
     assert value.node is not None
     axis, small = 2 + len(paddings), value["src"]["src"]

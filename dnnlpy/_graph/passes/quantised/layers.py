@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ...._problems import conv
 from ...._problems.gemm import Matmul
 from ...._problems.result import Result
-from ...._problems.types import BYTES, F32, S8, S32, U8
+from ...._problems.types import BYTES, F32, FLOATS, S8, S32, U8
 from ... import ops
 from ...evaluate import data_of
 from ...graph import Graph, Value, apply, constant
@@ -53,7 +53,10 @@ def _integer_layer(value: Value, is_private: IsPrivate) -> Value | None:
     sums = uncast(value, F32)
     if sums and sums.dtype == S32 and is_byte_layer(sums) and is_private(sums):
         assert sums.node is not None
-        return _summed(sums, dict(sums.node.inputs)) if sums["weights"].rank > 1 else None
+        bias = sums.node.inputs.get("bias")
+        is_whole = bias is None or bias.dtype not in FLOATS  # or else int32 rounds the result
+        fits = is_whole and sums["weights"].rank > 1
+        return _summed(sums, dict(sums.node.inputs)) if fits else None
     if value.dtype == F32 and (is_bare(value, conv.Forward) or is_bare(value, Matmul)):
         return _from_floats(value)
     return None
@@ -76,10 +79,15 @@ def _from_floats(layer: Value) -> Value | None:
         inputs["weight_zero_point"] = constant(zeros.astype(S32))
     bias = inputs.pop("bias", None)
     scale = for_columns(constant(np.asarray(scales * src[1].scale)), layer)
-    real = ops.step("mul", _summed(layer, inputs), scale)
+    return _with_bias(ops.step("mul", _summed(layer, inputs), scale), bias, layer)
+
+
+def _with_bias(sums: Value, bias: Value | None, layer: Value) -> Value:
+    """A vector holds a value for each column. A bias of any other rank broadcasts as usual."""
     if bias is None:
-        return real
-    return ops.step("add", real, for_columns(bias, layer) if bias.rank == 1 else bias)
+        return sums
+    bias = ops.cast(bias, F32)
+    return ops.step("add", sums, for_columns(bias, layer) if bias.rank == 1 else bias)
 
 
 def _can_sum(layer: Value) -> bool:
@@ -114,10 +122,7 @@ def _summed(layer: Value, inputs: dict[str, Value]) -> Value:
         inputs["weights"] = signed
         inputs.pop("weight_zero_point", None)
     bias = inputs.pop("bias", None)
-    sums = apply(replace(layer.operation, result=_AS_FLOATS), **inputs)
-    if bias is None:
-        return sums
-    return ops.step("add", sums, for_columns(ops.cast(bias, F32), layer))
+    return _with_bias(apply(replace(layer.operation, result=_AS_FLOATS), **inputs), bias, layer)
 
 
 def _signed_weights(inputs: dict[str, Value]) -> Value | None:

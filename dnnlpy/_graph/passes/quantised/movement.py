@@ -1,4 +1,4 @@
-"""Has views, concats, padding, resizing and pooling read bytes, not the floats they stand for."""
+"""Makes views, concats, padding, resizing and pooling work on bytes in place of floats."""
 
 from dataclasses import replace
 
@@ -130,7 +130,7 @@ def _holds_fill(value: Value, coding: Coding) -> bool:
 
 
 def _picked(value: Value, stored: Value, coding: Coding) -> Value:
-    """The node of `value`, on these bytes."""
+    """The operation that computes `value`, applied to these bytes in place of its source."""
     assert value.node is not None
     operation = value.operation
     inputs = {**value.node.inputs, "src": stored}

@@ -1,4 +1,4 @@
-"""Folds all the constants between bytes or their sums and the next bytes into a factor a term."""
+"""Folds the constants before a quantisation into one factor for each term, and one offset."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -163,7 +163,7 @@ def _rounding(form: _LinearForm, coding: Coding) -> tuple[NDArray[np.float64], l
 def _column_vector(numbers: NDArray[np.float64], layer: Value) -> Value | None:
     """A value for each of the layer's columns, unless the numbers vary along another axis."""
     axis = column_axis(layer)
-    if aligned(np.asarray(numbers), layer.rank).shape[axis] != numbers.size:
+    if not layer.rank or aligned(np.asarray(numbers), layer.rank).shape[axis] != numbers.size:
         return None
     vector = np.broadcast_to(numbers.ravel(), layer.shape[axis]).astype(F32)
     return for_columns(constant(vector), layer)

@@ -20,7 +20,7 @@ _MAX_NODES = 64  # of one function
 
 def tabulate(graph: Graph) -> Graph:
     """The reference fills each table from the nodes as they stand, so no rounding is lost."""
-    # Only once the dequantisations are gone does it show which bytes have a single reader.
+    # Tables are composed in a second walk, when the dequantisations no longer count as readers.
     return rewrite(rewrite(graph, _tabulated), _composed)
 
 
@@ -56,7 +56,7 @@ def _is_table(value: Value) -> bool:
 
 
 def _sources(value: Value) -> set[Value]:
-    """The nearest bytes that it is computed from, and whatever else no uniform map gives."""
+    """Walks back through uniform maps, and returns the bytes and other values where that ends."""
     seen: set[Value] = set()
     sources = set()
     pending = [value]
