@@ -1,7 +1,6 @@
-"""Each pattern is recognised, and what only looks like it is not."""
+"""What the passes achieve together, in launches and on the device. `passes/` tests each alone."""
 
 import cProfile
-import math
 import pstats
 
 import numpy as np
@@ -12,7 +11,6 @@ from dnnlpy._graph import ops
 from dnnlpy._graph.graph import apply, constant, scalar
 from dnnlpy._graph.ops import step
 from dnnlpy._primitives import options
-from dnnlpy._problems.norm import GroupNorm
 from dnnlpy._problems.types import F32
 
 
@@ -35,12 +33,9 @@ def conv(x, weights, padding=0, groups=1):
     return apply(layer, src=x, weights=constant(weights))
 
 
-def layer_norm(x, mean_axis=2, axis=2, power=2, swapped=False, keep=True, eps_outside=False):
-    mean = ops.reduce(x, "mean", [mean_axis], keep)
-    deviation = step("sub", mean, x) if swapped else step("sub", x, mean)
-    variance = ops.reduce(step("power", deviation, power), "mean", [axis], keep)
-    if eps_outside:
-        return step("div", deviation, step("add", step("sqrt", variance), 0.1))
+def layer_norm(x):
+    deviation = step("sub", x, ops.reduce(x, "mean", [2], True))
+    variance = ops.reduce(step("power", deviation, 2), "mean", [2], True)
     return step("div", deviation, step("sqrt", step("add", variance, 0.1)))
 
 
@@ -48,83 +43,15 @@ def test_layer_norm():
     assert checked(layer_norm, noise(4, 4, 4)) == ["layer_norm"]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [{"mean_axis": 1}, {"power": 4}, {"swapped": True}, {"keep": False}, {"eps_outside": True}],
-    ids=str,
-)
-def test_what_only_looks_like_a_layer_norm(change):
-    assert len(checked(lambda x: layer_norm(x, **change), noise(4, 4, 4))) > 1
-
-
-@pytest.mark.parametrize(("grouped", "fused"), [((2, 4, -1), True), ((1, 4, -1), False)])
-def test_group_norm_by_way_of_instance_norm(grouped, fused):
-    def model(x):
-        norm = GroupNorm(ops.DEFAULT, (), 4, 1e-5)
-        y = apply(norm, src=ops.reshape(x, grouped), scale=constant(noise(4)))
-        return ops.reshape(y, x.shape)
-
-    x = np.moveaxis(noise(2, 3, 3, 8), -1, 1)
-    assert (checked(model, x)[0] == "group_norm") == fused
-
-
-@pytest.mark.parametrize(
-    ("divisor", "shift", "half", "fused"),
-    [(math.sqrt(2), 1, 0.5, True), (1.4, 1, 0.5, False), (math.sqrt(2), 2, 0.5, False),
-     (math.sqrt(2), 1, 0.25, False), (-math.sqrt(2), 1, 0.5, False)],
-)  # fmt: skip
-@pytest.mark.parametrize("half_first", [False, True])
-def test_gelu(divisor, shift, half, fused, half_first):
-    def gelu(x):
-        gate = step("add", step("erf", step("div", x, divisor)), shift)
-        if half_first:
-            return step("mul", step("mul", x, half), gate)
-        return step("mul", step("mul", x, gate), half)
-
-    assert (checked(gelu, noise(50)) == ["gelu_erf"]) == fused
-
-
-@pytest.mark.parametrize(("power", "fused"), [(3, True), (2, False)])
-def test_gelu_by_tanh(power, fused):
-    def gelu(x):
-        inner = step("add", x, step("mul", step("power", x, power), 0.044715))
-        gate = step("add", step("tanh", step("mul", inner, math.sqrt(2 / math.pi))), 1)
-        return step("mul", step("mul", x, 0.5), gate)
-
-    assert (checked(gelu, noise(50)) == ["gelu_tanh"]) == fused
-
-
-@pytest.mark.parametrize(("sum_axis", "fused"), [(1, True), (0, False)])
-@pytest.mark.parametrize("log", [False, True])
-def test_softmax(sum_axis, fused, log):
-    def softmax(x):
-        shifted = step("sub", x, ops.reduce(x, "max", [1], True))
-        total = ops.reduce(step("exp", shifted), "sum", [sum_axis], True)
-        if log:
-            return step("sub", shifted, step("log", total))
-        return step("div", step("exp", shifted), total)
-
-    assert (checked(softmax, noise(5, 5)) == ["softmax"]) == fused
-
-
-def attention(q, k, v, mask, axis=-1, swapped=False, scale_mask=False, guard=False, divide=False):
-    scores = ops.matmul(step("mul", q, 0.5), ops.swap_last_axes(k))
-    scores = step("div", scalar(2, F32), scores) if divide else step("div", scores, 2)
-    scores = step("add", scores, mask)
-    weights = ops.softmax(step("mul", scores, 3) if scale_mask else scores, axis)
+def attention(q, k, v, mask, guard):
+    scores = step("div", ops.matmul(step("mul", q, 0.5), ops.swap_last_axes(k)), 2)
+    weights = ops.softmax(step("add", scores, mask), -1)
     if guard:
         weights = ops.where(step("isnan", weights), scalar(0, F32), weights)
-    return ops.matmul(v, weights) if swapped else ops.matmul(weights, v)
+    return ops.matmul(weights, v)
 
 
 ATTENTION_INPUTS = [noise(2, 6, 6, seed=seed) for seed in range(4)]
-
-
-@pytest.mark.parametrize(
-    "change", [{"axis": 1}, {"swapped": True}, {"scale_mask": True}, {"divide": True}], ids=str
-)
-def test_what_only_looks_like_attention(change):
-    assert "attention" not in checked(lambda *x: attention(*x, **change), *ATTENTION_INPUTS)
 
 
 @pytest.mark.parametrize("guard", [False, True])
@@ -159,13 +86,6 @@ def test_a_batch_norm_is_folded_only_along_the_channels(shape, left):
     assert checked(model, noise(1, 8, 8, 8)) == [left]
 
 
-def test_an_infinite_scale_is_not_folded():
-    def model(x):
-        return step("mul", conv(x, noise(8, 8, 1, 1)), math.inf)
-
-    assert checked(model, noise(1, 8, 4, 4)) == ["conv + mul"]
-
-
 def test_counting_stays_exact_under_a_scale(device):
     mask = np.ones((1, 64, 24, 24), np.float32)
     mask[..., 5:15, 5:15] = 0
@@ -173,26 +93,6 @@ def test_counting_stays_exact_under_a_scale(device):
     (share,) = on_device(graph, [mask], device)
     assert not share[..., 6:14, 6:14].any()
     assert (share[..., 16:23, 1:23] == 1).all()
-
-
-def test_zero_padding_joins_a_convolution():
-    def model(x):
-        return conv(ops.pad(x, [(0, 0), (0, 0), (0, 1), (2, 0)], scalar(0, F32)), noise(8, 8, 3, 3))
-
-    assert checked(model, noise(1, 8, 5, 5)) == ["conv"]
-
-
-@pytest.mark.parametrize("shape", [(1, 8, 32, 33), (2, 8, 600)])
-@pytest.mark.parametrize(
-    ("shift", "padding", "fused"), [(0, 1, True), (1, 1, False), (0, 0, False)]
-)
-def test_nearest_upsampling_joins_a_convolution(shape, shift, padding, fused):
-    def model(x):
-        picks = {axis: (np.arange(2 * n)[:, None] + shift) // 2 % n for axis, n in enumerate(shape)}
-        large = ops.resample(x, {axis: table for axis, table in picks.items() if axis > 1})
-        return step("relu", conv(large, noise(8, 8, *[3] * (len(shape) - 2)), padding))
-
-    assert ("resample" not in checked(model, noise(*shape))) == fused
 
 
 @pytest.mark.parametrize("block", [2, 3])
@@ -242,12 +142,3 @@ def test_passes_take_linear_time():
         return pstats.Stats(profile).total_calls
 
     assert calls(2_000) < 11 * calls(200)
-
-
-@pytest.mark.parametrize("mode", ["reflect", "symmetric", "edge", "wrap"])
-@pytest.mark.parametrize(("own", "expected"), [(0, ["conv"]), (1, ["resample", "conv"])])
-def test_repeating_padding_joins_a_convolution_that_has_none(mode, own, expected):
-    def model(x):
-        return conv(ops.pad(x, [(0, 0), (0, 0), (1, 7), (2, 0)], mode), noise(8, 8, 3, 3), own)
-
-    assert checked(model, noise(1, 8, 5, 5)) == expected

@@ -71,6 +71,16 @@ def test_a_row_that_a_huge_fill_hides_altogether_stays_finite():
     assert error(found, expected) < 0.01
 
 
+def test_joined_masks_stay_finite_through_a_pooling():
+    def pooled(x, old, new, live):
+        filled = dn.conv(x, weights(8, 8, 1)) + dn.concat([old, new], axis=2)
+        return dn.conv(dn.max_pool(filled, 2) * live, weights(8, 8, 1))
+
+    old, new = np.zeros((1, 1, 4), np.float32), np.full((1, 1, 4), np.finfo(np.float32).min)
+    _, found, expected = both(pooled, normal(1, 8, 8), old, new, np.float32([1, 1, 0, 0]))
+    assert error(found, expected) < 0.01
+
+
 def test_a_residual_stream_gathers_no_roundings():
     """Each block adds far less than half a unit in the last place of bfloat16."""
 

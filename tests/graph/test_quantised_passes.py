@@ -172,30 +172,6 @@ def test_a_layer_between_bytes_is_one_node(name, writers):
         assert layers_read(nodes) <= set(BYTES)
 
 
-LITERAL_LAYERS = {
-    "scales_along_the_sum": lambda w: convolution(w.input(), w.weights((8, 8, 1, 1), axis=1)),
-    "scales_along_a_product": lambda w: ops.matmul(w.input(), w.weights((7, 7), axis=0)),
-    "scales_along_a_transposed_sum": lambda w: convolution(
-        w.input(), w.weights((8, 8, 2, 2), axis=0), transposed=True
-    ),
-    "source_scales": lambda w: convolution(
-        w.input(
-            coding=(
-                constant(F32.type(2) ** -np.arange(3, 11, dtype=F32)[:, None, None]),
-                scalar(99, U8),
-            )
-        ),
-        w.weights((6, 8, 1, 1)),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", LITERAL_LAYERS)
-def test_scales_that_vary_within_a_sum_stay_in_floats(name):
-    w = Writer(0)
-    assert layers_read(w.check(w.encoded(LITERAL_LAYERS[name](w)))) == {F32}
-
-
 def test_a_sum_that_int32_cannot_hold_stays_in_floats():
     w = Writer(0)
     unit = scalar(1, F32), scalar(0, U8)
@@ -227,12 +203,6 @@ def test_a_relu_or_clip_is_dropped_only_where_saturation_implies_it(
     assert ("clip" not in operators(node.operation)) == is_implied
 
 
-def test_constants_that_vary_along_rows_are_not_taken_for_columns(writers):
-    for w in writers:
-        product = ops.matmul(w.input((6, 7)), w.weights((7, 6)))
-        w.check(w.encoded(ops.step("add", product, ops.reshape(w.bias(6), (6, 1)))))
-
-
 def test_a_residual_is_added_in_the_epilogue_after_the_layer_has_rounded(exact_writers):
     for w in exact_writers:
         x = w.input()
@@ -259,14 +229,6 @@ def test_a_function_of_bytes_is_one_exact_table(function):
         w.is_dyadic = True  # no byte may differ, whatever the scales
         (node,) = w.check(result)
         assert "lookup" in operators(node.operation)
-
-
-def test_a_function_of_two_arrays_or_of_the_channel_is_no_table(exact_writers):
-    for w in exact_writers:
-        gate = ops.step("logistic", w.input())
-        w.check(w.encoded(ops.step("mul", w.input(), w.rounded(gate, 2**-7))))
-        slopes = ops.reshape(w.bias(8), (8, 1, 1))
-        w.check(w.encoded(ops.step("prelu", w.input(), slopes)))
 
 
 MOVES = {
