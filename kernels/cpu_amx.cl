@@ -1,5 +1,5 @@
-/* AMX's instructions, by the compiler's own names and with their signatures in Clang 23. They are
-   macros, since a tile's number must be a constant. `state` starts with the 64 bytes of the tiles'
+/* AMX's instructions, by the compiler's own names and with their signatures in Clang 22 and 23. They
+   are macros, since a tile's number must be a constant. `state` starts with the 64 bytes of the tiles'
    configuration; only the emulation uses the rest. `_runtime/amx.py` decides whether they may run. */
 
 void dn_ldtilecfg(private void *) __asm("llvm.x86.ldtilecfg");

@@ -1,7 +1,7 @@
 /* The instructions of AVX-512 BF16. Both take subnormals for zero, and round to nearest even.
 
-   No form of OpenCL C compiles to them, so this names the compiler's own functions, with the
-   signatures that they have in Clang 23. `_runtime/isa.py` finds out whether that is safe. */
+   No form of OpenCL C compiles to them, so this names the compiler's own functions, with their
+   signatures in Clang 22 and 23. `_runtime/isa.py` finds out whether that is safe. */
 
 #define DN_BF16(N, HALVES, BITS) \
     typedef __bf16 dn_bf16_pairs##N __attribute__((ext_vector_type(HALVES))); \

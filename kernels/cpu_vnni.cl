@@ -2,7 +2,7 @@
    ones in `b`, and `dn_vnni_pair_dot` the two products of its 16-bit integers.
 
    No form of OpenCL C compiles to the first, and the compiler takes the second apart in an unrolled
-   loop. So this names the compiler's own functions, with the signatures that they have in Clang 23.
+   loop. So this names the compiler's own functions, with their signatures in Clang 22 and 23.
    `_runtime/isa.py` finds out whether that is safe. */
 
 #define DN_VNNI(NAME, INSTRUCTION, T, COUNT, N, BITS) \

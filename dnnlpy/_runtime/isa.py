@@ -3,28 +3,38 @@
 Kernels name those instructions outright, and a compiler whose target lacks one ends the process.
 No query of OpenCL tells. So a probe compiles code that every target takes, and looks in the binary
 for an instruction of the same extension.
+
+A compiler also ends the process if an instruction's signature is not what `kernels/` declares. So a
+release of Clang whose signatures we have not checked compiles them in a child process instead.
 """
 
 import functools
+import os
 import re
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..codegen._arch import Arch
 from ..codegen._emit import library
 from ..codegen._target import CPU_ISAS, Target
-from . import amx, compiler, machine
+from . import amx, compiler, machine, trial
 from .discovery import Device
 
+_CHECKED_CLANGS = (22, 23)  # those of the runtimes 2026.0 to 2026.2
+_CHILD = ("-m", "dnnlpy.verify._compiler_trial")
+
+_VERSION_PROBE = """
+#define JOIN(A, B) A##B
+#define NAME(VERSION) JOIN(dn_clang_, VERSION)
+kernel void NAME(__clang_major__)() {}
+"""
 _PROBE = """
-#if defined(DN_X86) && __clang_major__ == 23
 typedef __bf16 halves __attribute__((ext_vector_type(16)));
 halves roots(halves) __asm("llvm.sqrt.v16bf16");
 __attribute__((reqd_work_group_size(1, 1, 1))) __attribute__((vec_type_hint(floatN)))
 kernel void probe(global intN *p, global ushort16 *q) { %s; }
-#else
-kernel void probe() {}
-#endif
 """
 _PAIRS = "p[0] = dn_pair_dot(p[1], p[2], p[0])"
 _ROOTS = "q[0] = __builtin_astype(roots(__builtin_astype(q[1], halves)), ushort16)"
@@ -36,6 +46,30 @@ _VPDPWSSD = {
     32: _EVEX % rb"\x28" + rb"|\xc4[\xc2\xe2][\x65\x6d\x75\x7d]\x52",
 }
 _VCVTNEPS2BF16 = rb"\x62[\x72\xf2\xd2\x52]\x7e[\x08\x28\x48]\x72"  # opcode 72 of the same map
+
+
+class _Extension(NamedTuple):
+    name: str
+    flag: str  # in /proc/cpuinfo
+    library: str
+    calls: str  # a statement that calls each function of the library
+
+
+_EXTENSIONS = {
+    "dp4a": _Extension(
+        "VNNI",
+        "avx512_vnni",
+        "cpu_vnni.cl",
+        "p[0] = dn_vnni_dot(p[1], p[2], dn_vnni_pair_dot(p[3], p[4], p[0]))",
+    ),
+    "bf16": _Extension(
+        "bfloat16",
+        "avx512_bf16",
+        "cpu_bf16.cl",
+        "p[0] = convert_intN(dn_bf16_round("
+        "dn_bf16_dot(as_floatN(p[1]), as_floatN(p[2]), as_floatN(p[0]))))",
+    ),
+}
 
 
 def completed(target: Target, device: Device, wanted: Collection[str]) -> Target:
@@ -72,6 +106,8 @@ def _has_vnni(device: Device, vector_bytes: int) -> bool:
     """On CPUs that have only the 256-bit AVX-VNNI, the runtime's AVX2 target leaves it out."""
     if not {"avx512_vnni", "avx_vnni"} & set(machine.cpu_features().split()):
         return False
+    if _clang_version(device) not in _CHECKED_CLANGS:
+        return _passes_trial(device, "dp4a")
     return _compiles_to(device, _PAIRS, vector_bytes, _VPDPWSSD[vector_bytes])
 
 
@@ -80,6 +116,8 @@ def _has_bf16(device: Device, vector_bytes: int) -> bool:
     """A root of halves is rounded by the extension's own conversion, or else by a library."""
     if vector_bytes < 64 or "avx512_bf16" not in machine.cpu_features().split():
         return False
+    if _clang_version(device) not in _CHECKED_CLANGS:
+        return _passes_trial(device, "bf16")
     return _compiles_to(device, _ROOTS, vector_bytes, _VCVTNEPS2BF16)
 
 
@@ -97,5 +135,39 @@ _PROBES: dict[str, Callable[[Device, int], bool]] = {
 
 
 def _compiles_to(device: Device, statement: str, vector_bytes: int, encoding: bytes) -> bool:
+    return re.search(encoding, _binary(device, "cpu.cl", statement, vector_bytes)) is not None
+
+
+def _binary(device: Device, library_name: str, statement: str, vector_bytes: int) -> bytes:
     probe = re.sub(r"(?<=[a-z])N\b", str(vector_bytes // 4), _PROBE % statement)
-    return re.search(encoding, compiler.binary_for(device, library("cpu.cl") + probe)) is not None
+    return compiler.binary_for(device, library(library_name) + probe)
+
+
+@functools.lru_cache(maxsize=64)
+def _clang_version(device: Device) -> int | None:
+    found = re.search(rb"dn_clang_(\d+)", compiler.binary_for(device, _VERSION_PROBE))
+    return int(found[1]) if found else None
+
+
+@functools.lru_cache(maxsize=64)
+def _passes_trial(device: Device, feature: str) -> bool:
+    """It warns if the CPU has the extension, unless the user chose the compiler's target."""
+    extension = _EXTENSIONS[feature]
+    if extension.flag not in machine.cpu_features().split():
+        return False
+    fault = trial.fault(device, extension.name, (*_CHILD, feature), {})
+    if fault and "CL_CONFIG_CPU_TARGET_ARCH" not in os.environ:
+        message = (
+            f"dnnlpy runs without this CPU's {extension.name} instructions, because the OpenCL "
+            f"runtime's compiler is new to it and {fault}; upgrade dnnlpy, or install "
+            "intel-opencl-rt 2026.2"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return not fault
+
+
+def build_every_function(device: Device, feature: str) -> None:
+    """Compiles an extension's library at both widths. This may end the process."""
+    extension = _EXTENSIONS[feature]
+    for vector_bytes in (32, 64):
+        _binary(device, extension.library, extension.calls, vector_bytes)
