@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+from .._problems.errors import BuildError
 from ..codegen._arch import Arch
 from ..codegen._emit import library
 from ..codegen._target import CPU_ISAS, Target
@@ -118,7 +119,10 @@ def _has_bf16(device: Device, vector_bytes: int) -> bool:
         return False
     if _clang_version(device) not in _CHECKED_CLANGS:
         return _passes_trial(device, "bf16")
-    return _compiles_to(device, _ROOTS, vector_bytes, _VCVTNEPS2BF16)
+    try:
+        return _compiles_to(device, _ROOTS, vector_bytes, _VCVTNEPS2BF16)
+    except BuildError:  # the runtimes with Clang 22 lack that library
+        return False
 
 
 def _has_amx(device: Device, vector_bytes: int) -> bool:

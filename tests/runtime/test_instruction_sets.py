@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+import dnnlpy as dn
 from dnnlpy._runtime import discovery, isa, machine, trial
 
 FLAGS = " avx512_vnni avx512_bf16"
@@ -27,6 +28,16 @@ def test_the_probes_and_the_trials_both_follow_the_compilers_target(python, arch
 
 def test_the_compilers_version_is_read():
     assert isa._clang_version(discovery.resolve("cpu")) >= min(isa._CHECKED_CLANGS)
+
+
+def test_a_bfloat16_probe_that_does_not_link_means_that_the_target_lacks_it(monkeypatch):
+    def fail(*_):
+        raise dn.BuildError("Symbols not found: [ __truncsfbf2 ]")
+
+    monkeypatch.setattr(machine, "cpu_features", lambda: FLAGS)
+    monkeypatch.setattr(isa, "_clang_version", lambda _: 22)
+    monkeypatch.setattr(isa, "_binary", fail)
+    assert not isa._has_bf16.__wrapped__(discovery.resolve("cpu"), 64)
 
 
 @pytest.fixture
