@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .native import Memory, Queue
 
 _HUGE_PAGE = 2 * 2**20
+_ALIGNMENT = 64  # Unified Runtime may refuse more than the size of the device's largest data type
 _USM_CLASSES = {"device": "MemoryUSMDevice", "shared": "MemoryUSMShared", "host": "MemoryUSMHost"}
 
 
@@ -36,9 +37,16 @@ class Stream:
         """A pointer and its memory. With a `users_queue`, the memory is lent from the start."""
         loader.require_unforked()
         size = max(size, 1)
+        # Lent memory starts where its block does, as dpnp's own arrays do.
+        is_padded = users_queue is None and self._fits_huge_pages(size)
         if (block := self.native.reuse(usm_type, size)) is None:
-            block = self._new_block(size, usm_type)
-        return block._pointer, self._extension.Memory(self, block, usm_type, size, users_queue)
+            block = self._new_block(size + _HUGE_PAGE * is_padded, usm_type)
+        pointer = _next_huge_page(block._pointer) if is_padded else block._pointer
+        return pointer, self._extension.Memory(self, block, usm_type, size, users_queue)
+
+    def _fits_huge_pages(self, size: int) -> bool:
+        """Whether to allocate one huge page more, so that the memory can start at a whole one."""
+        return self.facts.is_cpu and _HUGE_PAGE <= size <= self.facts.max_allocation - _HUGE_PAGE
 
     def _new_block(self, size: int, usm_type: str) -> Any:
         if size > self.facts.max_allocation:
@@ -46,15 +54,15 @@ class Stream:
                 f"{size} bytes are more than the device's largest allocation, "
                 f"{self.facts.max_allocation}"
             )
-        huge = self.facts.is_cpu and size >= _HUGE_PAGE
         try:
             block = getattr(self._dpctl.memory, _USM_CLASSES[usm_type])(
-                size, alignment=_HUGE_PAGE if huge else 64, queue=self.queue
+                size, alignment=_ALIGNMENT, queue=self.queue
             )
         except self._dpctl.memory.USMAllocationError:
             raise MemoryError(f"the device has no room for {size} bytes") from None
-        if huge:
-            self._extension.prefer_huge_pages(block._pointer, size)
+        if self.facts.is_cpu and size >= _HUGE_PAGE:
+            start = _next_huge_page(block._pointer)
+            self._extension.prefer_huge_pages(start, block._pointer + size - start)
         return block
 
     def queue_of(self, memory: "Memory") -> Any:
@@ -98,6 +106,10 @@ class Stream:
         if memory is not None and memory.lent:
             self._follow(self.queue_of(memory))
         self.native.wait()
+
+
+def _next_huge_page(address: int) -> int:
+    return address + -address % _HUGE_PAGE
 
 
 _streams: dict[tuple[Any, Any], Stream] = {}

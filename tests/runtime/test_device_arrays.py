@@ -1,5 +1,7 @@
 import pickle
+from unittest import mock
 
+import dpctl.memory
 import numpy as np
 import pytest
 from small_layer import BIAS, W, X, assert_equal, channels_last, convolved
@@ -83,3 +85,20 @@ def test_staging_brings_the_old_out_along(route):
     out = X.copy()
     op = dn.Convolution(X, W, BIAS, padding=1, post_ops=[dn.post.add(out)])
     assert_equal(op(X, out=out), convolved(X) + X)
+
+
+@pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
+def test_a_large_array_starts_at_a_huge_page_without_asking_the_runtime_for_that(
+    usm_type, monkeypatch
+):
+    """Unified Runtime allows no alignment above the largest data type, which has 128 bytes."""
+    name, size = f"MemoryUSM{usm_type.title()}", 2**21 + 777
+    allocate = mock.Mock(wraps=getattr(dpctl.memory, name))
+    monkeypatch.setattr(dpctl.memory, name, allocate)
+    for _ in range(2):  # the second array reuses the block of the first
+        array = dn.empty(size, "uint8", device="cpu", usm_type=usm_type)
+        block = array._memory.owner
+        assert array._pointer % 2**21 == 0
+        assert block._pointer <= array._pointer <= block._pointer + block.nbytes - size
+        del array
+    assert [call.kwargs["alignment"] <= 128 for call in allocate.call_args_list] == [True]
