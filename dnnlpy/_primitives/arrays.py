@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .._problems import arguments, torch_views, types
 from .._problems.tensor import Spec, dense_strides
 from .._runtime import array as usm
-from .._runtime import discovery, foreign
+from .._runtime import discovery, dlpack, foreign
 from .._runtime.array import AnyArray, Array
 from .._runtime.machine import memory_bytes
 
@@ -34,11 +34,13 @@ def view(name: str, obj: Any) -> AnyArray:
     if isinstance(obj, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; fill it first")
     if hasattr(obj, "__dlpack__") and not hasattr(obj, "__array__"):
-        return np.from_dlpack(obj)
+        return dlpack.host_view(name, obj)
     obj = torch_views.with_views(name, obj)
     try:
         return np.asarray(obj)
     except (ValueError, TypeError) as error:
+        if hasattr(obj, "__dlpack__"):  # its `__array__` may only lack a type, such as bfloat16
+            return dlpack.host_view(name, obj)
         raise ValueError(f"{name} is not an array: {error}") from None
 
 

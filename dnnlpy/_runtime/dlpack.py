@@ -1,9 +1,10 @@
-"""DLPack capsules of USM, both ways.
+"""DLPack capsules, both ways.
 
 NumPy builds and owns those that we export; what it cannot express is filled in after.
 """
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from .._problems.types import BF16, BOOL, DType
 
 CPU, ONEAPI = 1, 14  # DLDeviceType
+_HOST_READABLE = (CPU, 3, 11, 13)  # also CUDA's and ROCm's pinned memory, and CUDA's managed memory
 _BFLOAT = 4  # DLDataTypeCode
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", _BFLOAT: "bfloat", 5: "complex"}
 _BOOL = 6
@@ -87,6 +89,32 @@ def read(capsule: Any) -> CapsuleView:
         _type_of(tensor),
         bool(versioned and versioned.flags & _READ_ONLY),
     )
+
+
+def host_view(name: str, obj: Any) -> NDArray[Any]:
+    """An array on the memory of a DLPack object. Unlike `numpy.from_dlpack`, it knows bfloat16."""
+    try:
+        capsule = obj.__dlpack__(max_version=(1, 0))
+    except TypeError:  # it is older than versioned capsules
+        capsule = obj.__dlpack__()
+    if (device_type := _contents(capsule)[0].device_type) not in _HOST_READABLE:
+        raise BufferError(
+            f"{name} is on a DLPack device of type {device_type}, which dnnlpy cannot read; "
+            "copy it to the host"
+        )
+    view = read(capsule)
+    if 0 in view.shape:  # it may have no address
+        return np.empty(view.shape, view.dtype)
+    interface = {
+        "version": 3,
+        "data": (view.pointer, view.read_only),
+        "shape": view.shape,
+        "strides": view.strides and tuple(stride * view.dtype.itemsize for stride in view.strides),
+        "typestr": f"|V{view.dtype.itemsize}",  # the interface has no name for bfloat16
+    }
+    # The array keeps this object, and with it the capsule and the memory.
+    described = SimpleNamespace(__array_interface__=interface, capsule=capsule)
+    return np.asarray(described).view(view.dtype)
 
 
 def _contents(capsule: Any) -> tuple[_TensorHead, _VersionedHead | None]:

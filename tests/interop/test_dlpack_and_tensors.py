@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import weakref
 
 import dpnp
 import numpy as np
@@ -63,11 +64,84 @@ def test_memory_that_the_host_cannot_read_is_offered_as_usm(monkeypatch):
         x.__dlpack__(dl_device=(2, 0))
 
 
-def test_anything_with_dlpack_goes_in():
-    class Foreign:
-        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
-    assert_equal(dn.conv(Foreign(), W, BIAS, padding=1), convolved(X))
+
+class OldDLPack(OnlyDLPack):
+    """It knows no versioned capsules."""
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__ = lambda stream=None: array.__dlpack__()
+
+
+class AlsoAnArray(OnlyDLPack):
+    """Its `__array__` is PyTorch's, which refuses bfloat16."""
+
+    def __init__(self, tensor):
+        super().__init__(tensor)
+        self.__array__ = tensor.__array__
+
+
+def test_anything_with_dlpack_goes_in():
+    assert_equal(dn.conv(OnlyDLPack(X), W, BIAS, padding=1), convolved(X))
+
+
+@pytest.mark.parametrize("kind", [OnlyDLPack, OldDLPack, AlsoAnArray])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "bfloat16",
+        "float16",
+        "float32",
+        "float64",
+        "bool",
+        "int8",
+        "uint8",
+        "int16",
+        "uint16",
+        "int32",
+        "uint32",
+        "int64",
+    ],
+)
+def test_a_host_dlpack_object_of_any_type_and_strides_is_shared(kind, dtype):
+    whole = torch.arange(24).reshape(2, 3, 4).to(getattr(torch, dtype))
+    views = [whole, whole.mT, whole[1:, ::2, 1:], whole[1].expand(5, 3, 4), whole[1, 2, 3]]
+    for tensor in (*views, whole[:0]):
+        array = arrays.view("x", kind(tensor))
+        assert array.dtype.name == dtype
+        assert array.ctypes.data == tensor.data_ptr() or not tensor.numel()
+        assert_equal(array, tensor.double())
+
+
+def test_bfloat16_goes_in_through_dlpack_as_any_argument():
+    x, w, bias = (OnlyDLPack(torch.tensor(a, dtype=torch.bfloat16)) for a in (X, W, BIAS))
+    y = dn.conv(x, w, bias, padding=1, post_ops=[dn.post.add(x)], device="reference")
+    assert y.dtype.name == "bfloat16"
+    assert_equal(y, convolved(X) + X)
+
+
+def test_a_dlpack_view_keeps_its_memory_and_may_be_read_only_and_reversed():
+    source = X.copy()
+    source.flags.writeable = False
+    alive, array = weakref.ref(source), arrays.view("x", OnlyDLPack(source[:, ::-1]))
+    del source
+    assert alive() is not None and not array.flags.writeable
+    assert_equal(array, X[:, ::-1])
+    del array
+    assert alive() is None
+
+
+def test_a_dlpack_object_that_cannot_be_read_is_refused():
+    with pytest.raises(TypeError, match="no type for DLPack's code"):
+        dn.conv(OnlyDLPack(torch.ones(X.shape).to(torch.float8_e4m3fn)), W)
+    on_cuda = OnlyDLPack(X)
+    on_cuda.__dlpack__ = lambda max_version: dlpack.export(X, (2, 0), max_version, False)
+    with pytest.raises(BufferError, match="x is on a DLPack device of type 2"):
+        dn.conv(on_cuda, W)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
