@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import dnnlpy.torch as dt
 from dnnlpy._interop.torch_changes import Fingerprint
 from dnnlpy._runtime import loader
 
@@ -224,6 +225,21 @@ def test_a_read_only_mapping_of_a_file(tracks, file):
     assert not fingerprint.matches([tensor])
 
 
+@pytest.mark.parametrize("is_pinned_first", [False, True])
+def test_pages_that_io_uring_has_pinned_are_always_read(is_pinned_first):
+    """Linux writes to a registered buffer without the page tables. A sandbox may forbid that."""
+    _, tensor = private_memory(8 * PAGE)
+    fingerprint = None if is_pinned_first else rested(tensor)
+    ring = libc.syscall(425, 1, ctypes.create_string_buffer(120))  # io_uring_setup
+    buffer = (ctypes.c_size_t * 2)(tensor.data_ptr(), tensor.nbytes)
+    is_pinned = libc.syscall(427, ring, 0, buffer, 1) == 0  # IORING_REGISTER_BUFFERS
+    fingerprint = fingerprint or rested(tensor)
+    were_read = [is_read(fingerprint, tensor) for _ in range(2)]
+    libc.syscall(427, ring, 1, None, 0)  # IORING_UNREGISTER_BUFFERS
+    libc.close(ring)
+    assert were_read == [is_pinned or not linux_can_track()] * 2
+
+
 def test_forked_children_and_a_sandbox_that_forbids_tracking(python):
     script = f"""
         import ctypes, mmap, os, struct, types
@@ -284,3 +300,12 @@ def test_a_compiled_model_follows_an_edit_of_one_weight(tracks, mode, device, mo
             edit()
             assert not torch.equal(before, layer(x))
             assert_close(fast(x), layer(x))
+
+
+def test_the_differentiable_functions_keep_no_copy_of_their_weights(device):
+    x, w = torch.ones(1, 4, 9, requires_grad=True), torch.full((4, 4, 3), 2.0, requires_grad=True)
+    for step in range(3):
+        w.data[1, 2, 0] += step
+        results = dt.conv(x, w, device=device), torch.nn.functional.conv1d(x, w)
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in results))
