@@ -14,8 +14,8 @@ from ..shared import microkernel as micro
 from ..shared.microkernel import Prefetch
 from ..shared.pack import PACKED
 from ..shared.patch import Stager
-from ..shared.source import lanes_below
 from ..shared.walk import Walk
+from .outliers import TileJudge, Verdict
 from .results import write_results
 from .scaled_products import SourceScaler
 from .tile_transform import Reader, TileTransform, Writer
@@ -46,22 +46,25 @@ def kernel(variant: WinogradVariant) -> ir.Kernel:
 
 
 def transform_source(block: TileBlock) -> None:
-    """Fills "transformed". A source whose channels lie in planes goes through a patch."""
+    """Fills "transformed" and "verdicts". A source in planes is first copied to a patch."""
     k = block.k
     scaler = SourceScaler(block) if block.variant.pairs else None
     with block.runs() as run:
         pitches = None if block.variant.src.is_dense else _stage(block, run)
         with k.loop("t", run.length) as t:
+            corner = block.corner(run, t)
             if pitches is None:
-                read = functools.partial(_from_source, block, block.corner(run, t))
+                read = functools.partial(block.read, corner)
             else:
                 read = functools.partial(_from_patch, block, pitches, t)
             number = run.first + t
+            judge = TileJudge(block, read)
             if scaler:
-                _transform_tile(block, read, scaler.keep)
+                _transform_tile(block, judge.watch, scaler.keep)
                 scaler.scale(number)
             else:
-                _transform_tile(block, read, functools.partial(_keep, block, number))
+                _transform_tile(block, judge.watch, functools.partial(_keep, block, number))
+            judge.judge(corner, Verdict(block, number))
 
 
 def multiply(block: TileBlock, panel: ir.Expr) -> None:
@@ -174,21 +177,13 @@ def _keep(
     block.k.store(transformed, plane + number * block.k.argument("pitch") + channel, value)
 
 
-def _from_source(
-    block: TileBlock, corner: list[ir.Expr], element: list[ir.Expr], channel: ir.Expr
-) -> ir.Expr:
-    at, is_real = block.source(corner, element, channel)
-    mask = _channel_mask(block, channel)
-    return block.variant.src.read(block.k, at, block.variant.tile.type, 0, mask, is_real)
-
-
 def _from_patch(
     block: TileBlock, pitches: list[ir.Expr], t: ir.Expr, element: list[ir.Expr], channel: ir.Expr
 ) -> ir.Expr:
     patch, start = _patch(block)
     *outer, x = element
     at = start + ir.dot([0, *outer, x + t * block.variant.forms[-1].advance], pitches) + channel
-    return ir.load(patch, at, block.variant.tile.lanes, mask=_channel_mask(block, channel))
+    return ir.load(patch, at, block.variant.tile.lanes, mask=block.channel_mask(channel))
 
 
 def _stage(block: TileBlock, run: TileRun) -> list[ir.Expr]:
@@ -209,8 +204,3 @@ def _stage(block: TileBlock, run: TileRun) -> list[ir.Expr]:
 def _patch(block: TileBlock) -> tuple[ir.Buffer, ir.Expr]:
     patch = block.k.buffer("patch", block.variant.tile.scalar)
     return patch, block.worker * block.k.argument("patch_size")
-
-
-def _channel_mask(block: TileBlock, channel: ir.Expr) -> ir.Expr:
-    end = block.k.argument("in_channels")
-    return lanes_below(channel, block.variant.tile.lanes, end, block.variant.ragged_channels)

@@ -21,7 +21,7 @@ from ..shared.microkernel import Tile
 from ..shared.pack import PACKED
 from ..shared.patch import staggered
 from ..shared.source import Source
-from . import scaled_products
+from . import outliers, scaled_products
 from .kernel import kernel
 from .tiles import WinogradVariant
 from .weights import CHUNK, WeightTransform, packer
@@ -182,7 +182,7 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     variant, block = blocking
     tile = variant.tile
     pitch = round_up(problem.in_channels, tile.lanes)
-    values = {"pitch": pitch}
+    values = {"pitch": pitch} | outliers.scratch_layout(variant, block)
     if variant.pairs:
         values |= scaled_products.scratch_layout(variant, block, pitch)
     rows = (

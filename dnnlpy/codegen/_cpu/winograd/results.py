@@ -1,18 +1,23 @@
 """The last stage of a Winograd kernel: transforms each tile back, and runs the epilogue.
 
-The transforms spread an infinity or a NaN over a whole tile. So a tile that comes out not finite
-is computed again, directly. So is one whose scaled products have too large an error.
+The transforms spread an infinity, a NaN or an outlier's rounding error over a whole tile. So such a
+tile is summed again, directly. So is one whose scaled products have too large an error.
 """
 
+import functools
 import math
+import operator
 from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..shared import jobs, planes
-from ..shared.source import lanes_below
 from . import scaled_products
+from .direct_sum import sum_directly
+from .outliers import Verdict
 from .tile_transform import TileTransform, all_finite
 from .tiles import TileBlock, TileRun
+
+_S32 = ir.Type(ir.Scalar.S32)
 
 
 def write_results(block: TileBlock, panel: ir.Expr) -> None:
@@ -22,14 +27,12 @@ def write_results(block: TileBlock, panel: ir.Expr) -> None:
     with block.runs() as run:
         with k.loop("t", run.length) as t:
             sums = _TileSums.of(block, panel, t)
-            is_finite = sums.transform_back(run.first + t)
-            if block.variant.pairs:
-                sums.mend_scaled(block.corner(run, t), run.first + t)
-            else:
-                with k.when(~is_finite):
-                    sums.mend(block.corner(run, t))
+            corner = block.corner(run, t)
+            number = run.first + t
+            is_finite = sums.transform_back(number)
+            sums.mend(corner, number, is_finite)
             if not along_rows:
-                sums.store(block.corner(run, t))
+                sums.store(corner)
         if along_rows:
             _TileSums.of(block, panel, ir.index(0)).store_planes(run)
 
@@ -66,10 +69,8 @@ class _TileSums(NamedTuple):
     def load(self, result: list[ir.Expr], lane: ir.Value) -> ir.Expr:
         return ir.load(self.buffer, self.at(result, lane), self.block.variant.tile.lanes)
 
-    def mask(self, lane: ir.Value) -> ir.Expr:
-        variant = self.block.variant
-        end = self.block.k.argument("out_channels")
-        return lanes_below(self.column + lane, variant.tile.lanes, end, variant.ragged_panels)
+    def keep(self, result: list[ir.Expr], lane: ir.Value, value: ir.Expr) -> None:
+        self.block.k.store(self.buffer, self.at(result, lane), value)
 
     def transform_back(self, number: ir.Expr) -> ir.Expr:
         """Fills the sums from that tile of the block. Tells if all are finite, unless scaled."""
@@ -87,7 +88,7 @@ class _TileSums(NamedTuple):
             if scaled:
                 value *= scaled_products.column_scales(self.block, self.column + lane)
             value = k.let("y", value)
-            k.store(self.buffer, self.at(result, lane), value)
+            self.keep(result, lane, value)
             if not scaled:
                 k.assign(check, check + value)
 
@@ -95,75 +96,80 @@ class _TileSums(NamedTuple):
         TileTransform(k, matrices, tile.type, tile.width).run(read, write, tile.width)
         return all_finite(check)
 
-    def mend(self, corner: list[ir.Expr]) -> None:
+    def mend(self, corner: list[ir.Expr], number: ir.Expr, is_finite: ir.Expr) -> None:
         """It judges each vector of channels alone, so that the panel's width changes no bit."""
         k = self.block.k
-        tile = self.block.variant.tile
-        with k.loop("lane", tile.width, step=tile.lanes) as lane:
-            check = k.mutable("check", ir.Const(0, tile.type))
-            with k.loops("result", self.block.variant.results) as result:
-                k.assign(check, ir.fma(self.load(result, lane), 0, check))
-            with k.when(~all_finite(check)):
-                self._sum_directly(corner, lane)
+        variant = self.block.variant
+        vectors = variant.tile.vectors
+        verdict = Verdict(self.block, number)
+        with k.when(verdict.has_zero_windows):
+            self._clear_zero_windows(corner, verdict)
+        with k.when(ir.TRUE if variant.pairs else verdict.is_spoiled | ~is_finite):
+            failures = self._too_noisy(corner, number) if variant.pairs else self._not_finite()
+            failures = [k.let("fails", each | verdict.is_spoiled) for each in failures]
+            with k.when(functools.reduce(operator.or_, failures)):
+                is_wanted = k.allocate("is_wanted", _S32.scalar, vectors)
+                for i, fails in enumerate(failures):
+                    k.store(is_wanted, i, ir.select(fails, ir.Const(1, _S32), 0))
+                sum_directly(self.block, corner, self.column, is_wanted, self.keep)
 
-    def mend_scaled(self, corner: list[ir.Expr], number: ir.Expr) -> None:
-        """As `mend`, by the error that the scales foretell. Only results within the array count."""
+    def _clear_zero_windows(self, corner: list[ir.Expr], verdict: Verdict) -> None:
+        """Subtracting a sum from itself keeps the NaN that comes of a weight that is not finite."""
+        k = self.block.k
+        with k.loops("result", self.block.results_within(corner)) as result:
+            with k.when(verdict.is_zero(result)):
+                for lane in self._lanes:
+                    y = k.let("y", self.load(result, lane))
+                    self.keep(result, lane, y - y)
+
+    def _not_finite(self) -> list[ir.Expr]:
+        """For each vector of channels, whether it has a sum that is not finite."""
+        k = self.block.k
+        checks = [
+            k.mutable("check", ir.Const(0, self.block.variant.tile.type)) for _ in self._lanes
+        ]
+        with k.loops("result", self.block.variant.results) as result:
+            for lane, check in zip(self._lanes, checks, strict=True):
+                k.assign(check, ir.fma(self.load(result, lane), 0, check))
+        return [~all_finite(check) for check in checks]
+
+    def _too_noisy(self, corner: list[ir.Expr], number: ir.Expr) -> list[ir.Expr]:
+        """For each vector, whether the scales foretell too large an error within the array."""
         k = self.block.k
         variant = self.block.variant
-        lanes = range(0, variant.tile.width, variant.tile.lanes)
-        squares = [k.mutable("squares", ir.Const(0, variant.tile.type)) for _ in lanes]
-        counts = [k.let("count", count) for count in self._counts(corner, 1)]
+        squares = [k.mutable("squares", ir.Const(0, variant.tile.type)) for _ in self._lanes]
+        counts = [k.let("count", count) for count in self.block.results_within(corner)]
         with k.loops("result", counts) as result:
-            for lane, total in zip(lanes, squares, strict=True):
+            for lane, total in zip(self._lanes, squares, strict=True):
                 y = k.let("y", self.load(result, lane))
                 k.assign(total, ir.fma(y, y, total))
         real = ir.cast(math.prod(counts, start=ir.index(1)), variant.tile.scalar)
         to_whole_tile = k.let("to_whole_tile", math.prod(variant.results) / real)
-        margins = k.allocate("margins", variant.tile.scalar, variant.tile.vectors)
-        for i, (lane, total) in enumerate(zip(lanes, squares, strict=True)):
+        failures = []
+        for lane, total in zip(self._lanes, squares, strict=True):
             whole = total * to_whole_tile
-            k.store(
-                margins, i, scaled_products.margin(self.block, number, self.column + lane, whole)
-            )
-        with k.loop("vector", variant.tile.vectors) as vector:
-            margin = k.let("margin", ir.load(margins, vector))
-            with k.when(~((margin >= 0) & (margin < math.inf))):
-                self._sum_directly(corner, vector * variant.tile.lanes)
-
-    def _sum_directly(self, corner: list[ir.Expr], lane: ir.Expr) -> None:
-        """In the direct kernel's order, from the weights as they were given."""
-        k = self.block.k
-        variant = self.block.variant
-        vector = variant.tile.type
-        with k.loops("result", variant.results) as result:
-            k.store(self.buffer, self.at(result, lane), ir.Const(0, vector))
-        taps = [form.taps for form in variant.forms]
-        with k.loops("tap", [*taps, k.argument("in_channels")]) as (*tap, c):
-            position = [self.block.group, self.column + lane, c, *tap]
-            at = ir.dot(position, variant.weights.strides(k))
-            w = k.let("w", variant.weights.read(k, at, vector, lanes_mask=self.mask(lane)))
-            with k.loops("result", variant.results) as result:
-                parts = zip(result, variant.forms, tap, strict=True)
-                element = [r * form.stride + t for r, form, t in parts]
-                at, is_real = self.block.source(corner, element, c)
-                x = variant.src.read(k, at, ir.Type(vector.scalar), inside=is_real)
-                k.store(self.buffer, self.at(result, lane), ir.fma(x, w, self.load(result, lane)))
+            margin = scaled_products.margin(self.block, number, self.column + lane, whole)
+            margin = k.let("margin", margin)
+            failures.append(~((margin >= 0) & (margin < math.inf)))
+        return failures
 
     def store(self, corner: list[ir.Expr]) -> None:
         k = self.block.k
         variant = self.block.variant
         channel = k.let("channel", self._channel)
-        with k.group(ir.MASK_GROUP), k.loops("result", self._counts(corner, 1)) as result:
+        counts = self.block.results_within(corner)
+        with k.group(ir.MASK_GROUP), k.loops("result", counts) as result:
             spatial = [first + r for first, r in zip(corner[1:], result, strict=True)]
-            for lane in range(0, variant.tile.width, variant.tile.lanes):
+            for lane in self._lanes:
                 offsets = variant.fusion.offsets(k, [corner[0], channel + lane, *spatial])
-                variant.fusion.store(k, self.load(result, lane), offsets, self.mask(lane))
+                mask = self.block.column_mask(self.column + lane)
+                variant.fusion.store(k, self.load(result, lane), offsets, mask)
 
     def store_planes(self, run: TileRun) -> None:
         """The sums of the whole run that this tile begins."""
         k = self.block.k
         variant = self.block.variant
-        *counts, length = self._counts(run.corner, run.length)
+        *counts, length = self.block.results_within(run.corner, run.length)
         left = k.argument("out_channels") - self.column
         columns = k.let("columns", ir.minimum(variant.tile.width, left))
         with k.loops("result", counts) as outer:
@@ -178,9 +184,8 @@ class _TileSums(NamedTuple):
     def _channel(self) -> ir.Expr:
         return self.block.group * self.block.k.argument("out_channels") + self.column
 
-    def _counts(self, corner: list[ir.Expr], tiles: ir.Value) -> list[ir.Expr]:
-        """How many results a run of so many tiles has along each axis, within the array."""
-        *outer, last = self.block.variant.results
-        extents = self.block.arguments("axis_dst")
-        parts = zip([*outer, tiles * last], extents, corner[1:], strict=True)
-        return [ir.minimum(size, extent - first) for size, extent, first in parts]
+    @property
+    def _lanes(self) -> range:
+        """Where each of the panel's vectors starts."""
+        tile = self.block.variant.tile
+        return range(0, tile.width, tile.lanes)

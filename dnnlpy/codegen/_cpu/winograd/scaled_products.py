@@ -8,6 +8,7 @@ whatever the data, and the scales alone tell a tile's error.
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 from ....ir import _dsl as ir
@@ -18,6 +19,7 @@ from ..shared import jobs
 from ..shared.microkernel import Tile
 from ..shared.pack import PACKED, word
 from ..shared.transpose import transposed
+from .tile_transform import across_lanes
 from .tiles import TileBlock, WinogradVariant
 
 FLOAT_WEIGHTS = "float_weights"  # the transformed weights, before they are scaled
@@ -98,7 +100,7 @@ class SourceScaler:
             k.store(scales, start + point, scale)
             noise = k.let("noise", scale * ir.load(self._gains, point, lanes) * _NOISE)
             k.assign(variance, ir.fma(noise, noise, variance))
-        return ir.call("sqrt", _total(k, variance))
+        return ir.call("sqrt", across_lanes(k, variance, operator.add))
 
     def _round(self, number: ir.Expr) -> None:
         k = self._block.k
@@ -146,7 +148,7 @@ def margin(block: TileBlock, number: ir.Expr, column: ir.Expr, squares: ir.Expr)
     columns = k.let("columns", column_scales(block, column))
     least = k.let("least", columns * (noise * (1 / _MAX_ERROR)))
     needed = ir.select((columns > 0) & (noise > 0), ir.fma(least, least, _TINY), 0)
-    return _total(k, squares - needed)
+    return across_lanes(k, squares - needed, operator.add)
 
 
 def scratch_layout(variant: WinogradVariant, block: int, pitch: int) -> dict[str, int]:
@@ -253,11 +255,3 @@ def _rounded(x: ir.Expr) -> ir.Expr:
 
 def _larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return ir.select(a > b, a, b)
-
-
-def _total(k: ir.Builder, vector: ir.Expr) -> ir.Expr:
-    """The sum of the lanes."""
-    while (half := vector.type.lanes // 2) > 0:
-        whole = k.let("lanes", vector)
-        vector = ir.shuffle(whole, *range(half)) + ir.shuffle(whole, *range(half, 2 * half))
-    return vector

@@ -16,7 +16,7 @@ from ..._epilogue import Fusion
 from ..._instructions import Instruction
 from ..shared import jobs
 from ..shared.microkernel import Tile
-from ..shared.source import Source
+from ..shared.source import Source, lanes_below
 from .weights import WeightTransform
 
 _Count = TypeVar("_Count", int, ir.Expr)
@@ -114,15 +114,29 @@ class TileBlock:
         parts = zip(corner[1:], self.variant.forms, self.arguments("axis_before"), strict=True)
         return [first * form.stride - before for first, form, before in parts]
 
-    def source(
-        self, corner: list[ir.Expr], element: list[ir.Expr], channel: ir.Expr
-    ) -> tuple[ir.Expr, ir.Expr]:
-        """The offset of one element of a tile's source, and whether it is real."""
+    def results_within(self, corner: list[ir.Expr], tiles: ir.Value = 1) -> list[ir.Expr]:
+        """How many results a run of so many tiles has along each axis, within the array."""
+        *outer, last = self.variant.results
+        parts = zip([*outer, tiles * last], self.arguments("axis_dst"), corner[1:], strict=True)
+        return [ir.minimum(size, extent - first) for size, extent, first in parts]
+
+    def read(self, corner: list[ir.Expr], element: list[ir.Expr], channel: ir.Expr) -> ir.Expr:
+        """A vector of channels at one element of a tile's source, which may lie in the padding."""
         k = self.k
+        src = self.variant.src
         spatial = [x + i for x, i in zip(self.origin(corner), element, strict=True)]
-        spatial, is_real = self.variant.src.locate(k, spatial, self.arguments("axis_src"))
+        spatial, is_real = src.locate(k, spatial, self.arguments("axis_src"))
         position = [corner[0], self.group * k.argument("in_channels") + channel, *spatial]
-        return ir.dot(position, self.variant.src.strides(k)), is_real
+        at = ir.dot(position, src.strides(k))
+        return src.read(k, at, self.variant.tile.type, 0, self.channel_mask(channel), is_real)
+
+    def channel_mask(self, channel: ir.Expr) -> ir.Expr:
+        end = self.k.argument("in_channels")
+        return lanes_below(channel, self.variant.tile.lanes, end, self.variant.ragged_channels)
+
+    def column_mask(self, column: ir.Expr) -> ir.Expr:
+        end = self.k.argument("out_channels")
+        return lanes_below(column, self.variant.tile.lanes, end, self.variant.ragged_panels)
 
     def plane(self, name: str, point: list[ir.Expr]) -> tuple[ir.Buffer, ir.Expr]:
         """Where this worker keeps one point of all the block's tiles.
