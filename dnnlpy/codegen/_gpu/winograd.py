@@ -1,4 +1,4 @@
-"""Winograd's convolution in three launches: transform the source, multiply, and transform back.
+"""Winograd's convolution: launches transform the source, judge it, multiply, and transform back.
 
 Each point of a tile has a matrix product of its own, with a row for each tile. The transformed
 source and the products lie in scratch memory as (group, point, tile, channel), so a large batch
@@ -22,7 +22,7 @@ from .index import element_group, index_type, launch_each
 from .operands import PACKED, Loader, ProductLayout, ProductOperands, Storer, load_aligned
 from .product import multiply, path
 from .tiling import TILE_NAMES, Arithmetic, Tiling
-from .winograd_transforms import PRODUCTS, TRANSFORMED
+from .winograd_transforms import PEAKS, PRODUCTS, TRANSFORMED, VERDICTS
 
 _SCRATCH_BYTES = 2**28
 
@@ -56,9 +56,16 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     arguments = values | parameter_values(problem.epilogue)
 
     tiles = problem.batch * math.prod(tile_counts(problem, forms))
-    room = min(_SCRATCH_BYTES, target.max_allocation) // (4 * matrices * (padded + n))
+    results = math.prod(form.results for form in forms)
+    words = {  # of scratch memory for each tile
+        TRANSFORMED: matrices * padded,
+        PRODUCTS: matrices * n,
+        PEAKS: problem.groups * padded,
+        VERDICTS: problem.groups * results,
+    }
+    room = min(_SCRATCH_BYTES, target.max_allocation) // (4 * sum(words.values()))
     piece = ceil_div(tiles, ceil_div(tiles, max(room, 1)))
-    scratch = {TRANSFORMED: 4 * matrices * piece * padded, PRODUCTS: 4 * matrices * piece * n}
+    scratch = {name: 4 * piece * count for name, count in words.items()}
     packed_columns = values["blocks"] * values["columns"]
     packed = 4 * matrices * padded * packed_columns
     index = index_type(tensors, problem.axes, packed, *scratch.values())
@@ -67,14 +74,16 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     fusion = fusion_of(problem.epilogue, tensors, 1, target)
     source = transforms.PaddedSource(src, problem.padding_mode)
     forth = transforms.source_kernel(forms, source, index, items)
+    judge = transforms.verdicts_kernel(forms, source, index, items)
     back = transforms.results_kernel(forms, source, weights, fusion, index, items)
 
     launches: list[Launch] = []
     for first in range(0, tiles, piece):
         m = min(piece, tiles - first)
-        part = arguments | {"first_tile": first, "m": m}
+        part = arguments | {"first_tile": first, "m": m, "tile_results": results}
         launches += (
             launch_each(forth, part, problem.groups * m * padded),
+            launch_each(judge, part, problem.groups * m * results),
             multiply("winograd", _PointProduct(), layout, index, target, part, matrices),
             launch_each(back, part, problem.groups * m * problem.out_channels),
         )

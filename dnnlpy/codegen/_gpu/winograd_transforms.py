@@ -1,18 +1,20 @@
 """Winograd's three transforms. A work-item holds one channel of one tile in its registers.
 
 The transforms spread an infinity or a NaN over a whole tile. So a tile that comes out not finite
-is computed again, directly.
+is computed again, directly. So is a result that `codegen/_outliers.py` finds spoiled.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...ir import _dsl as ir
 from .._bilinear import Form, Matrix, minimal_filter, transform
 from .._borders import locate
 from .._epilogue import Access, Fusion
+from .._outliers import FLOAT_OCTAVES, least_near, magnitude
 from .._recipe import kernel_writer
 from .doubles import Ending
 from .index import LIBRARY, Divisor, each_element, unravel
@@ -21,7 +23,11 @@ from .taps import Slide
 
 TRANSFORMED = "transformed"
 PRODUCTS = "products"
+PEAKS = "peaks"  # the largest magnitude in each channel of each tile's source
+VERDICTS = "verdicts"  # one for each result of each tile
+_ACCURATE, _ZERO, _SPOILED = range(3)
 _F32 = ir.Scalar.F32
+_S32 = ir.Scalar.S32
 
 Forms = tuple[Form, ...]
 
@@ -67,10 +73,43 @@ def source_kernel(forms: Forms, src: PaddedSource, index: ir.Scalar, items: int)
             k.let("x", tile.source(src, tile.channel, place, real))
             for place in _places([form.span for form in forms])
         ]
+        k.store(k.buffer(PEAKS, _S32), element, _largest(map(magnitude, window)))
         points = _transform_tile(k, [minimal_filter(*form).inputs for form in forms], window)
         for at, value in zip(tile.points(k.argument("padded")), points, strict=True):
             k.store(k.buffer(TRANSFORMED, _F32), at, value)
     return k.finish(work_group=(items, 1, 1), reserved_regs=96, libraries=(LIBRARY,))
+
+
+@kernel_writer
+def verdicts_kernel(forms: Forms, src: PaddedSource, index: ir.Scalar, items: int) -> ir.Kernel:
+    """A work-item searches one result's window for a value near its tile's peak.
+
+    On ordinary data, it finds one in the first few channels.
+    """
+    k = ir.Builder("winograd_verdicts", index)
+    zero = ir.Const(0, ir.Type(_S32))
+    channels = k.argument("inner")
+    with each_element(k) as element:
+        tile = _TileChannel.of(k, forms, element, "tile_results")
+        number = tile.channel  # here, a tile's work-items stand for its results
+        peak = k.mutable("peak", zero)
+        first = k.let("first", tile.number * k.argument("padded"))
+        with k.loop("c", channels, unroll=8) as c:
+            k.assign(peak, ir.maximum(peak, ir.load(k.buffer(PEAKS, _S32), first + c)))
+        near = k.let("near", least_near(peak, FLOAT_OCTAVES))
+        is_judged = k.let("is_judged", (peak > 0) & tile.pixel(number)[1])
+        start = [at * form.stride for at, form in zip(tile.result(number), forms, strict=True)]
+        largest = k.mutable("largest", zero)
+        channel = k.mutable("channel", ir.Const(0, k.index_type))
+        with k.repeat_while(is_judged & (largest < near) & (channel < channels)):
+            with k.loops("tap", [ir.Const(form.taps, k.index_type) for form in forms]) as tap:
+                x = tile.source(src, channel, [a + t for a, t in zip(start, tap, strict=True)])
+                k.assign(largest, ir.maximum(largest, magnitude(x)))
+            k.assign(channel, channel + 1)
+        fault = ir.select(largest > 0, ir.Const(_SPOILED, zero.type), _ZERO)
+        verdict = ir.select(is_judged & (largest < near), fault, _ACCURATE)
+        k.store(k.buffer(VERDICTS, _S32), element, verdict)
+    return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))
 
 
 @kernel_writer
@@ -89,10 +128,20 @@ def results_kernel(
         for place, value in enumerate(results):
             k.store(sums, place, value)
         is_light = isinstance(fusion, Fusion) and fusion.is_light
-        with k.when(is_finite), k.loop("result", count, unroll=count if is_light else 1) as number:
-            tile.store(fusion, number, ir.load(sums, number))
+        verdicts = k.buffer(VERDICTS, _S32)
+        first = k.let("first", tile.number * count)
+        worst = _largest(ir.load(verdicts, first + place) for place in range(count))
+        with k.when(is_finite & ir.equal(worst, _ACCURATE)):
+            with k.loop("result", count, unroll=count if is_light else 1) as number:
+                tile.store(fusion, number, ir.load(sums, number))
         with k.otherwise(), k.loop("result", count) as number:
-            tile.store(fusion, number, tile.direct_sum(src, weights, number))
+            verdict = k.let("verdict", ir.load(verdicts, first + number))
+            total = k.mutable(
+                "total", ir.select(ir.equal(verdict, _ZERO), 0, ir.load(sums, number))
+            )
+            with k.when(~is_finite | ir.equal(verdict, _SPOILED)):
+                k.assign(total, tile.direct_sum(src, weights, number))
+            tile.store(fusion, number, total)
     return k.finish(work_group=(items, 1, 1), reserved_regs=96, libraries=(LIBRARY,))
 
 
@@ -115,6 +164,11 @@ class _TileChannel(NamedTuple):
         image, *tile = unravel(k, k.argument("first_tile") + row, tiles)
         corner = [k.let("corner", at * form.results) for at, form in zip(tile, forms, strict=True)]
         return cls(k, forms, group, row, channel, image, corner)
+
+    @property
+    def number(self) -> ir.Expr:
+        """The tile's number among those of all groups."""
+        return self.group * self.k.argument("m") + self.row
 
     def points(self, pitch: ir.Expr) -> list[ir.Expr]:
         """Where its points lie in scratch memory whose rows have this pitch."""
@@ -148,7 +202,7 @@ class _TileChannel(NamedTuple):
     def direct_sum(self, src: PaddedSource, weights: Access, number: ir.Expr) -> ir.Expr:
         """That result of the tile, summed in the direct kernel's order."""
         k = self.k
-        result = self._result(number)
+        result = self.result(number)
         total = k.mutable("total", ir.Const(0, ir.Type(_F32)))
         stops = [ir.Const(form.taps, k.index_type) for form in self.forms]
         with k.loops("tap", [*stops, k.argument("inner")]) as (*tap, channel):
@@ -160,13 +214,19 @@ class _TileChannel(NamedTuple):
 
     def store(self, fusion: Ending, number: ir.Expr, value: ir.Expr) -> None:
         k = self.k
-        pixel = [first + at for first, at in zip(self.corner, self._result(number), strict=True)]
-        extents = k.arguments("dst", len(pixel))
-        with k.when(ir.all_of(at < extent for at, extent in zip(pixel, extents, strict=True))):
+        pixel, is_within = self.pixel(number)
+        with k.when(is_within):
             channel = self.group * k.argument("out_channels") + self.channel
             fusion.store(k, value, fusion.offsets(k, [self.image, channel, *pixel]))
 
-    def _result(self, number: ir.Expr) -> list[ir.Expr]:
+    def pixel(self, number: ir.Expr) -> tuple[list[ir.Expr], ir.Expr]:
+        """Where that result of the tile lies in the image, and whether that is within the array."""
+        pixel = [first + at for first, at in zip(self.corner, self.result(number), strict=True)]
+        extents = self.k.arguments("dst", len(pixel))
+        return pixel, ir.all_of(at < extent for at, extent in zip(pixel, extents, strict=True))
+
+    def result(self, number: ir.Expr) -> list[ir.Expr]:
+        """Where it lies in the tile."""
         extents = [ir.Const(form.results, number.type) for form in self.forms[1:]]
         return unravel(self.k, number, extents)
 
@@ -177,6 +237,10 @@ def _weight(
     buffer, strides = weights.bind(k)
     at = k.argument("first_tap") + ir.dot(position, strides)
     return ir.cast(ir.load(buffer, at, mask=mask), _F32)
+
+
+def _largest(values: Iterable[ir.Expr]) -> ir.Expr:
+    return functools.reduce(ir.maximum, values)
 
 
 def _places(shape: Sequence[int]) -> list[tuple[int, ...]]:

@@ -4,8 +4,11 @@ The source's transform finds the tile's peak on its way. A few anchors, which ar
 every window holds one, then clear nearly all tiles. Only the others are read a second time.
 """
 
+import functools
 import itertools
 import math
+import operator
+from collections.abc import Iterable
 
 from ....ir import _dsl as ir
 from ..._bilinear import Form
@@ -14,49 +17,47 @@ from ..shared import jobs
 from .tile_transform import Reader, across_lanes
 from .tiles import TileBlock, WinogradVariant
 
-_ANCHOR_CHANNELS = 32  # so many nearly always hold a value near the peak, even after a ReLU
+_ANCHOR_CHANNELS = 16  # so many nearly always hold a value near the peak, even after a ReLU
+_NEAR = 8  # bits, which is more than a row has results
 _S32 = ir.Type(ir.Scalar.S32)
 
-# What an element or a window holds. These are flags, so that a tile's can be joined.
-_ZEROS, _SMALL, _NEAR_PEAK = 1, 2, 4
+# The flags of a tile, in the order in which `_judge_windows` gives them.
+_HAS_ZERO_WINDOWS, _IS_SPOILED = 1, 2
 
 
 def scratch_layout(variant: WinogradVariant, block: int) -> dict[str, int]:
-    return {"verdicts_size": block * (math.prod(variant.results) + 1)}
+    return {"verdicts_size": block * (math.prod(variant.results[:-1]) + 1)}
 
 
 class Verdict:
-    """What the windows of a block's tile hold: a word for each result, then one for them all."""
+    """What was found of a block's tile: a word for each row of results, and then its flags."""
 
     def __init__(self, block: TileBlock, number: ir.Expr) -> None:
         k = self._k = block.k
-        self._results = block.variant.results
+        self._rows = block.variant.results[:-1]
         self._buffer = k.buffer("verdicts", _S32.scalar)
-        count = math.prod(self._results)
+        count = math.prod(self._rows)
         self._start = block.worker * k.argument("verdicts_size") + number * (count + 1)
-        self._whole = self._start + count
+        self._flags_at = self._start + count
 
     @property
     def is_spoiled(self) -> ir.Expr:
         """Whether the tile must be summed directly."""
-        return ir.unequal(ir.load(self._buffer, self._whole) & _SMALL, 0)
+        return ir.unequal(ir.load(self._buffer, self._flags_at) & _IS_SPOILED, 0)
 
     @property
     def has_zero_windows(self) -> ir.Expr:
-        return ir.unequal(ir.load(self._buffer, self._whole) & _ZEROS, 0)
+        return ir.unequal(ir.load(self._buffer, self._flags_at) & _HAS_ZERO_WINDOWS, 0)
 
-    def is_zero(self, result: list[ir.Expr]) -> ir.Expr:
-        """Only for a tile that has zero windows, and a result within the array."""
-        return ir.equal(ir.load(self._buffer, self._at(result)), _ZEROS)
+    def zero_windows(self, row: list[ir.Expr]) -> ir.Expr:
+        """Bit i tells of the row's result i. Only a tile that has zero windows has these words."""
+        return ir.load(self._buffer, self._start + jobs.flatten(row, self._rows))
 
-    def set_window(self, result: list[ir.Expr], holds: ir.Expr) -> None:
-        self._k.store(self._buffer, self._at(result), holds)
+    def set_zero_windows(self, row: list[ir.Expr], bits: ir.Expr) -> None:
+        self._k.store(self._buffer, self._start + jobs.flatten(row, self._rows), bits)
 
-    def set_tile(self, holds: ir.Expr) -> None:
-        self._k.store(self._buffer, self._whole, holds)
-
-    def _at(self, result: list[ir.Expr]) -> ir.Expr:
-        return self._start + jobs.flatten(result, self._results)
+    def set_flags(self, flags: ir.Expr) -> None:
+        self._k.store(self._buffer, self._flags_at, flags)
 
 
 class TileJudge:
@@ -85,7 +86,7 @@ class TileJudge:
         anchors = list(itertools.product(*map(_anchors, variant.forms, counts)))
         largest = self._largest([list(anchor) for anchor in anchors], channels)
         is_clear = ir.all_of(_any(each >= near) for each in largest)
-        verdict.set_tile(ir.Const(_NEAR_PEAK, _S32))
+        verdict.set_flags(ir.Const(0, _S32))
         with k.when(~is_clear & (peak > 0)):
             self._judge_windows(near, counts, verdict)
 
@@ -99,26 +100,49 @@ class TileJudge:
         return largest
 
     def _judge_windows(self, near: ir.Expr, counts: list[ir.Expr], verdict: Verdict) -> None:
+        """A row of windows is one word, so that nothing here branches on the data.
+
+        Bit i is set if window i holds a value other than 0, and bit `_NEAR + i` if that is near
+        the peak.
+        """
         k = self._k
-        forms = self._block.variant.forms
-        spans = [form.span for form in forms]
-        holds = k.allocate("holds", _S32.scalar, math.prod(spans))
-        with k.loops("element", spans) as element:
-            (largest,) = self._largest([element], k.argument("in_channels"))
-            below = ir.select(_any(largest > 0), ir.Const(_SMALL, _S32), _ZEROS)
-            kind = ir.select(_any(largest >= near), _NEAR_PEAK, below)
-            k.store(holds, jobs.flatten(element, spans), kind)
-        tile = k.mutable("tile", ir.Const(0, _S32))
-        with k.loops("result", counts) as result:
-            first = [r * form.stride for r, form in zip(result, forms, strict=True)]
-            start = k.let("start", jobs.flatten(first, spans))
-            window = k.mutable("window", ir.Const(_ZEROS, _S32))
-            with k.loops("tap", [form.taps for form in forms]) as tap:
-                kind = ir.load(holds, start + jobs.flatten(tap, spans))
-                k.assign(window, ir.maximum(window, kind))
-            verdict.set_window(result, window)
-            k.assign(tile, tile | window)
-        verdict.set_tile(tile)
+        *outer, last = self._block.variant.forms
+        spans = [form.span for form in outer]
+        words = k.allocate("words", _S32.scalar, math.prod(spans))
+        with k.loops("row", spans) as row:
+            elements = [[*row, ir.index(i)] for i in range(last.span)]
+            lanes = []
+            for i, x in enumerate(self._largest(elements, k.argument("in_channels"))):
+                bits = ir.Const(_windows_holding(last, i), x.type)
+                lanes += [ir.select(x > 0, bits, 0), ir.select(x >= near, bits * 2**_NEAR, 0)]
+            k.store(words, jobs.flatten(row, spans), across_lanes(k, _union(lanes), operator.or_))
+        within = k.let("within", _word([counts[-1] > i for i in range(last.results)]))
+        flags = k.mutable("flags", ir.Const(0, _S32))
+        with k.loops("row", counts[:-1]) as row:
+            first = jobs.flatten([r * f.stride for r, f in zip(row, outer, strict=True)], spans)
+            taps = itertools.product(*(range(form.taps) for form in outer))
+            word = k.let(
+                "word", _union(ir.load(words, first + jobs.flatten(t, spans)) for t in taps)
+            )
+            nonzero = k.let("nonzero", word & within)
+            is_spoiled = nonzero > (word // 2**_NEAR & within)
+            verdict.set_zero_windows(row, within - nonzero)
+            k.assign(flags, flags | _word([nonzero < within, is_spoiled]))
+        verdict.set_flags(flags)
+
+
+def _windows_holding(form: Form, element: int) -> int:
+    """Along one axis, a bit for each result whose window holds that element."""
+    return sum(1 << r for r in range(form.results) if 0 <= element - r * form.stride < form.taps)
+
+
+def _word(conditions: list[ir.Expr]) -> ir.Expr:
+    """Bit i is set where condition i holds."""
+    return _union(ir.select(each, ir.Const(1 << i, _S32), 0) for i, each in enumerate(conditions))
+
+
+def _union(words: Iterable[ir.Expr]) -> ir.Expr:
+    return functools.reduce(operator.or_, words)
 
 
 def _anchors(form: Form, count: ir.Expr) -> list[ir.Expr]:

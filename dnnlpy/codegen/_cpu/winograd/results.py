@@ -114,13 +114,16 @@ class _TileSums(NamedTuple):
                 sum_directly(self.block, corner, self.column, is_wanted, self.keep)
 
     def _clear_zero_windows(self, corner: list[ir.Expr], verdict: Verdict) -> None:
-        """Subtracting a sum from itself keeps the NaN that comes of a weight that is not finite."""
+        """It subtracts their sums from themselves, so that one that is not finite stays so."""
         k = self.block.k
-        with k.loops("result", self.block.results_within(corner)) as result:
-            with k.when(verdict.is_zero(result)):
+        with k.loops("row", self.block.results_within(corner)[:-1]) as row:
+            zeros = k.let("zeros", verdict.zero_windows(row))
+            for i in range(self.block.variant.results[-1]):
+                result = [*row, ir.index(i)]
+                factor = k.let("factor", ir.cast(ir.minimum(zeros & 1 << i, 1), ir.Scalar.F32))
                 for lane in self._lanes:
                     y = k.let("y", self.load(result, lane))
-                    self.keep(result, lane, y - y)
+                    self.keep(result, lane, ir.fma(y, -factor, y))
 
     def _not_finite(self) -> list[ir.Expr]:
         """For each vector of channels, whether it has a sum that is not finite."""
