@@ -23,7 +23,7 @@ def _openvino(path: str, x: Any, cache: str = "") -> Any:
     return compile_model(path, "f32", CACHE_DIR=cache)(x)[0]
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """Not `getrusage`, whose figure includes the parent's memory at the fork."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
@@ -36,4 +36,4 @@ if __name__ == "__main__":
     now = time.monotonic()  # all processes share this clock
     if "torch" in sys.modules:
         sys.exit(f"{library} imported PyTorch")
-    pickle.dump((now, _peak_bytes(), result), sys.stdout.buffer)
+    pickle.dump((now, peak_bytes(), result), sys.stdout.buffer)

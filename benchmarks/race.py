@@ -14,6 +14,7 @@ from benchmarks.contestants import CONTESTANTS, Contestant
 from benchmarks.models import ROOT, Model
 from benchmarks.results import Timing
 from benchmarks.suites import Pace
+from benchmarks.traffic import Stream
 from benchmarks.workloads import Workload
 
 _ENVIRONMENT = {
@@ -91,6 +92,8 @@ class Race:
     def time(self, work: Workload, names: Sequence[str], pace: Pace) -> Timing:
         if isinstance(work, Model):
             work.export_if_missing()
+        if isinstance(work, Stream):
+            work.path()  # it is exported or downloaded once, before the contestants ask for it
         processes = [self._process(name) for name in names]
         for process in processes:
             process.send("prepare", self.contestants[process.name].prepare, work)

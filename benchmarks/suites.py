@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchmarks import calls, filters, networks
+from benchmarks import calls, filters, networks, traffic
 from benchmarks.models import MODELS, TRAINING_STEPS
 from benchmarks.workloads import Network, Product, Workload
 
@@ -112,6 +112,19 @@ def _model_suites() -> dict[str, Suite]:
     }
 
 
+def _traffic_suites() -> dict[str, Suite]:
+    contestants = "dnnlpy-traffic", ("openvino-traffic", "onnxruntime-traffic")
+    streams = (traffic.SENTENCES, traffic.BATCHES, *traffic.IMAGES)
+    compiled = Comparison(
+        f"Traffic: {traffic.COMPILED_SENTENCES.name} / eager PyTorch or Inductor",
+        (traffic.COMPILED_SENTENCES,),
+        "dnnlpy-compile-traffic",
+        ("torch-traffic", "inductor-traffic"),
+    )
+    rows = (Comparison(f"Traffic: {stream.name}", (stream,), *contestants) for stream in streams)
+    return {"traffic": Suite(Pace(3, 0), *rows), "traffic-compile": Suite(Pace(3, 0), compiled)}
+
+
 def _float32_suites() -> dict[str, Suite]:
     pointwise = networks.alone(c for c in _RESNET_CONVS if c.kernel == (1, 1))
     dense = networks.alone(c for c in _RESNET_CONVS if c.kernel == (3, 3) and c.stride == (1, 1))
@@ -212,5 +225,5 @@ def _shape_suites() -> dict[str, Suite]:
     return {"thin": Suite(Pace(5, 0.04), thin), "sweep": Suite(Pace(3, 0.012), swept)}
 
 
-SUITES = _model_suites() | _float32_suites() | _narrow_type_suites() | _call_suites()
-SUITES |= _filter_suites() | _shape_suites()
+SUITES = _model_suites() | _traffic_suites() | _float32_suites() | _narrow_type_suites()
+SUITES |= _call_suites() | _filter_suites() | _shape_suites()

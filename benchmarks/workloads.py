@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from benchmarks.calls import FunctionCall
 from benchmarks.filters import ImageFilter
 from benchmarks.models import Model, TrainingStep
+from benchmarks.traffic import Stream
 
 Shape: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = NDArray[np.float32]
@@ -163,4 +164,4 @@ class Product:
         return random_floats(shape), random_floats(shape, seed=1) - 1
 
 
-Workload: TypeAlias = Network | Product | Model | TrainingStep | ImageFilter | FunctionCall
+Workload: TypeAlias = Network | Product | Model | TrainingStep | ImageFilter | FunctionCall | Stream

@@ -52,6 +52,7 @@ cdef class LaunchList:
     Each launch is (kernel, slots, offsets, scalars, takes addresses, global size, local size).
     The slots count a run's arrays, then the array that `arena` returns, and then the `constants`,
     of which the first is the counter. With the kernel `dispatcher`, they all run in its one launch.
+    Each patch is (launch, kind, place, slot), as in size_tape.hpp.
     """
 
     cdef Queue queue
@@ -62,11 +63,12 @@ cdef class LaunchList:
     cdef bint one_core
     cdef void *dispatcher
     cdef vector[WorkFunction] functions
+    cdef vector[Patch] patches
     cdef list held  # the kernels and constants that are known above only by their addresses
 
-    def __cinit__(
+    def __init__(
         self, Queue queue not None, launches, size_t arguments, list constants, arena,
-        bint one_core, SyclKernel dispatcher,
+        bint one_core, SyclKernel dispatcher, patches=(),
     ):
         cdef void *handle = queue.queue.get_queue_ref()
         cdef Launch launch
@@ -87,11 +89,30 @@ cdef class LaunchList:
             launch.global_size = global_size
             launch.local_size = local_size
             self.launches.push_back(launch)
+        for number, kind, place, slot in patches:
+            self.patches.push_back(Patch(number, ord(kind), place, slot))
         if dispatcher is not None:
             self.held.append(dispatcher)
             self.dispatcher = dispatcher.get_kernel_ref()
             with nogil:
                 self.functions = work_functions(handle, self.launches)
+
+    def bound(self, SizeValues values not None, arena, dict constants not None):
+        """A copy for one call's sizes, with its own arena, and with the constants of these numbers."""
+        cdef LaunchList copy = LaunchList.__new__(LaunchList)
+        copy.queue = self.queue
+        copy.launches = self.launches
+        copy.constants = self.constants
+        copy.arguments = self.arguments
+        copy.arena = arena
+        copy.one_core = self.one_core
+        copy.dispatcher = self.dispatcher
+        copy.functions = self.functions
+        copy.held = [self.held, *constants.values()]
+        apply_patches(copy.launches, self.patches, values.slots)
+        for number, array in constants.items():
+            copy.constants[number] = pointer_of(array)
+        return copy
 
     def run(self, arrays, bint wait):
         cdef vector[size_t] pointers = pointers_of(arrays)

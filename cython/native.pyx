@@ -71,6 +71,7 @@ def prefer_huge_pages(size_t pointer, size_t size):
 
 include "fence.pxi"
 include "queue.pxi"
+include "sizes.pxi"
 include "launch.pxi"
 include "calls.pxi"
 include "snapshot.pxi"

@@ -30,6 +30,7 @@ ROWS = [
     ["codegen"],
     ["ir", "_reference", "_benchdnn"],
     ["_problems"],
+    ["_sizes"],
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
 OWNERS = {

@@ -1,4 +1,7 @@
-"""Writes a model's files into build/models: python -m benchmarks.models.export NAME..."""
+"""Writes a model's files into build/models: python -m benchmarks.models.export [--free] NAME...
+
+With --free, it writes the file whose height and width are free.
+"""
 
 import sys
 import warnings
@@ -33,6 +36,21 @@ def _export(model: Model, target: Path) -> None:
         torch.onnx.export(module, (x,), target, input_names=["x"], dynamo=False, opset_version=18)
 
 
+def _export_with_free_sizes(model: Model, target: Path) -> None:
+    module, x = build(model.name)
+    free = {"x": {2: "height", 3: "width"}}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            (x,),
+            target,
+            input_names=["x"],
+            dynamic_axes=free,
+            dynamo=False,
+            opset_version=18,
+        )
+
+
 def _quantise(model: Model, target: Path) -> None:
     quantization.quantize_static(
         model.path(),
@@ -54,6 +72,10 @@ def _write_if_missing(path: Path, write: Callable[[Path], None]) -> None:
 
 def main(names: list[str]) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
+    if names[:1] == ["--free"]:
+        for model in map(MODELS.__getitem__, names[1:]):
+            _write_if_missing(model.path("free.onnx"), partial(_export_with_free_sizes, model))
+        return
     for model in map(MODELS.__getitem__, names or MODELS):
         _write_if_missing(model.path(), partial(_export, model))
         if model.quantised:

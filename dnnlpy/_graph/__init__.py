@@ -1,4 +1,4 @@
 """Whole models: a graph of operations, its passes, and its lowering to one `Program`.
 
-A graph has concrete shapes. A front end writes it again, with `ops`, for each new set of them.
+A front end writes a graph, with `ops`, once for each class of shapes. Its extents may be free.
 """

@@ -1,24 +1,31 @@
-"""A graph that is ready to run on arrays of one geometry: as one `Program`, or on the reference."""
+"""A graph that is planned for a class of shapes, and that plan bound to the sizes of one call.
 
+A call runs the host steps, which make the tables that follow from its sizes, and then one program.
+"""
+
+import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .. import _operations
+from .. import _sizes as sizes
 from .._primitives.arrays import require_room
 from .._primitives.binding import Binding, bind
 from .._problems.errors import IndexRangeError
-from .._problems.tensor import Spec, Tensor, dense
+from .._problems.tensor import Spec, Tensor, dense, tensor_of
 from .._runtime import array as usm
-from .._runtime import isa
+from .._runtime import isa, loader
 from .._runtime.array import AnyArray, Array
 from .._runtime.discovery import Device
 from .._runtime.kernels import Progress, load_all
 from .._runtime.program import PlacedPlan, Program
-from ..codegen._plan import Place
+from .._sizes import Scope
+from .._sizes.tape import Tape
+from ..codegen._plan import Launch, Place
 from ..codegen._target import Target
-from .constants import Constants, is_packed_from
+from .constants import Constants, has_constant_weights
 from .evaluate import evaluate
 from .graph import FAULT, Graph, Value
 from .in_place import overwrite_inputs
@@ -26,6 +33,11 @@ from .layout import Output, PlacedNode, lay_out
 from .passes.precision import narrow_to_bfloat16
 from .pipeline import optimise
 from .settings import Settings
+
+if TYPE_CHECKING:
+    from .._runtime.native import SizeValues
+
+_T = TypeVar("_T")
 
 
 class PlannedNode(NamedTuple):
@@ -37,7 +49,8 @@ class PlannedNode(NamedTuple):
 class CompiledGraph:
     """`outputs` gives each result's geometry. One that is None takes the layout that is quickest.
 
-    With no device, the graph runs on the reference as it was written, but for its precision.
+    Its free sizes are those of `scope`. With no device there are none, and the graph runs on the
+    reference as it was written, but for its precision.
     """
 
     def __init__(
@@ -48,67 +61,131 @@ class CompiledGraph:
         device: Device | None,
         settings: Settings,
         on_build: Progress | None = None,
+        scope: Scope | None = None,
     ) -> None:
         for value in graph.outputs:
             require_room(Spec(value.shape, value.dtype))
-        self._graph = graph
-        self._device = device
-        self.program: Program | None = None
+        self.graph = graph
+        self.device = device
+        self.has_free_sizes = bool(scope and scope.extents)
+        self._program: Program | None = None
         if device is None:
             if settings.precision == "bfloat16":
-                self._graph = narrow_to_bfloat16(graph)
+                self.graph = narrow_to_bfloat16(graph)
             specs = (Spec(value.shape, value.dtype) for value in graph.outputs)
-            self.outputs = [out or dense(spec) for out, spec in zip(outputs, specs, strict=True)]
-            self._may_fault = any(FAULT in node.inputs.values() for node in graph.nodes())
+            self._outputs = [out or dense(spec) for out, spec in zip(outputs, specs, strict=True)]
+            self.may_fault = any(FAULT in node.inputs.values() for node in graph.nodes())
             return
-        target = device.target
-        nodes, self.outputs = lay_out(optimise(graph, settings, target), inputs, outputs)
-        nodes = list(overwrite_inputs(nodes))
-        self._may_fault = any(s.memory is FAULT for node in nodes for s in node.inputs.values())
-        arguments: list[Hashable] = [*graph.inputs, *map(Output, range(len(outputs)))]
-        arguments += [FAULT] * self._may_fault
+        wanted = [out and tensor_of(*out) for out in outputs]
+        nodes, chosen = lay_out(optimise(graph, settings, device.target), inputs, wanted)
+        self._outputs = [out or tensor for out, tensor in zip(outputs, chosen, strict=True)]
+        self._tape = Tape(scope) if scope and scope.extents else None
+        self._program = self._built(list(overwrite_inputs(nodes)), device, on_build)
+        if self._tape:
+            self._close(self._tape)
+
+    def _built(self, nodes: list[PlacedNode], device: Device, on_build: Progress | None) -> Program:
+        self.may_fault = any(s.memory is FAULT for node in nodes for s in node.inputs.values())
+        arguments: list[Hashable] = [*self.graph.inputs, *map(Output, range(len(self._outputs)))]
+        arguments += [FAULT] * self.may_fault
         temporaries = _temporaries(nodes)
         bindings = list(map(_binding, nodes))
         wanted = {feature for binding in bindings for feature in binding.wanted_features}
-        target = isa.completed(target, device, wanted)
+        target = isa.completed(device.target, device, wanted)
         self.planned = [
             PlannedNode(node, binding, _plan(node, binding, target))
             for node, binding in zip(nodes, bindings, strict=True)
             if not binding.is_empty
         ]
+        self._work = [
+            (binding.results["dst"].shape, binding.problem.multiply_adds)
+            for _, binding, _ in self.planned
+        ]
         recipes = (run.recipe for each in self.planned for run in each.placed.launches)
         load_all(device, target, recipes, on_build)
-        constants = Constants(device, target, nodes)
-        plans = [
-            constants.with_packed(node, placed) if _has_constant_weights(node, target) else placed
-            for node, _, placed in self.planned
+        self._constants = Constants(device, target, nodes)
+        plans = [self._constants.with_packed(*each) for each in self.planned]
+        return Program(
+            device, target, plans, arguments, self._constants, temporaries, tape=self._tape
+        )
+
+    def _close(self, tape: Tape) -> None:
+        """Gives a slot to each size that `bind` reads, and hands the tape to the extension."""
+        sizes.substituted([self._constants.tables, self._work, tape.scope.assumptions], tape.slot)
+        self._output_slots = [
+            ([*map(tape.slot, shape)], [*map(tape.slot, strides)], dtype)
+            for shape, strides, dtype in self._outputs
         ]
-        self.program = Program(device, target, plans, arguments, constants, temporaries)
+        limits = tape.close()
+        self._evaluator = loader.native().SizeTape(tape.slots, tape.instructions, limits)
+
+    def bind(self, numbers: tuple[int, ...] = ()) -> "BoundGraph | None":
+        """For the call with these numbers. None if that is outside the class."""
+        if not (self._program and self._tape):
+            return BoundGraph(self, self._program, self._outputs, None)
+        if (values := self._evaluator.evaluate(numbers)) is None:
+            return None
+        assumptions = self._tape.scope.assumptions.values()
+        if not all(holds(*self._at(arguments, values)) for holds, arguments in assumptions):
+            return None
+        tables = {
+            value: self._constants.resident_table(self._at(step, values).array())
+            for value, step in self._constants.tables.items()
+        }
+        outputs = [
+            Tensor(values.whole(shape), values.whole(strides), dtype)
+            for shape, strides, dtype in self._output_slots
+        ]
+        return BoundGraph(self, self._program.bound(values, tables), outputs, values)
+
+    def work_of_nodes(self, bound: "BoundGraph") -> list[tuple[tuple[int, ...], int]]:
+        """For each of `planned`, its result's shape and its multiply-adds in that call."""
+        return self._at(self._work, bound.values)
+
+    def _at(self, obj: _T, values: "SizeValues | None") -> _T:
+        if not (self._tape and values):
+            return obj
+        slot = self._tape.slot
+        return sizes.substituted(obj, lambda size: type(size.example)(values.real(slot(size))))
+
+
+class BoundGraph(NamedTuple):
+    """Runs on arrays of one geometry."""
+
+    compiled: CompiledGraph
+    program: Program | None
+    outputs: list[Tensor]
+    values: "SizeValues | None"
 
     def run(self, inputs: Sequence[AnyArray], results: Sequence[AnyArray]) -> None:
         """Fills `results`, which are new arrays of the geometry of `outputs`."""
         fault = self.fault_flags()
         if self.program:
-            self.program.run_on(inputs, [*results, *fault], self._device, are_new=not fault)
+            device = self.compiled.device
+            self.program.run_on(inputs, [*results, *fault], device, are_new=not fault)
         else:
-            self._run_on_reference(inputs, results, fault)
-        if fault and fault[0].any():
-            raise IndexRangeError("an index of a gather or an embedding is out of range")
+            _run_on_reference(self.compiled.graph, [*inputs, *fault], results)
+        raise_if_set(fault)
 
     def fault_flags(self) -> list[Any]:
         """What follows the results among the program's arguments."""
-        return [np.zeros(FAULT.shape, FAULT.dtype)] if self._may_fault else []
+        return [np.zeros(FAULT.shape, FAULT.dtype)] if self.compiled.may_fault else []
 
-    def _run_on_reference(
-        self, inputs: Sequence[AnyArray], results: Sequence[AnyArray], fault: list[Any]
-    ) -> None:
-        values = [*self._graph.inputs, *[FAULT] * len(fault)]
-        arrays = dict(zip(values, map(np.asarray, [*inputs, *fault]), strict=True))
-        for result, found in zip(results, evaluate(self._graph.outputs, arrays), strict=True):
-            if isinstance(result, Array):
-                usm.overwrite(result, found)
-            else:
-                result[...] = found
+
+def raise_if_set(fault_flags: list[Any]) -> None:
+    if fault_flags and fault_flags[0][0]:
+        raise IndexRangeError("an index of a gather or an embedding is out of range")
+
+
+def _run_on_reference(
+    graph: Graph, inputs: Sequence[AnyArray], results: Sequence[AnyArray]
+) -> None:
+    arrays = dict(zip([*graph.inputs, FAULT], map(np.asarray, inputs), strict=False))
+    for result, found in zip(results, evaluate(graph.outputs, arrays), strict=True):
+        if isinstance(result, Array):
+            usm.overwrite(result, found)
+        else:
+            result[...] = found
 
 
 def _temporaries(nodes: list[PlacedNode]) -> dict[Hashable, int]:
@@ -126,8 +203,11 @@ def _binding(node: PlacedNode) -> Binding:
 
 
 def _plan(node: PlacedNode, binding: Binding, target: Target) -> PlacedPlan:
-    schedule = binding.schedule(target, reused=_has_constant_weights(node, target))
+    schedule = binding.schedule(target, reused=has_constant_weights(node, binding, target))
     plan = _operations.plan(binding.problem, binding.tensors, target, schedule)
+    if any(sizes.is_free(*each.shape, *each.strides) for each in binding.tensors.values()):
+        launches, prepare = (tuple(map(_buildable, runs)) for runs in (plan.launches, plan.prepare))
+        plan = dataclasses.replace(plan, launches=launches, prepare=prepare)
     places = {
         name: Place(storage.memory, storage.offset * storage.tensor.dtype.itemsize)
         for name, storage in (node.inputs | node.results).items()
@@ -135,6 +215,6 @@ def _plan(node: PlacedNode, binding: Binding, target: Target) -> PlacedPlan:
     return PlacedPlan(plan, places)
 
 
-def _has_constant_weights(node: PlacedNode, target: Target) -> bool:
-    memories = [each.memory for name, each in node.inputs.items() if is_packed_from(name, target)]
-    return bool(memories) and all(isinstance(m, Value) and m.is_constant for m in memories)
+def _buildable(launch: Launch) -> Launch:
+    """A size that a generator compiles into its kernel cannot stay free."""
+    return dataclasses.replace(launch, recipe=sizes.pinned(launch.recipe))

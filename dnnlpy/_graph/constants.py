@@ -5,37 +5,54 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
+from .. import _sizes as sizes
+from .._primitives.binding import Binding
+from .._problems.problem import Role
 from .._runtime import array as usm
 from .._runtime import discovery
 from .._runtime.array import Array
 from .._runtime.discovery import Device
+from .._runtime.kernels import load_all
 from .._runtime.program import PlacedPlan, pack
 from ..codegen._arch import Arch
-from ..codegen._plan import Place
+from ..codegen._plan import Place, Plan
 from ..codegen._target import Target
 from .evaluate import data_of
-from .graph import Value, identity
-from .layout import PlacedNode
+from .graph import Value
+from .layout import PlacedNode, Storage
 
 _resident: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
 
 
-def is_packed_from(name: str, target: Target) -> bool:
-    """Whether a plan's `prepare` launches may read the input of this name."""
-    return "weight" in name or ("src_zero" in name and target.arch is not Arch.cpu)
+def has_constant_weights(node: PlacedNode, binding: Binding, target: Target) -> bool:
+    memories = [each.memory for each in _packed_from(node, binding, target).values()]
+    return bool(memories) and all(isinstance(m, Value) and m.is_constant for m in memories)
+
+
+def _packed_from(node: PlacedNode, binding: Binding, target: Target) -> dict[str, Storage]:
+    """The inputs that a plan's `prepare` launches may read."""
+    roles = binding.problem.roles
+    packed = [Role.WEIGHTS, Role.WEIGHT_ZERO, *[Role.SOURCE_ZERO] * (target.arch is not Arch.cpu)]
+    return {name: each for name, each in node.inputs.items() if roles.get(name) in packed}
 
 
 class Constants(Mapping[Any, Array]):
-    """What one program reads. A constant is computed and uploaded only if a kernel names it."""
+    """What one program reads. A constant is computed and uploaded only if a kernel names it.
+
+    It also lists the program's `tables`, which follow from the sizes and so come with each call.
+    """
 
     def __init__(self, device: Device, target: Target, nodes: Iterable[PlacedNode]) -> None:
         self._device = discovery.own_device(device._stream)
         self._target = target
         memories = (storage.memory for node in nodes for storage in node.inputs.values())
-        self._arrays: dict[Any, Array | None] = {
-            memory: None for memory in memories if isinstance(memory, Value) and memory.is_constant
-        }
+        values = dict.fromkeys(memory for memory in memories if isinstance(memory, Value))
+        self.tables = {value: value.table for value in values if value.table}
+        self._arrays: dict[Any, Array | None] = {v: None for v in values if v.is_constant}
+        if self.tables:
+            self._arrays |= dict.fromkeys(self.tables, self.resident_table(np.zeros(1)))
 
     def __getitem__(self, memory: Any) -> Array:
         array = self._arrays[memory]
@@ -55,12 +72,20 @@ class Constants(Mapping[Any, Array]):
     def __len__(self) -> int:
         return len(self._arrays)
 
-    def with_packed(self, node: PlacedNode, placed: PlacedPlan) -> PlacedPlan:
-        """The plan, reading weights that are packed already: now, or for an earlier shape."""
+    def resident_table(self, table: NDArray[Any]) -> Array:
+        return usm.adopt(table, self._device, copies_small=False)
+
+    def with_packed(self, node: PlacedNode, binding: Binding, placed: PlacedPlan) -> PlacedPlan:
+        """The plan, reading its constant weights as packed: now, or for an earlier class."""
         plan = placed.plan
-        sources = {n: each for n, each in node.inputs.items() if is_packed_from(n, self._target)}
-        recipes = (launch.recipe for launch in plan.prepare)
-        form = (self._device, identity(node.operation, {}), *sources.items(), *recipes)
+        if not has_constant_weights(node, binding, self._target):
+            return placed
+        sources = _packed_from(node, binding, self._target)
+        form = (
+            self._device,
+            *((n, s.memory, s.offset) for n, s in sources.items()),
+            *self._form(plan),
+        )
         keys = {name: (*form, name, size) for name, size in plan.packed.items()}
         found = {name: _resident.get(key) for name, key in keys.items()}
         packed = {name: array for name, array in found.items() if array is not None}
@@ -68,9 +93,17 @@ class Constants(Mapping[Any, Array]):
             arrays = {each.memory: _dense_data(each.memory) for each in sources.values()}
             packed = pack(self._device, self._target, placed, arrays)
             _resident.update((keys[name], array) for name, array in packed.items())
-        self._arrays.update((id(array), array) for array in packed.values())
-        places = {name: Place(id(array)) for name, array in packed.items()}
+        places = {name: Place(array._memory) for name, array in packed.items()}
+        self._arrays.update((array._memory, array) for array in packed.values())
         return PlacedPlan(plan, {**placed.places, **places})
+
+    def _form(self, plan: Plan) -> Iterator[Any]:
+        """All that the packing kernels are told, but for how many threads share their work."""
+        loaded = load_all(self._device, self._target, (launch.recipe for launch in plan.prepare))
+        for launch in plan.prepare:
+            scalars = loaded[launch.recipe].signature.scalars
+            values = tuple(launch.values[name] for name in scalars if name != "workers")
+            yield launch.recipe, sizes.pinned(values), *launch.places.items()
 
 
 def _dense_data(value: Any) -> Any:

@@ -6,14 +6,27 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from .._primitives.runner import ReferenceRunner
+from .from_sizes import Elements, listed
 from .graph import SMALL, Node, Value, nodes_behind
 from .views import View
 
 
 def data_of(value: Value) -> NDArray[Any]:
-    """A constant's elements, which must not be changed. A large one is computed at every call."""
+    """The elements of a known value, which must not be changed. This pins the sizes they need.
+
+    A large one is computed at every call.
+    """
     return evaluate([value], {})[0] if value.data is None else value.data
+
+
+def elements_of(value: Value) -> Elements:
+    """Those of a known value in row-major order. The sizes that `array_of` was given stay free."""
+    if value.table and value.table.function is listed:
+        return list(value.table.arguments)
+    elements: Elements = data_of(value).ravel().tolist()
+    return elements
 
 
 def evaluate(outputs: Sequence[Value], inputs: Mapping[Value, NDArray[Any]]) -> list[NDArray[Any]]:
@@ -25,6 +38,8 @@ def evaluate(outputs: Sequence[Value], inputs: Mapping[Value, NDArray[Any]]) -> 
     def read(value: Value) -> NDArray[Any]:
         if value.data is not None:
             return value.data
+        if value.table is not None:
+            return value.table.array()
         reads[value] -= 1
         return arrays[value] if reads[value] else arrays.pop(value)
 
@@ -40,7 +55,8 @@ def evaluate(outputs: Sequence[Value], inputs: Mapping[Value, NDArray[Any]]) -> 
 
 
 def _run(node: Node, arrays: dict[str, NDArray[Any]]) -> Sequence[NDArray[Any]]:
-    if isinstance(node.operation, View):
-        return [node.operation.of_array(arrays["src"])]
-    results: list[Any] = ReferenceRunner(node.operation, None)(dict(arrays), (), None)
+    operation = node.operation if node.is_constant else sizes.pinned(node.operation)
+    if isinstance(operation, View):
+        return [operation.of_array(arrays["src"])]
+    results: list[Any] = ReferenceRunner(operation, None)(dict(arrays), (), None)
     return results

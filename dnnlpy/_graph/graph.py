@@ -10,9 +10,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from .._problems.problem import Description, Operation
 from .._problems.tensor import Spec, dense
 from .._problems.types import S32, DType
+from .from_sizes import Elements, FromSizes, listed
 from .views import View
 
 SMALL = 256  # elements: constants up to this size are shared by content, and kept once computed
@@ -25,9 +27,11 @@ _constants: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 class Value:
-    """An array: the result `name` of a node, or with no node an input or given `data`."""
+    """An array: the result `name` of a node, or else an input, given `data`, or a `table`."""
 
-    __slots__ = ("__weakref__", "data", "dtype", "is_constant", "name", "node", "shape")
+    __slots__ = (
+        "__weakref__", "data", "dtype", "is_constant", "name", "node", "serial", "shape", "table",
+    )  # fmt: skip
 
     def __init__(
         self, shape: tuple[int, ...], dtype: DType, node: "Node | None" = None, name: str = "dst"
@@ -36,8 +40,10 @@ class Value:
         self.dtype = dtype
         self.node = node
         self.name = name
+        self.serial = next(_serials)
         self.is_constant: bool = node is not None and node.is_constant
         self.data: NDArray[Any] | None = None  # of a constant, where it is at hand
+        self.table: FromSizes | None = None  # the host step that makes it from a call's sizes
 
     @property
     def rank(self) -> int:
@@ -46,6 +52,11 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it depends on nothing but constants and sizes, so that the host can have it."""
+        return self.node.is_known if self.node else self.is_constant or self.table is not None
 
     @property
     def operation(self) -> Any:
@@ -63,13 +74,22 @@ class Value:
 class Node:
     """An operation of `_problems`, or a view, on named inputs. Nodes run in order of `serial`."""
 
-    __slots__ = ("__weakref__", "inputs", "is_constant", "operation", "results", "serial")
+    __slots__ = (
+        "__weakref__",
+        "inputs",
+        "is_constant",
+        "is_known",
+        "operation",
+        "results",
+        "serial",
+    )
 
     def __init__(self, operation: Any, inputs: Mapping[str, Value], results: Results) -> None:
         self.operation = operation
         self.inputs = inputs
         self.results = results
-        self.is_constant = all(value.is_constant for value in inputs.values())
+        self.is_known = all(value.is_known for value in inputs.values())
+        self.is_constant = _is_constant(operation, inputs)
         self.serial = next(_serials)
 
     def result(self, name: str = "dst") -> Value:
@@ -98,13 +118,38 @@ def constant(data: NDArray[Any]) -> Value:
 
 
 def scalar(number: float, dtype: DType) -> Value:
-    return constant(np.array(number, dtype))
+    if sizes.is_free(number) and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        number = number if limits.min <= number <= limits.max else sizes.pinned(number)
+    return array_of([number], (), dtype)
+
+
+def array_of(elements: Elements, shape: tuple[int, ...], dtype: DType) -> Value:
+    """A small array of numbers, any of which may be free."""
+    return from_sizes(shape, dtype, listed, *elements)
+
+
+def from_sizes(
+    shape: tuple[int, ...], dtype: DType, function: Callable[..., Any], *arguments: Any
+) -> Value:
+    """The array that NumPy's `function(*arguments)` gives: at the call if a size is free."""
+    step = FromSizes(shape, dtype, function, arguments)
+    if (scope := sizes.scope_of(step)) is None:
+        return constant(step.array())
+    value = Value(shape, dtype)
+    value.table = step
+    key = (scope, function, sizes.symbolic_text(lambda: repr((shape, dtype, arguments))))
+    shared: Value = _constants.setdefault(key, value)
+    return shared
+
+
+def _is_constant(operation: Any, inputs: Mapping[str, Value]) -> bool:
+    return all(value.is_constant for value in inputs.values()) and not sizes.scope_of(operation)
 
 
 def node_of(operation: Any, inputs: Mapping[str, Value]) -> Node:
     """Checks the inputs by the operation's shape rule, and raises as a function call would."""
-    is_constant = all(value.is_constant for value in inputs.values())
-    key = identity(operation, inputs) if is_constant else None
+    key = identity(operation, inputs) if _is_constant(operation, inputs) else None
     if key and (found := _constants.get(key)) is not None:
         node: Node = found
         return node
@@ -134,7 +179,8 @@ def apply(operation: Any, **inputs: Value) -> Value:
 
 def identity(operation: Any, inputs: Mapping[str, Value]) -> tuple[Any, ...]:
     """Equal for nodes that compute the same. The text tells -0.0 from 0.0, which `==` does not."""
-    return type(operation), repr(operation), *inputs, *map(id, inputs.values())
+    text = sizes.symbolic_text(lambda: repr(operation))
+    return type(operation), text, *inputs, *(value.serial for value in inputs.values())
 
 
 def nodes_behind(values: Iterable[Value], follows: Callable[[Value], bool]) -> list[Node]:

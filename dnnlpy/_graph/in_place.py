@@ -5,6 +5,7 @@ The result then needs no memory of its own, and lands in cache lines that were j
 
 from collections.abc import Hashable, Iterator
 
+from .. import _sizes as sizes
 from .._problems.elementwise import Elementwise
 from .._problems.norm import GroupNorm, LayerNorm, Softmax
 from .graph import Value
@@ -37,12 +38,16 @@ def overwrite_inputs(nodes: list[PlacedNode]) -> Iterator[PlacedNode]:
 
 
 def _is_whole_temporary(storage: Storage) -> bool:
-    return isinstance(storage.memory, Value) and storage.memory.size == storage.tensor.size > 0
+    memory, size = storage.memory, storage.tensor.size
+    return isinstance(memory, Value) and sizes.are_same(memory.size, size) and size > 0
 
 
 def _may_overwrite(node: PlacedNode, storage: Storage) -> bool:
     """Every input in that memory must lie exactly where the result will."""
-    if not _is_whole_temporary(storage) or storage[1:] != node.results["dst"][1:]:
+    dst = node.results["dst"]
+    if not _is_whole_temporary(storage) or storage.tensor.dtype != dst.tensor.dtype:
+        return False
+    if not sizes.are_same((*storage.tensor[:2], storage.offset), (*dst.tensor[:2], dst.offset)):
         return False
     own = ("operand", "src") if isinstance(node.operation, _OVERWRITES_SOURCE) else ("operand",)
     sharing = {name: each for name, each in node.inputs.items() if each.memory is storage.memory}

@@ -7,6 +7,7 @@ outputs backwards, outputs, concats and reshapes ask their producers to write st
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .. import _sizes as sizes
 from .._problems import conv, pool
 from .._problems.attention import Attention
 from .._problems.chain import ConvChain
@@ -74,6 +75,8 @@ def lay_out(
 def _natural_layouts(nodes: list[Node], given: Mapping[Value, Storage]) -> dict[Value, Tensor]:
     natural = {value: storage.tensor for value, storage in given.items()}
     for node in nodes:
+        known = (value for value in node.inputs.values() if value not in natural)
+        natural |= {v: _plain(v) for v in known if v.table or isinstance(node.operation, View)}
         sources = [natural[value] for value in node.inputs.values() if value in natural]
         for value in map(node.result, node.results):
             if isinstance(node.operation, View):
@@ -90,7 +93,12 @@ def _natural_layout(operation: Any, value: Value, sources: list[Tensor]) -> Tens
     alike = [source for source in sources if len(source.shape) == value.rank]
     if isinstance(operation, _ROW_MAJOR) or not alike:
         return _plain(value)
-    return _dense_like(max(alike, key=lambda source: source.span[1] - source.span[0]), value)
+    return _dense_like(max(alike, key=_typical_span), value)
+
+
+def _typical_span(tensor: Tensor) -> int:
+    low, high = sizes.typical(tensor).span
+    return high - low
 
 
 def _homes(
@@ -177,7 +185,7 @@ class _Placer:
         return self.move(value, _fresh(value, _plain(value)))
 
     def _storage(self, value: Value) -> Storage:
-        if not value.is_constant:
+        if not (value.is_constant or value.table):
             return self._storages[value]
         # A constant is kept dense, but need not be broadcast or transposed for that.
         view = value.operation
@@ -219,7 +227,7 @@ def _dense_axis(tensor: Tensor) -> int | None:
 def _dense_like(other: Tensor, value: Value) -> Tensor:
     """With its axes in the other's order in memory. An axis with no stride there stays in place."""
     moving = [axis for axis, stride in enumerate(other.strides) if stride]
-    ordered = iter(sorted(moving, key=lambda axis: -abs(other.strides[axis])))
+    ordered = iter(sorted(moving, key=lambda axis: -abs(sizes.typical(other.strides[axis]))))
     order = [next(ordered) if axis in moving else axis for axis in range(value.rank)]
     strides, step = [0] * value.rank, 1
     for axis in reversed(order):

@@ -1,13 +1,16 @@
 """Questions that passes ask about how a value is computed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from .. import _sizes as sizes
 from .._problems.elementwise import Elementwise
 from .._problems.epilogue import Step
 from .._problems.reduce import Reduce
 from .._problems.types import FLOATS
 from .evaluate import data_of
+from .from_sizes import FromSizes
 from .graph import Node, Value
 from .ops import unexpanded
 
@@ -45,6 +48,17 @@ def number(value: Value) -> float | None:
     """The number that a constant of one element holds, or None for any other value."""
     value = unexpanded(value)
     return float(data_of(value).item()) if value.is_constant and value.size == 1 else None
+
+
+def holds_for(value: Value, test: Callable[..., bool], *arguments: Any) -> bool:
+    """Whether the value is a constant or a table, and `test(its elements, *arguments)` holds."""
+    if value.table:
+        return sizes.decided(_tested, value.table, test, *arguments)
+    return value.is_constant and test(data_of(value), *sizes.pinned(arguments))
+
+
+def _tested(table: FromSizes, test: Callable[..., bool], *arguments: Any) -> bool:
+    return test(table.array(), *arguments)
 
 
 def is_about(found: float | None, wanted: float, like: Value) -> bool:

@@ -4,13 +4,15 @@ Layers need nothing here: `graph.apply` takes any operation of `_problems`.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from .._primitives.arrays import require_room
 from .._problems.concat import Concat, source_name
 from .._problems.elementwise import Elementwise
@@ -23,26 +25,55 @@ from .._problems.reduce import Reduce
 from .._problems.resample import Resample
 from .._problems.result import Result
 from .._problems.tensor import Spec
+from .._problems.tensor import broadcast_shape as broadcast_shape
 from .._problems.types import BOOL, F32, FLOATS, S32, S64, DType
-from .evaluate import data_of
-from .graph import FAULT, Value, apply, constant, scalar
+from .._sizes.size import MAX_EXTENT
+from .evaluate import data_of, elements_of
+from .from_sizes import Elements, folded, listed
+from .graph import FAULT, SMALL, Value, apply, array_of, constant, from_sizes, scalar
 from .views import Expand, Reshape, Slice, Transpose
 
 DEFAULT = Result(None, None)  # the result's type follows from the inputs
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
+def _apply(operation: Any, **inputs: Value) -> Value:
+    """As `apply`. Arithmetic on a few sizes is done here, so that its results are sizes too."""
+    value = apply(operation, **inputs)
+    if value.is_constant or not all(map(_is_listed, inputs.values())) or not _is_small(value):
+        return value
+    elements: Elements = []
+    places = {}
+    for name, each in inputs.items():
+        places[name] = np.arange(len(elements), len(elements) + each.size).reshape(each.shape)
+        elements += elements_of(each)
+    found = folded(operation, places, elements, inputs["src"].dtype, value.dtype)
+    return value if found is None else array_of(found, value.shape, value.dtype)
+
+
+def _is_listed(x: Value) -> bool:
+    return _is_small(x) and (x.is_constant or (x.table is not None and x.table.function is listed))
+
+
+def _is_small(x: Value) -> bool:
+    return not sizes.is_free(*x.shape) and x.size <= SMALL
+
+
+def _extents(shape: Iterable[int]) -> tuple[int, ...]:
+    return tuple(n if sizes.is_free(n) and isinstance(n, int) else operator.index(n) for n in shape)
+
+
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """One extent may be -1."""
-    wanted = tuple(map(int, shape))
+    wanted = _extents(shape)
     known = math.prod(extent for extent in wanted if extent != -1)
     if wanted.count(-1) == 1 and known > 0 and x.size % known == 0:
         wanted = tuple(x.size // known if extent == -1 else extent for extent in wanted)
-    if min(wanted, default=0) < 0 or math.prod(wanted) != x.size:
+    if any(extent < 0 for extent in wanted) or math.prod(wanted) != x.size:
         raise ValueError(f"an array of shape {x.shape} cannot be reshaped to {wanted}")
     if isinstance(x.operation, Reshape):
         x = x["src"]
-    return x if wanted == x.shape else apply(Reshape(wanted), src=x)
+    return x if sizes.are_same(wanted, x.shape) else _apply(Reshape(wanted), src=x)
 
 
 def transpose(x: Value, order: Iterable[int]) -> Value:
@@ -53,7 +84,7 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
         return transpose(x["src"], [x.operation.order[axis] for axis in axes])
     if axes == tuple(range(x.rank)):
         return x
-    return apply(Transpose(tuple(x.shape[axis] for axis in axes), axes), src=x)
+    return _apply(Transpose(tuple(x.shape[axis] for axis in axes), axes), src=x)
 
 
 def swap_last_axes(x: Value) -> Value:
@@ -63,34 +94,55 @@ def swap_last_axes(x: Value) -> Value:
 def cut(x: Value, axis: int, part: slice) -> Value:
     """A slice along one axis."""
     axis = normalize_axis_index(axis, x.rank)
-    picked = range(x.shape[axis])[part]
-    if picked == range(x.shape[axis]):
+    first, count, step = picked(x.shape[axis], part)
+    if sizes.are_same((first, count, step), (0, x.shape[axis], 1)):
         return x
-    shape = _replaced(x.shape, axis, len(picked))
-    starts = _replaced((0,) * x.rank, axis, picked.start if picked else 0)
-    steps = _replaced((1,) * x.rank, axis, picked.step if len(picked) > 1 else 1)
-    return apply(Slice(shape, starts, steps), src=x)
+    shape = _replaced(x.shape, axis, count)
+    starts = _replaced((0,) * x.rank, axis, first)
+    return _apply(Slice(shape, starts, _replaced((1,) * x.rank, axis, step)), src=x)
+
+
+def picked(extent: int, part: slice) -> tuple[int, int, int]:
+    """The first place that a slice takes, their number, and its step. `range` would pin sizes."""
+    step = 1 if part.step is None else operator.index(part.step)
+    if step == 0:
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def place(given: int | None, default: int) -> int:
+        if given is None:
+            return default
+        given = _extents([given])[0]
+        if abs(given) > MAX_EXTENT >= extent:  # how ONNX writes "to the end"
+            return high if given > 0 else low
+        # These leave guards. An end is nearly always inside, and the extent is then simpler.
+        return min(max(given + extent if given < 0 else given, low), high)
+
+    first = place(part.start, low if step > 0 else high)
+    count = -((first - place(part.stop, high if step > 0 else low)) // step)
+    return (0, 0, 1) if count <= 0 else (first, count, step if count > 1 else 1)
 
 
 def expand(x: Value, shape: Iterable[int]) -> Value:
-    wanted = tuple(map(int, shape))
+    wanted = _extents(shape)
     if broadcast_shape(x.shape, wanted) != wanted:
         raise ValueError(f"an array of shape {x.shape} does not broadcast to {wanted}")
-    return x if wanted == x.shape else apply(Expand(wanted), src=unexpanded(x))
+    is_whole = len(wanted) == x.rank and wanted == x.shape
+    return x if is_whole else _apply(Expand(wanted), src=unexpanded(x))
+
+
+def arange(count: int, start: float = 0, step: float = 1, dtype: DType = S64) -> Value:
+    """`start + i * step` for each `i` below `count`, in int64 or float64, and then rounded."""
+    require_room(Spec((2, count), S64))  # the numbers, and their converted copy
+    return from_sizes((count,), dtype, _progression, count, start, step)
+
+
+def _progression(count: int, start: float, step: float) -> NDArray[Any]:
+    return np.asarray(start + np.arange(count, dtype=S64) * step)
 
 
 def unexpanded(x: Value) -> Value:
     return x["src"] if isinstance(x.operation, Expand) else x
-
-
-def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """As NumPy's, which refuses shapes that no memory could hold with a misleading error."""
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    extents = [set(column) - {1} or {1} for column in columns]
-    if any(len(choices) > 1 or min(choices) < 0 for choices in extents):
-        raise ValueError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast together")
-    return tuple(choices.pop() for choices in extents)
 
 
 def step(
@@ -114,7 +166,7 @@ def step(
         dtype = BOOL if op in (*COMPARISONS, "isnan", "isinf") else x.dtype
     steps = (Step(op, tuple(named), float(alpha), float(beta)),)
     operation = Elementwise(Result(dtype, None), steps, wraps=x.dtype not in (*FLOATS, BOOL))
-    return apply(operation, src=expand(x, shape), **named)
+    return _apply(operation, src=expand(x, shape), **named)
 
 
 def where(condition: Value, if_true: Value, if_false: Value) -> Value:
@@ -127,7 +179,7 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if dtype == BOOL:
         return step("ne", x, 0)
-    return apply(Elementwise(Result(dtype, None), (), wraps=dtype not in FLOATS), src=x)
+    return _apply(Elementwise(Result(dtype, None), (), wraps=dtype not in FLOATS), src=x)
 
 
 def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
@@ -142,7 +194,7 @@ def dequantize(x: Value, scale: Value, zero_point: Value, dtype: DType = F32) ->
 
 
 def matmul(a: Value, b: Value) -> Value:
-    return apply(Matmul(DEFAULT, ()), src=a, weights=b)
+    return _apply(Matmul(DEFAULT, ()), src=a, weights=b)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -150,17 +202,17 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return parts[0]
     named = {source_name(i): part for i, part in enumerate(parts)}
     axis = normalize_axis_index(axis, parts[0].rank)
-    return apply(Concat(Result(parts[0].dtype, None), (), axis), **named)
+    return _apply(Concat(Result(parts[0].dtype, None), (), axis), **named)
 
 
 def reduce(x: Value, kind: str, axes: Iterable[int], keepdims: bool = False) -> Value:
     """The result has the type of `x`, or for "argmax" and "argmin" int64."""
     result = DEFAULT if kind.startswith("arg") else Result(x.dtype, None)
-    return apply(Reduce(result, (), kind, sorted_axes(axes, x.rank), keepdims), src=x)
+    return _apply(Reduce(result, (), kind, sorted_axes(axes, x.rank), keepdims), src=x)
 
 
 def softmax(x: Value, axis: int, log: bool = False) -> Value:
-    return apply(Softmax(DEFAULT, (), normalize_axis_index(axis, x.rank), log), src=x)
+    return _apply(Softmax(DEFAULT, (), normalize_axis_index(axis, x.rank), log), src=x)
 
 
 def sorted_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
@@ -169,15 +221,19 @@ def sorted_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 def resample(
     x: Value,
-    indices: dict[int, NDArray[Any]],
-    weights: dict[int, NDArray[Any]] | None = None,
+    indices: Mapping[int, NDArray[Any] | Value],
+    weights: Mapping[int, NDArray[Any] | Value] | None = None,
     fill: Value | None = None,
 ) -> Value:
-    """For each axis to resample, a table of (results, taps). `Resample` has their meaning."""
+    """For each axis to resample, a known table of (results, taps). `Resample` has their meaning."""
     if not indices:
         return x
-    named = {f"indices{axis}": constant(table.astype(S32)) for axis, table in indices.items()}
-    named |= {f"weights{axis}": constant(table) for axis, table in (weights or {}).items()}
+    named = {
+        f"indices{axis}": table if isinstance(table, Value) else constant(table.astype(S32))
+        for axis, table in indices.items()
+    }
+    for axis, table in (weights or {}).items():
+        named[f"weights{axis}"] = table if isinstance(table, Value) else constant(table)
     if fill is not None:
         named["fill"] = reshape(fill, ())
     return apply(Resample(Result(x.dtype, None), (), tuple(sorted(indices))), src=x, **named)
@@ -189,24 +245,31 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | str) -> Value
     A negative width crops the array first, and then the padding at its other end.
     """
     shape = [extent + sum(pair) for extent, pair in zip(x.shape, widths, strict=True)]
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         raise ValueError(f"padding {list(widths)} crops more than shape {x.shape} holds")
     require_room(Spec(shape, x.dtype))
-    added = []
+    mode = fill if isinstance(fill, str) else "constant"
+    indices = {}
     for axis, (before, after) in enumerate(widths):
-        x = cut(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
-        missing = shape[axis] - x.shape[axis]
-        leading = min(max(before, 0), missing)
-        added.append((leading, missing - leading))
-        if missing:
+        if before < 0 or after < 0:
+            x = cut(x, axis, slice(max(-before, 0), max(x.shape[axis] + min(after, 0), 0)))
+        if not sizes.are_same(missing := shape[axis] - x.shape[axis], 0):
             require_room(Spec((2, shape[axis]), S64))  # for its table
-    how: Any = {"mode": fill} if isinstance(fill, str) else {"constant_values": -1}
-    indices = {
-        axis: np.pad(np.arange(x.shape[axis]), pair, **how)[:, None]
-        for axis, pair in enumerate(added)
-        if any(pair)
-    }
+            if mode != "constant" and not x.shape[axis]:
+                raise ValueError(f"an empty axis cannot be padded in mode {mode!r}")
+            leading = sizes.minimum(sizes.maximum(before, 0), missing)
+            arguments = x.shape[axis], leading, missing - leading, mode
+            indices[axis] = from_sizes((shape[axis], 1), S32, padded_places, *arguments)
     return resample(x, indices, fill=None if isinstance(fill, str) else fill)
+
+
+def padded_places(extent: int, before: int, after: int, mode: Any) -> NDArray[Any]:
+    """The element at each place of a padded axis. -1 stands for a constant."""
+    if mode != "constant":
+        return np.asarray(np.pad(np.arange(extent), (before, after), mode))
+    places = np.arange(-before, extent + after)
+    places[:before] = places[before + extent :] = -1
+    return places
 
 
 def gather(
@@ -227,7 +290,7 @@ def gather(
             shape = (*x.shape[:axis], *picks.shape, *x.shape[axis + 1 :])
             return reshape(cut(x, axis, slice(first, first + 1)), shape)
         fault = constant(np.zeros(1, S32))  # checked indices never write it
-    return apply(Gather(axis, elements, negative), src=x, indices=indices, fault=fault)
+    return _apply(Gather(axis, elements, negative), src=x, indices=indices, fault=fault)
 
 
 def _replaced(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:

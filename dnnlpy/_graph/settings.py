@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._problems import arguments
 from .._problems.types import BF16
 from .._runtime import isa
-from .._runtime.discovery import Device
+from .._runtime.discovery import Device, users_level
 from ..codegen._target import cpu_features_for
 
 _DEFAULT_ALGORITHMS = {"float32": "auto", "bfloat16": "fast"}
@@ -34,4 +34,4 @@ class Settings(NamedTuple):
                 f"{device.name} has no bfloat16 instructions under the code path {target.path}, "
                 "so precision='bfloat16' will be no faster than 'float32'"
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)  # the caller of the model
+            warnings.warn(message, RuntimeWarning, stacklevel=users_level())

@@ -17,6 +17,8 @@ def graph_text(graph: Graph) -> str:
     names[FAULT] = "fault"
 
     def name_of(value: Value) -> str:
+        if value.table:
+            return f"table {value}"
         if not value.is_constant:
             return names[value]
         return f"constant {value}" if value.size != 1 else f"{number(value):g}"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from .._problems.tensor import Tensor, tensor_of
 
 
@@ -43,7 +44,7 @@ class Reshape(View):
         for extent in reversed(self.shape):
             if left == 1 and runs:
                 left, stride = runs.pop()
-            if left % extent:
+            if runs and not _divides(extent, left):  # the last run holds all that is left
                 return None
             strides.insert(0, stride)
             left //= extent
@@ -57,13 +58,18 @@ class Reshape(View):
         return Reshape(src_shape)
 
 
+def _divides(extent: int, whole: int) -> bool:
+    """Free sizes that divide only by chance count as not dividing. That costs at most a copy."""
+    return sizes.are_same(whole % extent, 0)
+
+
 def _runs(tensor: Tensor) -> list[tuple[int, int]]:
     """The extent and stride of each run of axes that can be read as one axis."""
     runs: list[tuple[int, int]] = []
     for extent, stride in zip(tensor.shape, tensor.strides, strict=True):
         if extent == 1:
             continue
-        joins = bool(runs) and runs[-1][1] == extent * stride
+        joins = bool(runs) and sizes.are_same(runs[-1][1], extent * stride)
         runs.append((extent * runs.pop()[0] if joins else extent, stride))
     return runs
 

@@ -5,8 +5,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from .. import _sizes as sizes
+from .._graph.compiled import BoundGraph
 from .._graph.graph import Value
+from .._graph.plans import Plans
 from .._graph.settings import Settings
+from .._primitives.stamps import WeightsStamp, noting_stamps
 from .model import Model, ModelCall
 from .source import Port, take
 from .traced import Trace, Traced
@@ -15,7 +19,7 @@ _PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
 class FunctionSource:
-    """Traces the function for each new geometry. The ports are those of the latest trace."""
+    """Traces the function for each class of shapes. The ports are those of the latest trace."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -24,6 +28,7 @@ class FunctionSource:
         self.inputs = dict.fromkeys(self.signature.parameters, Port(None, None))
         self.outputs: dict[str, Port] = {}
         self.host_inputs: frozenset[str] = frozenset()
+        self.stamps: frozenset[WeightsStamp] = frozenset()  # of the objects that it has called
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that `*rest` takes are named "rest[0]" and so on."""
@@ -47,7 +52,9 @@ class FunctionSource:
                 positional += [given.pop(f"{name}[{i}]") for i in range(count)]
             elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
                 positional.append(given.pop(name, parameter.default))
-        returned = self._function(*positional, **given)
+        with noting_stamps() as stamps:
+            returned = self._function(*positional, **given)
+        self.stamps |= stamps
         results = returned if isinstance(returned, tuple | list) else (returned,)
         outputs = {
             f"output{i}": trace.value("the function's result", each)
@@ -60,13 +67,36 @@ class FunctionSource:
 
 
 def _ports(values: Mapping[str, Value]) -> dict[str, Port]:
-    return {name: Port(value.shape, value.dtype) for name, value in values.items()}
+    return {name: Port(sizes.example(value.shape), value.dtype) for name, value in values.items()}
 
 
 class FunctionModel(Model):
-    """Numbers, strings and None are passed to the function as they are, and each has its trace."""
+    """Numbers, strings and None are passed to the function as they are, and each has its trace.
+
+    A function declares no free size. An axis becomes free once two calls have differed in it.
+    """
 
     _source: FunctionSource
+
+    def __init__(self, source: FunctionSource, device: Any, settings: Settings) -> None:
+        super().__init__(source, device, settings)
+        # By an argument's name and rank: its extents, with None for those that have varied.
+        self._extents: dict[tuple[str, int], list[int | None]] = {}
+
+    def _bound(self, call: ModelCall) -> BoundGraph:
+        source = self._source
+        if not all(stamp.is_current for stamp in source.stamps):
+            self._plans = Plans()
+            source.stamps = frozenset(stamp for stamp in source.stamps if stamp.is_current)
+        return super()._bound(call)
+
+    def _free_axes(self, call: ModelCall) -> list[tuple[int, int]]:
+        free = []
+        for i, (name, array) in enumerate(call.arrays.items()):
+            seen = self._extents.setdefault((name, array.ndim), list(array.shape))
+            seen[:] = [a if a == b else None for a, b in zip(seen, array.shape, strict=True)]
+            free += [(i, axis) for axis, extent in enumerate(seen) if extent is None]
+        return free
 
     def _take(self, positional: Sequence[Any], named: Mapping[str, Any]) -> ModelCall:
         given = self._source.by_name(positional, named)
@@ -84,8 +114,8 @@ def compile(
 ) -> Any:
     """Traces a function of dnnlpy's calls into a `Model`. Without one, it is a decorator.
 
-    The function is traced at the first call, and again for each new shape or type. Arrays that it
-    takes from outside are constants, copied at the trace.
+    The function is traced at the first call, and again for each new type or class of shapes. Arrays
+    that it takes from outside are constants, copied at the trace.
     """
     settings = Settings.parse(precision, algorithm)
     if function is None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._graph.compiled import CompiledGraph
+from .._graph.compiled import BoundGraph
 from .._graph.text import operators
 from .._primitives.peak import measure_peak
 from .._problems.errors import DeviceError
@@ -36,19 +36,18 @@ class Profile(tuple[ProfileRow, ...]):
     __repr__ = __str__
 
 
-def profile(compiled: CompiledGraph, inputs: list[AnyArray], results: list[AnyArray]) -> Profile:
-    if compiled.program is None:
+def profile(bound: BoundGraph, inputs: list[AnyArray], results: list[AnyArray]) -> Profile:
+    if bound.program is None:
         raise DeviceError("the reference launches no kernel, so it has no profile")
-    compiled.run(inputs, results)
-    times = compiled.program.time_each([*inputs, *results, *compiled.fault_flags()])
-    peak = measure_peak(compiled.program.device) * 1e9
+    bound.run(inputs, results)
+    times = bound.program.time_each([*inputs, *results, *bound.fault_flags()])
+    peak = measure_peak(bound.program.device) * 1e9
     return Profile(
         ProfileRow(
-            operators(node.operation),
-            binding.results["dst"].shape,
-            placed.plan.path,
-            seconds,
-            2 * binding.problem.multiply_adds / seconds / peak if seconds else 0.0,
+            operators(node.operation), shape, placed.plan.path, seconds,
+            2 * multiply_adds / seconds / peak if seconds else 0.0,
         )
-        for (node, binding, placed), seconds in zip(compiled.planned, times, strict=True)
-    )
+        for (node, _, placed), (shape, multiply_adds), seconds in zip(
+            bound.compiled.planned, bound.compiled.work_of_nodes(bound), times, strict=True
+        )
+    )  # fmt: skip

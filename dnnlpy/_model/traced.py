@@ -1,13 +1,14 @@
 """The arrays that a traced function works on. What is done to them is written into a graph."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from .._graph import ops
+from .._graph.evaluate import data_of
 from .._graph.graph import Value, constant, node_of, scalar
 from .._primitives import arrays, dispatch
 from .._problems import arguments, types
@@ -16,14 +17,15 @@ from .._problems.problem import Operation
 from .._problems.types import BOOL, FLOATS, DType
 
 _ON_BOOLEANS = {"add": "max", "bit_or": "max", "bit_and": "mul", "bit_xor": "ne"}
+_KEY_ELEMENTS = 64
 
 
 class Trace:
     """Turns arrays from outside into constants, which are copies."""
 
     def __init__(self, earlier: "Trace | None") -> None:
-        # By the array's id. Sharing a copy with the trace before shares its packed form too.
-        self._copies: dict[int, Value] = {}
+        # By shape, type and first bytes. A copy that the trace before made is packed already.
+        self._copies: dict[tuple[Any, ...], list[Value]] = {}
         self._earlier = earlier._copies if earlier else {}
 
     def value(self, name: str, obj: Any, read: Callable[[str, Any], Any] = arrays.view) -> Value:
@@ -33,10 +35,12 @@ class Trace:
             return obj._value
         array = np.asarray(read(name, obj))
         types.require(name, array.dtype, types.STORED)
-        known = self._copies.get(id(obj)) or self._earlier.get(id(obj))
-        if known is None or known.data is None or not _same_bits(known.data, array):
-            known = constant(np.array(array, order="C"))
-        self._copies[id(obj)] = known
+        key = (array.shape, array.dtype, array.flat[:_KEY_ELEMENTS].tobytes())
+        copies = self._copies.setdefault(key, [])
+        alike = (*copies, *self._earlier.get(key, ()))
+        known = next((each for each in alike if _same_bits(data_of(each), array)), None)
+        known = known or constant(np.array(array, order="C"))
+        copies += [known] * (known not in copies)
         return known
 
 
@@ -47,10 +51,11 @@ def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
 
 def _binary(op: str, ufunc: np.ufunc, is_reflected: bool = False) -> Callable[..., "Traced"]:
     def method(self: "Traced", other: Any) -> "Traced":
-        is_number = type(other) in (int, float)  # as in NumPy, it adapts to the array's type
+        # As in NumPy, a number adapts to the array's type.
+        is_number = type(other) in (int, float) or sizes.is_free(other)
         pair = [self._value, other if is_number else self._trace.value("an operand", other)]
         pair = pair[::-1] if is_reflected else pair
-        kinds = [each.dtype if isinstance(each, Value) else type(each) for each in pair]
+        kinds = [each.dtype if isinstance(each, Value) else each.__class__ for each in pair]
         dtype = ufunc.resolve_dtypes((*kinds, None))[0]
         types.require("the result", dtype, types.STORED)
         a, b = (ops.cast(v, dtype) if isinstance(v, Value) else scalar(v, dtype) for v in pair)
@@ -156,22 +161,30 @@ class Traced(dispatch.Placeholder):
             is_basic = part is None or part is ... or isinstance(part, slice | int | np.integer)
             if not is_basic or isinstance(part, bool):
                 raise TypeError(f"a traced array takes only basic slices, not {part!r}")
-        # NumPy checks the index and gives the result's shape, on an array that holds no memory.
-        shape = np.broadcast_to(False, self.shape)[index].shape
-        parts = [part for part in parts if part is not None]
-        if ... in parts:
-            at = parts.index(...)
-            parts[at : at + 1] = [slice(None)] * (self.ndim - len(parts) + 1)
-        value = self._value
-        for axis, part in enumerate(parts):
-            cut = part if isinstance(part, slice) else slice(part, operator.index(part) + 1 or None)
-            value = ops.cut(value, axis, cut)
-        return self._like(ops.reshape(value, shape))
+        taken = sum(part is not None and part is not ... for part in parts)
+        dots = [i for i, part in enumerate(parts) if part is ...] or [len(parts)]
+        if taken > self.ndim or len(dots) > 1:
+            raise IndexError(f"the index {index!r} does not fit an array of shape {self.shape}")
+        parts[dots[0] : dots[0] + 1] = [slice(None)] * (self.ndim - taken)
+        value, axis = self._value, 0
+        for part in parts:
+            before, after = value.shape[:axis], value.shape[axis:]
+            if part is None:
+                value = ops.reshape(value, (*before, 1, *after))
+            elif isinstance(part, slice):
+                value = ops.cut(value, axis, part)
+            elif -after[0] <= part < after[0]:
+                value = ops.cut(value, axis, slice(part, part + 1 or None))
+                value, axis = ops.reshape(value, (*before, *after[1:])), axis - 1
+            else:
+                raise IndexError(f"index {part} is out of bounds for an axis of size {after[0]}")
+            axis += 1
+        return self._like(value)
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a traced scalar has no length")
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise TypeError("a traced array has no elements yet; use dnnlpy's functions on it")
@@ -186,4 +199,4 @@ class Traced(dispatch.Placeholder):
 def _integers(name: str, given: tuple[Any, ...]) -> list[int]:
     """Given one by one, or as one sequence."""
     values = given[0] if len(given) == 1 and arguments.is_sequence(given[0]) else given
-    return [arguments.integer(name, value) for value in values]
+    return [n if sizes.is_free(n) else arguments.integer(name, n) for n in values]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .. import _operations
 from .._problems.epilogue import PREVIOUS
-from .._problems.problem import Conv, Operation, Problem
+from .._problems.problem import Conv, Operation, Problem, Role
 from .._problems.tensor import Spec, Tensor, dense
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target, cpu_features_for
@@ -25,7 +25,7 @@ class Binding:
     @property
     def wanted_features(self) -> tuple[str, ...]:
         """The CPU's optional features that its products could use."""
-        multiplies = any(name.endswith(("weights", "keys", "grad")) for name in self.tensors)
+        multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
         return cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
 
     def schedule(self, target: Target, reused: bool) -> Schedule:

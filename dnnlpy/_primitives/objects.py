@@ -87,6 +87,7 @@ class _MatrixPrimitive(WeightedPrimitive):
         self, named: Named, b: Any, operands: tuple[Any, ...], out: Any, example: Any
     ) -> Any:
         """A call that brings its own `b` has nothing packed for it, and runs as a function."""
+        self._stamp.note()
         if b is None:
             return self._call(named, operands, out, example)
         src = named["src"] = arrays.source("a", named["src"])

@@ -25,6 +25,7 @@ from .calls import CallCache, PreparedCall
 from .counting import exact_if_counting
 from .options import Named
 from .runner import DeviceRunner, ReferenceRunner, Runner
+from .stamps import WeightsStamp
 
 PICKLE_VERSION = 2
 MAX_OBJECT_CALLS = 64
@@ -66,6 +67,7 @@ class Primitive:
         if not isinstance(device, str) and found and (on_gpu or device is not None):
             device = found.filter
         self._device_name = device
+        self._stamp = WeightsStamp()
         self._install({name: given[name] for name in weights}, None)
 
     def _label(self, name: str) -> str:
@@ -104,6 +106,7 @@ class Primitive:
 
     def __call__(self, src: Any, *operands: Any, out: Any = None) -> Any:
         """`operands`, when given, replace the arrays of the post-ops, in order."""
+        self._stamp.note()
         result = self._calls.repeat(
             (get_num_threads(), None, self._input_names),
             (src, *(operands or self._own_operands)),
@@ -229,6 +232,8 @@ class WeightedPrimitive(Primitive):
             types.require(self._label("weights"), new["weights"].dtype, types.BYTES)
         same_type = new["weights"].dtype == old["weights"].dtype
         self._install(old | new, self._runner if same_type else None)
+        replaced, self._stamp = self._stamp, WeightsStamp()
+        replaced.is_current = False
 
     def _stands_in(self, old: types.DType, new: types.DType) -> bool:
         """Whether values of the new type give the same results when they are kept in the old."""

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .. import _sizes as sizes
+
 MAX_TAPS = 2**28
 MAX_DILATION = 2**31
 MAX_PADDING = 2**40  # and the most for an axis, or for the span of a dilated kernel
@@ -44,8 +46,9 @@ def integers(name: str, value: Any, low: float, high: float = math.inf) -> Ints:
 
 
 def shape(name: str, value: Any) -> tuple[int, ...]:
-    extents = integers(name, value, 0)
-    return (extents,) if isinstance(extents, int) else extents
+    """Its extents may be free."""
+    extents = value if is_sequence(value) else (value,)
+    return tuple(n if sizes.is_free(n) and n >= 0 else integer(name, n, 0) for n in extents)
 
 
 def real(name: str, value: Any) -> float:

@@ -4,13 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from . import types
 from .epilogue import Chain, Epilogue, fuse, operand_views
-from .problem import Description, Problem
+from .problem import Description, Problem, Role
 from .result import Result
-from .tensor import Spec, Tensor
+from .tensor import Spec, Tensor, broadcast_shape
 from .types import BOOL, F32, F64, FLOATS, DType
 
 
@@ -41,6 +39,10 @@ class AttentionProblem(Problem):
     epilogue: Epilogue
 
     @property
+    def roles(self) -> Mapping[str, Role]:
+        return {"keys": Role.FACTOR, "values": Role.FACTOR}
+
+    @property
     def multiply_adds(self) -> int:
         return math.prod(self.batch) * self.queries * self.keys * (self.depth + self.width)
 
@@ -62,17 +64,20 @@ class Attention:
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         q, k, v = (inputs[name] for name in self.names)
-        shapes = f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}"
+
+        def misfit(rule: str) -> ValueError:
+            return ValueError(f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}; {rule}")
+
         for name, label in self.names.items():
             types.require(label, inputs[name].dtype, FLOATS)
         if min(len(each.shape) for each in (q, k, v)) < 2:
-            raise ValueError(f"{shapes}; each must have at least two axes")
+            raise misfit("each must have at least two axes")
         if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-            raise ValueError(f"{shapes}; k must have as many columns as q, and as many rows as v")
+            raise misfit("k must have as many columns as q, and as many rows as v")
         try:
-            batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+            batch = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
         except ValueError:
-            raise ValueError(f"{shapes}; their batch axes must broadcast") from None
+            raise misfit("their batch axes must broadcast") from None
         queries, depth = q.shape[-2:]
         keys, width = v.shape[-2:]
         views = {

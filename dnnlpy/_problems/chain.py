@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from . import conv
 from .epilogue import PREVIOUS
-from .problem import Conv, Description, Problem
+from .problem import Conv, Description, Problem, Role
 from .tensor import Spec, Tensor, dense
 
 _T = TypeVar("_T")
@@ -29,6 +29,11 @@ class ConvChainProblem(Problem):
     """
 
     layers: tuple[Conv, ...]
+
+    @property
+    def roles(self) -> Mapping[str, Role]:
+        layers = enumerate(self.layers)
+        return {input_name(i, n): role for i, layer in layers for n, role in layer.roles.items()}
 
     @property
     def reads_result(self) -> bool:

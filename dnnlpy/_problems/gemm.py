@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from . import types
 from .arguments import MAX_BATCH_AXES
 from .epilogue import PREVIOUS, Epilogue, Step, fuse, operand_views, zero_point_views
 from .problem import Description, Gemm
 from .result import Result
-from .tensor import Spec, Tensor
+from .tensor import Spec, Tensor, broadcast_shape
 from .types import DType
 
 
@@ -54,7 +52,7 @@ class Matmul(_ProductOptions):
         if (axes := max(len(a.shape), len(b.shape)) - 2) > MAX_BATCH_AXES:
             raise ValueError(f"a and b have {axes} batch axes, over the limit of {MAX_BATCH_AXES}")
         try:
-            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
         except ValueError:
             raise ValueError(
                 f"a has shape {a.shape} and b {b.shape}; their batch axes must broadcast"

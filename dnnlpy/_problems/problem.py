@@ -5,6 +5,7 @@ more, each with the shape of "dst". One of them may be "dst" itself, so every re
 most once, just before it is written.
 """
 
+import enum
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -22,8 +23,29 @@ WINOGRAD_NEEDS = (
 )
 
 
+class Role(enum.Enum):
+    """What an input is to a product. An input with no role is only read where it lies."""
+
+    FACTOR = enum.auto()  # it is multiplied by the source
+    WEIGHTS = enum.auto()  # a factor that a plan packs, and only once if it is constant
+    WEIGHT_ZERO = enum.auto()  # it is taken off the weights as they are packed
+    SOURCE_ZERO = enum.auto()  # a GPU multiplies it by the weights as they are packed
+
+
+_LAYER_ROLES = {
+    "weights": Role.WEIGHTS,
+    "weight_zero_point": Role.WEIGHT_ZERO,
+    **dict.fromkeys(("src_zero_point", "src_zero_uint8", "src_zero_int8"), Role.SOURCE_ZERO),
+}
+
+
 class Problem:
     """The base of the frozen descriptors that `dnnlpy._operations` has an entry for."""
+
+    @property
+    def roles(self) -> Mapping[str, Role]:
+        """By the names of its inputs, optional ones too."""
+        return {}
 
     @property
     def reads_result(self) -> bool:
@@ -62,6 +84,10 @@ class Conv(Problem):
     padding_mode: str = "zeros"
 
     @property
+    def roles(self) -> Mapping[str, Role]:
+        return _LAYER_ROLES
+
+    @property
     def depthwise(self) -> bool:
         return self.groups > 1 and self.in_channels == self.out_channels == 1
 
@@ -93,6 +119,10 @@ class WeightGradient(Problem):
     sum_type: DType
     bias_from: str
     algorithm: str = "direct"
+
+    @property
+    def roles(self) -> Mapping[str, Role]:
+        return {"grad": Role.FACTOR}
 
     @property
     def depthwise(self) -> bool:
@@ -133,6 +163,10 @@ class Gemm(Problem):
     terms: int | None
     sum_type: DType
     epilogue: Epilogue
+
+    @property
+    def roles(self) -> Mapping[str, Role]:
+        return _LAYER_ROLES
 
     @property
     def multiply_adds(self) -> int:

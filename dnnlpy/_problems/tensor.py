@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .. import _sizes as sizes
 from . import arguments, types
 from .types import DType
 
@@ -26,8 +27,8 @@ class Tensor(NamedTuple):
         """Channels-last where there are several channels and theirs is the smallest stride."""
         if len(self.shape) < 3 or self.shape[1] <= 1 or not self.strides[1]:
             return "plain"
-        smallest = min(abs(stride) for stride in self.strides if stride)
-        return "channels_last" if abs(self.strides[1]) == smallest else "plain"
+        strides = [abs(sizes.typical(stride)) for stride in self.strides]
+        return "channels_last" if strides[1] == min(filter(None, strides)) else "plain"
 
     @property
     def span(self) -> tuple[int, int]:
@@ -41,7 +42,8 @@ class Tensor(NamedTuple):
     def overlaps_itself(self) -> bool:
         """Whether the axes fail to nest, so that two elements may share an address."""
         reach = 0
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+        axes = zip(map(abs, self.strides), self.shape, strict=True)
+        for stride, extent in sorted(axes, key=lambda axis: sizes.example(axis[0])):
             if extent > 1 and stride <= reach:
                 return self.size > 0
             reach += stride * (extent - 1)
@@ -94,6 +96,19 @@ class Spec:
 
 
 Spec.__module__ = "dnnlpy"  # pickles name the public place
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """As NumPy's, which takes no free size, and misreports a shape that no memory could hold."""
+    rank = max(map(len, shapes))
+    extents = []
+    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        first, *others = sorted([n for n in column if n != 1] or [1], key=sizes.is_free)
+        if first < 0 or any(extent != first for extent in others):
+            listed = " and ".join(map(str, shapes))
+            raise ValueError(f"the shapes {listed} do not broadcast together")
+        extents.append(first)
+    return tuple(extents)
 
 
 def dense_strides(spec: Spec) -> tuple[int, ...]:

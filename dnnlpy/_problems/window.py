@@ -1,11 +1,12 @@
 """How a kernel slides over the spatial axes: stride, dilation, padding and the result's size."""
 
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from . import arguments
 from .arguments import MAX_DILATION, MAX_PADDING, MAX_TAPS, Ints
 
@@ -79,7 +80,7 @@ class Window(NamedTuple):
         self, extents: tuple[int, ...], kernel: Ints, transposed: bool = False
     ) -> tuple[Axis, ...]:
         rank = len(extents)
-        if max(extents) > MAX_PADDING:
+        if any(extent > MAX_PADDING for extent in extents):
             raise ValueError(f"spatial axes {extents} are over the limit of {MAX_PADDING}")
         kernels = _per_axis("kernel", kernel, rank)
         if not 1 <= math.prod(kernels) <= MAX_TAPS:
@@ -125,6 +126,8 @@ def source_indices(places: NDArray[Any], extent: int, padding_mode: str) -> NDAr
 
 def _parse_padding(padding: Any) -> Padding:
     def amount(value: Any) -> int:
+        if sizes.is_free(value) and abs(value) <= MAX_PADDING:
+            return cast(int, value)
         return arguments.integer("padding", value, -MAX_PADDING, MAX_PADDING)
 
     def axis(value: Any) -> int | tuple[int, int]:
@@ -156,13 +159,13 @@ def _pair(padding: Any) -> tuple[int, int]:
 def _slide(axis: Axis, padding: Any, ceil_mode: bool) -> Axis:
     if padding == "same":
         dst = -(-axis.src // axis.stride)
-        total = max((dst - 1) * axis.stride + axis.span - axis.src, 0)
+        total = sizes.maximum((dst - 1) * axis.stride + axis.span - axis.src, 0)
         return axis._replace(dst=dst, before=total // 2, after=total - total // 2)
     before, after = _pair(padding)
     room = axis.src + before + after - axis.span
     dst = (room + (axis.stride - 1 if ceil_mode else 0)) // axis.stride + 1
-    if ceil_mode and (dst - 1) * axis.stride >= axis.src + before + min(after, 0):
-        dst -= 1  # the last window may not begin in the end padding
+    if ceil_mode:  # the last window may not begin in the end padding
+        dst -= 1 - sizes.less((dst - 1) * axis.stride, axis.src + before + sizes.minimum(after, 0))
     if dst < 1:
         raise ValueError(
             f"kernel {axis.kernel} with dilation {axis.dilation} spans {axis.span} elements, more "

@@ -1,12 +1,15 @@
 """The one block of memory that holds all of a program's temporaries."""
 
+import bisect
 import functools
 import itertools
+import math
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from .. import _sizes as sizes
 from ..codegen._plan import round_up
 from . import machine
 from .array import Array
@@ -32,18 +35,46 @@ def plan_arena(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, i
     A temporary takes the most recently freed gap that holds it, which is likely to be in cache.
     """
     # The spare line keeps arrays whose sizes are powers of two out of each other's cache sets.
-    sizes = {name: round_up(life.size, _ALIGNMENT) + _ALIGNMENT for name, life in lifetimes.items()}
+    room = {name: round_up(life.size, _ALIGNMENT) + _ALIGNMENT for name, life in lifetimes.items()}
+    typical = {name: sizes.typical(size) for name, size in room.items()}
     events = [(life.first, False, name) for name, life in lifetimes.items()]
     events += [(life.last, True, name) for name, life in lifetimes.items()]
-    events.sort(key=lambda event: (event[0], event[1], -sizes[event[2]]))
+    events.sort(key=lambda event: (event[0], event[1], -typical[event[2]]))
     offsets: dict[Hashable, int] = {}
     gaps = _Gaps()
     for _, is_freed, name in events:
         if is_freed:
-            gaps.add(offsets[name], offsets[name] + sizes[name])
+            gaps.add(offsets[name], offsets[name] + typical[name])
         else:
-            offsets[name] = gaps.take(sizes[name])
+            offsets[name] = gaps.take(typical[name])
+    if sizes.is_free(*room.values()):
+        return _stacked(room, offsets, events)
     return offsets, gaps.top
+
+
+def _stacked(
+    room: Mapping[Hashable, int],
+    typical_offsets: Mapping[Hashable, int],
+    events: list[tuple[int, bool, Hashable]],
+) -> tuple[dict[Hashable, int], int]:
+    """For free sizes: each temporary starts above those that lie below it at typical sizes."""
+    place = typical_offsets.__getitem__
+    below: dict[Hashable, list[Hashable]] = {name: [] for name in room}
+    live: list[Hashable] = []  # from the lowest up
+    for _, is_freed, name in events:
+        at = bisect.bisect_left(live, place(name), key=place)
+        if is_freed:
+            del live[at]
+            continue
+        below[name] += live[max(at - 1, 0) : at]
+        for above in live[at : at + 1]:
+            below[above].append(name)
+        live.insert(at, name)
+    offsets: dict[Hashable, int] = {}
+    for name in sorted(room, key=place):
+        offsets[name] = sizes.maximum(0, *(offsets[each] + room[each] for each in below[name]))
+    covered = {each for names in below.values() for each in names}
+    return offsets, sizes.maximum(0, *(offsets[n] + room[n] for n in room if n not in covered))
 
 
 class _Gaps:
@@ -82,7 +113,7 @@ class _Gaps:
 def require_room(device: Device, size: int) -> None:
     """The system would promise the memory, and end the process once it is written."""
     facts = device._stream.facts
-    room = min(facts.max_allocation, machine.memory_bytes() if facts.is_cpu else size)
+    room = min(facts.max_allocation, machine.memory_bytes() if facts.is_cpu else math.inf)
     if size > room:
         raise MemoryError(f"the temporary arrays need {size} bytes, and there is room for {room}")
 
@@ -113,4 +144,5 @@ def arena_for(device: Device, size: int, keeps_large: bool) -> Callable[[], Arra
             shared.array = allocate_bytes(
                 device, size if is_large else 1 << (size - 1).bit_length()
             )
+            shared.array._memory.lent = True  # so that it is freed once it has been outgrown
     return shared

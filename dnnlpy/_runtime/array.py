@@ -207,12 +207,12 @@ def upload(host: NDArray[Any], device: Device, usm_type: str = "device") -> Arra
     return array
 
 
-def adopt(host: NDArray[Any], device: Device) -> Array:
+def adopt(host: NDArray[Any], device: Device, copies_small: bool = True) -> Array:
     """A dense array that never changes again, as a program's constant.
 
     A device that reads the host needs no copy. A small array gets one, which aligns its vectors.
     """
-    if not device._reads_host or host.nbytes < _SMALLEST_ADOPTED:
+    if not device._reads_host or (copies_small and host.nbytes < _SMALLEST_ADOPTED):
         return upload(host, device)
     memory = loader.native().Memory(device._stream, host, "host", host.nbytes, None)
     memory.lent = True  # so that it is never reused for another array

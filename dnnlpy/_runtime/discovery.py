@@ -103,7 +103,7 @@ def _warn_without_fma() -> None:
             "the CPU device has no FMA instructions, so each multiply-add is emulated, and "
             "dnnlpy runs hundreds of times slower; a virtual machine may be hiding them"
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=_users_level())
+        warnings.warn(message, RuntimeWarning, stacklevel=users_level())
 
 
 def with_threads(target: Target) -> Target:
@@ -190,12 +190,12 @@ def _default() -> Device | None:
     known = _sycl_devices()
     if not known:
         message = f"no SYCL device was found, so the NumPy reference runs. {_hint(known)}"
-        warnings.warn(message, FallbackWarning, stacklevel=_users_level())
+        warnings.warn(message, FallbackWarning, stacklevel=users_level())
         return None
     return _of_sycl_device(min(known, key=lambda device: not device.is_cpu))
 
 
-def _users_level() -> int:
+def users_level() -> int:
     """The `stacklevel`, for our caller, of the nearest frame outside this package."""
     frame = sys._getframe(1)
     level = 1

@@ -4,6 +4,7 @@ from typing import Any
 from .stream import Stream
 
 BoundLaunch = tuple[Any, list[int], list[int], bytes, bool, Sequence[int], Sequence[int]]
+Patch = tuple[int, str, int, int]
 
 def compile(queue: Any, source: bytes, options: bytes) -> bytes: ...
 def load(queue: Any, binary: bytes, options: bytes, name: bytes) -> Any: ...
@@ -28,6 +29,19 @@ class Memory:
         self, stream: Stream, owner: Any, usm_type: str, size: int, users_queue: Any
     ) -> None: ...
 
+class SizeValues:
+    def whole(self, slots: Iterable[int]) -> tuple[int, ...]: ...
+    def real(self, slot: int) -> float: ...
+
+class SizeTape:
+    def __init__(
+        self,
+        slots: Sequence[float],
+        instructions: Iterable[tuple[int, int, int, int]],
+        limits: Iterable[tuple[int, float, float]],
+    ) -> None: ...
+    def evaluate(self, numbers: tuple[int, ...]) -> SizeValues | None: ...
+
 class LaunchList:
     def __init__(
         self,
@@ -38,7 +52,11 @@ class LaunchList:
         arena: Callable[[], Any] | None,
         one_core: bool,
         dispatcher: Any,
+        patches: Iterable[Patch] = (),
     ) -> None: ...
+    def bound(
+        self, values: SizeValues, arena: Callable[[], Any] | None, constants: dict[int, Any]
+    ) -> LaunchList: ...
     def run(self, arrays: Iterable[Any], wait: bool) -> None: ...
     def time_each(self, arrays: Iterable[Any]) -> list[float]: ...
 

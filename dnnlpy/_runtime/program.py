@@ -4,6 +4,7 @@ Making one takes three steps. A generator *plans* each problem, `pack` prepares 
 and `Program` *builds* the kernels and binds their buffers.
 """
 
+import copy
 import functools
 import itertools
 import operator
@@ -14,7 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .. import _sizes as sizes
 from .._problems.epilogue import PREVIOUS
+from .._sizes.tape import Tape
 from ..codegen._plan import COUNTER, COUNTER_BYTES, Launch, Place, Plan
 from ..codegen._target import Target
 from . import arena, discovery, kernels, loader
@@ -26,7 +29,7 @@ from .staging import DeviceCopy, allocate_bytes, staged
 from .stream import Stream
 
 if TYPE_CHECKING:
-    from .native import BoundLaunch, LaunchList, Shortcut
+    from .native import BoundLaunch, LaunchList, Patch, Shortcut, SizeValues
 
 
 class PlacedPlan(NamedTuple):
@@ -83,6 +86,8 @@ class Program:
     Each `Place` names a memory: one of the `arguments`, which a run passes in that order, or of
     the `constants`, or of the `temporaries`, which are given by their sizes in bytes. An array's
     memory starts at its first element. Host constants are copied to the device.
+
+    With a `tape`, the plans may have free sizes, and only what `bound` gives can run.
     """
 
     def __init__(
@@ -96,6 +101,7 @@ class Program:
         *,
         on_build: Progress | None = None,
         keeps_large_arena: bool = True,
+        tape: Tape | None = None,
     ) -> None:
         self.device = device
         offsets, self.arena_bytes = arena.plan_arena(_lifetimes(plans, temporaries or {}))
@@ -104,22 +110,41 @@ class Program:
         loaded = kernels.load_all(device, target, recipes, on_build)
 
         pointers = _Pointers(device, arguments, constants or {}, offsets)
-        bound = [
-            _bind(launch, loaded[launch.recipe], functools.partial(pointers.locate, step, placed))
-            for step, placed in enumerate(plans)
-            for launch in placed.launches
-        ]
+        binder = _Binder(tape)
+        for step, placed in enumerate(plans):
+            for launch in placed.launches:
+                locate = functools.partial(pointers.locate, step, placed)
+                binder.add(launch, loaded[launch.recipe], locate)
         is_callable = all(kernel.signature.takes_addresses for kernel in loaded.values())
         self._launch_counts = [len(placed.launches) for placed in plans]
+        self._constant_numbers = pointers.constant_numbers
+        self._arena_slot = tape.slot(self.arena_bytes) if tape else 0
+        self._arenas: set[Callable[[], Array]] = set()  # those that it has needed stay allocated
         self._launches: LaunchList = loader.native().LaunchList(
             device._stream.native,
-            bound,
+            binder.launches,
             len(arguments),
             pointers.resident,
-            arena.arena_for(device, self.arena_bytes, keeps_large_arena) if offsets else None,
+            arena.arena_for(device, self.arena_bytes, keeps_large_arena)
+            if offsets and not tape
+            else None,
             _must_keep_to_one_core(device, target),
-            kernels.dispatcher(device) if len(bound) > 1 and is_callable else None,
+            kernels.dispatcher(device) if len(binder.launches) > 1 and is_callable else None,
+            binder.patches,
         )
+
+    def bound(self, values: "SizeValues", tables: Mapping[Any, Array]) -> "Program":
+        """The program for one call's sizes. The `tables` replace the constants of those names."""
+        made = copy.copy(self)
+        (made.arena_bytes,) = values.whole([self._arena_slot])
+        own_arena = None
+        if made.arena_bytes:
+            own_arena = arena.arena_for(self.device, made.arena_bytes, keeps_large=True)
+            self._arenas.add(own_arena)
+        numbers = self._constant_numbers
+        replaced = {numbers[name]: array for name, array in tables.items() if name in numbers}
+        made._launches = self._launches.bound(values, own_arena, replaced)
+        return made
 
     def run(self, arrays: Sequence[AnyArray | int], wait: bool = False) -> None:
         """Queues all launches. The device must be able to reach the arrays, or their addresses."""
@@ -151,9 +176,8 @@ class Program:
             else:
                 self.run(arrays, wait)
 
-    def runs_directly_on(self, arrays: Sequence[AnyArray], device: Device | None = None) -> bool:
+    def runs_directly_on(self, arrays: Sequence[AnyArray], device: Device) -> bool:
         """Whether `run_on` would neither stage nor fence, so that `run` or a shortcut will do."""
-        device = device or self.device
         is_reachable = device._reads_host or all(isinstance(array, Array) for array in arrays)
         return is_reachable and not _queues_to_fence(device, arrays)
 
@@ -212,6 +236,7 @@ class _Pointers:
         self._found = {memory: (i, 0) for i, memory in enumerate(arguments)}
         self._found |= {memory: (len(arguments), at) for memory, at in arena_offsets.items()}
         self.resident = [_counter(device._stream)]
+        self.constant_numbers: dict[Hashable, int] = {}  # their places in `resident`
 
     def locate(self, step: int, placed: PlacedPlan, place: Place) -> tuple[int, int]:
         """`place` is in one of the arrays that the plan knows by name."""
@@ -222,6 +247,7 @@ class _Pointers:
         if memory not in self._found:
             if memory not in self._constants:
                 raise KeyError(f"{name!r} of the plan {placed.plan.path} lies in no known memory")
+            self.constant_numbers[memory] = len(self.resident)
             self._found[memory] = self._add_constant(self._constants[memory])
         pointer, start = self._found[memory]
         return pointer, start + offset + place.offset
@@ -236,20 +262,41 @@ class _Pointers:
         return self._first_constant + len(self.resident) - 1, start
 
 
-def _bind(
-    launch: Launch, kernel: LoadedKernel, locate: Callable[[Place], tuple[int, int]]
-) -> "BoundLaunch":
-    signature = kernel.signature
-    buffers = [locate(launch.places.get(name) or Place(name)) for name in signature.buffers]
-    return (
-        kernel.handle,
-        [pointer for pointer, _ in buffers],
-        [offset for _, offset in buffers],
-        signature.packed_scalars(launch.values),
-        signature.takes_addresses,
-        list(map(operator.mul, launch.groups, signature.work_group)),
-        signature.work_group,
-    )
+class _Binder:
+    """Lists the launches as the extension takes them, with a patch for each free size in them."""
+
+    def __init__(self, tape: Tape | None) -> None:
+        self._tape = tape
+        self.launches: list[BoundLaunch] = []
+        self.patches: list[Patch] = []
+
+    def add(
+        self, launch: Launch, kernel: LoadedKernel, locate: Callable[[Place], tuple[int, int]]
+    ) -> None:
+        signature = kernel.signature
+        buffers = [locate(launch.places.get(name) or Place(name)) for name in signature.buffers]
+        offsets = [offset for _, offset in buffers]
+        global_size = list(map(operator.mul, launch.groups, signature.work_group))
+        values = dict(launch.values)
+        if self._tape:
+            offsets = [self._patched(each, "o", i) for i, each in enumerate(offsets)]
+            global_size = [self._patched(each, "g", i) for i, each in enumerate(global_size)]
+            for i, name in enumerate(signature.scalars):
+                if sizes.is_free(values[name]):
+                    values[name] = self._patched(values[name], *signature.field_of(i))
+        self.launches.append((
+            kernel.handle, [pointer for pointer, _ in buffers], offsets,
+            signature.packed_scalars(values), signature.takes_addresses, global_size,
+            signature.work_group,
+        ))  # fmt: skip
+
+    def _patched(self, number: Any, kind: str, place: int) -> Any:
+        if not (self._tape and sizes.is_free(number)):
+            return number
+        if kind in "iI" and not np.iinfo(kind).min <= number <= np.iinfo(kind).max:
+            raise OverflowError(f"{number} does not fit a kernel's argument")
+        self.patches.append((len(self.launches), kind, place, self._tape.slot(number)))
+        return sizes.example(number)
 
 
 def _must_keep_to_one_core(device: Device, target: Target) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from .. import _sizes as sizes
 from .._problems.problem import Gemm
 from .._problems.tensor import Tensor
 from ._plan import Tensors
@@ -22,7 +23,7 @@ def merge_batch(problem: Gemm, tensors: Tensors) -> tuple[Gemm, Tensors]:
         if extents == [1] and outer["weights"] == 0:
             extents = [extent]
             strides = {name: [outer[name]] for name in views}
-        elif all(outer[name] == strides[name][0] * extents[0] for name in views):
+        elif all(sizes.are_same(outer[name], strides[name][0] * extents[0]) for name in views):
             extents[0] *= extent
         else:
             extents.insert(0, extent)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from .. import _sizes as sizes
 from .._problems.concat import ConcatProblem, source_name
 from .._problems.elementwise import MapProblem
 from .._problems.epilogue import PREVIOUS, Epilogue
@@ -40,7 +41,7 @@ def merged_axes(tensors: Tensors, apart: Collection[int] = ()) -> list[MapAxis]:
         for a, extent in enumerate(tensors["dst"].shape)
     ]
     axes: list[MapAxis] = []
-    for axis in sorted(given, key=lambda axis: -abs(axis.strides["dst"])):
+    for axis in sorted(given, key=lambda axis: -abs(sizes.typical(axis.strides["dst"]))):
         if axis.extent == 1:
             continue
         if axes and _continues(axes[-1], axis):
@@ -55,7 +56,8 @@ def unit_axis(tensors: Tensors) -> MapAxis:
 
 
 def _continues(outer: MapAxis, inner: MapAxis) -> bool:
-    nested = all(outer.strides[name] == inner.extent * s for name, s in inner.strides.items())
+    steps = inner.strides.items()
+    nested = all(sizes.are_same(outer.strides[name], inner.extent * step) for name, step in steps)
     return nested and outer.origin is None and inner.origin is None
 
 
@@ -72,13 +74,16 @@ def viewed(tensors: Tensors, axes: Sequence[MapAxis], rank: int) -> dict[str, Te
 def at_fixed_rank(tensors: Tensors, places: Places) -> Iterator[tuple[Tensors, Places]]:
     """The tensors and places of one launch, or of several if too many axes are left."""
     *outer, lanes = merged_axes(tensors)
-    if lanes.extent < _SHORT_ROW:
+    if sizes.typical(lanes.extent) < _SHORT_ROW:
         # The rest of a row's cache line should be read soon, so the nearest neighbours come last.
         outer.sort(key=lambda axis: -_nearest(axis))
     # If a source is dense along another axis than the result, that axis becomes the rows.
     crossing = [name for name, stride in lanes.strides.items() if stride not in (0, 1)]
     outer.sort(key=lambda axis: any(axis.strides[name] == 1 for name in crossing))
-    spare = sorted(range(len(outer) - 1), key=lambda a: outer[a].extent)
+    spare = sorted(
+        range(len(outer) - 1),
+        key=lambda a: (sizes.is_free(outer[a].extent), sizes.typical(outer[a].extent)),
+    )
     spare = spare[: max(len(outer) + 1 - RANK, 0)]
     kept = [axis for a, axis in enumerate(outer) if a not in spare]
     views = viewed(tensors, [*kept, lanes], RANK)
@@ -93,7 +98,7 @@ def at_fixed_rank(tensors: Tensors, places: Places) -> Iterator[tuple[Tensors, P
 
 def _nearest(axis: MapAxis) -> float:
     """The shorter step along it, of those in the source and the result."""
-    return min((abs(axis.strides.get(name, 0)) or math.inf) for name in ("src", "dst"))
+    return min(abs(sizes.typical(axis.strides.get(name, 0))) or math.inf for name in ("src", "dst"))
 
 
 class MapPiece(NamedTuple):

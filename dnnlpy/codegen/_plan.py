@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .. import _sizes as sizes
 from .._problems.tensor import Tensor
 from ..ir import _dsl as ir
 from ._recipe import KernelRecipe
@@ -78,3 +79,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def is_ragged(extent: int, multiple: int) -> bool:
+    """Whether a kernel must allow for a remainder. For a free size it nearly always must."""
+    return not sizes.are_same(extent % multiple, 0)

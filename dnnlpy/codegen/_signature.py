@@ -28,6 +28,12 @@ class KernelSignature(NamedTuple):
         layout = f"{codes}0{codes[0]}"  # C pads a structure to its widest field, which comes first
         return cls(kernel.name, buffers, scalars, layout, kernel.takes_addresses, kernel.work_group)
 
+    def field_of(self, scalar: int) -> tuple[str, int]:
+        """The `struct` code of the scalar with this number, and the byte at which it starts."""
+        field = len(self.buffers) * self.takes_addresses + scalar
+        code = self.layout[field]
+        return code, struct.calcsize(f"{self.layout[:field]}0{code}")
+
     def packed_scalars(self, values: Values) -> bytes:
         """The bytes of the last argument. Each run fills in the addresses, if there are any."""
         addresses = [0] * len(self.buffers) * self.takes_addresses

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
+from .. import _sizes as sizes
 from .._problems import descriptor
 from .._problems.problem import Conv
 from ..codegen._arch import Arch
@@ -49,7 +50,12 @@ def model_of(target: Target) -> CostModel:
 
 
 def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Schedule:
+    """Free sizes get one schedule, that of a typical size, so that weights are packed once."""
     target = target.for_operands(tensors["src"].dtype, tensors["weights"].dtype)
+    if sizes.is_free(*(axis.src for axis in problem.axes)):
+        problem = replace(problem, batch=1)
+    if sizes.scope_of((problem, tensors["src"])):
+        problem, tensors = sizes.typical((problem, dict(tensors)))
     return (_chooser.get() or tuned_or_modelled)(Request(problem, tensors, target, reused))
 
 

@@ -70,7 +70,9 @@ def on_device(graph, arrays, device):
     tensors = [geometry(array) for array in arrays]
     found = discovery.resolve(device)
     results = [np.full(value.shape, 77, value.dtype) for value in graph.outputs]
-    CompiledGraph(graph, tensors, _plain_outputs(graph), found, Settings()).run(arrays, results)
+    CompiledGraph(graph, tensors, _plain_outputs(graph), found, Settings()).bind().run(
+        arrays, results
+    )
     return results
 
 

@@ -1,6 +1,5 @@
 """Moves elementwise steps above reshapes and transposes, to the layer that they can fuse with."""
 
-import math
 from collections.abc import Mapping
 
 from ..._problems.tensor import Spec, dense
@@ -65,5 +64,4 @@ def _before_view(operand: Value, viewed: Value) -> Value | None:
     if (found := Reshape(shape).of_tensor(repeated)) is None:
         return None
     extents = [n if stride else 1 for n, stride in zip(shape, found.tensor.strides, strict=True)]
-    assert math.prod(extents) == operand.size
     return ops.reshape(operand, extents)

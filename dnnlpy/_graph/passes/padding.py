@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 from ..._problems import conv, pool
 from ..._problems.resample import Resample
 from ..._problems.window import PADDING_MODES, Axis, source_indices
+from .. import ops
 from ..evaluate import data_of
 from ..graph import Graph, Value, apply
 from ..match import is_bare, number
 from ..rewrite import IsPrivate, rewrite
 
 _Widths = list[tuple[int, int]]  # before and after each spatial axis
+# A layer's name for each of NumPy's modes.
+_MODES = {"constant": "zeros", "edge": "replicate", "wrap": "circular", "reflect": "reflect"}
 
 
 def fold_padding(graph: Graph) -> Graph:
@@ -53,7 +56,7 @@ def _modes_to_try(value: Value, axes: tuple[Axis, ...]) -> tuple[str, ...]:
     if "fill" not in padded.node.inputs:
         return () if any(own) else PADDING_MODES[1:]
     # A pooling does not pad with zeros: a maximum ignores its padding, and a mean may too.
-    if isinstance(value.operation, pool.Forward) or min(own) < 0:
+    if isinstance(value.operation, pool.Forward) or any(width < 0 for width in own):
         return ()
     zero_point = value.node.inputs.get("src_zero_point")
     zero = number(zero_point) if zero_point else 0
@@ -68,7 +71,15 @@ def _widths(padded: Value, mode: str) -> _Widths | None:
     widths = [(0, 0)] * padded.rank
     for axis in padded.operation.axes:
         table = inputs[f"indices{axis}"]
-        if axis < 2 or f"weights{axis}" in inputs or not table.is_constant:
+        if axis < 2 or f"weights{axis}" in inputs:
+            return None
+        if (step := table.table) and step.function is ops.padded_places:
+            extent, before, after, own_mode = step.arguments
+            if _MODES.get(own_mode) != mode or not extent:
+                return None
+            widths[axis] = before, after
+            continue
+        if not table.is_constant:
             return None
         picks = data_of(table).ravel()
         extent = padded["src"].shape[axis]

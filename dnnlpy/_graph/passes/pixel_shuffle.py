@@ -4,6 +4,7 @@ Its last reshape has to copy. Into a plain array, that copy would move two or th
 time. Channels last, it moves whole vectors, and the next convolution reads them in place.
 """
 
+from ... import _sizes as sizes
 from .. import ops
 from ..graph import Graph, Value
 from ..rewrite import IsPrivate, rewrite
@@ -20,8 +21,9 @@ def _channels_last(value: Value, is_private: IsPrivate) -> Value | None:
     if not (isinstance(value.operation, Reshape) and isinstance(value["src"].operation, Transpose)):
         return None
     blocks = value["src"]
-    merges_pixels = blocks.rank > value.rank > 2 and blocks.shape[:2] == value.shape[:2]
-    if not (merges_pixels and 1 < blocks.shape[-1] < _VECTOR <= value.shape[1]):
+    if not (blocks.rank > value.rank > 2 and sizes.are_same(blocks.shape[:2], value.shape[:2])):
+        return None
+    if not 1 < sizes.typical(blocks.shape[-1]) < _VECTOR <= sizes.typical(value.shape[1]):
         return None
     batch, channels, *spatial = value.shape
     moved = ops.transpose(blocks, [0, *range(2, blocks.rank), 1])

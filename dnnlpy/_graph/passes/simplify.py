@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
+from ... import _sizes as sizes
 from ..._problems.concat import Concat
 from .. import ops
 from ..graph import Graph, Value, identity
@@ -63,17 +64,19 @@ def _shorter_concat(value: Value, seen: dict[tuple[Any, ...], Value]) -> Value |
 def _adjacent_slices(a: Value, b: Value, axis: int) -> Value | None:
     """One slice, where `b` goes on along `axis` from where `a` ends."""
     first, second = _span(a, axis), _span(b, axis)
-    if first is None or second is None or a["src"] is not b["src"] or first.stop != second.start:
+    if first is None or second is None or a["src"] is not b["src"]:
+        return None
+    if not sizes.are_same(first.stop, second.start):
         return None
     return ops.cut(a["src"], axis, slice(first.start, second.stop))
 
 
-def _span(value: Value, axis: int) -> range | None:
+def _span(value: Value, axis: int) -> slice | None:
     """What a slice takes of `axis`, if it takes all of the other axes and skips nothing."""
     cut = value.operation
     if not isinstance(cut, Slice) or any(step != 1 for step in cut.steps):
         return None
     pairs = enumerate(zip(value.shape, value["src"].shape, strict=True))
-    if any(taken != extent for i, (taken, extent) in pairs if i != axis):
+    if any(not sizes.are_same(taken, extent) for i, (taken, extent) in pairs if i != axis):
         return None
-    return range(cut.starts[axis], cut.starts[axis] + value.shape[axis])
+    return slice(cut.starts[axis], cut.starts[axis] + value.shape[axis])

@@ -6,16 +6,19 @@ is a convolution of the small array with two taps, and in 2D takes 4 products in
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ... import _sizes as sizes
 from ..._problems import conv
 from ..._problems.resample import Resample
 from ..._problems.types import BF16, F16, F32
 from .. import ops
 from ..evaluate import data_of
 from ..graph import Graph, Value, apply
-from ..match import is_bare
+from ..match import holds_for, is_bare
 from ..rewrite import IsPrivate, rewrite
 
 # The phases together have more weights than the layer, so each weight must meet enough pixels.
@@ -37,7 +40,9 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
     large, weights = value["src"], value["weights"]
     if not value.node.inputs.keys() <= {"src", "weights", "bias"} or value.rank > 4:
         return None
-    if not (weights.is_constant and weights.dtype == F32 and is_private(large) and _doubles(large)):
+    if not (weights.is_constant and weights.dtype == F32 and is_private(large)):
+        return None
+    if not is_bare(large, Resample):
         return None
     axes = layer.window.axes(large.shape[2:], weights.shape[2:])
     if any(axis[2:] != (3, 1, 1, 1, 1) for axis in axes):  # kernel, stride, dilation and padding
@@ -45,9 +50,9 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
     if layer.window.padding_mode != "zeros":
         return None
     small = large["src"]
-    if small.shape[0] * math.prod(small.shape[2:]) < _FEWEST_PIXELS:
+    if sizes.typical(small.shape[0] * math.prod(small.shape[2:])) < _FEWEST_PIXELS:
         return None
-    if not np.isfinite(data_of(weights)).all():
+    if not (_doubles(large) and np.isfinite(data_of(weights)).all()):
         return None
     interleaved = _phases(value, weights, ())
     channels_last = ops.reshape(interleaved, (value.shape[0], *value.shape[2:], value.shape[1]))
@@ -56,18 +61,21 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
 
 def _doubles(value: Value) -> bool:
     """Whether it repeats each element twice along every spatial axis, and does nothing else."""
-    if value.node is None or not is_bare(value, Resample):
-        return False
+    assert value.node is not None
     tables = {
         f"indices{axis}": extent for axis, extent in enumerate(value["src"].shape) if axis > 1
     }
     if value.node.inputs.keys() != {"src", *tables}:
         return False
     return all(
-        value[name].is_constant
-        and np.array_equal(data_of(value[name]).ravel(), np.arange(2 * extent) // 2)
+        sizes.typical(value[name].size) == 2 * sizes.typical(extent)
+        and holds_for(value[name], _repeats_each_twice, extent)
         for name, extent in tables.items()
     )
+
+
+def _repeats_each_twice(picks: NDArray[Any], extent: int) -> bool:
+    return np.array_equal(picks.ravel(), np.arange(2 * extent) // 2)
 
 
 def _phases(value: Value, weights: Value, paddings: tuple[tuple[int, int], ...]) -> Value:

@@ -45,7 +45,7 @@ def trace_origins(node: OnnxNode) -> list[Symbol]:
         output.origin = max((each.origin for each in output.parents), default=Origin.SHAPES)
         if output.origin and node.schema.key not in _SHAPE_ARITHMETIC:
             output.origin = Origin.DATA
-    on_host = {i: each for i, each in read.items() if node.operator.formal_at(i).is_on_host}
+    on_host = {i: each for i, each in read.items() if node.operator.needs_on_host(i)}
     for place, symbol in on_host.items():
         input_name = node.schema.source.inputs[place].name
         if symbol.origin == Origin.DATA:

@@ -5,7 +5,8 @@ parameter serves where an attribute of an old opset became an input. An attribut
 is refused. The annotations mean this:
 
     Value                       an array of the graph
-    list[int], int, Array ...   for an input: its elements, which the host must know
+    list[int], int, Array ...   for an input: its elements, which the host must know. Those of a
+                                list or a number may be free sizes, and an array pins them
     Literal[...]                the values that are handled; others are refused
     DType                       an attribute that names an element type
 
@@ -51,17 +52,20 @@ class Operator:
     since: int = OLDEST_OPSET  # the version that this opset has is handled, and all later ones
     check: Callable[[Any], None] | None = None  # refuses a node at load, where a signature cannot
     limits: str = ""  # for the docs: what `check` or the translator refuses
-    function_host_inputs: tuple[int, ...] = ()
+    host_inputs: tuple[int, ...] = ()  # more inputs that the host must know, by their places
 
     @functools.cached_property
     def formals(self) -> dict[str, Formal]:
         parameters = inspect.signature(self.translate).parameters if self.translate else {}
         return {name: _formal(each) for name, each in parameters.items()}
 
+    def needs_on_host(self, place: int) -> bool:
+        return place in self.host_inputs or self.formal_at(place).is_on_host
+
     def formal_at(self, place: int) -> Formal:
         """The parameter that takes an input."""
         if self.translate is None:
-            return Formal(Array if place in self.function_host_inputs else Value, None)
+            return Formal(Array if place in self.host_inputs else Value, None)
         formals = [each for each in self.formals.values() if each.takes_inputs]
         return formals[min(place, len(formals) - 1)]  # the last may be variadic
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from onnx import FunctionProto, TypeProto, helper
 
+from ... import _sizes as sizes
 from ..._graph import ops
-from ..._graph.evaluate import data_of
+from ..._graph.evaluate import data_of, elements_of
 from ..._graph.graph import Value
 from ..._primitives.arrays import require_room
 from ..._problems.errors import IndexRangeError, UnsupportedError
@@ -67,20 +68,24 @@ def _translated(
 def _argument(node: OnnxNode, place: int, value: Value) -> Any:
     """An input, in the form that the translator's annotation asks for."""
     formal = node.operator.formal_at(place)
-    if not formal.is_on_host:
+    if not node.operator.needs_on_host(place):
         return value
     name = node.schema.source.inputs[place].name
-    if not value.is_constant:
+    if not value.is_known:
         raise UnsupportedError(f"its input {name} depends on the data")
+    if formal.annotation is Value:
+        return value
     if formal.annotation == Array:
         return data_of(value)
     if typing.get_origin(formal.annotation) is list:
         if value.rank > 1 or value.size > _MAX_LIST:
             raise ValueError(f"its input {name} has shape {value.shape}; it must be a short vector")
-        return data_of(value).ravel().tolist()
+        return elements_of(value)
     if value.size != 1:
         raise ValueError(f"its input {name} has shape {value.shape}; it must hold one value")
-    number = formal.annotation(data_of(value).item())
+    (number,) = elements_of(value)
+    if not (sizes.is_free(number) and isinstance(number, formal.annotation)):
+        number = formal.annotation(number)
     require_choice(node.schema.source.name, name, number, formal)
     return number
 
@@ -129,13 +134,15 @@ def _serialised_function(
     names = [f"input{place}" if value else "" for place, value in enumerate(inputs)]
     call = helper.make_node(source.name, names, [f"output{i}" for i in range(len(node.outputs))])
     call.attribute.extend(attributes.values())
-    types = [
-        helper.make_tensor_type_proto(TYPE_CODES[each.dtype], each.shape) if each else TypeProto()
-        for each in inputs
-    ]
+    types = [_type_of(each) if each else TypeProto() for each in inputs]
     text = source.get_context_dependent_function_with_opset_version(
         opset, call.SerializeToString(), [each.SerializeToString() for each in types]
     )
     if not text:
         raise UnsupportedError("ONNX defines no function for these attributes and inputs")
     return bytes(text)
+
+
+def _type_of(value: Value) -> TypeProto:
+    shape = [None if sizes.is_free(extent) else extent for extent in value.shape]
+    return helper.make_tensor_type_proto(TYPE_CODES[value.dtype], shape)

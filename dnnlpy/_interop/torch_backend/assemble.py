@@ -9,7 +9,6 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 
-from ..._model.model import MAX_PLANS
 from .dropout import dropout_mask
 from .nodes import producer, traced
 from .openmp import MAX_SERIAL_ELEMENTS, on_one_thread
@@ -77,7 +76,7 @@ class _Assembler:
         """The node in the new graph, where PyTorch computes it unless a piece has done so."""
         if node in self._stages.sizes and node not in self._copies:
             symbols = list(symbols_in([node]))
-            size = functools.lru_cache(MAX_PLANS)(functools.partial(_size, traced(node), symbols))
+            size = functools.partial(_size, traced(node), symbols)
             self._copies[node] = self._call(size, *map(self._symbols.get, symbols))
         if node not in self._copies:
             for read in node.all_input_nodes:

@@ -1,25 +1,25 @@
 """Lowered operators that run as one program, with nothing of PyTorch's between them."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._graph.compiled import CompiledGraph
+from ... import _sizes
+from ..._graph.compiled import BoundGraph, CompiledGraph, raise_if_set
 from ..._graph.graph import Graph, Value
+from ..._graph.plans import Plans, input_tensor, with_free_sizes
 from ..._graph.settings import Settings
-from ..._model.model import MAX_PLANS
 from ..._problems import torch_views
 from ..._runtime import threads
-from ..._runtime.array import geometry
 from ..._runtime.discovery import Device
+from ..._sizes import Scope
 from .nodes import traced
 from .sizes import Sizes, Symbol
-from .weights import WeightSet, WeightSets
+from .weights import WeightSets
 from .writer import geometry_of, value_like, write
 
 _NAME = "an input of the compiled model"
@@ -35,22 +35,18 @@ class Outline(NamedTuple):
     results: dict[Node, bool]  # whether each must have the strides that it was traced with
 
 
-class _PiecePlan(NamedTuple):
-    compiled: CompiledGraph
-    results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides and type
-    takes_addresses: bool  # nothing has to be staged, fenced or checked around the program
-
-
 class Piece:
-    """It has a plan for each geometry of its inputs, number of threads and set of weights."""
+    """It has plans for each number of threads and each set of weights."""
 
     def __init__(self, outline: Outline, device: Device | None, settings: Settings) -> None:
         self._outline = outline
         self._device = device
         self._settings = settings
         self._weight_sets = WeightSets()
-        self._plans: OrderedDict[Hashable, _PiecePlan] = OrderedDict()  # with no weight packed
-        self._lock = threading.RLock()
+        self._plans = Plans()  # with no weight packed
+        self._types = [traced(node).dtype for node in outline.results]
+        # Nothing then has to be staged or fenced around a program.
+        self._takes_addresses = bool(device and device._reads_host and not device._users_queue)
 
     def run(
         self, symbols: tuple[int, ...], arguments: tuple[Tensor, ...], weights: tuple[Tensor, ...]
@@ -61,74 +57,91 @@ class Piece:
             arguments += weights
         if not all(map(torch_views.is_stored, arguments)):
             arguments = tuple(map(_with_memory, arguments))
-        plan = self._plan(symbols, arguments, packed, weights)
+        workers = min(torch.get_num_threads(), threads.get_num_threads())
+        key = (workers, *[(tensor.ndim, tensor.dtype) for tensor in arguments])
+        numbers = (
+            *[n for tensor in arguments for n in (*tensor.shape, *tensor.stride())],
+            *symbols,
+        )
+        plans = packed.plans if packed else self._plans
+
+        def plan() -> CompiledGraph:
+            with threads.exactly(workers):
+                if not packed:
+                    return self._plan(numbers, arguments, {})
+                with packed.readable(weights):
+                    constants = dict(zip(self._outline.weights, packed.values, strict=True))
+                    return self._plan(numbers, arguments, constants)
+
+        return self._results(plans.find(key, numbers) or plans.add(key, numbers, plan), arguments)
+
+    def _results(self, bound: BoundGraph, arguments: Sequence[Tensor]) -> list[Tensor]:
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            for shape, strides, dtype in plan.results
+            for (shape, strides, _), dtype in zip(bound.outputs, self._types, strict=True)
         ]
-        if plan.takes_addresses:
-            assert plan.compiled.program is not None
+        if bound.program and self._takes_addresses:
+            fault = bound.fault_flags()
             addresses = [tensor.data_ptr() for tensor in (*arguments, *results)]
-            plan.compiled.program.run(addresses, wait=True)
+            bound.program.run([*addresses, *fault], wait=True)
+            raise_if_set(fault)
         else:
-            plan.compiled.run(_views(arguments), _views(results))
+            bound.run(_views(arguments), _views(results))
         return results
 
     def _plan(
-        self,
-        symbols: tuple[int, ...],
-        arguments: Sequence[Tensor],
-        packed: WeightSet | None,
-        weights: Sequence[Tensor],
-    ) -> _PiecePlan:
-        workers = min(torch.get_num_threads(), threads.get_num_threads())
-        key = (workers, symbols, *[(t.shape, t.stride(), t.dtype) for t in arguments])
-        plans = packed.plans if packed else self._plans
-        with self._lock:
-            if key in plans:
-                plans.move_to_end(key)
-                return plans[key]
-            sizes = Sizes(dict(zip(self._outline.symbols, symbols, strict=True)))
-            with threads.exactly(workers):
-                if packed:
-                    constants = dict(zip(self._outline.weights, packed.values, strict=True))
-                    with packed.readable(weights):
-                        plan = self._compile(sizes, arguments, constants)
-                else:
-                    plan = self._compile(sizes, arguments, {})
-            plans[key] = plan
-            if len(plans) > MAX_PLANS:
-                plans.popitem(last=False)
-            return plan
-
-    def _compile(
-        self, sizes: Sizes, arguments: Sequence[Tensor], constants: Mapping[Node, Value]
-    ) -> _PiecePlan:
-        outline, views = self._outline, _views(arguments)
+        self, numbers: tuple[int, ...], arguments: Sequence[Tensor], constants: Mapping[Node, Value]
+    ) -> CompiledGraph:
+        """The `numbers` are each argument's extents and strides, and then the symbols' values."""
+        outline = self._outline
         reads = outline.arguments + ([] if constants else outline.weights)
-        inputs = {node: value_like(traced(node), sizes) for node in reads}
-        for (node, value), view in zip(inputs.items(), views, strict=True):
-            if (value.shape, value.dtype) != (view.shape, view.dtype):
-                raise RuntimeError(
-                    f"PyTorch traced {node.target} as giving {value}, but it gave "
-                    f"{view.dtype}{list(view.shape)}"
-                )
-        values = write(outline.nodes, {**inputs, **constants}, sizes)
-        graph = Graph(tuple(inputs.values()), tuple(values[node] for node in outline.results))
-        outputs = [
-            geometry_of(traced(node), sizes) if is_fixed else None
-            for node, is_fixed in outline.results.items()
-        ]
-        geometries = list(map(geometry, views))
-        compiled = CompiledGraph(graph, geometries, outputs, self._device, self._settings)
-        results = []
-        for (node, is_fixed), made in zip(outline.results.items(), compiled.outputs, strict=True):
+        *starts, first_symbol = itertools.accumulate((2 * t.ndim for t in arguments), initial=0)
+        places = dict(zip(outline.symbols, itertools.count(first_symbol)))
+
+        def write_graph(scope: Scope) -> Callable[[], CompiledGraph]:
+            given = {symbol: scope.extents.get(at, numbers[at]) for symbol, at in places.items()}
+            for symbol, at in places.items():
+                scope.expect(at, given[symbol])
+            sizes = Sizes(given)
+            inputs = {node: value_like(traced(node), sizes) for node in reads}
+            geometries = []
+            for (node, value), start, view in zip(
+                inputs.items(), starts, _views(arguments), strict=True
+            ):
+                _require_as_traced(node, value, view)
+                geometries.append(input_tensor(scope, start, value.shape, value.dtype, 1))
+            values = write(outline.nodes, {**inputs, **constants}, sizes)
+            graph = Graph(tuple(inputs.values()), tuple(values[node] for node in outline.results))
             # PyTorch tells layouts apart even by the strides of axes with one element.
-            strides = sizes.of_each(traced(node).stride()) if is_fixed else made.strides
-            results.append((made.shape, strides, traced(node).dtype))
-        program = compiled.program
-        is_direct = program is not None and program.runs_directly_on([*views, None])  # type: ignore[list-item]
-        return _PiecePlan(compiled, results, is_direct and not compiled.fault_flags())
+            outputs = [
+                geometry_of(traced(node), sizes)._replace(
+                    strides=sizes.of_each(traced(node).stride())
+                )
+                if is_fixed
+                else None
+                for node, is_fixed in outline.results.items()
+            ]
+            return lambda: CompiledGraph(
+                graph, geometries, outputs, self._device, self._settings, None, scope
+            )
+
+        batches = _batch_symbols(reads)
+        free = {at: symbol in batches for symbol, at in places.items()} if self._device else {}
+        return with_free_sizes(numbers, free, write_graph)
+
+
+def _batch_symbols(inputs: Sequence[Node]) -> set[Symbol]:
+    shapes = (traced(node).shape for node in inputs)
+    firsts = (shape[0] for shape in shapes if len(shape) > 1)
+    return {size.node.expr for size in firsts if isinstance(size, torch.SymInt)}
+
+
+def _require_as_traced(node: Node, value: Value, view: Any) -> None:
+    if (_sizes.example(value.shape), value.dtype) != (view.shape, view.dtype):
+        raise RuntimeError(
+            f"PyTorch traced {node.target} as giving {value}, but it gave "
+            f"{view.dtype}{list(view.shape)}"
+        )
 
 
 def _views(tensors: Sequence[Tensor]) -> list[Any]:

@@ -3,12 +3,15 @@
 Nothing here compares or converts a `SymInt`, which would add a guard and so cost new traces.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
+from ... import _sizes as sizes
 from .nodes import traced
 
 Symbol = Any  # of SymPy
@@ -53,8 +56,8 @@ def is_size(node: Node) -> bool:
 
 def symbols_in(nodes: Iterable[Node]) -> set[Symbol]:
     """Those of the nodes' numbers, and of their tensors' sizes and strides."""
-    sizes = (size for node in nodes for size in _sizes_in(traced(node)))
-    return {symbol for size in sizes for symbol in size.node.expr.free_symbols}
+    found = (size for node in nodes for size in _sizes_in(traced(node)))
+    return {symbol for size in found for symbol in size.node.expr.free_symbols}
 
 
 def _sizes_in(value: Any) -> Iterator[Any]:
@@ -67,20 +70,48 @@ def _sizes_in(value: Any) -> Iterator[Any]:
             yield from _sizes_in(each)
 
 
+# What stays free, by the name of its class in SymPy or in PyTorch.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Max": sizes.maximum,
+    "Min": sizes.minimum,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+    "TruncToInt": math.trunc,
+    "ToFloat": lambda x: x * 1.0,
+    **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+}
+
+
 class Sizes:
-    """Evaluates sizes for one value of each symbol."""
+    """Evaluates PyTorch's sizes, for a number or one of our own free sizes for each symbol."""
 
     def __init__(self, values: Mapping[Symbol, int]) -> None:
-        self._values = values
-        self._known: dict[Any, Any] = {}
+        self._known: dict[Any, Any] = dict(values)
 
     def of(self, size: Any) -> Any:
         if not isinstance(size, _SYMBOLIC):
             return size
-        expression = size.node.expr
-        if expression not in self._known:
-            self._known[expression] = expression.subs(self._values)
-        return size.node.pytype(self._known[expression])
+        value, kind = self._value(size.node.expr), size.node.pytype
+        return value if sizes.is_free(value) and isinstance(value, kind) else kind(value)
 
-    def of_each(self, sizes: Iterable[Any]) -> tuple[int, ...]:
-        return tuple(map(self.of, sizes))
+    def of_each(self, given: Iterable[Any]) -> tuple[int, ...]:
+        return tuple(map(self.of, given))
+
+    def _value(self, expression: Any) -> Any:
+        if expression not in self._known:
+            self._known[expression] = self._computed(expression)
+        return self._known[expression]
+
+    def _computed(self, expression: Any) -> Any:
+        if function := _FUNCTIONS.get(type(expression).__name__):
+            return function(*map(self._value, expression.args))
+        pinned = {symbol: int(self._known[symbol]) for symbol in expression.free_symbols}
+        number = expression.subs(pinned)
+        if not number.is_number:
+            return bool(number)
+        return int(number) if number.is_Integer else float(number)

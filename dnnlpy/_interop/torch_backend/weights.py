@@ -2,13 +2,13 @@
 
 import contextlib
 import weakref
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ..._graph.graph import Value
+from ..._graph.plans import Plans
 from ..._problems import torch_views
 from ..._runtime import loader
 from ..torch_changes import Fingerprint
@@ -30,7 +30,7 @@ class WeightSet:
         self.fingerprint = Fingerprint(tensors)
         self.places = [(id(t.untyped_storage()), t.storage_offset()) for t in tensors]
         self.finalizers: list[Any] = []
-        self.plans: OrderedDict[Hashable, Any] = OrderedDict()
+        self.plans = Plans()
         self.calls = 0
         self._unpacked_calls = unpacked_calls
 

@@ -14,7 +14,7 @@ from ..._graph import ops
 from ..._graph.graph import Value, constant
 from ..._problems import types
 from ..._problems.errors import UnsupportedError
-from ..._problems.tensor import Tensor, tensor_of
+from ..._problems.tensor import Spec, Tensor, dense, tensor_of
 from .nodes import (
     arguments_of,
     is_view,
@@ -71,6 +71,7 @@ def _translate(node: Node, values: Mapping[Node, Any], sizes: Sizes) -> Any:
             [like.dtype if like else types.F32 for like in results],
             used,
             isinstance(weights, Node) and weights.meta.get(IS_TRAINED, False),
+            lambda: _is_channels_last(geometry_of(traced(node.all_input_nodes[0]), sizes)),
         )
         arguments: Any = map_arg(arguments_of(node), read)
         named = {name: arguments[name] for name in arguments.keys() & {"statistics"}}
@@ -79,6 +80,10 @@ def _translate(node: Node, values: Mapping[Node, Any], sizes: Sizes) -> Any:
         made = [made] if isinstance(made, Value) else made
     found = {i: _as_traced(made[i] if i in used else None, like) for i, like in wanted.items()}
     return found if has_several else found[0]
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.strides == dense(Spec(tensor.shape, tensor.dtype, "channels_last")).strides
 
 
 def _as_traced(value: Value | None, like: Value | None) -> Value | None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ... import _sizes as sizes
 from ..._problems.reduce import row_shape
 from ..._problems.tensor import Tensor, tensor_of
 from .._plan import Tensors
@@ -49,7 +50,7 @@ class Nest(NamedTuple):
 def memory_order(src: Tensor) -> list[int]:
     """The axes that do not have exactly one element, from the largest stride to the smallest."""
     axes = [axis for axis, extent in enumerate(src.shape) if extent != 1]
-    return sorted(axes, key=lambda axis: -abs(src.strides[axis]) or -math.inf)
+    return sorted(axes, key=lambda axis: -abs(sizes.typical(src.strides[axis])) or -math.inf)
 
 
 def one_for_each_row(src: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -78,7 +79,7 @@ def _merged(views: Tensors, axes: list[int], rank: int) -> list[tuple[int, tuple
     for axis in axes:
         extent = views["src"].shape[axis]
         strides = tuple(view.strides[axis] for view in views.values())
-        if loops and loops[-1][1] == tuple(stride * extent for stride in strides):
+        if loops and sizes.are_same(loops[-1][1], tuple(stride * extent for stride in strides)):
             extent *= loops.pop()[0]
         loops.append((extent, strides))
     return [(1, (0,) * len(views))] * (rank - len(loops)) + loops

@@ -1,8 +1,10 @@
 """Makes views, concats, padding, resizing and pooling work on bytes in place of floats."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...._problems import pool
 from ...._problems.concat import Concat
@@ -11,9 +13,8 @@ from ...._problems.resample import Resample
 from ...._problems.result import Result
 from ...._problems.types import F32, S8, U8
 from ... import ops
-from ...evaluate import data_of
 from ...graph import Graph, Value, apply, constant, scalar
-from ...match import is_bare, number
+from ...match import holds_for, is_bare, number
 from ...rewrite import IsPrivate, rewrite
 from ...views import Expand, View
 from .forms import Coding, dequantised, quantised, uniformly_dequantised
@@ -155,8 +156,9 @@ def _averages(value: Value, coding: Coding) -> bool:
         return not counts_zeros and _no_window_is_empty(value)
     if is_bare(value, Resample) and "fill" not in inputs:
         tables = [table for name, table in inputs.items() if name.startswith("weights")]
-        return all(
-            table.is_constant and np.allclose(data_of(table).sum(1), 1, rtol=0, atol=2**-22)
-            for table in tables
-        )
+        return all(holds_for(table, _sums_to_one) for table in tables)
     return False
+
+
+def _sums_to_one(weights: NDArray[Any]) -> bool:
+    return np.allclose(weights.sum(1), 1, rtol=0, atol=2**-22)

@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ...._graph import ops
 from ...._graph.evaluate import data_of
-from ...._graph.graph import Value, constant, scalar
-from ...._primitives.arrays import require_room
-from ...._problems.tensor import Spec
+from ...._graph.graph import Value, scalar
 from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
 
 
@@ -76,9 +73,8 @@ def repeated(x: Value, axis: int, times: int) -> Value:
 def places(shape: Sequence[int], axis: int) -> Value:
     """The index along one axis, shaped to broadcast with an array of `shape`."""
     axis = normalize_axis_index(axis, len(shape))
-    require_room(Spec((shape[axis],), S64))
     trailing = (1,) * (len(shape) - 1 - axis)
-    return constant(np.arange(shape[axis], dtype=S64).reshape(shape[axis], *trailing))
+    return ops.reshape(ops.arange(shape[axis]), (shape[axis], *trailing))
 
 
 def flipped(x: Value, axis: int) -> Value:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from .... import _sizes as sizes
 from ...._graph import ops
-from ...._graph.graph import Value, constant, scalar
-from ...._primitives.arrays import require_room
-from ...._problems.tensor import Spec
-from ...._problems.types import F32, F64, FLOATS, S64, DType
+from ...._graph.evaluate import elements_of
+from ...._graph.graph import Value, array_of, constant, scalar
+from ...._problems.types import F32, FLOATS, S64, DType
 from ..table import Array, operator
 from .common import as_scalar, places
 
@@ -40,7 +40,8 @@ def constant_of_shape(shape: list[int], *, value: Array | None = None) -> Value:
 
 @operator("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return constant(np.array(x.shape[start:end], S64))
+    extents = list(x.shape[start:end])
+    return array_of(extents, (len(extents),), S64)
 
 
 @operator("Size")
@@ -48,22 +49,17 @@ def size_of(x: Value) -> Value:
     return scalar(x.size, S64)
 
 
-@operator("Range")
-def arange(start: Array, limit: Array, delta: Array, *, stash_type: DType | None = None) -> Value:
+@operator("Range", host_inputs=(0, 1, 2))
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: DType | None = None) -> Value:
     """Floats are computed in float64, which is as precise as any `stash_type` asks."""
     if any(each.size != 1 for each in (start, limit, delta)):
         raise ValueError("start, limit and delta must each hold one value")
-    first, end, step = (each.item() for each in (start, limit, delta))
-    if not (step and all(map(math.isfinite, (first, end, step)))):
+    (first,), (end,), (step,) = map(elements_of, (start, limit, delta))
+    if not (step and all(sizes.is_free(x) or math.isfinite(x) for x in (first, end, step))):
         raise ValueError(f"there is no range from {first} to {end} in steps of {step}")
-    is_float = start.dtype in FLOATS
-    span = float(np.float32(end - first)) if start.dtype == F32 else end - first
-    count = max(math.ceil(span / step) if is_float else -(-span // step), 0)
-    require_room(Spec((2, count), S64))  # the numbers, and their converted copy
-    numbers = np.arange(count, dtype=F64 if is_float else S64)
-    numbers *= step
-    numbers += first
-    return constant(numbers.astype(start.dtype, copy=False))
+    span = sizes.to_float32(end - first) if start.dtype == F32 else end - first
+    count = math.ceil(span / step) if start.dtype in FLOATS else -(-span // step)
+    return ops.arange(max(count, 0), first, step, start.dtype)
 
 
 @operator("EyeLike")

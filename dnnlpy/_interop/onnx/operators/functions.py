@@ -21,8 +21,7 @@ _FUNCTIONS: dict[str, tuple[int, ...]] = {
     "ThresholdedRelu": (),
 }
 OPERATORS.update(
-    ((STANDARD, name), Operator(None, function_host_inputs=places))
-    for name, places in _FUNCTIONS.items()
+    ((STANDARD, name), Operator(None, host_inputs=places)) for name, places in _FUNCTIONS.items()
 )
 
 

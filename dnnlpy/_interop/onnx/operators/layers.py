@@ -84,7 +84,7 @@ def _fitted(
     """As in ONNX Runtime, a pooling window may exceed its padded axis by less than a stride."""
     extents = (extent + sum(pair) for extent, pair in zip(x.shape[2:], padding, strict=True))
     return tuple(
-        extent if 0 < extent < taps < extent + stride else taps
+        int(extent) if 0 < extent < taps < extent + stride else taps
         for taps, extent, stride in zip(kernel, extents, strides or [1] * len(kernel), strict=True)
     )
 

@@ -6,12 +6,14 @@ from typing import Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from .... import _sizes
 from ...._graph import ops
 from ...._graph.graph import Value, scalar
+from ...._graph.resampling import AxisRule, resample_by
 from ...._primitives.arrays import require_room
-from ...._problems.resize import onnx_tables
+from ...._problems.resize import AxisTables, onnx_tables
 from ...._problems.tensor import Spec
-from ...._problems.types import F32, F64
+from ...._problems.types import F32
 from ..table import operator
 from .common import require_length
 
@@ -28,8 +30,6 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 # The new extent of an axis, and its scale unless the node gives that extent as a size.
 Resized = tuple[int, float | None]
-
-_TABLE_ARRAYS = 24  # about as many arrays of an axis's length are alive while its tables are made
 
 
 @operator("Resize", since=10)
@@ -67,34 +67,32 @@ def resize(
     roi = roi if crops and roi else [0.0] * len(chosen) + [1.0] * len(chosen)
     require_length("roi", roi, 2 * len(chosen))
 
-    if mode == "nearest" and tuple(shape) == x.shape and not crops:
+    if mode == "nearest" and not crops and tuple(shape) == x.shape:
         return x  # as in ONNX Runtime, whatever the scales are
 
-    indices = {}
-    weights = {}
+    rules = {}
     for i, (axis, (extent, scale)) in enumerate(by_axis.items()):
         region = (roi[i], roi[i + len(chosen)])
-        if extent == x.shape[axis] and scale in (None, 1) and region == (0, 1):
+        if scale in (None, 1) and _sizes.are_same(extent, x.shape[axis]) and region == (0, 1):
             continue
-        # With no nearest_mode, ONNX Runtime rounds up along an axis that shrinks.
-        shrinks = scale < 1 if scale else extent < x.shape[axis]
-        require_room(Spec((_TABLE_ARRAYS, extent), F64))
-        tables = onnx_tables(
-            x.shape[axis],
-            extent,
-            mode,
-            scale=scale,
-            coordinates=coordinate_transformation_mode,
-            rounding=nearest_mode or ("ceil" if shrinks else "floor"),
-            cubic_a=cubic_coeff_a,
-            exclude_outside=bool(exclude_outside),
-            roi=region,
-        ).inputs(axis, x.dtype)
-        indices[axis] = tables[f"indices{axis}"]
-        if f"weights{axis}" in tables:
-            weights[axis] = tables[f"weights{axis}"]
+        options = coordinate_transformation_mode, nearest_mode, cubic_coeff_a, exclude_outside
+        rules[axis] = AxisRule(
+            extent, _tables, (x.shape[axis], extent, mode, scale, region, *options)
+        )
     fill = ops.cast(scalar(extrapolation_value, F32), x.dtype) if crops else None
-    return ops.resample(x, indices, weights, fill)
+    return resample_by(x, rules, fill)
+
+
+def _tables(
+    src: int, dst: int, mode: str, scale: float | None, roi: tuple[float, float], coordinates: str,
+    rounding: str, cubic_a: float, exclude_outside: int,
+) -> AxisTables:  # fmt: skip
+    # With no nearest_mode, ONNX Runtime rounds up along an axis that shrinks.
+    rounding = rounding or ("ceil" if (scale < 1 if scale else dst < src) else "floor")
+    return onnx_tables(
+        src, dst, mode, scale=scale, coordinates=coordinates, rounding=rounding, cubic_a=cubic_a,
+        exclude_outside=bool(exclude_outside), roi=roi,
+    )  # fmt: skip
 
 
 @operator("Upsample")
@@ -113,15 +111,19 @@ def _by_scales(extents: list[int], scales: list[float]) -> list[Resized]:
         raise ValueError(f"scales is {scales}; each must be finite and above 0")
     resized: list[Resized] = []
     for extent, scale in zip(extents, scales, strict=True):
-        exact = extent * scale
-        length = float(np.float32(exact)) if exact < 2**24 else exact
+        exact = extent * (int(scale) if _is_whole(scale) else scale)
+        length = _sizes.to_float32(exact) if not _is_whole(scale) and exact < 2**24 else exact
         resized.append((math.floor(length), scale))
     return resized
 
 
+def _is_whole(scale: float) -> bool:
+    return not _sizes.is_free(scale) and scale.is_integer()
+
+
 def _by_sizes(extents: list[int], sizes: list[int], policy: AspectPolicy) -> list[Resized]:
     require_length("sizes", sizes, len(extents))
-    if min(sizes) < 0 or (policy != "stretch" and 0 in extents):
+    if any(size < 0 for size in sizes) or (policy != "stretch" and 0 in extents):
         raise ValueError(f"axes of {extents} elements cannot be resized to {sizes}")
     if policy == "stretch":
         return [(size, None) for size in sizes]

@@ -96,7 +96,7 @@ def split_up(
         last = longest if num_outputs is None else extent - longest * (outputs - 1)
         split = [longest] * (outputs - 1) + [last]
     require_length("split", split, outputs)
-    if min(split) < 0 or sum(split) != extent:
+    if any(extent < 0 for extent in split) or sum(split) != extent:
         raise ValueError(f"an axis of {extent} elements cannot be split into {split}")
     edges = itertools.accumulate(split, initial=0)
     return [ops.cut(x, axis, slice(*ends)) for ends in itertools.pairwise(edges)]
@@ -116,7 +116,7 @@ def cut(
         require_length(name, values, len(starts))
     for i, axis in enumerate(normalize_axis_tuple(axes, x.rank)):
         # Going backwards from before the first element, ONNX takes that one, and Python none.
-        start = max(starts[i], -x.shape[axis])
+        start = max(starts[i], -x.shape[axis]) if steps[i] < 0 else starts[i]
         x = ops.cut(x, axis, slice(start, ends[i], steps[i]))
     return x
 

@@ -4,10 +4,9 @@ import math
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
+from .... import _sizes as sizes
 from ...._graph import norms, ops
-from ...._graph.graph import Value, apply, constant, scalar
+from ...._graph.graph import Value, apply, scalar
 from ...._problems.attention import Attention
 from ...._problems.elementwise import Elementwise
 from ...._problems.epilogue import Step
@@ -49,8 +48,8 @@ def _scores(
     return apply(
         Elementwise(ops.DEFAULT, _CAUSAL),
         src=scores,
-        operand0=constant(np.arange(k.shape[-2], dtype=q.dtype)),
-        operand1=constant(np.arange(q.shape[-2], dtype=q.dtype)[queries, None]),
+        operand0=ops.arange(k.shape[-2], dtype=q.dtype),
+        operand1=ops.reshape(ops.cut(ops.arange(q.shape[-2], dtype=q.dtype), 0, queries), (-1, 1)),
         operand2=scalar(-math.inf, q.dtype),
     )
 
@@ -90,12 +89,14 @@ def _attention_backward(
     mask = _as_matrices(mask and _grouped(ops.unexpanded(mask), q, k))
     grad, y, q, k, v = (_grouped(wide(x), q, k) for x in (grad, y, q, k, v))
     factor = _scale(q, scale)
-    block = max(_MAX_SCORES // (math.prod(q.shape[:-2]) * k.shape[-2]), _MIN_QUERIES)
+    block = sizes.maximum(_MAX_SCORES // (math.prod(q.shape[:-2]) * k.shape[-2]), _MIN_QUERIES)
+    blocks = int(-(-q.shape[-2] // block))  # only their number is pinned
+    block = -(-q.shape[-2] // blocks)
     expected = total(mul(grad, y), [-1])
     of_q: list[Value] = []
     of_k_and_v: list[list[Value]] = []  # transposed, since a product's left side needs dense rows
-    for start in range(0, q.shape[-2], block):
-        queries = slice(start, start + block)
+    for i in range(blocks):
+        queries = slice(i * block, (i + 1) * block if i < blocks - 1 else None)
         own_grad, own_q, own_expected = (ops.cut(x, -2, queries) for x in (grad, q, expected))
         weights = safe_softmax(_scores(q, k, mask, factor, is_causal, queries), -1)
         of_weights = ops.matmul(own_grad, ops.swap_last_axes(v))

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .... import _sizes as sizes
 from ...._graph import ops
-from ...._graph.graph import Value, constant
+from ...._graph.graph import Value, constant, scalar
 from ...._problems.errors import UnsupportedError
-from ...._problems.types import BF16, F16, F32, FLOATS, DType
+from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64, DType
 
 Operand = Value | float
 Translation = Callable[..., Any]
@@ -31,6 +32,7 @@ class Expected(NamedTuple):
     dtypes: list[DType]
     used: Set[int]  # the results that something reads
     is_trained: bool  # whether its second argument, a layer's weights, gets a gradient
+    reads_channels_last: Callable[[], bool]  # whether its first argument is dense in that layout
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,6 +80,9 @@ def converted(x: Operand, dtype: DType) -> Value:
     """
     if isinstance(x, Value):
         return ops.cast(x, dtype)
+    if sizes.is_free(x):
+        exact = scalar(x, F64 if isinstance(x, float) else S64)
+        return ops.cast(ops.cast(exact, math_type(dtype)), dtype)
     with np.errstate(over="ignore"):
         return constant(np.array(x).astype(math_type(dtype)).astype(dtype))
 

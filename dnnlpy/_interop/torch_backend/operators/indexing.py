@@ -4,11 +4,8 @@ import math
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from ...._graph import ops
-from ...._graph.graph import Value, constant
-from ...._problems.types import S64
+from ...._graph.graph import Value
 from .common import Expected, add, require, translates
 
 
@@ -39,7 +36,7 @@ def _index(out: Expected, x: Value, indices: list[Value | None]) -> Value:
     for axis, each in picks.items():
         stride = math.prod(x.shape[later] for later in picks if later > axis)
         # Looking an offset up also checks the index, and counts a negative one from the end.
-        offsets.append(ops.gather(constant(np.arange(x.shape[axis], dtype=S64) * stride), each, 0))
+        offsets.append(ops.gather(ops.arange(x.shape[axis], 0, stride), each, 0))
     are_adjacent = max(picks) - first + 1 == len(picks)
     before = list(range(first)) if are_adjacent else []
     after = [axis for axis in range(x.rank) if axis not in picks and axis not in before]

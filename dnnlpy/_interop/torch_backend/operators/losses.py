@@ -1,9 +1,7 @@
 """Losses and their gradients."""
 
-import numpy as np
-
 from ...._graph import ops
-from ...._graph.graph import Value, constant
+from ...._graph.graph import Value
 from ...._graph.ops import step
 from ...._problems.types import S64
 from .common import (
@@ -93,5 +91,5 @@ def _nll_backward(
     grad = ops.reshape(wide(grad), classes.shape if reduction == _NONE else ())
     grad = div(grad, total_weight) if reduction == _MEAN else grad
     of_picked = choose(counts, step("neg", mul(weights, grad)), 0)
-    every_class = constant(np.arange(x.shape[1], dtype=S64).reshape(-1, *[1] * (x.rank - 2)))
+    every_class = ops.reshape(ops.arange(x.shape[1]), (-1, *[1] * (x.rank - 2)))
     return choose(step("eq", classes, every_class), of_picked, 0)

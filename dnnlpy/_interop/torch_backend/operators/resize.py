@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from .... import _sizes as sizes
 from ...._graph import ops
 from ...._graph.graph import Value, apply
+from ...._graph.resampling import AxisRule, resample_by
 from ...._problems import pool
 from ...._problems.resize import (
     AxisTables,
@@ -21,29 +23,20 @@ from ...._problems.resize import (
 )
 from ...._problems.types import DType
 from ...._problems.window import Window
-from .common import Expected, math_type, number, require, require_floats, translates
+from .common import Expected, number, require, require_floats, translates
 
 Shape = tuple[int, ...]
-Tables = dict[int, AxisTables]  # by axis
+Rules = dict[int, AxisRule]  # by axis
 
 
-def _resampled(x: Value, tables: Tables) -> Value:
-    changed = {axis: each for axis, each in tables.items() if not each.is_identity(x.shape[axis])}
-    indices = {axis: each.indices for axis, each in changed.items()}
-    weights = {
-        axis: each.weights.astype(math_type(x.dtype))
-        for axis, each in changed.items()
-        if each.weights is not None
-    }
-    return ops.resample(x, indices, weights)
+def _spread(grad: Value, rules: Rules, src: Shape) -> Value:
+    spreading = {axis: AxisRule(src[axis], _transposed, (rules[axis], src[axis])) for axis in rules}
+    return resample_by(grad, spreading)
 
 
-def _spread(grad: Value, tables: Tables, src: Shape) -> Value:
-    return _resampled(grad, {axis: _transposed(each, src[axis]) for axis, each in tables.items()})
-
-
-def _transposed(tables: AxisTables, src: int) -> AxisTables:
+def _transposed(rule: AxisRule, src: int) -> AxisTables:
     """For each element of the source, the results that read it."""
+    tables = rule.function(*rule.arguments)
     if tables.is_identity(src):
         return tables
     weights = np.ones(tables.indices.shape) if tables.weights is None else tables.weights
@@ -60,26 +53,31 @@ def _transposed(tables: AxisTables, src: int) -> AxisTables:
 
 
 def _interpolation(
-    src: Shape,
-    dst: Shape,
-    generic: DType | None,
-    scales: Sequence[float] | None,
-    mode: str,
-    corners: bool | None,
-) -> Tables:
+    src: Shape, dst: Shape, result: tuple[Shape, DType, bool] | None,
+    scales: Sequence[float] | None, mode: str, corners: bool | None,
+) -> Rules:  # fmt: skip
     kind = mode.removeprefix("bi").removeprefix("tri")
     given = dict(enumerate(scales or (), 2))
     return {
-        axis: torch_tables(src[axis], dst[axis], kind, bool(corners), given.get(axis), generic)
-        for axis in range(2, len(src))
+        a: AxisRule(dst[a], _tables, (src[a], dst[a], kind, bool(corners), given.get(a), result))
+        for a in range(2, len(src))
     }
+
+
+def _tables(
+    src: int, dst: int, kind: str, corners: bool, scale: float | None,
+    result: tuple[Shape, DType, bool] | None,
+) -> AxisTables:  # fmt: skip
+    """`result` has the arguments of `torch_coordinate_type`, and is None for a gradient."""
+    generic = torch_coordinate_type(*result) if result else None
+    return torch_tables(src, dst, kind, corners, scale, generic)
 
 
 @translates("interpolate", "dnnlpy")
 def _interpolate(out: Expected, x: Value, _: Any, *options: Any) -> Value:
     require_floats(x)
-    generic = torch_coordinate_type(out.shape, x.dtype, channels_last=False)
-    return _resampled(x, _interpolation(x.shape, out.shape, generic, *options))
+    result = out.shape, x.dtype, out.reads_channels_last()
+    return resample_by(x, _interpolation(x.shape, out.shape, result, *options))
 
 
 @translates("interpolate_backward", "dnnlpy")
@@ -102,8 +100,9 @@ for _mode, _names in {
     translates(_names)(partial(_upsample, _mode))
 
 
-def _windows(rank: int, src: Shape, dst: Shape) -> Tables:
-    return {axis: area_tables(src[axis], dst[axis]) for axis in range(len(src) - rank, len(src))}
+def _windows(rank: int, src: Shape, dst: Shape) -> Rules:
+    axes = range(len(src) - rank, len(src))
+    return {axis: AxisRule(dst[axis], area_tables, (src[axis], dst[axis])) for axis in axes}
 
 
 def _adaptive_pool(kind: str, rank: int, out: Expected, x: Value, _: Any) -> Value:
@@ -112,7 +111,7 @@ def _adaptive_pool(kind: str, rank: int, out: Expected, x: Value, _: Any) -> Val
     pairs = list(zip(x.shape[-rank:], out.shape[-rank:], strict=True))
     if all(dst == 1 for _, dst in pairs):
         return ops.reduce(x, "max" if kind == "max" else "mean", range(-rank, 0), keepdims=True)
-    if x.rank == rank + 2 and not any(src % dst for src, dst in pairs):
+    if x.rank == rank + 2 and not any(sizes.is_free(src) or src % dst for src, dst in pairs):
         kernel = tuple(src // dst for src, dst in pairs)
         layer = pool.Forward(
             kind, kernel, Window.parse(kernel, 0, 1), False, ops.DEFAULT, (), False
@@ -120,8 +119,9 @@ def _adaptive_pool(kind: str, rank: int, out: Expected, x: Value, _: Any) -> Val
         return apply(layer, src=x)
     windows = _windows(rank, x.shape, out.shape)
     if kind == "avg":
-        return _resampled(x, windows)
-    for axis, (indices, _) in windows.items():  # a short window repeats its last element
+        return resample_by(x, windows)
+    for axis, rule in windows.items():  # a short window repeats its last element
+        indices = area_tables(*sizes.pinned(rule.arguments)).indices
         taps = ops.resample(x, {axis: indices.reshape(-1, 1)})
         split = ops.reshape(taps, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
         x = ops.reduce(split, "max", [axis + 1])
@@ -149,21 +149,27 @@ def _constant_pad(out: Expected, x: Value, amounts: list[int], fill: float) -> V
     return ops.pad(x, _widths(amounts, x.rank), number(fill, x.dtype))
 
 
-def _padding(mode: str, src: Shape, amounts: list[int]) -> Tables:
-    """PyTorch pads first and crops afterwards."""
-    tables = {}
-    for axis, (before, after) in enumerate(_widths(amounts, len(src))):
-        padded = padding_tables(src[axis], max(before, 0), max(after, 0), mode).indices
-        tables[axis] = AxisTables(padded[max(-before, 0) : len(padded) + min(after, 0)])
-    return tables
+def _padded(mode: str, src: int, before: int, after: int) -> AxisTables:
+    padded = padding_tables(src, max(before, 0), max(after, 0), mode).indices
+    return AxisTables(padded[max(-before, 0) : len(padded) + min(after, 0)])
 
 
 def _pad(mode: str, out: Expected, x: Value, amounts: list[int]) -> Value:
-    return _resampled(x, _padding(mode, x.shape, amounts))
+    """PyTorch pads first and crops afterwards."""
+    widths = _widths(amounts, x.rank)
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    x = ops.pad(x, added, {"replicate": "edge"}.get(mode, mode))
+    for axis, (before, _) in enumerate(widths):
+        x = ops.cut(x, axis, slice(max(-before, 0), max(-before, 0) + out.shape[axis]))
+    return x
 
 
 def _pad_backward(mode: str, out: Expected, grad: Value, _: Value, amounts: list[int]) -> Value:
-    return _spread(grad, _padding(mode, out.shape, amounts), out.shape)
+    rules = {
+        axis: AxisRule(grad.shape[axis], _padded, (mode, out.shape[axis], *pair))
+        for axis, pair in enumerate(_widths(amounts, grad.rank))
+    }
+    return _spread(grad, rules, out.shape)
 
 
 for _mode, _name in (("reflect", "reflection"), ("replicate", "replication")):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...._graph import ops
-from ...._graph.graph import Value, constant
-from ...._problems.types import FLOATS, S64
+from ...._graph.graph import Value, from_sizes
+from ...._problems.types import F64, FLOATS, S32, S64
 from .common import Expected, Operand, axes_of, choose, number, require, translates
 
 
@@ -103,11 +103,18 @@ def _repeat(out: Expected, x: Value, repeats: list[int]) -> Value:
 def _roll(out: Expected, x: Value, shifts: list[int], dims: list[int]) -> Value:
     if not (dims and x.rank):
         return _roll(out, ops.reshape(x, [-1]), shifts, [0])
-    tables: dict[int, Any] = {}
+    totals: dict[int, int] = {}
     for shift, dim in zip(shifts, dims, strict=True):
-        axis = dim % x.rank
-        tables[axis] = np.roll(tables.get(axis, np.arange(x.shape[axis])[:, None]), shift)
+        totals[dim % x.rank] = totals.get(dim % x.rank, 0) + shift
+    extents = x.shape
+    tables = {
+        a: from_sizes((extents[a], 1), S32, _rolled, extents[a], n) for a, n in totals.items()
+    }
     return ops.resample(x, tables)
+
+
+def _rolled(extent: int, shift: int) -> Any:
+    return np.roll(np.arange(extent), shift)
 
 
 @translates("pixel_shuffle")
@@ -131,15 +138,21 @@ def _channel_shuffle(out: Expected, x: Value, groups: int) -> Value:
 def _replaced(x: Value, source: Value, dim: int, part: slice) -> Value:
     """`x` with `source` in place of a slice, which is what a write to a view becomes."""
     axis = dim % x.rank
-    places = range(x.shape[axis])[part]
+    first, count, step = ops.picked(x.shape[axis], part)
     source = ops.reshape(ops.cast(source, x.dtype), ops.cut(x, axis, part).shape)
-    if places.step == 1:
-        before = ops.cut(x, axis, slice(places.start))
-        after = ops.cut(x, axis, slice(places.stop, None))
+    if step == 1:
+        before = ops.cut(x, axis, slice(first))
+        after = ops.cut(x, axis, slice(first + count, None))
         return ops.concat([each for each in (before, source, after) if each.size], axis)
-    picks = np.arange(x.shape[axis])
-    picks[part] = x.shape[axis] + np.arange(len(places))
-    return ops.resample(ops.concat([x, source], axis), {axis: picks[:, None]})
+    picks = from_sizes((x.shape[axis], 1), S32, _interleaved, x.shape[axis], first, count, step)
+    return ops.resample(ops.concat([x, source], axis), {axis: picks})
+
+
+def _interleaved(extent: int, first: int, count: int, step: int) -> Any:
+    """The places in an axis that is followed by the `count` elements that replace its slice."""
+    picks = np.arange(extent)
+    picks[first::step][:count] = extent + np.arange(count)
+    return picks
 
 
 @translates("slice_scatter")
@@ -180,7 +193,7 @@ translates("new_full")(lambda out, x, size, fill, *_: _filled(fill, out))
 def _progression(out: Expected, start: float, step: float) -> Value:
     are_whole = isinstance(start, int) and isinstance(step, int)
     require(out.dtype in FLOATS or are_whole, "whole numbers")
-    return constant(start + np.arange(out.shape[0], dtype=S64) * step)
+    return ops.arange(out.shape[0], start, step, S64 if are_whole else F64)
 
 
 translates("arange")(lambda out, *_: _progression(out, 0, 1))
@@ -189,8 +202,8 @@ translates("arange.start_step")(lambda out, start, end, step, *_: _progression(o
 
 
 def _triangle(keeps: str, out: Expected, x: Value, diagonal: int) -> Value:
-    rows, columns = (np.arange(n, dtype=S64) for n in x.shape[-2:])
-    return choose(ops.step(keeps, constant(columns), constant(rows[:, None] + diagonal)), x, 0)
+    rows = ops.reshape(ops.arange(x.shape[-2], diagonal), (-1, 1))
+    return choose(ops.step(keeps, ops.arange(x.shape[-1]), rows), x, 0)
 
 
 translates("tril")(partial(_triangle, "le"))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.chain import ConvChainProblem, input_name, layer_scope
 from ...._problems.epilogue import PREVIOUS
 from ...._problems.tensor import Tensor
@@ -88,9 +89,9 @@ def _buffer_layout(middle: DepthwiseLayer, cut: ChainCut) -> dict[str, int]:
     down = middle.problem.axes[0]
     row_pitch = middle.tensors["src"].strides[2]
     strip_size = cut.strip[1] * row_pitch
-    shared_rows = max(down.span - down.stride, 0) if cut.band[1] < down.dst else 0
+    shared_rows = max(down.span - down.stride, 0) * sizes.less(cut.band[1], down.dst)
     # If no rows are kept for the next band, one strip serves all panels, and stays in the cache.
-    strip_pitch = strip_size if shared_rows else 0
+    strip_pitch = strip_size * sizes.less(0, shared_rows)
     return {
         "chunk": cut.chunk,
         "row_pitch": row_pitch,

@@ -1,13 +1,14 @@
 """Says which convolutions should share a kernel, and cuts their work into jobs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import BF16, F32
 from ..._arch import Arch
-from ..._plan import ceil_div
+from ..._plan import ceil_div, round_up
 from ..._target import Target
 from ..shared import cuts, jobs
 from ..shared.microkernel import Tile
@@ -35,6 +36,7 @@ def chain_length(layers: Sequence[Conv], target: Target) -> int:
     lengths = [n for n in (2, 3) if n <= len(layers) and applies(layers[:n])]
     if target.arch is not Arch.cpu or not lengths:
         return 0
+    layers = sizes.typical(list(layers))
 
     def time(length: int) -> float:
         together = best_cut(layers[:length], target).time(target.compute_units) if length else 0
@@ -83,42 +85,78 @@ def tile_of(layer: Conv, target: Target) -> Tile:
 
 
 def best_cut(layers: Sequence[Conv], target: Target) -> cuts.JobCut[ChainCut]:
-    return min(_cuts(layers, target), key=lambda cut: cut.time(target.compute_units))
+    """Where sizes are free, a job has about as many results as the best at typical sizes."""
+    usual = sizes.typical(list(layers))
+    heights = range(_most_rows(usual, target), 0, -1)
+    down = usual[1].axes[0]
+    choices = cuts.distinct(jobs.even_part(down.dst, rows) for rows in heights)
+    best = min(
+        (_cut(usual, target, rows) for rows in choices),
+        key=lambda cut: cut.time(target.compute_units),
+    )
+    if not sizes.scope_of(tuple(layers)):
+        return best
+    wanted = math.prod(best.choice.band) // _columns(layers[1])
+    most = sizes.minimum(wanted, _most_rows(layers, target))
+    bands = ceil_div(layers[1].axes[0].dst, sizes.maximum(most, 1))
+    if best.jobs % target.compute_units == 0:  # so that no core is left with a last band
+        bands = round_up(bands, math.gcd(best.sharing, target.compute_units))
+    band, count = _band(layers, target, ceil_div(layers[1].axes[0].dst, bands))
+    return best._replace(choice=band, jobs=count)
 
 
-def _cuts(layers: Sequence[Conv], target: Target) -> Iterator[cuts.JobCut[ChainCut]]:
-    """Bands of each height whose strips stay in the cache."""
+def _chunk(layers: Sequence[Conv], target: Target) -> int:
+    """A third layer needs all panels, and a first one with taps stages its source for all."""
+    first = layers[0]
+    return _panels(first, target) if len(layers) > 2 or not _is_pointwise(first) else 1
+
+
+def _columns(middle: Conv) -> int:
+    """Of a band."""
+    across = middle.axes[1]
+    return jobs.even_part(across.dst, (_MAX_COLUMNS - across.span) // across.stride + 1)
+
+
+def _most_rows(layers: Sequence[Conv], target: Target) -> int:
+    """Of a band whose strips stay in the cache."""
+    down, across = layers[1].axes
+    pixel_bytes = _chunk(layers, target) * tile_of(layers[0], target).width * F32.itemsize
+    pixels = min(target.cache_bytes // 2 // pixel_bytes, MAX_STRIP_PIXELS)
+    strip_columns = (_columns(layers[1]) - 1) * across.stride + across.span
+    return sizes.maximum((pixels // strip_columns - down.span) // down.stride, 0) + 1
+
+
+def _band(layers: Sequence[Conv], target: Target, rows: int) -> tuple[ChainCut, int]:
+    """The cut into bands of so many rows, and the number of its jobs."""
+    first, middle, *_ = layers
+    down, across = middle.axes
+    columns, chunk = _columns(middle), _chunk(layers, target)
+    strip = (1, (rows - 1) * down.stride + down.span, (columns - 1) * across.stride + across.span)
+    boxes = first.batch * ceil_div(across.dst, columns) * ceil_div(down.dst, rows)
+    count = boxes * ceil_div(_panels(first, target), chunk)
+    return ChainCut((1, rows, columns), strip, chunk), count
+
+
+def _cut(layers: Sequence[Conv], target: Target, rows: int) -> cuts.JobCut[ChainCut]:
     first, middle, *rest = layers
     down, across = middle.axes
-    tile = tile_of(first, target)
-    panels = tile.panels(first.out_channels)
-    # A third layer needs all channels, and a first one with taps stages its source once for all.
-    chunk = panels if rest or not _is_pointwise(first) else 1
-    columns = jobs.even_part(across.dst, (_MAX_COLUMNS - across.span) // across.stride + 1)
-    strip_columns = (columns - 1) * across.stride + across.span
-    cached_pixels = target.cache_bytes // 2 // (chunk * tile.width * F32.itemsize)
-    most_rows = (min(cached_pixels, MAX_STRIP_PIXELS) // strip_columns - down.span) // down.stride
-    for rows in cuts.distinct(
-        jobs.even_part(down.dst, n) for n in range(max(most_rows, 0) + 1, 0, -1)
-    ):
-        strip = (1, (rows - 1) * down.stride + down.span, strip_columns)
-        bands = ceil_div(down.dst, rows)
-        real_columns = min(strip_columns, across.src)
-        shared = max(down.span - down.stride, 0) * real_columns if bands > 1 else 0
-        panel_cycles = (
-            _product(first, target, rows * down.stride * real_columns)
-            + (_depthwise(middle, rows * columns) + shared) * tile.vectors
-        )
-        projection = sum(
-            _panels(each, target) * _product(each, target, rows * columns) for each in rest
-        )
-        yield cuts.JobCut(
-            ChainCut((1, rows, columns), strip, chunk),
-            jobs=first.batch * ceil_div(across.dst, columns) * ceil_div(panels, chunk) * bands,
-            cycles=chunk * panel_cycles + projection,
-            setup=chunk * _product(first, target, shared) / 2 if shared else 0,
-            sharing=bands,
-        )
+    band, count = _band(layers, target, rows)
+    results = math.prod(band.band)
+    bands = ceil_div(down.dst, rows)
+    real_columns = min(band.strip[-1], across.src)
+    shared = max(down.span - down.stride, 0) * real_columns if bands > 1 else 0
+    panel_cycles = (
+        _product(first, target, rows * down.stride * real_columns)
+        + (_depthwise(middle, results) + shared) * tile_of(first, target).vectors
+    )
+    projection = sum(_panels(each, target) * _product(each, target, results) for each in rest)
+    return cuts.JobCut(
+        band,
+        jobs=count,
+        cycles=band.chunk * panel_cycles + projection,
+        setup=band.chunk * _product(first, target, shared) / 2 if shared else 0,
+        sharing=bands,
+    )
 
 
 def _panels(layer: Conv, target: Target) -> int:

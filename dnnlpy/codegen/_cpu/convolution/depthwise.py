@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ..._epilogue import Fusion, parameter_values
 from ..._plan import Plan, Tensors, ceil_div, stride_values
@@ -97,7 +98,7 @@ def _cuts(layer: DepthwiseLayer, block: int) -> Iterator[cuts.JobCut[tuple[tuple
     channels = layer.problem.groups
     taps = math.prod(axis.kernel for axis in layer.problem.axes)
     for box in cuts.distinct(map(layer.lattice.box, cuts.smaller(block, TILE_PIXELS))):
-        panel_cycles = math.prod(box) * (taps + 4) * tile.vectors
+        panel_cycles = sizes.typical(math.prod(box)) * (taps + 4) * tile.vectors
         boxes = math.prod(layer.lattice.counts(box))
         for panels in cuts.smaller(jobs.JOB_CYCLES // 2 // panel_cycles):
             chunk = jobs.even_part(channels, panels * tile.width, tile.width)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ....ir import _dsl as ir
 from ..._epilogue import parameter_values
@@ -109,7 +110,9 @@ class DirectLayer(NamedTuple):
             * (merged and _interleaves(problem, tensors, src, tile)),
             rgb=merged and _is_rgb(problem, tensors, tile),
             long=has_long_sums(problem) and not tile.matrix,
-            spaced=fusion.along_rows and lattice.phases[-1] > 1,
+            spaced=fusion.along_rows
+            and problem.transposed
+            and not sizes.are_same(lattice.phases[-1], 1),
             ragged_run=not listed and words % tile.unroll != 0,
             ragged_channels=staged and problem.groups * problem.in_channels % tile.lanes != 0,
             ragged_panels=problem.out_channels % tile.width != 0,
@@ -153,7 +156,7 @@ class DirectLayer(NamedTuple):
         values = stride_values(self.tensors) | self.lattice.values(box) | self.patch(box).values
         if not self.variant.staged:
             batch, _, *spatial = self.tensors["src"].strides
-            steps = (axis.stride if axis.dst > 1 else 0 for axis in self.lattice.axes)
+            steps = (axis.stride * sizes.less(1, axis.dst) for axis in self.lattice.axes)
             pitches = (a * b for a, b in zip(steps, (batch, *spatial), strict=True))
             values |= numbered("result_pitch", pitches)
         packed_width = tile.width * self.variant.slices
@@ -231,14 +234,14 @@ def _cuts(
 ) -> Iterator[cuts.JobCut[tuple[DirectLayer, tuple[int, ...], int]]]:
     """Ways to cut the work, as (layer, box, panels in a chunk). The schedule's own is first."""
     # A long, dilated kernel unfolds into a large patch, and then takes a smaller box.
-    while block > 8 and whole.patch(whole.lattice.box(block)).size > _MAX_PATCH:
+    while block > 8 and sizes.typical(whole.patch(whole.lattice.box(block)).size) > _MAX_PATCH:
         block //= 2
     words = whole.packing.panel_words + 8  # the epilogue costs about as much as eight more
     for slices in cuts.slicings(whole.variant.tile):
         layer = whole.sliced(slices)
         tile = layer.variant.tile
         for box in cuts.distinct(map(layer.lattice.box, cuts.smaller(block, tile.rows))):
-            pixels = math.prod(box)
+            pixels = sizes.typical(math.prod(box))
             boxes = math.prod(layer.lattice.counts(box))
             staging = 2 * layer.patch(box).size // tile.lanes if layer.variant.staged else 0
             most = ceil_div(jobs.JOB_CYCLES, max(pixels, _STREAMING_PIXELS) * words)
@@ -248,7 +251,7 @@ def _cuts(
                     (layer, box, chunk),
                     jobs=boxes * chunks,
                     cycles=chunk * cuts.product_cycles(tile, pixels, words),
-                    setup=staging,
+                    setup=sizes.typical(staging),
                     sharing=chunks,
                     sliced=slices > 1,
                 )

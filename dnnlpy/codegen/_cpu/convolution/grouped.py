@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import F32
 from ....ir import _dsl as ir
@@ -87,7 +88,7 @@ def _cuts(lattice: Lattice, vectors: int, words: int) -> Iterator[cuts.JobCut[tu
     """A job is a box of results in one vector of channels."""
     for box in cuts.distinct(map(lattice.box, cuts.smaller(_BOX_PIXELS, _PIXELS))):
         count = math.prod(lattice.counts(box)) * vectors
-        yield cuts.JobCut(box, count, cycles=(math.prod(box) + _PIXELS) * words)
+        yield cuts.JobCut(box, count, cycles=(sizes.typical(math.prod(box)) + _PIXELS) * words)
 
 
 @kernel_writer

@@ -7,6 +7,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import BF16
 from ....ir import _dsl as ir
@@ -37,7 +38,7 @@ def applies(problem: Conv, tensors: Tensors) -> bool:
     else:
         last = problem.axes[-1]
         small_steps = all(a.stride <= _MAX_STRIDE and a.span <= MAX_SPAN for a in problem.axes)
-        is_long_row = last.stride == 1 or last.dst >= _MIN_STRIDED_ROW
+        is_long_row = last.stride == 1 or sizes.typical(last.dst) >= _MIN_STRIDED_ROW
         suits = (small_steps or not _is_stepped(problem)) and is_long_row
     return (
         problem.out_channels <= direct.MAX_PLANAR_CHANNELS
@@ -111,7 +112,7 @@ def _cuts(
     rows = math.prod(axis.kernel for axis in lattice.steps[:-1]) * problem.in_channels
     most = min(max(target.cache_bytes // (4 * rows), _MIN_RESULTS), _MAX_RESULTS)
     for box in cuts.distinct(map(lattice.box, cuts.smaller(most, _MIN_RESULTS))):
-        vectors = round_up(math.prod(box), VECTORS * lanes) // lanes
+        vectors = round_up(sizes.typical(math.prod(box)), VECTORS * lanes) // lanes
         cycles = (vectors * problem.out_channels * lattice.steps[-1].kernel + 4 * vectors) * rows
         yield cuts.JobCut(box, math.prod(lattice.counts(box)) * problem.groups, cycles)
 
@@ -130,8 +131,8 @@ def _scratch_layout(
     row_pitch = patch.values[f"pitch{len(problem.axes) - 1}"]
     sums_pitch = round_up(box[-1], lanes) if _is_tall(problem) else row_pitch
     tile_rows = VECTORS if _is_tall(problem) else 1
-    overrun = max(tile_rows * row_pitch, step)  # of the last tile
-    sizes = {
+    overrun = sizes.maximum(tile_rows * row_pitch, step)  # of the last tile
+    layout = {
         "sums_pitch": sums_pitch,
         "plane": plane,
         "patch_size": problem.in_channels * math.prod(phases) * plane
@@ -139,4 +140,4 @@ def _scratch_layout(
         + lanes,
         "sums_size": round_up(round_up(box[-2], tile_rows) * sums_pitch, step) + lanes,
     }
-    return patch.values | numbered("planes", phases) | sizes
+    return patch.values | numbered("planes", phases) | layout

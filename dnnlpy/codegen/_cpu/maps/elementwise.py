@@ -11,6 +11,7 @@ short rows from being joined into one long row.
 import functools
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.concat import ConcatProblem
 from ...._problems.elementwise import MapProblem
 from ...._problems.tensor import Tensor
@@ -55,7 +56,10 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     *outer, height, width = dst.shape
     inputs = {name: tensor for name, tensor in tensors.items() if name != "dst"}
     crossing = tuple(name for name, tensor in inputs.items() if _crosses_rows(tensor))
-    joins = width < lanes and (bool(crossing) or height >= _MANY_ROWS) and _rows_join(dst)
+    is_narrow = not sizes.is_free(width) and width < lanes
+    joins = (
+        is_narrow and (bool(crossing) or sizes.typical(height) >= _MANY_ROWS) and _rows_join(dst)
+    )
     copied = tuple(
         n for n, t in inputs.items() if joins and n not in crossing and not _rows_join(t)
     )
@@ -71,7 +75,7 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
         pitch = width if joins else jobs.even_part(width, _TILE_WIDTH, lanes)
         tile_rows = _TILE_ELEMENTS // pitch // lanes * lanes
         box_rows = jobs.even_part(height, rows.JOB_ELEMENTS // pitch, tile_rows)
-        area = min(box_rows, round_up(height, lanes)) * pitch
+        area = sizes.minimum(box_rows, round_up(height, lanes)) * pitch
         box = (*jobs.box_of(outer, rows.JOB_ELEMENTS // area), box_rows, pitch)
     else:
         box = rows.box_for(dst.shape, lanes)
@@ -85,13 +89,13 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
 
 
 def _crosses_rows(tensor: Tensor) -> bool:
-    is_large = tensor.shape[-2] * tensor.shape[-1] >= _LEAST_TRANSPOSED
+    is_large = sizes.typical(tensor.shape[-2] * tensor.shape[-1]) >= _LEAST_TRANSPOSED
     return is_large and tensor.strides[-2] == 1 and tensor.strides[-1] not in (0, 1)
 
 
 def _rows_join(tensor: Tensor) -> bool:
     """Whether each row starts where the one before it ends."""
-    return tensor.strides[-2] == tensor.shape[-1] * tensor.strides[-1]
+    return sizes.are_same(tensor.strides[-2], tensor.shape[-1] * tensor.strides[-1])
 
 
 @kernel_writer

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.reduce import NORMALISING, Reduction
 from ...._problems.tensor import Tensor
 from ...._problems.types import F64
@@ -85,6 +86,8 @@ class _CpuPlanner(ReductionPlanner):
             innermost = memory_order(self.sources["src"])[-1]
             return tuple(axis for axis in self.axes if axis != innermost)
         steps = math.prod(self._in_vectors(nest, lane_axis)[nest.kept :])
+        if not self._sums_float64:  # uncut rows are then only slower
+            steps = sizes.typical(steps)
         return None if steps <= self._longest_part(along_rows) else self.axes
 
     def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
@@ -94,10 +97,16 @@ class _CpuPlanner(ReductionPlanner):
         part = tuple(max(extent, 1) for extent in extents[nest.kept :])
         width = 1
         if variant.cuts_rows:
-            width = 1 if along_rows else min(kept[-1], _CUT_WIDTH)
-            part = jobs.box_of(part, min(_CUT_JOB // width, self._longest_part(along_rows)))
-        box = [*jobs.box_of(kept, max(_JOB // (math.prod(part) + _ROW_COST), width)), *part]
-        boxes = [max(ceil_div(extent, size), 1) for extent, size in zip(extents, box, strict=True)]
+            width = 1 if along_rows else sizes.minimum(kept[-1], _CUT_WIDTH)
+            part = jobs.box_of(
+                part, sizes.minimum(_CUT_JOB // width, self._longest_part(along_rows))
+            )
+        rows = sizes.maximum(_JOB // (math.prod(part) + _ROW_COST), width)
+        box = [*jobs.box_of(kept, rows), *part]
+        boxes = [
+            sizes.maximum(ceil_div(extent, size), 1)
+            for extent, size in zip(extents, box, strict=True)
+        ]
         box[variant.lane_axis] *= self.lanes
         parts = math.prod(boxes[nest.kept :])
 
@@ -105,7 +114,7 @@ class _CpuPlanner(ReductionPlanner):
         values = {**values, **numbered("box", box), **numbered("boxes", boxes), "room": room}
         src = self.sources["src"]
         least = _LEAST_PREFETCHED_SOFTMAX if "softmax" in self.problem.kind else _LEAST_PREFETCHED
-        values["prefetches"] = src.size * src.dtype.itemsize >= least
+        values["prefetches"] = sizes.less(least - 1, src.size * src.dtype.itemsize)
         is_serial = self.problem.kind == "scan" and along_rows
         recipe = _kernel(variant, 1 if is_serial else self._used_lanes(variant, nest))
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
@@ -115,8 +124,12 @@ class _CpuPlanner(ReductionPlanner):
 
     def _used_lanes(self, variant: ReductionVariant, nest: Nest) -> int:
         """Eight long rows, as a volume of eight channels has, fill half a vector with no mask."""
-        is_half = self.lanes == 16 and nest.shape[variant.lane_axis] == 8 and not variant.along_rows
-        return 8 if is_half and nest.length >= _LEAST_NARROWED else self.lanes
+        is_half = (
+            self.lanes == 16
+            and sizes.are_same(nest.shape[variant.lane_axis], 8)
+            and not variant.along_rows
+        )
+        return 8 if is_half and sizes.typical(nest.length) >= _LEAST_NARROWED else self.lanes
 
     def _keeps_runs(self, nest: Nest) -> bool:
         """Whether a row is many short runs, as a group of channels-last channels is.
@@ -126,15 +139,20 @@ class _CpuPlanner(ReductionPlanner):
         """
         src = self.sources["src"]
         run = nest.shape[-1]
-        if self.statistic.merges or "index" in self.sources:
+        if self.statistic.merges or "index" in self.sources or sizes.is_free(run):
             return False
-        return 1 < run < 64 and nest.length >= 16 * run and run == src.shape[memory_order(src)[-1]]
+        has_many_runs = 1 < run < 64 and sizes.typical(nest.length) >= 16 * run
+        return has_many_runs and sizes.are_same(run, src.shape[memory_order(src)[-1]])
 
     def _in_vectors(self, nest: Nest, lane_axis: int) -> list[int]:
         return [ceil_div(n, self.lanes) if a == lane_axis else n for a, n in enumerate(nest.shape)]
 
+    @property
+    def _sums_float64(self) -> bool:
+        return self.tensors["src"].dtype == F64 and self.problem.kind in ("sum", "mean")
+
     def _longest_part(self, along_rows: bool) -> int:
-        if self.tensors["src"].dtype == F64 and self.problem.kind in ("sum", "mean"):
+        if self._sums_float64:
             return _LONGEST_FLOAT64_SUM
         return _LONGEST_DENSE_PART if along_rows else _LONGEST_STRIDED_PART
 

@@ -8,6 +8,7 @@ dense vectors of the source are loaded, and the lanes are picked from them in re
 import functools
 import math
 
+from .... import _sizes as sizes
 from ...._problems.resample import ResampleProblem
 from ....ir import _dsl as ir
 from ..._maps import MapAxis, unit_axis
@@ -38,7 +39,7 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
     src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
-    if shrink.applies(lane_taps, src_width, axes[-1].extent, "fill" in tensors):
+    if shrink.applies(lane_taps, *sizes.typical((src_width, axes[-1].extent)), "fill" in tensors):
         sampling, shape, values = sampling_of(problem, tensors, axes)
         return shrink.plan(sampling, shape, {**values, "src_width": src_width}, lanes, target)
     if lane_taps * lanes > _STAGED_TAPS:  # too many to stage, so each result is a row by itself

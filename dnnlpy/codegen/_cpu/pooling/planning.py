@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
+from .... import _sizes as sizes
 from ...._problems.problem import Pool
 from ....ir import _dsl as ir
 from ..._epilogue import Access, Fusion, parameter_values
-from ..._plan import Launch, Plan, Tensors, ceil_div, stride_values
+from ..._plan import Launch, Plan, Tensors, ceil_div, is_ragged, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
@@ -33,7 +34,7 @@ def _launch(part: pool_rows.PoolPart, target: Target) -> Launch:
     variant = _variant(problem, tensors, target)
     lanes = variant.type.lanes
     lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
-    taps = math.prod(min(axis.kernel, max(axis.src, axis.dst)) for axis in problem.axes)
+    taps = math.prod(min(a.kernel, max(a.src, a.dst)) for a in sizes.typical(problem.axes))
     results_per_job = max(jobs.JOB_CYCLES // 2 // taps, 1) * lanes
     widest_chunk = results_per_job if variant.src.is_dense or along_rows else lanes
     chunk = jobs.even_part(problem.channels, widest_chunk, variant.vectors * lanes)
@@ -51,7 +52,7 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
     indices = Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None
     window = tuple(axis.kernel for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)
-    ragged = problem.channels % lanes != 0
+    ragged = is_ragged(problem.channels, lanes)
     plane = math.prod(axis.src for axis in problem.axes)
     simple = src.is_dense and not ragged
     unrolled = simple and not indices and math.prod(window) <= _MAX_UNROLLED_TAPS
@@ -63,7 +64,9 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
         dilated=dilated,
         unrolled=window if unrolled and not (dilated or problem.backward) else None,
         type=ir.Type(SCALARS[problem.sum_type], lanes),
-        vectors=next((v for v in (4, 2) if simple and problem.channels % (v * lanes) == 0), 1),
+        vectors=next(
+            (v for v in (4, 2) if simple and not is_ragged(problem.channels, v * lanes)), 1
+        ),
         src=src,
         indices=indices,
         index_type=ir.Scalar.S64 if indices and plane >= 2**31 else ir.Scalar.S32,

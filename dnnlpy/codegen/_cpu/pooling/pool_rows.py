@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Pool
 from ...._problems.tensor import Tensor, tensor_of
 from ...._problems.window import Axis
@@ -29,10 +30,10 @@ class PoolPart(NamedTuple):
 def parts(problem: Pool, tensors: Tensors, lanes: int) -> list[PoolPart]:
     """The inner columns and the borders of the result, or else the problem as it is."""
     axis = problem.axes[-1]
-    begin = max(ceil_div(axis.before, axis.stride), 0)
-    real_end = axis.src + min(axis.after, 0)
-    end = min((real_end + axis.before - axis.span) // axis.stride + 1, axis.dst)
-    if end <= begin or not _gains(problem, tensors, end - begin, lanes):
+    begin = sizes.maximum(ceil_div(axis.before, axis.stride), 0)
+    real_end = axis.src + sizes.minimum(axis.after, 0)
+    end = sizes.minimum((real_end + axis.before - axis.span) // axis.stride + 1, axis.dst)
+    if not _gains(problem, tensors, end - begin, lanes) or end <= begin:
         return [PoolPart(problem, tensors, {})]
     borders = (_columns(problem, tensors, *ends) for ends in ((0, begin), (end, axis.dst)))
     inner = _as_channels(_columns(problem, tensors, begin, end))
@@ -40,8 +41,13 @@ def parts(problem: Pool, tensors: Tensors, lanes: int) -> list[PoolPart]:
 
 
 def _gains(problem: Pool, tensors: Tensors, columns: int, lanes: int) -> bool:
-    terms = tensors["dst"].size * math.prod(axis.kernel for axis in problem.axes)
-    if problem.backward or "indices" in tensors or terms < _LEAST_TERMS:
+    terms = sizes.typical(tensors["dst"].size * math.prod(axis.kernel for axis in problem.axes))
+    if (
+        problem.backward
+        or "indices" in tensors
+        or terms < _LEAST_TERMS
+        or sizes.typical(columns) < 1
+    ):
         return False
     strides = tensors["src"].strides
     by_rows = reading_speed(columns, strides[-1] * problem.axes[-1].stride, lanes)

@@ -2,6 +2,7 @@
 
 import math
 
+from .... import _sizes as sizes
 from ...._problems.attention import AttentionProblem
 from ...._problems.types import BF16
 from ..._attention import attention_values
@@ -25,15 +26,17 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
     if tensors["src"].dtype == tensors["keys"].dtype == BF16:
         tile = tile.taking(BF16, target).on_matrix_unit(target, problem.depth)
     if tensors["values"].dtype == tensors["dst"].dtype == BF16:
-        value_tile = value_tile.taking(BF16, target).on_matrix_unit(target, problem.keys)
+        value_tile = value_tile.taking(BF16, target).on_matrix_unit(
+            target, sizes.typical(problem.keys)
+        )
     # A spare vector keeps rows of a power of two from crowding a few of the cache's sets.
     key_pitch = round_up(ceil_div(problem.depth, tile.depth), tile.lanes) + tile.lanes
     value_pitch = round_up(problem.width, tile.lanes) + tile.lanes
     most = min(_BLOCK_ELEMENTS // (key_pitch + value_pitch), _MAX_KEYS)
     block = jobs.even_part(problem.keys, most, tile.lanes)
-    keeps_all = problem.keys * (key_pitch + value_pitch) <= _KEPT_ELEMENTS
-    room = round_up(max(problem.keys, 1), block) if keeps_all else block
-    sizes = {
+    keeps_all = sizes.less(problem.keys * (key_pitch + value_pitch), _KEPT_ELEMENTS + 1)
+    room = sizes.choose(keeps_all, round_up(max(problem.keys, 1), block), block)
+    words = {
         "staged_queries": key_pitch * tile.width,
         "staged_keys": room * key_pitch,
         "staged_values": room * value_pitch,
@@ -42,7 +45,7 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
         "sums": value_pitch * tile.width,
     }
     panels = ceil_div(problem.queries, tile.width)
-    values = attention_values(problem, tensors) | {f"{name}_size": n for name, n in sizes.items()}
+    values = attention_values(problem, tensors) | {f"{name}_size": n for name, n in words.items()}
     values |= {"key_pitch": key_pitch, "value_pitch": value_pitch, "block": block, "panels": panels}
     values["keeps_all"] = keeps_all
     last = len(problem.batch) + 1
@@ -58,5 +61,5 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
         Fusion.of(problem.epilogue, tensors, last).after_products(tensors, target),
     )
     run = jobs.launch(kernel(variant), values, math.prod(problem.batch) * panels, target)
-    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
+    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in words.items()}
     return Plan(f"{target.path}:attention", (run,), scratch)

@@ -6,13 +6,14 @@
 import math
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Gemm
 from ...._problems.tensor import Tensor
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
 from ..._epilogue import Fusion, parameter_values
 from ..._long_sums import BLOCK, BLOCKS_PER_CARRY
-from ..._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from ..._plan import Plan, Tensors, ceil_div, is_ragged, numbered, round_up, stride_values
 from ..._recipe import kernel_writer
 from ..._schedule import REUSED, Schedule
 from ..._target import Target
@@ -51,19 +52,21 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
     chunks = ceil_div(tile.panels(problem.n), cut.panels)
     bands = ceil_div(problem.m, cut.rows)
     counts = (*problem.batch, chunks, bands) if variant.b else (*problem.batch, bands, chunks)
-    sizes = _scratch_words(variant, cut)
+    scratch_words = _scratch_words(variant, cut)
 
     values |= stride_values(tensors) | numbered("count", counts) | cut._asdict()
     values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words}
-    values["steps_per_term"] = max(ceil_div(words, cut.depth), 1)
+    values["steps_per_term"] = sizes.maximum(ceil_div(words, cut.depth), 1)
     a_bytes = tensors["src"].size * tensors["src"].dtype.itemsize
-    a_is_near = packing is not None and a_bytes <= _NEAR_CACHES * target.cache_bytes
-    values["prefetched_rows"] = 0 if a_is_near else tile.rows
+    a_is_far = packing is None or sizes.less(_NEAR_CACHES * target.cache_bytes, a_bytes)
+    values["prefetched_rows"] = tile.rows * a_is_far
     values["rate"] = tile.prefetch_rate(ceil_div(cut.rows, tile.rows))
-    values |= {f"{name}_size": size for name, size in sizes.items()}
+    values |= {f"{name}_size": size for name, size in scratch_words.items()}
     arguments = values | parameter_values(problem.epilogue)
     run = jobs.launch(_kernel(variant), arguments, math.prod(counts), target)
-    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
+    scratch = {
+        name: run.groups[0] * size * tile.scalar.size for name, size in scratch_words.items()
+    }
     made = Plan(f"{target.path}:brgemm", (run,), scratch)
     if packing is None:
         return made
@@ -73,8 +76,9 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
 
 
 def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
-    tile = Tile.fitting(problem.n, problem.sum_type, target).for_operands(tensors, target)
-    return tile.on_matrix_unit(target, problem.k)
+    n, k = sizes.typical((problem.n, problem.k))
+    tile = Tile.fitting(n, problem.sum_type, target).for_operands(tensors, target)
+    return tile.on_matrix_unit(target, k)
 
 
 def block_length(words: int) -> int:
@@ -99,7 +103,7 @@ def _variant(
     a = Source.of_rows(tensors, last_axis, tile.instruction)
     b = None if packed else Source.of("weights", tensors, last_axis)
     row_bytes = tensors["src"].strides[-2] * tile.staged.size
-    crowded = row_bytes != 0 and row_bytes % _CACHE_WAY == 0
+    crowded = not is_ragged(row_bytes, _CACHE_WAY) and row_bytes != 0
     dense_columns = tensors["weights"].strides[-2] == 1
     return GemmVariant(
         batch_rank=len(problem.batch),
@@ -112,9 +116,9 @@ def _variant(
         fusion=Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1).after_products(
             tensors, target
         ),
-        staged=crowded or not a.is_ready(tile.staged) or problem.k % tile.depth != 0,
-        ragged_k=problem.k % (tile.lanes * (1 + tile.takes_float_pairs)) != 0,
-        ragged_n=problem.n % tile.width != 0,
+        staged=crowded or not a.is_ready(tile.staged) or is_ragged(problem.k, tile.depth),
+        ragged_k=is_ragged(problem.k, tile.lanes * (1 + tile.takes_float_pairs)),
+        ragged_n=is_ragged(problem.n, tile.width),
     )
 
 
@@ -128,15 +132,18 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
     steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
     cores = target.compute_units
     row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)
-    if packed and math.prod(problem.batch) == 1 and problem.m >= _MIN_OWN_ROWS * cores:
-        row_parts = round_up(row_parts, cores)
+    if packed and math.prod(problem.batch) == 1:
+        is_short = sizes.less(problem.m, _MIN_OWN_ROWS * cores)
+        row_parts = sizes.choose(is_short, row_parts, round_up(row_parts, cores))
     room = target.cache_bytes // 2
     if packed:
         room = _room_for_packed(problem, tile, target, ceil_div(problem.m, row_parts))
-    most_panels = max(room // (depth * tile.width * tile.scalar.size), 1)
+    most_panels = sizes.maximum(room // (depth * tile.width * tile.scalar.size), 1)
     all_panels = tile.panels(problem.n)
     panel_parts = ceil_div(all_panels, most_panels)
     work = problem.m * all_panels * problem.k * (problem.terms or 1)
+    if sizes.is_free(work, *problem.batch):
+        return _Cut(*_spread(problem, tile, cores, row_parts, panel_parts, work), depth, steps)
     while True:
         rows = ceil_div(problem.m, row_parts)
         panels = ceil_div(all_panels, panel_parts)
@@ -151,12 +158,32 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
             panel_parts += 1
 
 
+def _spread(
+    problem: Gemm, tile: Tile, cores: int, row_parts: int, panel_parts: int, work: int
+) -> tuple[int, int]:
+    """A job's rows and panels where sizes are free, and so no loop can search for them."""
+    batch, all_panels = math.prod(problem.batch), tile.panels(problem.n)
+    parts = row_parts * panel_parts
+    even = ceil_div(round_up(batch * parts, cores), batch)
+    wanted = sizes.maximum(sizes.minimum(even, work // (jobs.JOB_CYCLES // 2)), parts)
+    panels = ceil_div(all_panels, panel_parts)
+    is_tall = sizes.less(2 * panels * tile.width, ceil_div(problem.m, row_parts))
+    narrower = sizes.maximum(all_panels // ceil_div(wanted, row_parts), 1)
+    panels = sizes.choose(sizes.less(parts, wanted) * (1 - is_tall), narrower, panels)
+    panels = sizes.maximum(panels, 1)
+    row_parts = sizes.maximum(row_parts, ceil_div(wanted, ceil_div(all_panels, panels)))
+    least_rows = sizes.minimum(problem.m, tile.rows)
+    return sizes.maximum(ceil_div(problem.m, row_parts), least_rows), panels
+
+
 def _room_for_packed(problem: Gemm, tile: Tile, target: Target, rows: int) -> int:
     """The bytes of packed weights in one step. The next step's are prefetched beside them."""
     line = problem.k * tile.staged.size  # a row of A, or a column of B
     # Nothing prefetches a worker's first step. It can be small if A stays cached between jobs.
-    is_small = rows * line <= target.cache_bytes // 2 < problem.n * line
-    return min(target.cache_bytes // (16 if is_small else 4), problem.m * _PACKED_BYTES_PER_ROW)
+    half = target.cache_bytes // 2
+    is_small = sizes.less(rows * line, half + 1) * sizes.less(half, problem.n * line)
+    most = sizes.choose(is_small, target.cache_bytes // 16, target.cache_bytes // 4)
+    return sizes.minimum(most, problem.m * _PACKED_BYTES_PER_ROW)
 
 
 def _scratch_words(variant: GemmVariant, cut: _Cut) -> dict[str, int]:
@@ -165,8 +192,8 @@ def _scratch_words(variant: GemmVariant, cut: _Cut) -> dict[str, int]:
     columns = cut.panels * tile.width
     results = (cut.rows + tile.rows) * columns
     return {
-        "partial": results if cut.steps > 1 else 0,
-        "totals": results if cut.steps > BLOCKS_PER_CARRY and tile.scalar.is_float else 0,
+        "partial": results * sizes.less(1, cut.steps),
+        "totals": results * sizes.less(BLOCKS_PER_CARRY, cut.steps) * tile.scalar.is_float,
         "compensation": columns if tile.instruction.needs_compensation else 0,
         "block": (cut.depth + 1) * columns if variant.b else 0,
     }

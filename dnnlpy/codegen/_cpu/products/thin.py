@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.epilogue import Epilogue
 from ...._problems.problem import Gemm
 from ...._problems.tensor import Spec, Tensor, dense, tensor_of
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
 from ..._epilogue import Access, Fusion, parameter_values
-from ..._plan import Launch, Place, Plan, Tensors, ceil_div, round_up, stride_values
+from ..._plan import Launch, Place, Plan, Tensors, ceil_div, is_ragged, round_up, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
@@ -53,7 +54,7 @@ class _Tiling(NamedTuple):
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    """The general plan, with other launches where those are quicker. It packs all the same."""
+    """The general plan, with other launches where those are quicker. Both pack the same weights."""
     general = gemm.plan(problem, tensors, target, schedule)
     problem, tensors = merge_batch(problem, tensors)
     tile = gemm.tile_of(problem, tensors, target)
@@ -72,10 +73,11 @@ def _thin_plan(
     problem: Gemm, tensors: Tensors, tile: Tile, target: Target, weights: str
 ) -> Plan | None:
     """None where the microkernel's `tile` is the better way. B lies in the array `weights`."""
-    if not _is_thin(problem, tensors, tile):
+    usual, usual_tensors = sizes.typical((problem, dict(tensors)))
+    if not _is_thin(usual, usual_tensors, tile):
         return None
-    budget = _microkernel_cycles(problem, tensors, tile)
-    count = math.prod(problem.batch)
+    budget = _microkernel_cycles(usual, usual_tensors, tile)
+    count = math.prod(usual.batch)
     if budget < _LEAST_CYCLES or (count < _MANY_PRODUCTS and budget < count * _SMALL_CYCLES):
         return None
     factors = _factors(problem, tensors)
@@ -190,8 +192,10 @@ def _product(
     """The launch that sums one block for each result, and its cycles."""
     # Not every step and conversion is defined for narrow vectors.
     may_narrow = not epilogue.steps and SCALARS[epilogue.dst_type] is tile.scalar
-    tiling = min(_tilings(views, tile.lanes, may_narrow), key=lambda each: _cycles(views, each))
-    cycles = _cycles(views, tiling)
+    may_narrow &= not sizes.is_free(*views["dst"].shape)
+    usual = sizes.typical(dict(views))
+    tiling = min(_tilings(usual, tile.lanes, may_narrow), key=lambda each: _cycles(usual, each))
+    cycles = _cycles(usual, tiling)
     tiled = (tiling.row_axis, tiling.lane_axis)
     shape = views["dst"].shape
     outer = [axis for axis, n in enumerate(shape) if axis not in tiled and n > 1]
@@ -205,13 +209,13 @@ def _product(
         vectors=tiling.vectors,
         type=ir.Type(tile.scalar, tiling.lanes),
         fusion=Fusion.of(epilogue, views, len(shape) - 1).after_products(views, target),
-        ragged=shape[-1] % width != 0,
+        ragged=is_ragged(shape[-1], width),
         width=shape[-1] if tiling.lanes < tile.lanes else None,
-        inner=inner if inner <= _TILE_SIDE and tiling.lanes < tile.lanes else None,
+        inner=inner if tiling.lanes < tile.lanes and inner <= _TILE_SIDE else None,
     )
     box = _box(views, tiling, target)
     values = stride_values(views) | parameter_values(epilogue)
-    stretch = _STRETCH if box[-1] > 2 * width else inner
+    stretch = sizes.choose(sizes.less(2 * width, box[-1]), _STRETCH, inner)
     values |= {"inner": inner, "stretch": stretch}
     values |= {f"{name}_ahead": _ahead(views[name], tiling, stretch) for name in _FACTORS}
     return rows.launch(product_kernel(variant), values, shape, box, target, places), cycles
@@ -245,30 +249,30 @@ def _ahead(factor: Tensor, tiling: _Tiling, stretch: int) -> int:
     """How many elements ahead of its loads a factor is prefetched."""
     *_, lane_step, term_step = factor.strides
     inner = factor.shape[-1]
-    if lane_step == 1 and stretch < inner:
-        return stretch * term_step
-    if lane_step != 1 and abs(lane_step) <= 2 * inner:  # the next tile's runs follow this one's
-        return tiling.lanes * lane_step
-    return tiling.lanes * tiling.vectors * _TILES_AHEAD
+    far = tiling.lanes * tiling.vectors * _TILES_AHEAD
+    if lane_step == 1:
+        return sizes.choose(sizes.less(stretch, inner), stretch * term_step, far)
+    # With a short step, the next tile's runs follow this one's.
+    return sizes.choose(sizes.less(2 * inner, abs(lane_step)), far, tiling.lanes * lane_step)
 
 
 def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
     """A job's results. It takes most along the axes that are closest together in the factors."""
     shape = views["dst"].shape
     box = [*(1 for _ in shape[:-2]), tiling.rows, tiling.vectors * tiling.lanes]
-    wanted = _JOB_TERMS // max(views["src"].shape[-1], 8)
+    wanted = _JOB_TERMS // sizes.maximum(views["src"].shape[-1], 8)
     if tiling.vectors > 1:
-        wanted = max(wanted, _WIDE_COLUMNS * tiling.rows)
-    budget = min(wanted, math.prod(shape) // (2 * target.compute_units))
+        wanted = sizes.maximum(wanted, _WIDE_COLUMNS * tiling.rows)
+    budget = sizes.minimum(wanted, math.prod(shape) // (2 * target.compute_units))
 
     def distance(axis: int) -> int:
-        return max(abs(views[name].strides[axis]) for name in _FACTORS)
+        return max(abs(sizes.typical(views[name].strides[axis])) for name in _FACTORS)
 
     for axis in sorted(range(len(shape)), key=distance):
-        others = math.prod(map(min, box, shape)) // min(box[axis], shape[axis])
+        others = math.prod(sizes.minimum(box[a], n) for a, n in enumerate(shape) if a != axis)
         most = budget // others
         if axis == len(shape) - 1:
-            most = min(most, MAX_WAITING // tiling.rows)
+            most = sizes.minimum(most, MAX_WAITING // tiling.rows)
         box[axis] = jobs.even_part(shape[axis], most, box[axis])
     return box
 
@@ -291,5 +295,5 @@ def _add_blocks(
     )
     blocks = sums.shape[0]
     values = stride_values(views) | parameter_values(epilogue) | {"blocks": blocks}
-    box = rows.box_for(shape, tile.lanes, max(_JOB_TERMS // blocks, tile.lanes))
+    box = rows.box_for(shape, tile.lanes, sizes.maximum(_JOB_TERMS // blocks, tile.lanes))
     return rows.launch(recipe, values, shape, box, target, {})

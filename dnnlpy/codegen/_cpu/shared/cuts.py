@@ -1,6 +1,7 @@
 """Chooses how to cut a layer into jobs for the threads that there are.
 
-No cut changes the order of a sum or the packing of the weights, so none changes a bit.
+No cut changes the order of a sum or the packing of the weights, so none changes a bit. Where sizes
+are free, the cuts are compared at typical sizes, and so all cycles are plain numbers.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
+from .... import _sizes as sizes
 from ..._plan import Launch, Values, ceil_div
 from ..._recipe import KernelRecipe
 from ..._target import Target
@@ -34,13 +36,14 @@ class JobCut(NamedTuple, Generic[_T]):
     sliced: bool = False
 
     def time(self, threads: int) -> float:
-        rounds = ceil_div(self.jobs, threads)
-        return rounds * self.cycles + ceil_div(rounds, self.sharing) * self.setup
+        rounds = ceil_div(sizes.typical(self.jobs), threads)
+        return rounds * self.cycles + ceil_div(rounds, sizes.typical(self.sharing)) * self.setup
 
     def launch(self, recipe: KernelRecipe, values: Values, target: Target) -> Launch:
         """On no more threads than the work repays."""
-        worthwhile = max(int(self.time(threads=1) / _MIN_THREAD_CYCLES), 1)
-        threads = min(target.compute_units, worthwhile)
+        per_job = self.time(threads=1) / max(sizes.typical(self.jobs), 1)
+        worthwhile = math.floor(self.jobs * (per_job / _MIN_THREAD_CYCLES))
+        threads = sizes.minimum(target.compute_units, sizes.maximum(worthwhile, 1))
         return jobs.launch(
             recipe, values, self.jobs, dataclasses.replace(target, compute_units=threads)
         )
@@ -51,7 +54,7 @@ def quickest(cuts: Iterable[JobCut[_T]], target: Target) -> JobCut[_T]:
     threads = target.compute_units
     others = iter(cuts)
     first = best = next(others)
-    if threads == 1 or first.jobs >= _AMPLE_JOBS * threads:
+    if threads == 1 or sizes.typical(first.jobs) >= _AMPLE_JOBS * threads:
         return first
     for cut in others:
         if cut.sliced and threads <= _MAX_THREADS_UNSLICED:
@@ -72,8 +75,8 @@ def smaller(size: int, least: int = 1) -> Iterator[int]:
 def distinct(items: Iterable[_H]) -> Iterator[_H]:
     seen = set()
     for item in items:
-        if item not in seen:
-            seen.add(item)
+        if (key := sizes.typical(item)) not in seen:
+            seen.add(key)
             yield item
 
 

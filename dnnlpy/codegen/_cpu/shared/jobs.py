@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from .... import _sizes as sizes
 from ....ir import _dsl as ir
 from ..._plan import COUNTER, COUNTER_BYTES, Launch, Values, ceil_div
 from ..._recipe import KernelRecipe
@@ -73,7 +74,7 @@ def finish(k: ir.Builder, lanes: int, reserved_regs: int = 0) -> ir.Kernel:
 
 
 def workers_for(jobs: int, target: Target) -> int:
-    return max(min(jobs, target.compute_units, _MAX_WORKERS), 1)
+    return sizes.maximum(sizes.minimum(jobs, target.compute_units, _MAX_WORKERS), 1)
 
 
 def launch(recipe: KernelRecipe, values: Values, jobs: int, target: Target) -> Launch:
@@ -83,8 +84,9 @@ def launch(recipe: KernelRecipe, values: Values, jobs: int, target: Target) -> L
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest equal parts, of at most `most`, that cover `total`."""
-    units = max(ceil_div(total, multiple), 1)
-    return ceil_div(units, ceil_div(units, max(most // multiple, 1))) * multiple
+    units = sizes.maximum(ceil_div(total, multiple), 1)
+    parts = ceil_div(units, sizes.maximum(most // multiple, 1))
+    return ceil_div(units, parts) * multiple
 
 
 def box_of(extents: Sequence[int], budget: int) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ Thin products choose their lane axis together with their register tile, in `prod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ..._plan import round_up
 
 
@@ -19,6 +20,7 @@ class LaneRule(NamedTuple):
 
     def choose(self, extents: Sequence[int]) -> int:
         """The index of the lane axis. The candidates come outermost first, the dense one last."""
+        extents = sizes.typical(tuple(extents))
         dense = len(extents) - 1
         if extents[dense] > self.short:
             return dense
@@ -40,4 +42,5 @@ def reading_speed(extent: int, stride: int, lanes: int) -> float:
 
     Empty lanes are wasted, and lanes that are read one by one take about four times as long.
     """
+    extent = sizes.typical(extent)
     return extent / round_up(extent, lanes) * (4 if stride == 1 else 1)

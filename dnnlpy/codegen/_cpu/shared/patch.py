@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.window import Axis
 from ....ir import _dsl as ir
 from ..._plan import numbered
@@ -46,11 +47,13 @@ class Patch(NamedTuple):
             window = (count - 1) * axis.stride + axis.span
             unfolded = count * axis.kernel
             has_gaps = adjacent_taps and i == len(axes) - 1 and axis.span > axis.kernel
-            if unfolded < window or has_gaps:
+            if sizes.typical(unfolded) < sizes.typical(window) or has_gaps:
                 layouts.insert(0, _Layout(1, pitch, axis.kernel * pitch, pitch))
                 pitch *= unfolded
             else:
-                steps = (min(step, window) * pitch for step in (axis.stride, axis.dilation))
+                steps = (
+                    sizes.minimum(step, window) * pitch for step in (axis.stride, axis.dilation)
+                )
                 layouts.insert(0, _Layout(0, pitch, *steps))
                 pitch *= window
         values: dict[str, int] = {}

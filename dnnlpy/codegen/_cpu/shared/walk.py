@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import FLOATS
 from ...._problems.window import Axis
@@ -76,7 +77,7 @@ class Lattice(NamedTuple):
         axes = (Axis(batch, batch, 1, 1, 1, 0, 0), *axes)
         if not transposed:
             return cls(axes, axes, (1,) * len(axes), transposed)
-        phases = tuple(min(axis.stride, axis.dst) for axis in axes)
+        phases = tuple(sizes.minimum(axis.stride, axis.dst) for axis in axes)
         return cls(axes, tuple(map(_phase, axes)), phases, transposed)
 
     def box(self, budget: int) -> tuple[int, ...]:
@@ -84,7 +85,9 @@ class Lattice(NamedTuple):
         # Where a transposed kernel is far longer than the source, distant results share no real
         # tap. A box that held them would multiply mostly padding.
         extents = [
-            min(a.dst, a.src) if self.transposed and a.kernel > 2 * a.src else a.dst
+            sizes.minimum(a.dst, a.src)
+            if self.transposed and a.kernel > 2 * sizes.typical(a.src)
+            else a.dst
             for a in self.steps
         ]
         return jobs.box_of(extents, budget)
@@ -93,9 +96,12 @@ class Lattice(NamedTuple):
         """The steps, with no more taps than one box can take."""
         if not self.transposed:
             return list(self.steps)
+        reach = (ceil_div(a.src + n - 1, a.dilation) for a, n in zip(self.steps, box, strict=True))
         return [
-            a._replace(kernel=min(a.kernel, max(ceil_div(a.src + count - 1, a.dilation), 1)))
-            for a, count in zip(self.steps, box, strict=True)
+            axis._replace(kernel=min(axis.kernel, max(taps, 1)))
+            if not sizes.is_free(taps)
+            else axis
+            for axis, taps in zip(self.steps, reach, strict=True)
         ]
 
     def counts(self, box: Sequence[int]) -> list[int]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import S16
 from ..._bilinear import Form
@@ -138,9 +139,10 @@ def _cuts(problem: Conv, whole: WinogradVariant, most: int) -> Iterator[cuts.Job
         variant = whole._replace(tile=tile, slices=slices, ragged_panels=ragged)
         panels = problem.groups * tile.panels(problem.out_channels)
         for block in cuts.distinct(jobs.even_part(tiles, n) for n in cuts.smaller(most)):
-            per_channel = block * TRANSFORM_COST * len(whole.forms) / tile.lanes / 2
+            usual = sizes.typical(block)
+            per_channel = usual * TRANSFORM_COST * len(whole.forms) / tile.lanes / 2
             product = cuts.product_cycles(
-                tile, block, problem.in_channels // whole.product_tile.depth
+                tile, usual, problem.in_channels // whole.product_tile.depth
             )
             if variant.fused:
                 product += FUSED_ROWS * problem.in_channels * tile.vectors / 2
@@ -194,7 +196,7 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
         values[f"{name}_size"] = math.prod(variant.points) * values[f"{name}_plane"]
     if variant.fused:
         values["chunk_size"] = math.prod(variant.stored_points) * (CHUNK + 1) * tile.width
-    longest_run = min(block, tile_counts(problem, variant.forms)[-1])
+    longest_run = sizes.minimum(block, tile_counts(problem, variant.forms)[-1])
     if not variant.src.is_dense:
         values["pixel"] = staggered(pitch)
         values["patch_size"] = math.prod(variant.windows(longest_run)) * values["pixel"]

@@ -1,0 +1,46 @@
+"""Sizes that are bound at run time, so that one plan serves a whole class of shapes.
+
+While a graph with free sizes is planned, any `int` may be a `Size`. Code that does not know this
+stays right, because a `Size` records what was assumed of it. The functions here assume less, and
+so keep a class large. They all take plain numbers too.
+"""
+
+from .functions import (
+    are_same,
+    choose,
+    decided,
+    equal,
+    example,
+    is_free,
+    less,
+    maximum,
+    minimum,
+    pinned,
+    scope_of,
+    substituted,
+    surely,
+    to_float32,
+    typical,
+)
+from .size import Scope, Size, symbolic_text
+
+__all__ = [
+    "Scope",
+    "Size",
+    "are_same",
+    "choose",
+    "decided",
+    "equal",
+    "example",
+    "is_free",
+    "less",
+    "maximum",
+    "minimum",
+    "pinned",
+    "scope_of",
+    "substituted",
+    "surely",
+    "symbolic_text",
+    "to_float32",
+    "typical",
+]

@@ -1,0 +1,132 @@
+"""What planning code uses in place of `min`, `max`, `if` and `==`, which would leave guards."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .operators import OPERATORS
+from .size import Number, Scope, Size, symbolic_text
+
+_T = TypeVar("_T")
+
+
+def is_free(*numbers: Number) -> bool:
+    """Whether any of them may differ from call to call."""
+    return Size in map(type, numbers)
+
+
+def scope_of(obj: Any) -> Scope | None:
+    """That of the first free size in it, also inside tuples and dataclasses."""
+    if isinstance(obj, tuple):
+        return next(filter(None, map(scope_of, obj)), None)
+    if hasattr(type(obj), "__dataclass_fields__"):
+        return scope_of(tuple(vars(obj).values()))
+    return obj.scope if type(obj) is Size else None
+
+
+def _apply(op: str, a: Number, b: Number) -> Any:
+    if type(a) is Size:
+        return a.scope.apply(op, a, b)
+    return b.scope.apply(op, a, b) if type(b) is Size else OPERATORS[op](a, b)
+
+
+def minimum(a: _T, *others: _T) -> _T:
+    found: _T = functools.reduce(functools.partial(_apply, "min"), others, a)
+    return found
+
+
+def maximum(a: _T, *others: _T) -> _T:
+    found: _T = functools.reduce(functools.partial(_apply, "max"), others, a)
+    return found
+
+
+def less(a: float, b: float) -> int:
+    """1 if `a < b` in the call, and otherwise 0."""
+    found: int = _apply("less", a, b)
+    return found
+
+
+def equal(a: float, b: float) -> int:
+    """1 if `a == b` in the call, and otherwise 0."""
+    found: int = _apply("equal", a, b)
+    return found
+
+
+def choose(condition: int, if_one: int, if_zero: int) -> int:
+    """By a condition from `less` or `equal`."""
+    return if_zero + condition * (if_one - if_zero)
+
+
+def to_float32(x: float) -> float:
+    found: float = _apply("float32", x, 0)
+    return found
+
+
+def surely(condition: int) -> bool:
+    """Whether a condition from `less` or `equal` holds in every call."""
+    return not is_free(condition) and bool(condition)
+
+
+def are_same(a: Any, b: Any) -> bool:
+    """Whether two numbers, or two tuples of them, are equal in every call, and not by chance."""
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(are_same, a, b))
+    return surely(equal(a, b))
+
+
+def substituted(obj: _T, replace: Callable[[Size], Number]) -> _T:
+    """With each size replaced, also inside tuples, lists, dicts and dataclasses."""
+    kind: Any = type(obj)
+    given: Any = obj
+    made: Any = obj
+    if kind is Size:
+        made = replace(given)
+    elif kind is dict:
+        made = {key: substituted(each, replace) for key, each in given.items()}
+    elif isinstance(obj, tuple | list):
+        parts = [substituted(each, replace) for each in given]
+        made = kind._make(parts) if hasattr(kind, "_make") else kind(parts)
+    elif dataclasses.is_dataclass(kind):
+        old = {field.name: getattr(obj, field.name) for field in dataclasses.fields(kind)}
+        made = dataclasses.replace(given, **substituted(old, replace)) if scope_of(obj) else obj
+    found: _T = made
+    return found
+
+
+def pinned(obj: _T) -> _T:
+    """With plain numbers. The plan then serves only calls in which they are the same."""
+    return substituted(obj, Size.pin)
+
+
+def example(obj: _T) -> _T:
+    """As in the call that is being planned, with no guard. Nothing that runs may depend on it."""
+    return substituted(obj, lambda size: size.example)
+
+
+def typical(obj: _T) -> _T:
+    """With sizes that are usual for the class, for a choice that is right at every size.
+
+    They do not depend on which call came first, so neither do a result's bits.
+    """
+    return substituted(obj, _typical) if type(obj) not in (int, float) else obj
+
+
+def decided(function: Callable[..., _T], *arguments: Any) -> _T:
+    """`function(*arguments)` on plain numbers, with a guard that its result stays the same.
+
+    The host runs it again for each new set of sizes, so it must be quick.
+    """
+    result = function(*example(arguments))
+    if (scope := scope_of(arguments)) and scope.is_open:
+        key = (function, symbolic_text(lambda: repr(arguments)))
+        scope.assumptions[key] = lambda *now: function(*now) == result, arguments
+    return result
+
+
+def _typical(size: Size) -> Number:
+    if size.low == size.high:
+        return size.example
+    size.scope.guard_scale()
+    # A network may shrink a typical input to nothing, although it takes no such input.
+    return max(size.typical, 1) if size.example >= 1 else size.typical

@@ -1,0 +1,83 @@
+"""Writes sizes as a list of instructions, which the extension evaluates for each call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .operators import OPERATORS
+from .size import MAX_EXTENT, Number, Scope, Size
+
+_CODES = {op: code for code, op in enumerate(OPERATORS)}
+
+
+class Tape:
+    """The *slots* hold the call's numbers, and then constants and the results of instructions.
+
+    An instruction is (the operator's code, its result's slot, its arguments' slots). A limit is
+    (a slot, its lowest value, its highest), and a call is in the class if all limits hold.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.slots: list[float] = [0.0] * len(scope.numbers)
+        self.instructions: list[tuple[int, int, int, int]] = []
+        self._found: dict[Any, int] = {}
+
+    def slot(self, x: Number) -> int:
+        if type(x) is not Size or x.scope is not self.scope:
+            return self._constant(float(x))
+        pending = [x]  # an arena's offsets are nested too deeply for recursion
+        while pending:
+            size = pending.pop()
+            if size.serial in self._found:
+                continue
+            if missing := [s for s in _parts(size) if s.serial not in self._found]:
+                pending += [size, *missing]
+            else:
+                self._found[size.serial] = self._written(size)
+        return self._found[x.serial]
+
+    def close(self) -> list[tuple[int, float, float]]:
+        """Ends the planning, and gives the limits."""
+        scope = self.scope
+        scope.is_open = False
+        given = (size.arguments for size in scope.sizes if size.op == "given")
+        limits = [(place, low, MAX_EXTENT) for place, low in given if low > 0]
+        return limits + [(self.slot(g), g.example, g.example) for g in scope.guards.values()]
+
+    def _written(self, size: Size) -> int:
+        if size.op == "given":
+            return int(size.arguments[0])
+        if size.op != "sum":
+            return self._instruction(size.op, *map(self.slot, size.arguments))
+        terms = []
+        for monomial, coefficient in size.terms.items():
+            factors = [self._found[serial] for serial in monomial]
+            if coefficient != 1 or not factors:
+                factors.append(self._constant(float(coefficient)))
+            terms.append(self._folded("mul", factors))
+        return self._folded("add", terms)
+
+    def _folded(self, op: str, slots: list[int]) -> int:
+        total = slots[0]
+        for slot in slots[1:]:
+            total = self._instruction(op, total, slot)
+        return total
+
+    def _instruction(self, op: str, a: int, b: int) -> int:
+        if (op, a, b) not in self._found:
+            self._found[op, a, b] = len(self.slots)
+            self.instructions.append((_CODES[op], len(self.slots), a, b))
+            self.slots.append(0.0)
+        return self._found[op, a, b]
+
+    def _constant(self, value: float) -> int:
+        if value.hex() not in self._found:
+            self._found[value.hex()] = len(self.slots)
+            self.slots.append(value)
+        return self._found[value.hex()]
+
+
+def _parts(size: Size) -> Sequence[Size]:
+    if size.op == "sum":
+        return [size.scope.sizes[serial] for monomial in size.terms for serial in monomial]
+    return [each for each in size.arguments if type(each) is Size]
