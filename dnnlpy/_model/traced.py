@@ -58,6 +58,11 @@ def _binary(op: str, ufunc: np.ufunc, is_reflected: bool = False) -> Callable[..
         kinds = [each.dtype if isinstance(each, Value) else each.__class__ for each in pair]
         dtype = ufunc.resolve_dtypes((*kinds, None))[0]
         types.require("the result", dtype, types.STORED)
+        if is_number and dtype.kind in "iu":
+            if op in ops.COMPARISONS:  # NumPy compares with a number that the type does not hold
+                dtype = types.S64
+            if op == "power" and not is_reflected and other < 0:
+                raise ValueError("an integer cannot be raised to a negative power")
         a, b = (ops.cast(v, dtype) if isinstance(v, Value) else scalar(v, dtype) for v in pair)
         return self._like(ops.step(_ON_BOOLEANS.get(op, op) if dtype == BOOL else op, a, b))
 

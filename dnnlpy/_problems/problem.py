@@ -178,7 +178,8 @@ class Gemm(Problem):
 class Pool(Problem):
     """Pooling from "src" (batch, channels, *src) to "dst" (batch, channels, *dst).
 
-    `kind` is "max" or "avg". Real elements lie in [0, src + min(after, 0)), and with
+    `kind` is "max", "avg", or "max_last_nan", whose index is that of a window's last NaN.
+    Real elements lie in [0, src + min(after, 0)), and with
     `count_padding` an average divides by the number of taps below `src + after`. Max pooling
     fills "indices" where that is present. A window with no real element gives the lowest value
     of the source's type (-inf for a float) and index -1, or the average 0. Under a `padding_mode`

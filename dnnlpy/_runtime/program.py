@@ -71,8 +71,10 @@ def pack(
         named = (place.memory for place in placed.places.values())
         inputs = {memory: constants[memory] for memory in named if memory in constants}
         results = {name: Place(_PlanBuffer(0, name)) for name in packed}
+        # Packing does not depend on the source's size, so it uses no scratch memory that does.
+        scratch = {name: size for name, size in plan.scratch.items() if not sizes.is_free(size)}
         preparation = PlacedPlan(
-            Plan(plan.path, plan.prepare, plan.scratch), {**placed.places, **results}
+            Plan(plan.path, plan.prepare, scratch), {**placed.places, **results}
         )
         arguments = [*inputs, *(place.memory for place in results.values())]
         program = Program(device, target, [preparation], arguments, keeps_large_arena=False)

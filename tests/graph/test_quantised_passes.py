@@ -112,7 +112,7 @@ class Writer:
     def _run(self, graph, device):
         ends = ([dense(Spec(v.shape, v.dtype)) for v in each] for each in graph)
         found = np.empty(graph.outputs[0].shape, graph.outputs[0].dtype)
-        CompiledGraph(graph, *ends, locate(device, ()), Settings()).run(
+        CompiledGraph(graph, *ends, locate(device, ()), Settings()).bind().run(
             list(self.arrays.values()), [found]
         )
         return found

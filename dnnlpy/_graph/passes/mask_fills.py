@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ... import _sizes as sizes
 from ..._problems import conv
 from ..._problems.attention import Attention
 from ..._problems.gather import Gather
@@ -18,6 +19,7 @@ from ..._problems.norm import GroupNorm, LayerNorm, Softmax
 from ..._problems.types import BF16, F32, F64
 from .. import ops
 from ..evaluate import data_of
+from ..from_sizes import listed
 from ..graph import Graph, Node, Value
 from ..match import steps_of
 
@@ -58,6 +60,8 @@ def _carried_inputs(node: Node) -> Iterator[Value]:
 
 
 def _is_huge_constant(value: Value) -> bool:
+    if value.table and value.table.function is listed:
+        return _has_huge(np.array(sizes.example(value.table.arguments), F64))
     is_candidate = value.is_constant and value.dtype in (F32, F64, BF16)
     return is_candidate and _has_huge(data_of(ops.unexpanded(value)))
 

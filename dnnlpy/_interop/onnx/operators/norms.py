@@ -6,12 +6,10 @@ from typing import Literal
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...._graph import ops
-from ...._graph.graph import Value, apply, node_of, scalar
+from ...._graph import norms, ops
+from ...._graph.graph import Value, scalar
 from ...._problems.errors import UnsupportedError
-from ...._problems.norm import GroupNorm, LayerNorm
-from ...._problems.reduce import Moments
-from ...._problems.result import Result, require_shape
+from ...._problems.result import require_shape
 from ...._problems.types import F32, F64, DType
 from ..nodes import OnnxNode
 from ..table import Translator, operator
@@ -69,10 +67,8 @@ def batch_norm(
     scale, bias, mean, variance = (
         along(ops.cast(vector, data.dtype), 1, data, name) for name, vector in named.items()
     )
-    factor = ops.step("div", scale, ops.step("sqrt", ops.step("add", variance, epsilon)))
-    shift = ops.step("sub", bias, ops.step("mul", mean, factor))
-    result = ops.step("add", ops.step("mul", data, factor), shift, dtype=x.dtype)
-    return ops.reshape(result, x.shape)
+    result = norms.fixed_batch_norm(data, mean, variance, epsilon, scale, bias)
+    return ops.reshape(ops.cast(result, x.dtype), x.shape)
 
 
 def _stashed(x: Value, stash_type: DType | None) -> Value:
@@ -96,14 +92,10 @@ def layer_norm(
 ) -> list[Value]:
     axes = _axes_from(axis, x)
     src = _stashed(x, stash_type)
-    operation = LayerNorm(Result(x.dtype, None), (), axes, epsilon)
-    given = {"bias": bias} if bias and bias.size else {}
-    result = apply(operation, src=src, scale=scale, **given)
-    if outputs == 1:
-        return [result]
-    moments = node_of(Moments(axes), {"src": src})
-    inverse = ops.step("rsqrt", ops.step("add", moments.result("variance"), epsilon))
-    return [result, *(ops.cast(each, stash_type or F32) for each in (moments.result(), inverse))]
+    bias = bias if bias and bias.size else None  # ONNX Runtime takes an empty one as none
+    result = norms.layer_norm(src, axes, epsilon, scale, bias, x.dtype)
+    statistics = norms.statistics(src, axes, epsilon) if outputs > 1 else ()
+    return [result, *(ops.cast(each, stash_type or F32) for each in statistics)]
 
 
 @operator("RMSNormalization")
@@ -115,8 +107,8 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: DType | None = None,
 ) -> Value:
-    operation = LayerNorm(Result(scale.dtype, None), (), _axes_from(axis, x), epsilon, False)
-    return apply(operation, src=_stashed(x, stash_type), scale=scale)
+    src, axes = _stashed(x, stash_type), _axes_from(axis, x)
+    return norms.layer_norm(src, axes, epsilon, scale, None, scale.dtype, centred=False)
 
 
 @operator("GroupNormalization")
@@ -137,8 +129,7 @@ def group_norm(
         require_shape(name, vector.shape, (x.shape[1] if version >= 21 else num_groups,))
         if version < 21:  # it had one value for each group
             affine[name] = repeated(vector, 0, x.shape[1] // num_groups)
-    operation = GroupNorm(Result(x.dtype, None), (), num_groups, epsilon)
-    return apply(operation, src=_stashed(x, stash_type), **affine)
+    return norms.group_norm(_stashed(x, stash_type), num_groups, epsilon, **affine, dtype=x.dtype)
 
 
 @operator("InstanceNormalization")
@@ -149,9 +140,7 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     scaled, _ = scaled_for_squares(x, [axis])
-    terms = ops.step("abs" if p == 1 else "square", scaled)
-    norm = ops.reduce(terms, "sum", [axis], keepdims=True)
-    norm = norm if p == 1 else ops.step("sqrt", norm)
+    norm = norms.vector_norm(scaled, p, ops.sorted_axes([axis], x.rank), keepdims=True)
     # A row of zeros stays as it is.
     norm = ops.where(ops.step("eq", norm, 0), scalar(1, norm.dtype), norm)
     return ops.step("div", scaled, norm, dtype=x.dtype)

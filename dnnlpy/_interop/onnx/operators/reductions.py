@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...._graph import ops
+from ...._graph import norms, ops
 from ...._graph.graph import Value, apply, scalar
 from ...._problems.reduce import Scan
 from ...._problems.types import BOOL, FLOATS, S64
@@ -96,7 +96,7 @@ def _sum_of_squares(x: Value, axes: Axes, keepdims: bool) -> Value:
 @_reduction("ReduceL2")
 def _l2(x: Value, axes: Axes, keepdims: bool) -> Value:
     scaled, factor = scaled_for_squares(x, axes)
-    norm = ops.step("sqrt", _sum_of_squares(scaled, axes, keepdims))
+    norm = norms.vector_norm(scaled, 2, axes, keepdims)
     return ops.step("div", norm, ops.reshape(factor, norm.shape)) if factor else norm
 
 
@@ -111,12 +111,7 @@ def _log_sum(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 @_reduction("ReduceLogSumExp")
 def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
-    """The largest element is taken off first where it is finite, so that no term overflows."""
-    x = widened(x)
-    largest = _maximum(x, axes, True)
-    shift = ops.where(ops.step("isinf", largest), scalar(0, x.dtype), largest)
-    rest = ops.step("log", _sum(ops.step("exp", ops.step("sub", x, shift)), axes, keepdims))
-    return ops.step("add", rest, ops.reshape(shift, rest.shape))
+    return norms.logsumexp(widened(x), axes, keepdims) if x.size else _log_sum(x, axes, keepdims)
 
 
 def _place_of(kind: str) -> Translator:
