@@ -67,7 +67,10 @@ class FunctionSource:
 
 
 def _ports(values: Mapping[str, Value]) -> dict[str, Port]:
-    return {name: Port(sizes.example(value.shape), value.dtype) for name, value in values.items()}
+    return {
+        name: Port(tuple(None if sizes.is_free(n) else n for n in value.shape), value.dtype)
+        for name, value in values.items()
+    }
 
 
 class FunctionModel(Model):

@@ -134,7 +134,7 @@ class Model:
             inputs = []
             for start, array in zip(starts, given, strict=False):
                 extents = enumerate(array.shape, start)
-                shape = [scope.extents.get(places.get(at, -1), extent) for at, extent in extents]
+                shape: list[Any] = [scope.extents.get(places.get(at, -1), n) for at, n in extents]
                 inputs.append(input_tensor(scope, start, shape, array.dtype, array.dtype.itemsize))
             graph = self._write(call, [tensor.shape for tensor in inputs])
             outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]

@@ -71,7 +71,7 @@ class Scope:
 
     def is_pinned(self, place: int) -> bool:
         """Whether the plan has come to need one value of that free extent."""
-        return self.extents[place].low == self.extents[place].high
+        return bool(self.extents[place].low == self.extents[place].high)
 
     def apply(self, op: str, a: Number, b: Number) -> Number:
         """One of `OPERATORS`. Equal expressions are one object, as far as can be seen."""

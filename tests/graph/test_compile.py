@@ -31,7 +31,7 @@ def test_new_sizes_give_what_the_calls_give_and_build_nothing():
     assert dn.cache_info().builds == builds
     for x, result in zip(inputs, results, strict=True):
         np.testing.assert_allclose(result, block(x), atol=1e-5)
-    assert model.inputs == {"x": ((2, 16, 9, 9), np.float32)}
+    assert model.inputs == {"x": ((None, 16, None, None), np.float32)}
 
 
 @pytest.mark.parametrize("where", [None, "reference"])
