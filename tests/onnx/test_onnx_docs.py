@@ -6,28 +6,32 @@ from pathlib import Path
 from onnx import defs
 
 from dnnlpy._interop.onnx.operators import OPERATORS
-from dnnlpy._interop.onnx.schemas import NEWEST_OPSET
+from dnnlpy._interop.onnx.schemas import ADOPTED, NEWEST_OPSET, schema_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 TABLE = re.compile(r"^\| Operator \|.*\n(\|.*\n)*", re.MULTILINE)
 SCHEMAS = [each for each in defs.get_all_schemas_with_history() if not each.domain]
 
 
-def _row(name, operator):
-    versions = sorted(each.since_version for each in SCHEMAS if each.name == name)
+def _row(domain, name):
+    operator = OPERATORS[domain, name]
+    versions = sorted(e.since_version for e in SCHEMAS if (e.domain, e.name) == (domain, name))
+    if not versions or (domain, name) in ADOPTED:
+        versions = [1]
     first = max((each for each in versions if each <= operator.since), default=versions[0])
     notes = [operator.limits] if operator.translate else ["expanded from ONNX's function"]
     if operator.translate:
-        newest = defs.get_schema(name, NEWEST_OPSET)
+        newest = schema_of(domain, name, NEWEST_OPSET)
         notes += [f"no `{each}`" for each in sorted(newest.attributes.keys() - operator.formals)]
     for attribute, formal in operator.formals.items():
         if formal.choices and len(formal.choices) == 1:
             notes.append(f"`{attribute}` is {formal.choices[0]}")
-    return f"| {name} | {first} | {'; '.join(filter(None, notes))} |\n"
+    title = f"{domain}.{name}" if domain else name
+    return f"| {title} | {first} | {'; '.join(filter(None, notes))} |\n"
 
 
 def page_with_new_table():
-    rows = (_row(name, OPERATORS[domain, name]) for domain, name in sorted(OPERATORS))
+    rows = (_row(domain, name) for domain, name in sorted(OPERATORS))
     table = "| Operator | From opset | Notes |\n|---|--:|---|\n" + "".join(rows)
     text, count = TABLE.subn(lambda _: table, PAGE.read_text("utf-8"))
     assert count == 1

@@ -7,8 +7,13 @@ from onnx import defs
 
 from ..._problems.errors import UnsupportedError
 from ..._problems.types import BOOL, F32, FLOATS, S32, S64, DType
+from .signatures import derived_schema
+from .table import OPERATORS, STANDARD
 
 NEWEST_OPSET = 29  # the last one whose changes the operators follow
+MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
+# ONNX Runtime's optimiser writes these into opsets before the one in which ONNX adopted them.
+ADOPTED = {(STANDARD, "LayerNormalization"): 17}
 
 _FIXED_TYPES = {
     "tensor(bool)": BOOL,
@@ -23,10 +28,7 @@ class Schema:
     """An operator in one opset. `version` is the opset in which it last changed."""
 
     def __init__(self, domain: str, name: str, opset: int) -> None:
-        try:
-            self.source = defs.get_schema(name, opset, domain)
-        except defs.SchemaError:
-            raise UnsupportedError(f"{name} in opset {opset}") from None
+        self.source = _source(domain, name, opset)
         self.key = domain, name
         self.opset = opset
         self.version: int = self.source.since_version
@@ -36,6 +38,8 @@ class Schema:
         self._allowed = {
             each.type_param_str: each.allowed_type_strs for each in self.source.type_constraints
         }
+        self._shared = {each.type_str for each in self.source.inputs if each.is_homogeneous}
+        self._shared &= self._allowed.keys()  # the variables whose inputs all have one type
         self._kinds = {
             variable: {_kind_of_name(name) for name in self._allowed.get(variable, [variable])}
             for _, variable, _ in self._inputs
@@ -67,7 +71,7 @@ class Schema:
             name, variable, _ = self._input(place)
             if _kind(dtype) not in self._kinds[variable]:
                 raise ValueError(f"its input {name} may not have type {dtype}")
-            if variable in self._allowed and bound.setdefault(variable, dtype) != dtype:
+            if variable in self._shared and bound.setdefault(variable, dtype) != dtype:
                 raise ValueError(f"its inputs have types {bound[variable]} and {dtype}, not one")
         variables = (self._outputs[min(place, len(self._outputs) - 1)] for place in range(count))
         return [bound.get(variable, self._only_type(variable)) for variable in variables]
@@ -83,6 +87,15 @@ class Schema:
 @functools.lru_cache(maxsize=1024)
 def schema_of(domain: str, name: str, opset: int) -> Schema:
     return Schema(domain, name, opset)
+
+
+def _source(domain: str, name: str, opset: int) -> defs.OpSchema:
+    if not defs.has(name, domain) and OPERATORS[domain, name].translate:
+        return derived_schema(domain, name, OPERATORS[domain, name])
+    try:
+        return defs.get_schema(name, max(opset, ADOPTED.get((domain, name), 0)), domain)
+    except defs.SchemaError:
+        raise UnsupportedError(f"{name} in opset {opset}") from None
 
 
 def _kind(dtype: DType) -> str:
