@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import normal, placed
+from tolerances import F16_ROUNDING, F32_LARGE, F32_SUM, F64_FUNCTION
 
 import dnnlpy as dn
 
@@ -40,7 +41,7 @@ def test_sizes_around_the_tile(where, kind, sizes):
     mask = {"bool": placed(noise > 0.5), "added": placed(noise)}.get(kind)
     found = dn.attention(q, k, v, mask, is_causal=kind == "causal", device=where)
     wanted = expected(q, k, v, mask, is_causal=kind == "causal")
-    np.testing.assert_allclose(found, wanted, atol=5e-6)
+    np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
 
 
 def test_large_scores_and_hidden_keys(where):
@@ -49,7 +50,7 @@ def test_large_scores_and_hidden_keys(where):
     mask[:, :, :, :300] = -np.inf  # a whole first block
     mask[:, :, 7] = -np.inf
     found = dn.attention(q, k, v, mask + 1000, scale=8, device=where)
-    np.testing.assert_allclose(found, expected(q, k, v, mask, scale=8), atol=5e-4)
+    np.testing.assert_allclose(found, expected(q, k, v, mask, scale=8), atol=F32_LARGE / 2)
     assert not found[:, :, 7].any()
 
 
@@ -61,7 +62,9 @@ def test_nan_stays_in_its_row(where):
     )
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-13), ("float16", 2e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float64", F64_FUNCTION), ("float16", F16_ROUNDING)]
+)
 def test_types_strides_and_post_ops(device, dtype, tolerance):
     q, k, v = (placed(each, "reversed") for each in operands(20, 33, 10, 12, dtype))
     found = dn.attention(q, k, v, post_ops=[dn.post.relu()], device=device)
@@ -76,7 +79,7 @@ def test_a_long_sequence_needs_no_square(device):
     found = dn.attention(q, q, v, device=device)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    np.testing.assert_allclose(found, 100.1, rtol=1e-5)
+    np.testing.assert_allclose(found, 100.1, rtol=F32_SUM)
     assert peak < 2**26
 
 

@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 from placement import arrays, assert_same, normal, placed, results, whole_numbers
 from test_attention import operands
 from test_convolutions import TWO_LAYOUTS, layers
+from tolerances import BF16_ROUNDING, F32_SUM
 
 import dnnlpy as dn
 
@@ -52,7 +53,7 @@ def test_bits_depend_on_no_layout_batch_or_neighbour(channels):
     assert "= dn_bf16_dot" in op.source and op.path.startswith("cpu:avx512_bf16")
     first = op(x)
     expected = dn.conv(x, w, device="reference", dtype="float32")
-    np.testing.assert_allclose(first.astype("f"), expected, rtol=2**-8, atol=1e-5)
+    np.testing.assert_allclose(first.astype("f"), expected, rtol=BF16_ROUNDING, atol=F32_SUM)
     assert_same(op(placed(x, "channels_last")), first)
     assert_same(op(x[1:2]), first[1:2])
 
@@ -79,7 +80,9 @@ def test_attention(monkeypatch, isa, sizes):
     q, k, v = operands(*sizes, bfloat16)
     found = dn.attention(q, k, v, is_causal=True, device="cpu")
     wanted = dn.attention(q, k, v, is_causal=True, device="reference", dtype="float32")
-    np.testing.assert_allclose(found.astype("f"), wanted, rtol=2**-8, atol=2**-7)
+    np.testing.assert_allclose(
+        found.astype("f"), wanted, rtol=BF16_ROUNDING, atol=2 * BF16_ROUNDING
+    )
 
 
 def test_a_subnormal_weight_does_not_spoil_the_other_of_its_pair():
@@ -93,7 +96,7 @@ def test_a_subnormal_weight_does_not_spoil_the_other_of_its_pair():
 def test_attention_rounds_no_weight_for_a_wider_result():
     q, k, v = operands(40, 70, 32, 32, bfloat16)
     found, wanted = (dn.attention(q, k, v, dtype="f", device=d) for d in ("cpu", "reference"))
-    np.testing.assert_allclose(found, wanted, atol=5e-6)
+    np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
 
 
 @pytest.mark.parametrize(("batch", "side"), [(2, 5), (5, 9), (3, 30)])

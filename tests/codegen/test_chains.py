@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from dnnlpy import _operations
@@ -139,7 +140,7 @@ def test_the_reference_runs_the_layers_in_turn():
         shape, strides, _ = binding.tensors[name]
         views[name] = np.lib.stride_tricks.as_strided(array, shape, [4 * s for s in strides])
     _operations.run_reference(binding.problem, views)
-    np.testing.assert_allclose(views["dst"], expected, atol=1e-4)
+    np.testing.assert_allclose(views["dst"], expected, atol=F32_MODEL)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import arrays, assert_same, normal, placed, results, whole_numbers
+from tolerances import F32_FUNCTION
 
 import dnnlpy as dn
 
@@ -244,7 +245,9 @@ def test_dilated_depthwise_layers(device, kernel, dtype, options, width, dilatio
     w = whole_numbers((40, 1, *kernel), seed=1).astype(dtype)
     options = options | {"groups": 40, "dilation": (2, dilation), "padding": (2, 2 * dilation)}
     expected = dn.conv(x, w, device="reference", **options)
-    np.testing.assert_allclose(dn.conv(x, w, device=device, **options), expected, 1e-6, 1e-6)
+    np.testing.assert_allclose(
+        dn.conv(x, w, device=device, **options), expected, F32_FUNCTION, F32_FUNCTION
+    )
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -7,6 +7,7 @@ import operator
 import numpy as np
 import pytest
 from placement import assert_same, normal, placed, whole_numbers
+from tolerances import F32_FUNCTION, F32_NORM
 
 import dnnlpy as dn
 from dnnlpy._primitives.dispatch import call
@@ -38,7 +39,7 @@ def test_each_post_op(device, name):
         dn.max_pool(X, 1, post_ops=[post_op(name)], out=np.ones_like(X), device=place)
         for place in (device, "reference")
     )
-    np.testing.assert_allclose(actual, expected, rtol=4e-6, atol=1e-6)
+    np.testing.assert_allclose(actual, expected, rtol=2 * F32_NORM, atol=F32_FUNCTION)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_the_private_steps(device):
     x, y = X.ravel()[np.abs(X.ravel()) != 100], np.resize(np.float32([2, -0.75, 0, 3, -2]), 62)
     actual, expected = (each_in_one_kernel(steps, x, where, y) for where in (device, "reference"))
     for step, found, wanted in zip(steps, actual, expected, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=2e-6, atol=2.0**-148, err_msg=step.op)
+        np.testing.assert_allclose(found, wanted, rtol=F32_NORM, atol=2.0**-148, err_msg=step.op)
 
 
 def wrapped(value):

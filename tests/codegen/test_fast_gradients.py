@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import LAYOUTS, assert_same, normal, placed, results
+from tolerances import F32_SUM
 
 import dnnlpy as dn
 from dnnlpy._graph.graph import Graph, Value, node_of
@@ -44,7 +45,7 @@ def test_winograd_gradient_of_the_source(data):
     expected = dn.conv_backward_data(grad, w, x.shape, padding=padding, device="reference")
     out = data.draw(results(expected, (layout,)))
     dn.conv_backward_data(grad, w, x.shape, padding=padding, out=out, **WINOGRAD)
-    assert relative_error(out, expected) < 2e-5
+    assert relative_error(out, expected) < 2 * F32_SUM
 
 
 def test_gradient_of_the_source_is_infinite_where_the_direct_one_is():
@@ -55,7 +56,7 @@ def test_gradient_of_the_source_is_infinite_where_the_direct_one_is():
     fast = dn.conv_backward_data(grad, w, direct.shape, padding=1, **WINOGRAD)
     finite = np.isfinite(direct)
     assert_same(fast[~finite], direct[~finite])
-    assert relative_error(fast[finite], direct[finite]) < 2e-5
+    assert relative_error(fast[finite], direct[finite]) < 2 * F32_SUM
 
 
 def test_post_ops_follow_the_gradient_of_the_source(device):
@@ -114,7 +115,7 @@ def test_winograd_gradient_of_the_weights(data):
     expected = dn.conv_backward_weights(x, grad, shape, padding=padding, device="reference")
     out = data.draw(results(expected[0])), data.draw(results(expected[1], ["plain"]))
     dn.conv_backward_weights(x, grad, shape, padding=padding, out=out, **WINOGRAD)
-    assert relative_error(out[0], expected[0]) < 1e-5
+    assert relative_error(out[0], expected[0]) < F32_SUM
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_error_of_the_gradient_of_the_weights(src, weights, options):
     finite = np.isfinite(expected)
     assert 0.9 < finite.mean() < 1
     assert_same(actual[~finite], expected[~finite])
-    assert relative_error(actual[finite], expected[finite]) < 1e-5
+    assert relative_error(actual[finite], expected[finite]) < F32_SUM
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:3])
@@ -155,7 +156,7 @@ def test_weights_are_transformed_alike_inside_the_kernel_and_before_it(layout):
             before = run(padding=1, **WINOGRAD)
         with forcing(packed.but(fused=1)):
             assert_same(run(padding=1, **WINOGRAD), before)
-        assert relative_error(before, run(padding=1, device="reference")) < 1e-5
+        assert relative_error(before, run(padding=1, device="reference")) < F32_SUM
 
 
 @pytest.mark.parametrize(
@@ -181,7 +182,7 @@ def test_sliced_sums_do_not_depend_on_the_threads(channels, weights, algorithm):
             )
     for alone, shared, exact in zip(*found, expected, strict=True):
         assert_same(alone, shared)
-        assert relative_error(alone, exact) < 1e-5
+        assert relative_error(alone, exact) < F32_SUM
 
 
 def test_a_graph_fuses_steps_into_the_gradient_of_a_pooling(device):

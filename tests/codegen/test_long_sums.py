@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from placement import assert_same, whole_numbers
+from tolerances import F32_ROUNDING
 
 import dnnlpy as dn
 from dnnlpy._problems.types import F32
@@ -13,7 +14,7 @@ from dnnlpy.tuning._choose import forcing
 
 # Summed one by one, 2**21 positive terms are wrong by 1e-5 to 1e-2.
 LENGTH = 2**21
-TOLERANCE = 3e-7
+TOLERANCE = 1.5 * F32_ROUNDING
 
 
 @pytest.fixture(params=["cpu", "unknown", "gen9"])

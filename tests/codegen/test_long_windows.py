@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 from placement import assert_same, normal, placed, whole_numbers
+from tolerances import F32_FUNCTION, F32_MODEL, F32_NORM, F64_ROUNDING
 
 import dnnlpy as dn
 from dnnlpy.codegen._schedule import Schedule
@@ -25,13 +26,13 @@ def test_a_million_products(src, weights, groups, layout, path):
     x = placed(np.full(src, TENTH, "f"), layout)
     op = dn.Convolution(x, np.ones(weights, "f"), groups=groups, device="cpu")
     assert op.path.endswith(path)
-    np.testing.assert_allclose(op(x), 1e6 * TENTH, rtol=2e-6)
+    np.testing.assert_allclose(op(x), 1e6 * TENTH, rtol=F32_NORM)
 
 
 def test_a_million_products_transposed():
     x = np.full((1, 500_000, 2), TENTH, "f")
     y = dn.conv_transpose(x, np.ones((500_000, 1, 4), "f"), stride=2, device="cpu")
-    np.testing.assert_allclose(y[0, 0], np.array([1, 1, 2, 2, 1, 1]) * 5e5 * TENTH, rtol=2e-6)
+    np.testing.assert_allclose(y[0, 0], np.array([1, 1, 2, 2, 1, 1]) * 5e5 * TENTH, rtol=F32_NORM)
 
 
 @pytest.mark.parametrize(("weights", "groups"), [((3, 13, 27, 29), 1), ((2, 1, 101, 103), 2)])
@@ -40,7 +41,9 @@ def test_long_sums_depend_only_on_the_window(weights, groups):
     w = normal(weights, seed=1)
     options = {"groups": groups, "algorithm": "direct", "device": "cpu"}
     whole = dn.conv(x, w, **options)
-    np.testing.assert_allclose(whole, dn.conv(x, w, groups=groups, device="reference"), atol=1e-4)
+    np.testing.assert_allclose(
+        whole, dn.conv(x, w, groups=groups, device="reference"), atol=F32_MODEL
+    )
     part = placed(x[1:, :, 2:, 5:], "channels_last")
     assert_same(dn.conv(part, w, padding=3, **options)[..., 3:-3, 3:-3], whole[1:, :, 2:, 5:])
 
@@ -55,7 +58,7 @@ def test_long_transposed_sums_do_not_depend_on_the_box():
 
 def test_the_average_of_a_volume():
     x = np.broadcast_to(np.float32(100.1), (1, 1, 256, 256, 256))
-    np.testing.assert_allclose(dn.avg_pool(x, 256, device="cpu"), 100.1, rtol=5e-7)
+    np.testing.assert_allclose(dn.avg_pool(x, 256, device="cpu"), 100.1, rtol=F32_FUNCTION / 2)
 
 
 def test_a_large_average_of_doubles():
@@ -63,14 +66,14 @@ def test_a_large_average_of_doubles():
     x[0, 1, 5, 5] = np.inf
     x[0, 2, 5, 5] = np.nan
     averages = dn.avg_pool(x, 1000, device="cpu")
-    np.testing.assert_allclose(averages.ravel(), [0.1, np.inf, np.nan], rtol=1e-15)
+    np.testing.assert_allclose(averages.ravel(), [0.1, np.inf, np.nan], rtol=F64_ROUNDING)
 
 
 def test_a_gradient_from_very_many_windows():
     grad = np.broadcast_to(np.float32(0.1), (1, 1, 2**20 + 3))
     options = {"stride": 1, "padding": 2**20 - 1, "count_include_pad": True, "device": "cpu"}
     gradient = dn.avg_pool_backward(grad, (1, 1, 4), 2**20, **options)
-    np.testing.assert_allclose(gradient, 0.1, rtol=5e-7)
+    np.testing.assert_allclose(gradient, 0.1, rtol=F32_FUNCTION / 2)
 
 
 @pytest.mark.parametrize(("dtype", "columns"), [("uint8", 2100), ("int8", 4200), ("int32", 50)])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from placement import assert_same, normal, placed
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from dnnlpy._runtime import threads
@@ -27,7 +28,9 @@ def marked(channels, size, marks=MARKS, seed=0):
     return x, is_marked
 
 
-def assert_clean_windows_are_accurate(found, x, is_marked, w, layer=dn.conv, most=1e-4, **options):
+def assert_clean_windows_are_accurate(
+    found, x, is_marked, w, layer=dn.conv, most=F32_MODEL, **options
+):
     options["device"] = "reference"
     expected = layer(np.where(is_marked, 0, x).astype("d"), w.astype("d"), **options)
     is_clean = layer(is_marked.astype("d"), np.ones(w.shape), **options) == 0

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed, whole_numbers
+from tolerances import F32_LARGE
 
 import dnnlpy as dn
 
@@ -124,7 +125,7 @@ def test_winograd(arch, layout, device, monkeypatch):
     keywords = {"padding": padding, "padding_mode": "reflect", "algorithm": "winograd"}
     found = dn.conv(x, w, **keywords, device=device)
     expected = dn.conv(padded(x, padding, "reflect"), w, device="reference")
-    np.testing.assert_allclose(found, expected, atol=1e-3)
+    np.testing.assert_allclose(found, expected, atol=F32_LARGE)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from placement import arrays, assert_same, placed, results, whole_numbers
+from tolerances import F32_FUNCTION, F32_NORM
 
 import dnnlpy as dn
 from dnnlpy._problems.types import BY_NAME
@@ -73,7 +74,7 @@ def test_average(device, data):
     out = dn.avg_pool_backward(
         grad_y, shape, device=device, out=data.draw(results(gradient)), **options
     )
-    np.testing.assert_allclose(out, gradient, rtol=0, atol=4e-6)
+    np.testing.assert_allclose(out, gradient, rtol=0, atol=2 * F32_NORM)
 
 
 @pytest.mark.parametrize("kind", ["max", "avg"])
@@ -87,7 +88,7 @@ def test_agrees_with_torch(device, kind, pooling):
     y = getattr(torch.nn.functional, f"{kind}_pool2d")(leaf, kernel, **options)
     op = dn.Pooling(x, kind, kernel, device=device, **options)
     assert op.path != "reference"
-    np.testing.assert_allclose(op(x), y.detach(), rtol=5e-7)
+    np.testing.assert_allclose(op(x), y.detach(), rtol=F32_FUNCTION / 2)
     grad_y = whole_numbers(tuple(y.shape), seed=1)
     y.backward(torch.tensor(grad_y))
     if kind == "max":
@@ -95,7 +96,7 @@ def test_agrees_with_torch(device, kind, pooling):
         gradient = dn.max_pool_backward(grad_y, indices, shape, kernel, device=device, **options)
     else:
         gradient = dn.avg_pool_backward(grad_y, shape, kernel, device=device, **options)
-    np.testing.assert_allclose(gradient, leaf.grad, rtol=0, atol=4e-6)
+    np.testing.assert_allclose(gradient, leaf.grad, rtol=0, atol=2 * F32_NORM)
 
 
 @pytest.mark.parametrize("pair", PAIRS.split())

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import arrays, assert_same, normal, placed, results, whole_numbers
+from tolerances import F32_LARGE
 
 import dnnlpy as dn
 
@@ -80,7 +81,7 @@ def test_types(device, types, m, n, k):
 def test_a_product_of_many_blocks_has_the_bits_of_its_parts(device):
     a, b = normal((1100, 704)), normal((704, 608), seed=1)
     whole = dn.matmul(a, b, device=device)
-    np.testing.assert_allclose(whole, a.astype("d") @ b, atol=1e-3)
+    np.testing.assert_allclose(whole, a.astype("d") @ b, atol=F32_LARGE)
     assert_same(dn.matmul(a[1050:], b[:, 32:96], device=device), whole[1050:, 32:96])
     assert_same(dn.Matmul(a, b, device=device)(a), whole)
 

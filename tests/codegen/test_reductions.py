@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from placement import assert_same, normal, placed, whole_numbers
+from tolerances import BF16_MODEL, F32_FUNCTION, F32_NORM, F32_ROUNDING, F32_SUM
 
 import dnnlpy as dn
 from dnnlpy._operations import plan
@@ -41,7 +42,7 @@ def stale(like, layout="plain"):
     )
 
 
-def assert_close(actual, expected, tolerance=2e-6):
+def assert_close(actual, expected, tolerance=F32_NORM):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
@@ -130,7 +131,9 @@ def test_moments(on, layout):
     for shape in [(2, 19, 2, 3), (8, 40, 56, 56)]:
         x = placed(normal(shape) + 1e4, layout)
         mean, variance = run(Moments((0, 2, 3)), x, on)
-        assert_close(mean, x.mean((0, 2, 3), np.float64, keepdims=True).astype("f"), 1e-7)
+        assert_close(
+            mean, x.mean((0, 2, 3), np.float64, keepdims=True).astype("f"), F32_ROUNDING / 2
+        )
         assert_close(variance, x.var((0, 2, 3), np.float64, keepdims=True).astype("f"))
 
 
@@ -146,7 +149,9 @@ def test_softmax_of_large_and_infinite_values(on, axis, log):
         x = placed(np.moveaxis(rows, 1, axis))
         expected = dn.softmax(x, axis, log=log, device="reference")
         actual = dn.softmax(x, axis, log=log, out=stale(x), device=on)
-        np.testing.assert_allclose(actual, expected, rtol=3e-6, atol=1e-6 if log else 1e-30)
+        np.testing.assert_allclose(
+            actual, expected, rtol=F32_NORM, atol=F32_FUNCTION if log else 1e-30
+        )
 
 
 def test_log_softmax_keeps_a_probability_close_to_one(on):
@@ -156,7 +161,7 @@ def test_log_softmax_keeps_a_probability_close_to_one(on):
         expected = -np.log1p([(length - 1) * np.exp(-40), 1 + (length - 2) * np.exp(-40)])
         for device in (on, "reference"):
             found = dn.softmax(x, log=True, device=device)
-            np.testing.assert_allclose(found.max(1), expected, rtol=2e-6)
+            np.testing.assert_allclose(found.max(1), expected, rtol=F32_NORM)
 
 
 def awkward(shape, layout):
@@ -173,7 +178,9 @@ def test_layer_norm(on):
         weight, bias = normal(length, seed=1), normal(length, seed=2)
         for x in awkward((5, length), "plain"):
             expected = dn.layer_norm(x, weight, bias, device="reference")
-            assert_close(dn.layer_norm(x, weight, bias, out=stale(x), device=on), expected, 5e-6)
+            assert_close(
+                dn.layer_norm(x, weight, bias, out=stale(x), device=on), expected, F32_SUM / 2
+            )
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -184,7 +191,7 @@ def test_a_norm_over_channels_into_a_slice_of_another_layout(on, centred):
     run(operation, x, on, larger[:, 8:32], scale=scale)
     centre = x.mean(1, keepdims=True) if centred else 0
     expected = (x - centre) ** 2 / (((x - centre) ** 2).mean(1, keepdims=True) + 1e-6) * scale**2
-    assert_close(larger[:, 8:32], expected, 5e-6)
+    assert_close(larger[:, 8:32], expected, F32_SUM / 2)
     assert np.isnan(larger[:, :8]).all()
     assert np.isnan(larger[:, 32:]).all()
 
@@ -198,7 +205,7 @@ def test_group_norm(on, layout):
         for x in awkward(shape, layout):
             expected = dn.group_norm(x, groups, *affine, device="reference", **options)
             actual = dn.group_norm(x, groups, *affine, out=stale(x, layout), device=on, **options)
-            assert_close(actual, expected, 5e-6)
+            assert_close(actual, expected, F32_SUM / 2)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -207,7 +214,7 @@ def test_scan(on, axis):
     assert run(Scan(axis), x, on).tolist() == x.cumsum(axis).tolist()
     x = np.ascontiguousarray(np.moveaxis(np.full((3, 100_000), 0.1, "f"), 1, axis))
     x[-1, -1] = x[1, 1] = np.inf
-    assert_close(run(Scan(axis), x, on), x.cumsum(axis, np.float64).astype("f"), 2e-7)
+    assert_close(run(Scan(axis), x, on), x.cumsum(axis, np.float64).astype("f"), F32_ROUNDING)
 
 
 def test_bits_do_not_depend_on_the_cores(monkeypatch):
@@ -249,7 +256,7 @@ def test_a_volume_of_eight_channels(device, dtype):
         options = {"post_ops": [dn.post.gelu_erf(), dn.post.add(x)]}
         expected = dn.group_norm(x, 4, device="reference", **options).astype("f")
         actual = dn.group_norm(x, 4, device=device, **options).astype("f")
-        assert_close(actual, expected, 1e-2 if dtype.itemsize == 2 else 2e-6)
+        assert_close(actual, expected, BF16_MODEL / 2 if dtype.itemsize == 2 else F32_NORM)
 
 
 def test_sources_that_are_prefetched(device):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import arrays, assert_same, normal, placed
 from test_maps import place  # noqa: F401
+from tolerances import F32_FUNCTION, F32_SUM, F64_SUM
 
 import dnnlpy as dn
 from dnnlpy._primitives.dispatch import call
@@ -34,7 +35,7 @@ def test_resize_at_any_sizes(place, mode, data, before, after):  # noqa: F811
     x = data.draw(arrays((2, channels, *before), layouts=("plain", "channels_last")))
     size = tuple(n + (n == m) for n, m in zip(after, before, strict=True))
     actual, expected = (dn.resize(x, size, mode=mode, device=d) for d in (place, "reference"))
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, atol=F32_SUM)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_resize_at_real_sizes_with_a_residual(device, shape, layout, size, mode)
     expected = dn.resize(x, size, mode=mode, device="reference")
     residual = np.ones_like(expected)
     actual = dn.resize(x, size, mode=mode, post_ops=[dn.post.add(residual)], device=device)
-    np.testing.assert_allclose(actual, expected + 1, atol=1e-5)
+    np.testing.assert_allclose(actual, expected + 1, atol=F32_SUM)
 
 
 @pytest.mark.parametrize(("mode", "aligned"), [*MODES, ("cubic", True), ("nearest-exact", False)])
@@ -67,7 +68,7 @@ def test_the_reference_resizes_as_pytorch_does(mode, aligned):
         options = {"mode": name, "align_corners": aligned or None}
         expected = torch.nn.functional.interpolate(torch.from_numpy(x), size, **options)
         actual = dn.resize(x, size, mode=mode, align_corners=aligned, device="reference")
-        np.testing.assert_allclose(actual, expected, atol=1e-12)
+        np.testing.assert_allclose(actual, expected, atol=F64_SUM)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
@@ -106,7 +107,7 @@ def test_a_nan_reaches_only_its_own_windows(place, layout):  # noqa: F811
     expected = np.array([[x[..., i, j].mean((2, 3)) for j in windows] for i in windows])
     for where in (place, "reference"):
         actual = dn.resize(placed(x, layout), 7, mode="area", device=where)
-        np.testing.assert_allclose(actual, expected.transpose(2, 3, 0, 1), atol=1e-6)
+        np.testing.assert_allclose(actual, expected.transpose(2, 3, 0, 1), atol=F32_FUNCTION)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "int64"])
@@ -154,4 +155,4 @@ def test_the_three_functions_can_be_traced(device):
         return dn.concat([large, dn.resize(x, (8, 6))], axis=1)
 
     x = normal((1, 3, 4, 4))
-    np.testing.assert_allclose(dn.compile(block, device=device)(x), block(x), atol=1e-6)
+    np.testing.assert_allclose(dn.compile(block, device=device)(x), block(x), atol=F32_FUNCTION)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 
@@ -28,7 +29,7 @@ def test_they_give_the_bits_of_the_direct_kernel(size, groups, data):
     last = placed(x, "channels_last", at_end=data.draw(st.booleans()))
     found = dn.conv(last, w, bias, **options, device="cpu")
     expected = dn.conv(x, w, bias, **options, device="reference")
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=F32_MODEL)
     assert_same(
         found,
         dn.conv(last, w, bias, **options, out=np.empty_like(x, shape=found.shape), device="cpu"),

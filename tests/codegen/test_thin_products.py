@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed, whole_numbers
+from tolerances import F32_LARGE, F32_NORM
 
 import dnnlpy as dn
 from dnnlpy._runtime import threads
@@ -51,7 +52,7 @@ def test_real_sizes(plans, a_shape, b_shape):
     found = dn.matmul(a, b, device="cpu")
     assert plans[-1] is not None
     expected = a.astype(np.float64) @ b
-    np.testing.assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max() + 1e-3)
+    np.testing.assert_allclose(found, expected, atol=F32_NORM * np.abs(expected).max() + F32_LARGE)
     batch = found.shape[:-2]
     for place in {(0,) * len(batch), (-1,) * len(batch)}:
         pair = (np.broadcast_to(x, batch + x.shape[-2:])[place] for x in (a, b))

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed, whole_numbers
+from tolerances import F32_FUNCTION, F32_LARGE, F32_MODEL, F32_NORM, F32_ROUNDING
 
 import dnnlpy as dn
 
@@ -36,7 +37,7 @@ def test_an_inverse_stft_object_serves_every_length():
     assert op.path.endswith("direct_phases")
     whole = op(x)
     expected = dn.conv_transpose(x, w, **options | {"device": "reference"})
-    np.testing.assert_allclose(whole, expected, atol=2e-4)
+    np.testing.assert_allclose(whole, expected, atol=2 * F32_MODEL)
     assert_same(op(x[..., :9])[..., :1000], whole[..., :1000])
 
 
@@ -53,7 +54,9 @@ def test_an_inverse_stft_object_serves_every_length():
 def test_rows_as_lanes_give_the_bits_of_channels_as_lanes(function, shape, weights, options):
     x, w = normal(shape), normal(weights, seed=1)
     found = function(placed(x), w, **options, device="cpu")
-    np.testing.assert_allclose(found, function(x, w, **options, device="reference"), atol=5e-4)
+    np.testing.assert_allclose(
+        found, function(x, w, **options, device="reference"), atol=F32_LARGE / 2
+    )
     assert_same(found, function(placed(x, "channels_last"), w, **options, device="cpu"))
 
 
@@ -70,7 +73,7 @@ def test_pooling_of_few_planes(function, kernel, options):
         found = function(placed(x[:, :2], at_end=at_end), kernel, **options)
         assert_same(found, by_channels[:, :2])
     expected = function(x[:, :2], kernel, **options | {"device": "reference"})
-    np.testing.assert_allclose(found, expected, atol=1e-6)
+    np.testing.assert_allclose(found, expected, atol=F32_FUNCTION)
 
 
 def test_short_rows_are_walked_down_their_columns():
@@ -80,7 +83,7 @@ def test_short_rows_are_walked_down_their_columns():
     for mode in ("nearest", "linear"):
         expected = dn.resize(x, (4, 3), mode=mode, device="reference")
         found = dn.resize(x, (4, 3), mode=mode, device="cpu")
-        np.testing.assert_allclose(found, expected, atol=2e-6)
+        np.testing.assert_allclose(found, expected, atol=F32_NORM)
 
 
 @pytest.mark.parametrize("size", [(224, 224), (7, 5), (1080, 33)])
@@ -88,7 +91,9 @@ def test_shrinking_a_photo(size):
     x = placed(normal((1, 2, 1080, 1920)))
     x[0, 0, 500, 959] = np.inf
     expected = dn.resize(x, size, mode="area", device="reference")
-    np.testing.assert_allclose(dn.resize(x, size, mode="area", device="cpu"), expected, atol=2e-6)
+    np.testing.assert_allclose(
+        dn.resize(x, size, mode="area", device="cpu"), expected, atol=F32_NORM
+    )
 
 
 @pytest.mark.parametrize(("plane", "dtype"), [((701, 1003), "float32"), ((64, 64), "float64")])
@@ -96,4 +101,4 @@ def test_the_average_of_whole_planes(plane, dtype):
     x = normal((2, 3, *plane), dtype) + 3
     found = dn.avg_pool(placed(x), plane, device="cpu")
     assert_same(found, dn.avg_pool(placed(x, "channels_last"), plane, device="cpu"))
-    np.testing.assert_allclose(found[..., 0, 0], x.mean((2, 3), np.float64), rtol=2e-7)
+    np.testing.assert_allclose(found[..., 0, 0], x.mean((2, 3), np.float64), rtol=F32_ROUNDING)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from placement import assert_same, normal, placed, results
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from dnnlpy.codegen._bilinear import is_stable, minimal_filter
@@ -51,7 +52,7 @@ def test_error_is_under_the_promise(cpu, kernel, stride, groups, size, mean):
     expected = dn.conv(x, w, bias, device="reference", **options)
     op = dn.Convolution(x, w, bias, algorithm="winograd", device=cpu, **options)
     assert "winograd" in op.path
-    assert np.abs(op(x) - expected).max() < 0.5e-4 * np.abs(expected).max()
+    assert np.abs(op(x) - expected).max() < F32_MODEL / 2 * np.abs(expected).max()
 
 
 @settings(max_examples=25)
@@ -68,7 +69,7 @@ def test_any_size_padding_and_layout(device, data):
     expected = dn.conv(x, w, padding=padding, device="reference")
     out = data.draw(results(expected, (layout,)))
     dn.conv(x, w, padding=padding, algorithm="winograd", device="cpu", out=out)
-    assert np.abs(out - expected).max() < 1e-4 * np.abs(expected).max()
+    assert np.abs(out - expected).max() < F32_MODEL * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
@@ -84,7 +85,7 @@ def test_only_what_direct_makes_infinite_is_so(cpu, stride, value):
     fast, direct = found
     finite = np.isfinite(direct)
     assert_same(fast[~finite], direct[~finite])
-    assert np.abs(fast[finite] - direct[finite]).max() < 1e-4 * np.abs(direct[finite]).max()
+    assert np.abs(fast[finite] - direct[finite]).max() < F32_MODEL * np.abs(direct[finite]).max()
 
 
 @pytest.mark.parametrize(

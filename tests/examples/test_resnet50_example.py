@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch_resnet
 from PIL import ExifTags, Image
+from tolerances import F32_LARGE
 
 from examples import resnet50
 
@@ -71,7 +72,7 @@ def test_the_photo_is_a_palace(cold):
 
 def test_logits_match_pytorch(cold):
     expected = torch_resnet.logits(torch_resnet.pixels(PHOTO))
-    np.testing.assert_allclose(cold.logits, expected, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(cold.logits, expected, rtol=0, atol=F32_LARGE)
 
 
 def test_a_cold_start_is_frugal(cold):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from benchmarks.gpu_cases import BF16, CASES, PRODUCTS, data, require_reference_result
@@ -88,7 +89,9 @@ def test_no_tiling_changes_a_bit(arch, device, monkeypatch):
     x, w = (rng.standard_normal(shape, np.float32) for shape in ((2, 70, 32), (136, 32, 3)))
     monkeypatch.setenv("DNNLPY_ARCH", "unknown")
     expected = dn.conv(x.mT, w, padding=1, device=device)
-    np.testing.assert_allclose(expected, dn.conv(x.mT, w, padding=1, device="reference"), atol=1e-4)
+    np.testing.assert_allclose(
+        expected, dn.conv(x.mT, w, padding=1, device="reference"), atol=F32_MODEL
+    )
     monkeypatch.setenv("DNNLPY_ARCH", arch)
     for tiling in ranked(F32, dn.empty(1, F32, device=device).device.target, 1, 1, 1, length=1024):
         with forcing(tiling.schedule):
@@ -136,7 +139,7 @@ def test_winograd_keeps_its_promised_accuracy(portable, device, kernel, stride, 
     assert "winograd" in layer.path
     for offset in (0, 3):
         exact = dn.conv(x + offset, w, stride=stride, padding=1, device="reference")
-        assert np.abs(layer(x + offset) - exact).max() < 0.5e-4 * np.abs(exact).max()
+        assert np.abs(layer(x + offset) - exact).max() < F32_MODEL / 2 * np.abs(exact).max()
 
 
 def test_winograd_takes_a_large_batch_in_pieces(portable, device, monkeypatch):

@@ -1,6 +1,7 @@
 """Runs a graph in three ways: as written, after passes and layout in NumPy, and on the device."""
 
 import numpy as np
+from tolerances import F32_MODEL
 
 from dnnlpy._graph.compiled import CompiledGraph
 from dnnlpy._graph.evaluate import data_of, evaluate
@@ -76,7 +77,7 @@ def on_device(graph, arrays, device):
     return results
 
 
-def assert_close(found, expected, tolerance=1e-4):
+def assert_close(found, expected, tolerance=F32_MODEL):
     for a, b in zip(found, expected, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = a.astype(np.float64), b.astype(np.float64)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from tolerances import F32_FUNCTION, F32_SUM
 
 import dnnlpy as dn
 
@@ -30,7 +31,7 @@ def test_new_sizes_give_what_the_calls_give_and_build_nothing():
     results = [model(x) for x in inputs]
     assert dn.cache_info().builds == builds
     for x, result in zip(inputs, results, strict=True):
-        np.testing.assert_allclose(result, block(x), atol=1e-5)
+        np.testing.assert_allclose(result, block(x), atol=F32_SUM)
     assert model.inputs == {"x": ((None, 16, None, None), np.float32)}
 
 
@@ -53,7 +54,7 @@ def test_operators_are_numpys(function, where):
     a, b = RNG.standard_normal((2, 2, 3, 4), np.float32)
     found, expected = dn.compile(function, device=where)(a, b=b), function(a, b)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(found, expected, rtol=F32_SUM, atol=F32_FUNCTION)
 
 
 def test_every_function_and_object_can_be_traced():
@@ -67,7 +68,7 @@ def test_every_function_and_object_can_be_traced():
 
     x, mask = image(), np.tri(9, dtype=bool)
     for found, expected in zip(dn.compile(function)(x, mask), function(x, mask), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        np.testing.assert_allclose(found, expected, atol=F32_SUM)
 
 
 def test_results_share_no_memory():

@@ -5,6 +5,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
+from tolerances import F64_ROUNDING
 
 import dnnlpy as dn
 
@@ -104,7 +105,7 @@ def test_positions_and_float64_keep_their_digits():
     positions = np.arange(1000, 1100, dtype=np.float32)[:, None]
     _, found, expected = both(angles, positions, normal(4, 16).astype(np.float64))
     np.testing.assert_array_equal(found[0], expected[0])
-    assert error(found[1], expected[1]) < 1e-14
+    assert error(found[1], expected[1]) < 10 * F64_ROUNDING
 
 
 def test_a_cpu_without_the_instructions_says_so_once(monkeypatch):

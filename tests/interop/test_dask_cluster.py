@@ -8,6 +8,7 @@ import zarr
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 from scipy.ndimage import gaussian_filter
+from tolerances import F32_SUM
 
 import dnnlpy as dn
 from examples import filter_volume
@@ -49,7 +50,7 @@ def test_the_example_filters_zarr_to_zarr(device, tmp_path, monkeypatch):
     paths = [tmp_path / "in.zarr", tmp_path / "out.zarr"]
     subprocess.run([sys.executable, filter_volume.__file__, *paths, "--workers=1"], check=True)
     expected = gaussian_filter(volume.astype(float), 1)
-    assert_allclose(zarr.open_array(paths[1])[...], expected, rtol=1e-5)
+    assert_allclose(zarr.open_array(paths[1])[...], expected, rtol=F32_SUM)
     assert sorted(tmp_path.iterdir()) == paths
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from interop.torch_models import Bottleneck, UNet, normalised, randomised, resnet50
+from tolerances import BF16_MODEL, F32_MODEL
 from torch import nn
 from torch.testing import assert_close
 
@@ -44,7 +45,7 @@ def compiled(model, device="reference", **settings):
     return torch.compile(model, backend="dnnlpy", options=options, **settings), reports
 
 
-def assert_matches(ours, eager, tolerance=1e-4):
+def assert_matches(ours, eager, tolerance=F32_MODEL):
     if isinstance(eager, torch.Tensor):
         ours, eager = [ours], [eager]
     for got, expected in zip(ours, eager, strict=True):
@@ -361,7 +362,7 @@ def test_autocast(device):
     model, x = randomised(Bottleneck(8, 2)), torch.randn(1, 8, 5, 5).bfloat16()
     run, reports = compiled(model, device)
     with torch.autocast("cpu"):
-        assert_matches(run(x), model(x), 2e-2)
+        assert_matches(run(x), model(x), BF16_MODEL)
     assert (reports[0].programs, reports[0].kept) == (1, ())
 
 

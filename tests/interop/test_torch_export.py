@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from interop.torch_models import normalised, randomised
+from tolerances import F32_FUNCTION, F32_MODEL
 from torch import nn
 from torch.export import Dim, export
 from torch.testing import assert_close
@@ -44,7 +45,9 @@ def test_a_file_with_dynamic_sizes(tmp_path, device):
     assert model.inputs["image"].shape[1::2] == (3, 5)
     for n, height in ((1, 4), (3, 10)):
         image, shift = torch.randn(n, 3, height, 5), torch.randn(n, 5)
-        assert_close(model(image, shift=shift), network(image, shift), rtol=1e-4, atol=1e-4)
+        assert_close(
+            model(image, shift=shift), network(image, shift), rtol=F32_MODEL, atol=F32_MODEL
+        )
     for n, height, m in ((2, 5, 2), (2, 4, 3), (9, 4, 9)):
         with pytest.raises(ValueError, match="the program"):
             model(torch.zeros(n, 3, height, 5), torch.zeros(m, 5))
@@ -54,7 +57,7 @@ def test_a_model_keeps_its_own_weights():
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     model, expected = dn.load(export(layer, (x,)), device="reference"), layer(x).detach().numpy()
     layer.weight.data.zero_()
-    np.testing.assert_allclose(model(x.numpy()), expected, atol=1e-6)
+    np.testing.assert_allclose(model(x.numpy()), expected, atol=F32_FUNCTION)
 
 
 def test_what_tracing_assumed_of_a_size_is_checked():

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from tolerances import F32_LARGE, F32_MODEL
 from torch import nn
 from torch.autograd import forward_ad
 from torch.optim.sgd import sgd
@@ -154,7 +155,7 @@ def test_every_optimiser_step_is_noticed(device, monkeypatch):
             before = fast(x)
             step()
             assert not torch.allclose(before, model(x), atol=1)
-            assert_close(fast(x), model(x), rtol=1e-4, atol=1e-3)
+            assert_close(fast(x), model(x), rtol=F32_MODEL, atol=F32_LARGE)
 
 
 def test_a_missing_private_name_is_explained(monkeypatch):

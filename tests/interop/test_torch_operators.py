@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from tolerances import BF16_MODEL, F16_ROUNDING, F32_MODEL, F64_MODEL
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,7 +42,12 @@ ONLY_IN_GRAPHS = (
     "_weight_norm", "as_strided",
 )  # fmt: skip
 OTHER_TYPES = (torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+TOLERANCES = {
+    torch.float64: F64_MODEL,
+    torch.float32: F32_MODEL / 2,
+    torch.bfloat16: 1.5 * BF16_MODEL,
+    torch.float16: 2 * F16_ROUNDING,
+}
 
 
 def op_infos():

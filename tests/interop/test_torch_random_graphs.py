@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from tolerances import F64_MODEL
 from torch.testing import assert_close
 
 SHAPE = (2, 6, 4, 4)
@@ -82,7 +83,7 @@ def check(seed, trains, device):
     program = random_program(seed, writes_inputs=not trains)
     run = torch.compile(program, backend="dnnlpy", fullgraph=True, options={"device": device})
     (ours, our_aliases), (eager, aliases) = (outcome(f, seed, trains) for f in (run, program))
-    assert_close(ours, eager, rtol=1e-7, atol=1e-7)
+    assert_close(ours, eager, rtol=100 * F64_MODEL, atol=100 * F64_MODEL)
     assert our_aliases == aliases
 
 

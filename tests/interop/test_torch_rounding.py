@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from test_torch_operators import Recorder, lowered
+from tolerances import F32_FUNCTION, F32_SUM
 
 import dnnlpy as dn
 from dnnlpy._runtime import discovery
@@ -157,13 +158,13 @@ def test_a_deviation_whose_square_float32_cannot_hold(device, scale):
         return x.std(0), torch.std_mean(x, 1, correction=0), long.std(), x[:, :1].norm(dim=1)
 
     inputs = ((normal(*shape) + 3) * scale for shape in ((25, 6), (200_000,)))
-    assert_as_eager(deviations, *inputs, device=device, rtol=1e-6)
+    assert_as_eager(deviations, *inputs, device=device, rtol=F32_FUNCTION)
 
 
 @pytest.mark.usefixtures("family")
 def test_a_deviation_along_axes_that_are_not_adjacent(device):
     x = normal(5, 3, 7, 2, 9) + 100
-    assert_as_eager(lambda: x.std((0, 2, 4)), device=device, rtol=1e-5)
+    assert_as_eager(lambda: x.std((0, 2, 4)), device=device, rtol=F32_SUM)
 
 
 def test_the_deviation_of_a_fused_expression(device):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from interop.torch_models import Bottleneck, randomised
+from tolerances import F32_MODEL
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +28,7 @@ def compiled(model, device="reference", **settings):
     ), reports
 
 
-def assert_trains_alike(model, inputs, tolerance=1e-4, **settings):
+def assert_trains_alike(model, inputs, tolerance=F32_MODEL, **settings):
     """Gives the reports. Results, gradients and buffers agree at each step."""
     twin = copy.deepcopy(model)
     run, reports = compiled(model, **settings)

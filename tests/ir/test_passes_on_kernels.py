@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from dnnlpy._primitives.dispatch import capture_source
@@ -40,7 +41,7 @@ def test_switching_a_pass_off_changes_the_source_and_not_the_result(name, device
     op, without = dn.Convolution(X, W, padding=1, algorithm="direct", device=device), np.load(made)
     assert without["source"].item() != op.source
     assert without["y"].tobytes() == op(X).tobytes()
-    np.testing.assert_allclose(op(X), dn.conv(X, W, padding=1, device="reference"), atol=1e-4)
+    np.testing.assert_allclose(op(X), dn.conv(X, W, padding=1, device="reference"), atol=F32_MODEL)
 
 
 @pytest.mark.parametrize("arch", ["cpu", "unknown", "gen9", "xe_hpg"])

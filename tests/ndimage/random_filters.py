@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage as scipy_ndimage
+from tolerances import F32_NORM, F64_FUNCTION
 
 from dnnlpy import ndimage
 
@@ -39,7 +40,7 @@ class FilterCase(NamedTuple):
         largest = max(
             np.abs(self.x.astype(np.float64)).max(initial=1), np.abs(exact).max(initial=1)
         )
-        slack = largest * (1e-13 if is_wide else 4e-6) * ("imum" not in self.name)
+        slack = largest * (F64_FUNCTION if is_wide else 2 * F32_NORM) * ("imum" not in self.name)
         exact = np.abs(exact) if dtype == "bool" else exact
         low, high = (_rounded(exact + error, dtype) for error in (-slack, slack))
         found = actual.astype(np.float64)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from random_filters import random_array
 from scipy import ndimage as scipy_ndimage
+from tolerances import F32_FUNCTION, F32_SUM, F64_SUM
 
 import dnnlpy as dn
 from dnnlpy import ndimage
@@ -47,7 +48,9 @@ def test_a_weight_of_zero_ignores_a_nan(where):
 def test_nan_as_the_fill(where):
     options = {"sigma": 1, "mode": ["constant", "wrap"], "cval": np.nan}
     expected = scipy_ndimage.gaussian_filter(image(), **options)
-    assert_allclose(ndimage.gaussian_filter(image(), **options, device=where), expected, atol=1e-6)
+    assert_allclose(
+        ndimage.gaussian_filter(image(), **options, device=where), expected, atol=F32_FUNCTION
+    )
 
 
 def test_integers_round_once_and_saturate(where):
@@ -103,7 +106,7 @@ def test_the_weights_of_unsorted_axes_follow_scipy():
         weights = image((2, 3, 4)[: len(axes)], "float64")
         expected = scipy_ndimage.convolve(x, weights, origin=origin, axes=axes)
         actual = ndimage.convolve(x, weights, origin=origin, axes=axes, device="reference")
-        assert_allclose(actual, expected, atol=1e-12)
+        assert_allclose(actual, expected, atol=F64_SUM)
 
 
 def test_weights_that_change_are_read_again(device):
@@ -135,7 +138,7 @@ def test_filters_can_be_traced(where):
         return ndimage.convolve(smooth * 2, weights) - ndimage.minimum_filter(smooth, 3)
 
     arrays = image(), image((3, 3))
-    assert_allclose(dn.compile(edges, device=where)(*arrays), edges(*arrays), atol=1e-5)
+    assert_allclose(dn.compile(edges, device=where)(*arrays), edges(*arrays), atol=F32_SUM)
 
 
 def test_a_filter_follows_a_layer_in_bfloat16(device):

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
+from tolerances import BF16_ROUNDING
 
 import dnnlpy as dn
 
@@ -29,7 +30,11 @@ def run_case(case, device):
                 np.testing.assert_array_equal(result, expected)
                 continue
             # ONNX's own runner allows bfloat16 two units in the last place.
-            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+            rtol = (
+                max(case.rtol, 4 * BF16_ROUNDING)
+                if expected.dtype.name == "bfloat16"
+                else case.rtol
+            )
             np.testing.assert_allclose(
                 result.astype(np.float64), expected.astype(np.float64), rtol, case.atol
             )

@@ -5,6 +5,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 from onnx import helper, numpy_helper
+from tolerances import F32_SUM
 
 import dnnlpy as dn
 
@@ -74,7 +75,7 @@ def assert_as_oracle(model, *inputs, device="reference"):
     for result, expected in zip(results, oracle(model, *inputs), strict=True):
         assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
         if expected.dtype.kind == "f":
-            np.testing.assert_allclose(result, expected, 2e-5, 2e-5)
+            np.testing.assert_allclose(result, expected, 2 * F32_SUM, 2 * F32_SUM)
         else:
             np.testing.assert_array_equal(result, expected)
 

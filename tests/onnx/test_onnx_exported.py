@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tolerances import F32_MODEL, F32_SUM
 from torch import nn
 
 import dnnlpy as dn
@@ -37,4 +38,4 @@ def test_an_export_with_free_sizes(dynamo, tmp_path, device):
     torch.onnx.export(module, example, path, input_names=["x"], dynamo=dynamo, **options)
     model = dn.load(path, device=device)
     for x in (torch.randn(2, 3, 8, 6), torch.randn(3, 3, 11, 6)):
-        np.testing.assert_allclose(model(x.numpy()), module(x).detach(), 2e-4, 2e-5)
+        np.testing.assert_allclose(model(x.numpy()), module(x).detach(), 2 * F32_MODEL, 2 * F32_SUM)

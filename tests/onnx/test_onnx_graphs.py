@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx_models import assert_as_oracle, floats, function, ints, noise, one_node, oracle, parsed
+from tolerances import F32_MODEL, F32_SUM
 
 import dnnlpy as dn
 from dnnlpy._graph import ops
@@ -235,7 +236,9 @@ def test_new_sizes_of_a_transformer_cost_few_builds(device):
     def kernels_after(batch, length):
         tokens = rng.integers(0, 50, (batch, length))
         mask = np.sign(tokens)
-        np.testing.assert_allclose(model(tokens, mask), oracle(proto, tokens, mask)[0], 2e-4, 2e-5)
+        np.testing.assert_allclose(
+            model(tokens, mask), oracle(proto, tokens, mask)[0], 2 * F32_MODEL, 2 * F32_SUM
+        )
         return dn.cache_info().builds + dn.cache_info().disk_hits
 
     first = kernels_after(2, 32)

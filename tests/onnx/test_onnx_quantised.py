@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx_models import assert_node, floats, noise, one_node, oracle, parsed, run_node
 from onnxruntime import quantization
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 
@@ -77,5 +78,5 @@ def test_the_files_of_the_quantiser(form, tmp_path, device):
     (expected,) = oracle(onnx.load(paths[1]), x)
     errors = np.abs(dn.load(paths[1], device=device)(x) - expected)
     # A value on a tie may round either way, which moves a few results by a step.
-    assert np.mean(errors > 1e-4) < 0.02
+    assert np.mean(errors > F32_MODEL) < 0.02
     assert errors.max() <= np.ptp(expected) / 254

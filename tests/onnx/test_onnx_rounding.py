@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx_models import assert_node, floats, ints, noise, run_node
+from tolerances import F32_FUNCTION, F32_SUM
 
 HALVES = [np.float16, ml_dtypes.bfloat16]
 SHAPE = (2, 4, 3, 16)
@@ -64,7 +65,7 @@ def _assert_rounded_once(op, x, constants, options, dtype, device):
     result = run_node(op, *halves, opset=24, device=device, **options)
     assert result.dtype == dtype
     half_a_unit = 0.501 * float(ml_dtypes.finfo(dtype).eps)
-    of_float32 = 1e-6 * abs(expected).max()
+    of_float32 = F32_FUNCTION * abs(expected).max()
     np.testing.assert_allclose(result.astype(np.float64), expected, half_a_unit, of_float32)
 
 
@@ -94,20 +95,22 @@ def test_norms_of_numbers_whose_squares_do_not_fit(dtype, power, device):
     x = np.array([5, -12], dtype) * scales
     np.testing.assert_array_equal(run_node("ReduceL2", x, ints(1), device=device), 13 * scales)
     result = run_node("LpNormalization", x, device=device)
-    np.testing.assert_allclose(result, [[5 / 13, -12 / 13]] * 3, 1e-6)
+    np.testing.assert_allclose(result, [[5 / 13, -12 / 13]] * 3, F32_FUNCTION)
     result = run_node("MeanVarianceNormalization", x[:2], axes=[1])
-    np.testing.assert_allclose(result, [[1, -1]] * 2, 1e-6)
+    np.testing.assert_allclose(result, [[1, -1]] * 2, F32_FUNCTION)
 
 
 def test_the_logarithm_of_a_sum_that_does_not_fit():
-    np.testing.assert_allclose(run_node("ReduceLogSum", floats(3e38, 3e38)), np.log(6e38), 1e-6)
+    np.testing.assert_allclose(
+        run_node("ReduceLogSum", floats(3e38, 3e38)), np.log(6e38), F32_FUNCTION
+    )
 
 
 def test_a_small_variance_beside_a_large_mean():
     x = noise(50) + np.float32(1e4)
     expected = (x - x.mean(dtype="f8")) / x.std(dtype="f8")
     result = run_node("MeanVarianceNormalization", x, axes=[0])
-    np.testing.assert_allclose(result, expected, atol=1e-5)
+    np.testing.assert_allclose(result, expected, atol=F32_SUM)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.int32])

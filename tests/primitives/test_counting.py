@@ -5,6 +5,7 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from dnnlpy._primitives.counting import only_counts
@@ -63,4 +64,4 @@ def test_winograds_bound_holds_on_data_with_an_offset(offset, weights):
     op = dn.Convolution(x, w, padding=1, device="cpu")
     assert "winograd" in op.path
     error = abs(op(x) - exact(x.astype("float64"), w)).max((0, 2, 3))
-    assert (error <= 1e-4 * abs(x).max() * abs(w).sum((1, 2, 3))).all()
+    assert (error <= F32_MODEL * abs(x).max() * abs(w).sum((1, 2, 3))).all()

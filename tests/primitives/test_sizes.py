@@ -17,7 +17,7 @@ def test_fifty_sizes_need_few_kernels(python, tmp_path):
         w = np.ones((32, 32, 3, 3), "float32")
         for i in range(50):
             y = dn.conv(np.ones((1 + i % 7, 32, 3 + i, 60 - i), "float32"), w, padding=1)
-            assert np.allclose(y[:, :, 1:-1, 1:-1], 288, rtol=1e-4)
+            assert np.allclose(y[:, :, 1:-1, 1:-1], 288, rtol=F32_MODEL)
         print(dn.cache_info().builds)
     """
     assert 1 <= int(python(script, DNNLPY_CACHE_DIR=str(tmp_path)).stdout) <= 6

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tolerances import F64_SUM
 
 import dnnlpy as dn
 from dnnlpy._reference import gemm, windows
@@ -31,7 +32,7 @@ def data(*tensors):
 
 
 def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected.detach().numpy(), rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(actual, expected.detach().numpy(), rtol=F64_SUM, atol=F64_SUM)
 
 
 def torch_pads(padding):

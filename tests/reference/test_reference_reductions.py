@@ -5,12 +5,15 @@ import functools
 import numpy as np
 import pytest
 import torch
+from tolerances import F64_SUM
 from torch.nn import functional
 
 import dnnlpy as dn
 
 X = np.random.default_rng(0).standard_normal((2, 6, 4, 5))
-assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-12, atol=1e-12, strict=True)
+assert_close = functools.partial(
+    np.testing.assert_allclose, rtol=F64_SUM, atol=F64_SUM, strict=True
+)
 
 
 @pytest.mark.parametrize("axis", [None, -1, (0, 2), [3, 1]])

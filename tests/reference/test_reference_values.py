@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tolerances import F64_FUNCTION, F64_ROUNDING
 
 import dnnlpy as dn
 from dnnlpy import post
@@ -55,7 +56,9 @@ def through(values, *post_ops, **options):
 def test_eltwise(name):
     parameters, expected = ELTWISE[name]
     actual = through(X, getattr(post, name)(*parameters))
-    np.testing.assert_allclose(actual, expected(torch.tensor(X)), rtol=1e-13, atol=1e-15)
+    np.testing.assert_allclose(
+        actual, expected(torch.tensor(X)), rtol=F64_FUNCTION, atol=F64_ROUNDING
+    )
 
 
 @pytest.mark.parametrize("name", BINARY)

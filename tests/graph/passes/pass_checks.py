@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 from graph.graph_checks import as_placed, assert_close, graph_of
+from tolerances import BF16_MODEL, F16_ROUNDING, F32_SUM, F64_SUM
 
 from dnnlpy._graph.evaluate import evaluate
 from dnnlpy._graph.graph import FAULT, Graph
@@ -22,7 +23,8 @@ from dnnlpy.codegen._arch import Arch
 TARGET = Target(Arch.cpu, vector_bytes=64)
 IN_BFLOAT16 = Settings("bfloat16", "fast")
 MEMORY_PASSES = ("lay_out", "overwrite_inputs")
-_TOLERANCES = {F64: 1e-12, F32: 1e-5, F16: 2e-3, BF16: 2e-2}  # integers must be equal
+# Integers must be equal.
+_TOLERANCES = {F64: F64_SUM, F32: F32_SUM, F16: F16_ROUNDING, BF16: BF16_MODEL}
 
 
 def pass_names():

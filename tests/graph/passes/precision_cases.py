@@ -15,6 +15,7 @@ from pass_cases import (
     pooling,
     product,
 )
+from tolerances import BF16_MODEL, F32_LARGE
 
 from dnnlpy._graph import ops
 from dnnlpy._graph.graph import apply, constant, node_of, scalar
@@ -25,7 +26,7 @@ from dnnlpy._problems.norm import LayerNorm
 from dnnlpy._problems.reduce import Moments, Scan
 from dnnlpy._problems.types import F16, F32, F64
 
-TOLERANCE = 0.03
+TOLERANCE = 1.5 * BF16_MODEL
 LOWEST = np.finfo(F32).min
 SHAPE = (1, 8, 8)
 REVERSED = constant(np.arange(8)[::-1].copy())
@@ -78,7 +79,7 @@ def between_two_products(draw, reader, dtype):
 def short_sums_of_positions(draw, op):
     frequencies = draw.constant((1, 8))
     positions = np.arange(1000, 1008, dtype=F32)[:, None]
-    return Case(lambda x: step(op, product(x, frequencies)), [positions], False, 1e-3)
+    return Case(lambda x: step(op, product(x, frequencies)), [positions], False, F32_LARGE)
 
 
 def beside_zeros(x):
