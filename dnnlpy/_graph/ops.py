@@ -182,6 +182,11 @@ def cast(x: Value, dtype: DType) -> Value:
     return _apply(Elementwise(Result(dtype, None), (), wraps=dtype not in FLOATS), src=x)
 
 
+def for_sums(x: Value) -> Value:
+    """Integers as int64, whose sum wraps around when cast back. A narrow sum would saturate."""
+    return x if x.dtype in FLOATS else cast(x, S64)
+
+
 def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
     """`round(x / scale) + zero_point`, saturated to the zero point's type. Ties go to even."""
     rounded = step("round", step("div", x, scale))

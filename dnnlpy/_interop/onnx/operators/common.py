@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...._graph import ops
 from ...._graph.evaluate import data_of
 from ...._graph.graph import Value, scalar
-from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
+from ...._problems.types import BF16, F16, F32, F64, FLOATS
 
 
 def widened(x: Value) -> Value:
@@ -18,11 +18,6 @@ def widened(x: Value) -> Value:
 def unrounded(x: Value) -> Value:
     """Halves as float32, so that an operator rounds only its result. Other types stay."""
     return ops.cast(x, F32) if x.dtype in (F16, BF16) else x
-
-
-def for_sums(x: Value) -> Value:
-    """Integers as int64. A cast back then wraps around, where a narrow sum would saturate."""
-    return x if x.dtype in FLOATS else ops.cast(x, S64)
 
 
 def scaled_for_squares(x: Value, axes: Sequence[int]) -> tuple[Value, Value | None]:

@@ -12,7 +12,7 @@ from ...._problems.gemm import Matmul
 from ...._problems.result import Result
 from ...._problems.types import BF16, F16, F32, F64, FLOATS, S64
 from ..table import operator
-from .common import for_sums, unrounded, widened
+from .common import unrounded, widened
 
 _DIGIT_BITS = 16
 _MAX_EXACT_TERMS = 2 ** (53 - 2 * _DIGIT_BITS)  # products of digits that float64 sums exactly
@@ -101,7 +101,7 @@ def einsum(*operands: Value, equation: str) -> Value:
         order = [term.index(label) for group in groups for label in group]
         summed = [axis for axis in range(x.rank) if axis not in order]
         if summed:
-            x = ops.cast(ops.reduce(for_sums(x), "sum", summed, keepdims=True), x.dtype)
+            x = ops.cast(ops.reduce(ops.for_sums(x), "sum", summed, keepdims=True), x.dtype)
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         return ops.reshape(ops.transpose(x, order + summed), shape)
 

@@ -12,7 +12,7 @@ from ...._graph.graph import Value, apply, scalar
 from ...._problems.reduce import Scan
 from ...._problems.types import BOOL, FLOATS, S64
 from ..table import Translator, operator
-from .common import flipped, for_sums, scaled_for_squares, widened
+from .common import flipped, scaled_for_squares, widened
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Value, Axes, bool], Value]  # of the data, its axes and keepdims
@@ -40,7 +40,7 @@ def _reduction(name: str) -> Callable[[Reducer], Reducer]:
 
 
 def _reduce(x: Value, kind: str, axes: Axes, keepdims: bool) -> Value:
-    x = for_sums(x) if kind in ("sum", "prod") else x
+    x = ops.for_sums(x) if kind in ("sum", "prod") else x
     return ops.reduce(x, kind, axes, keepdims) if axes else x
 
 
@@ -143,5 +143,5 @@ def cumulative_sum(
     if exclusive and x.size:
         widths = [(1, -1) if each == axis else (0, 0) for each in range(x.rank)]
         x = ops.pad(x, widths, scalar(0, x.dtype))
-    sums = ops.cast(apply(Scan(axis), src=for_sums(x)), x.dtype)
+    sums = ops.cast(apply(Scan(axis), src=ops.for_sums(x)), x.dtype)
     return flipped(sums, axis) if reverse else sums

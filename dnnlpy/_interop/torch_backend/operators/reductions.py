@@ -9,7 +9,7 @@ from ...._graph.graph import Value, apply
 from ...._graph.ops import step
 from ...._problems.reduce import Reduce, Scan
 from ...._problems.result import Result
-from ...._problems.types import BOOL, FLOATS, S64
+from ...._problems.types import BOOL
 from .common import (
     Expected,
     axes_of,
@@ -38,12 +38,7 @@ def _in_result_type(
     """PyTorch converts the elements to the result's type first, or for a half mean to float32."""
     if x.dtype != out.dtype:
         x = ops.cast(x, math_type(out.dtype) if kind == "mean" else out.dtype)
-    return _reduced(kind, _for_sums(x) if kind in ("sum", "prod") else x, dims, keepdim)
-
-
-def _for_sums(x: Value) -> Value:
-    """A sum of narrow integers would saturate. One of int64 wraps around as it is cast back."""
-    return x if x.dtype in FLOATS else ops.cast(x, S64)
+    return _reduced(kind, ops.for_sums(x) if kind in ("sum", "prod") else x, dims, keepdim)
 
 
 def _of_all(kind: str, out: Expected, x: Value, *_: Any) -> Value:
@@ -77,7 +72,7 @@ translates("argmin")(lambda out, *arguments: _reduced("argmin", *arguments))
 
 @translates("cumsum")
 def _cumsum(out: Expected, x: Value, dim: int, _: Any) -> Value:
-    x = _for_sums(ops.cast(x, out.dtype))
+    x = ops.for_sums(ops.cast(x, out.dtype))
     return apply(Scan(dim % x.rank), src=x) if x.rank else x
 
 
