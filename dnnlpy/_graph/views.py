@@ -115,3 +115,20 @@ class Expand(View):
 
     def of_array(self, src: NDArray[Any]) -> NDArray[Any]:
         return np.broadcast_to(src, self.shape)
+
+
+@dataclass(frozen=True)
+class Frames(View):
+    """The source's `axis` becomes two, whose element (i, j) is its `i * step + j`."""
+
+    axis: int
+    step: int
+
+    def of_tensor(self, src: Tensor) -> Viewed:
+        before, rest = src.strides[: self.axis], src.strides[self.axis :]
+        return Viewed(tensor_of(self.shape, (*before, rest[0] * self.step, *rest), src.dtype))
+
+    def of_array(self, src: NDArray[Any]) -> NDArray[Any]:
+        every = np.lib.stride_tricks.sliding_window_view(src, self.shape[self.axis + 1], self.axis)
+        picked = (*[slice(None)] * self.axis, slice(None, None, self.step))
+        return np.moveaxis(every[picked], -1, self.axis + 1)

@@ -13,6 +13,7 @@ from . import (
     reductions,
     resize,
     shapes,
+    signals,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "reductions",
     "resize",
     "shapes",
+    "signals",
 ]
