@@ -15,7 +15,9 @@ LIMITS = re.compile(
 )
 # Its expected values come from a softmax that rounds to float16 after each step, and are two
 # units in the last place from ours. ONNX Runtime misses them by as much.
-ROUNDED_INSIDE = ("test_attention_4d_causal_fp16_expanded",)
+ROUNDED_INSIDE: tuple[str, ...] = ("test_attention_4d_causal_fp16_expanded",)
+# These expect 1.9e-7, a rounding error of NumPy's float32 transform, where the result is exactly 0.
+ROUNDED_INSIDE += ("test_dft_inverse", "test_dft_inverse_opset19")
 # These write log softmax in pieces, and expect more than the pieces can give in their type. A pass
 # recognises them, and the reference runs no pass.
 NEED_A_PASS = re.compile(r"test_logsoftmax_small_log_probability_\S+_expanded\w*")
