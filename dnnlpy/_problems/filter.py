@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+import numpy as np
+
 from . import types
 from .problem import Description, Problem
 from .result import Result, require_shape
@@ -55,6 +57,7 @@ class FilterProblem(Problem):
 
     With `flipped`, the weights of each axis are read backwards. All arithmetic is in `work_type`,
     and is rounded once. An integer result saturates, and a boolean is true unless it rounds to 0.
+    The exact results lie within `bounds`, if given, and rounding must not take them outside.
     """
 
     kind: Kind
@@ -62,6 +65,7 @@ class FilterProblem(Problem):
     fill: float
     flipped: bool
     work_type: DType
+    bounds: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Filter:
     result: Result
     fill: float = 0.0
     flipped: bool = False
+    is_average: bool = False  # the weights are positive and sum to 1
     readable_types: ClassVar[tuple[DType, ...]] = types.ALL
 
     @property
@@ -96,7 +101,10 @@ class Filter:
         dtype = src.dtype if self.result.dtype is None else self.result.dtype
         is_exact = self.kind in ("max", "min") and src.dtype == dtype and _holds(dtype, fill)
         work_type = dtype if is_exact else filter_sum_type(src.dtype, dtype)
-        problem = FilterProblem(self.kind, self.axes, fill, self.flipped, work_type)
+        # A narrower result rounds an average's error away.
+        is_bounded = (self.is_average or self.kind == "mean") and dtype == work_type == F32
+        bounds = _limits(src.dtype) if is_bounded and _holds(src.dtype, fill) else None
+        problem = FilterProblem(self.kind, self.axes, fill, self.flipped, work_type, bounds)
         return Description(problem, views, {"dst": Spec(shape, dtype)})
 
 
@@ -107,6 +115,10 @@ def filter_sum_type(src: DType, dst: DType) -> DType:
 
 def _squeezed(tensor: Tensor) -> Tensor:
     return tensor.permute(*(axis for axis, extent in enumerate(tensor.shape) if extent != 1))
+
+
+def _limits(dtype: DType) -> tuple[int, int]:
+    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _holds(dtype: DType, value: float) -> bool:

@@ -93,6 +93,7 @@ class FilterMath(NamedTuple):
     work: ir.Scalar
     dst: ir.Scalar
     is_boolean: bool  # sums are stored as booleans
+    bounds: tuple[int, int] | None  # results are clamped to them
 
     @classmethod
     def of(cls, problem: FilterProblem, tensors: Tensors) -> "FilterMath":
@@ -103,6 +104,7 @@ class FilterMath(NamedTuple):
             SCALARS[problem.work_type],
             SCALARS[tensors["dst"].dtype],
             tensors["dst"].dtype == BOOL and problem.work_type != BOOL,
+            problem.bounds,
         )
 
     def fill(self, k: ir.Builder) -> ir.Expr:
@@ -136,6 +138,11 @@ class FilterMath(NamedTuple):
         if self.kind == "mean":
             scalar = self.work if self.work.is_float else ir.Scalar.F32
             total = ir.cast(total, scalar) / k.argument("window_size", scalar)
+        if self.bounds:
+            low, high = (ir.Const(bound, total.type) for bound in self.bounds)
+            total = k.let("average", total)
+            total = k.let("average", ir.select(total < high, total, high))
+            total = ir.select(low < total, total, low)
         if self.is_boolean:
             total = ir.call("fabs", total) > 0.5
         return ir.cast(total, self.dst)

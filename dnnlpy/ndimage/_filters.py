@@ -169,8 +169,8 @@ def _remembered(
     types.require("input", src, types.ALL)
     dtype = src if dtype is None else dtype
     types.require("output", dtype, types.ALL)
-    kind, axes, weights, flipped = translation(rank, *options)
-    operation = Filter(kind, axes, Result(dtype, None), fill_value(cval), flipped)
+    kind, axes, weights, flipped, is_average = translation(rank, *options)
+    operation = Filter(kind, axes, Result(dtype, None), fill_value(cval), flipped, is_average)
     sum_type = filter_sum_type(src, dtype)
     return operation, None if weights is None else weights.astype(sum_type), sum_type
 

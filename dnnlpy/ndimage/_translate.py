@@ -32,6 +32,7 @@ class Stencil(NamedTuple):
     axes: tuple[FilterAxis, ...]
     weights: NDArray[np.float64] | None = None
     flipped: bool = False
+    is_average: bool = False
 
 
 _COPY = Stencil("max", ())  # the maximum of one element is exact in every type
@@ -80,7 +81,7 @@ def gaussian(
         for i, axis in enumerate(chosen)
         if sigmas[i] > _LEAST_SIGMA
     ]
-    return _separable(passes)
+    return _separable(passes)._replace(is_average=not any(orders))
 
 
 def gaussian_along_axis(
@@ -89,7 +90,8 @@ def gaussian_along_axis(
     if not arguments.real("sigma", sigma) > 0:
         raise ValueError(f"sigma must be above 0, not {sigma}")
     weights = _gaussian_weights(float(sigma), order, truncate, radius)
-    return _separable([(one_axis(axis, rank), one_mode(mode), weights)])
+    stencil = _separable([(one_axis(axis, rank), one_mode(mode), weights)])
+    return stencil._replace(is_average=not order)
 
 
 def _gaussian_weights(sigma: float, order: Any, truncate: Any, radius: Any) -> NDArray[np.float64]:

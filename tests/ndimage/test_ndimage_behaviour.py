@@ -37,6 +37,36 @@ def test_an_odd_value_reaches_only_its_own_windows(where, function, odd, size):
     assert np.isnan(result[reached]).all() if np.isnan(odd) else (result[reached] < -1e20).all()
 
 
+@pytest.mark.parametrize(
+    ("arch", "white"),
+    [
+        ("cpu", np.uint8(255)),
+        ("cpu", np.int16(-32768)),
+        ("cpu", np.True_),
+        ("unknown", np.uint8(255)),
+    ],
+)
+def test_a_blur_of_white_does_not_pass_white(monkeypatch, arch, white):
+    if arch != "cpu":
+        monkeypatch.setenv("DNNLPY_ARCH", arch)
+    x = np.full((9, 11, 20), white)
+    for sigma in np.arange(1, 5, 0.25):
+        shares = ndimage.gaussian_filter(x, sigma, output=np.float32, device="cpu") / float(white)
+        assert 1 - F32_SUM < shares.min() <= shares.max() <= 1
+
+
+def test_a_large_box_of_white_does_not_pass_white(device):
+    x = np.full((40, 70), 65535, np.uint16)
+    for size in range(17, 60):
+        assert ndimage.uniform_filter(x, size, np.float32, device=device).max() <= 65535
+
+
+def test_a_fill_may_pass_white(device):
+    x, options = np.full((9, 20), 255, np.uint8), {"mode": "constant", "cval": 1000}
+    found = ndimage.gaussian_filter(x, 2, output=np.float32, **options, device=device)
+    assert_allclose(found, scipy_ndimage.gaussian_filter(np.float64(x), 2, **options), F32_SUM)
+
+
 def test_a_weight_of_zero_ignores_a_nan(where):
     x = image()
     x[5, 5] = np.nan
