@@ -18,6 +18,7 @@ from ._problems.elementwise import Elementwise, MapProblem
 from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
+from ._problems.recurrence import Recurrence, RecurrenceProblem
 from ._problems.resample import Resample, ResampleProblem
 from .codegen._arch import Arch
 from .codegen._plan import Plan, Tensors
@@ -83,6 +84,9 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     ),
     AttentionProblem: Definition(
         (Attention,), "attention:attention", "products.attention:plan", "attention:plan"
+    ),
+    RecurrenceProblem: Definition(
+        (Recurrence,), "recurrence:recur", "recurrent.planning:plan", "recurrence:plan"
     ),
 }
 TUNED = tuple(kind for each in DEFINITIONS.values() if each.tuned for kind in each.options)
