@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from .. import _sizes
 from .._graph.graph import Value, constant
 from .._model.source import ModelSource, Port
 from .._problems import torch_views, types
@@ -61,6 +62,7 @@ class _ExportSource:
         self._ranges = program.range_constraints
         self._given = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         self._inputs = {node.name: node for node in self._given if is_dense_tensor(traced(node))}
+        self._sources = _symbol_sources(self._inputs)
         results: Any = graph.output_node().args[0]
         self._outputs = [node for node in results if node is not None]
         calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -102,28 +104,27 @@ class _ExportSource:
 
     def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
         shapes = {name: value.shape for name, value in inputs.items()}
+        if refusal := _sizes.decided(self._refusal, tuple(shapes.items())):
+            raise ValueError(refusal)
         sizes = Sizes(self._solve(shapes))
-        self._check(shapes, sizes)
         given = {node: inputs[name] for name, node in self._inputs.items()}
         values = write(self._nodes, given | self._constants, sizes)
         return {name: values[node] for name, node in zip(self.outputs, self._outputs, strict=True)}
 
     def _solve(self, shapes: Mapping[str, Any]) -> dict[Symbol, int]:
-        """A dynamic size is a symbol, or a multiple of one plus a number."""
-        found: dict[Symbol, int] = {}
-        for name, node in self._inputs.items():
-            for size, extent in zip(traced(node).shape, shapes[name], strict=True):
-                if symbols := () if isinstance(size, int) else size.node.expr.free_symbols:
-                    symbol, *_ = symbols
-                    line = size.node.expr.as_poly(symbol)
-                    found.setdefault(symbol, int((extent - line.TC()) // line.LC()))
-        return found
+        return {
+            symbol: (shapes[name][axis] - offset) // factor
+            for symbol, (name, axis, factor, offset) in self._sources.items()
+        }
 
-    def _check(self, shapes: Mapping[str, tuple[int, ...]], sizes: Sizes) -> None:
+    def _refusal(self, named_shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> str | None:
+        """Why the program does not take inputs of these shapes, if it does not."""
+        shapes = dict(named_shapes)
+        sizes = Sizes(self._solve(shapes))
         for name, node in self._inputs.items():
             shape = shapes[name]
             if (expected := sizes.of_each(traced(node).shape)) != shape:
-                raise ValueError(
+                return (
                     f"the input {name!r} has shape {shape}; the program ties its sizes to each "
                     f"other, and so takes {expected}"
                 )
@@ -131,7 +132,7 @@ class _ExportSource:
                 bounds = None if isinstance(size, int) else self._ranges.get(size.node.expr)
                 # Tracing takes every dynamic size to be at least 2, but PyTorch lets 0 and 1 pass.
                 if bounds and (extent > bounds.upper or max(extent, 2) < bounds.lower):
-                    raise ValueError(
+                    return (
                         f"the input {name!r} has shape {shape}; the program takes from "
                         f"{bounds.lower} to {bounds.upper} in place of {extent}"
                     )
@@ -147,7 +148,20 @@ class _ExportSource:
             if self._guards:
                 self._guards(*blanks)
         except AssertionError as error:
-            raise ValueError(f"the program does not take the shapes {shapes}: {error}") from None
+            return f"the program does not take the shapes {shapes}: {error}"
+        return None
+
+
+def _symbol_sources(inputs: Mapping[str, Node]) -> dict[Symbol, tuple[str, int, int, int]]:
+    """For each symbol: an input, and an axis whose extent is `factor * symbol + offset`."""
+    found: dict[Symbol, tuple[str, int, int, int]] = {}
+    for name, node in inputs.items():
+        for axis, size in enumerate(traced(node).shape):
+            if symbols := () if isinstance(size, int) else size.node.expr.free_symbols:
+                symbol, *_ = symbols
+                line = size.node.expr.as_poly(symbol)
+                found.setdefault(symbol, (name, axis, int(line.LC()), int(line.TC())))
+    return found
 
 
 def _port(tensor: torch.Tensor) -> Port:

@@ -58,6 +58,16 @@ def choose(condition: int, if_one: int, if_zero: int) -> int:
     return if_zero + condition * (if_one - if_zero)
 
 
+def floor_log2(n: int) -> tuple[int, int]:
+    """The exponent and the value of the largest power of two up to `n`, which is 1 to 2**32 - 1."""
+    exponent, power = 0, 1
+    for step in (16, 8, 4, 2, 1):
+        fits = 1 - less(n, power * 2**step)
+        exponent += fits * step
+        power = maximum(power, fits * power * 2**step)
+    return exponent, power
+
+
 def to_float32(x: float) -> float:
     found: float = _apply("float32", x, 0)
     return found

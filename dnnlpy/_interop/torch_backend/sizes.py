@@ -70,7 +70,7 @@ def _sizes_in(value: Any) -> Iterator[Any]:
             yield from _sizes_in(each)
 
 
-# What stays free, by the name of its class in SymPy or in PyTorch.
+# What needs no SymPy and pins no size, by the name of its class in SymPy or in PyTorch.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -84,6 +84,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "And": lambda *conditions: all(conditions),
+    "Or": lambda *conditions: any(conditions),
+    "Not": operator.not_,
 }
 
 
@@ -110,6 +119,10 @@ class Sizes:
     def _computed(self, expression: Any) -> Any:
         if function := _FUNCTIONS.get(type(expression).__name__):
             return function(*map(self._value, expression.args))
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Number:
+            return float(expression)
         pinned = {symbol: int(self._known[symbol]) for symbol in expression.free_symbols}
         number = expression.subs(pinned)
         if not number.is_number:

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+from ... import _sizes as sizes
 from ..._problems.problem import Conv
 from ...ir import _dsl as ir
 from .._borders import locate as locate_in_source
@@ -29,7 +30,7 @@ def phases_and_pixels(problem: Conv) -> tuple[list[int], list[int]]:
     """Along each axis, the number of products and the number of pixels in each."""
     strides = [axis.stride if problem.transposed else 1 for axis in problem.axes]
     pairs = list(zip(problem.axes, strides, strict=True))
-    return [min(a.dst, s) for a, s in pairs], [ceil_div(a.dst, s) for a, s in pairs]
+    return [sizes.minimum(a.dst, s) for a, s in pairs], [ceil_div(a.dst, s) for a, s in pairs]
 
 
 def plan_convolution(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -63,14 +64,14 @@ def plan(problem: Conv, tensors: Tensors, target: Target, tiling: Tiling) -> Pla
     m = problem.batch * math.prod(pixels)
     matrices = groups * math.prod(phases)
     values |= {"m": m, "taps": taps} | numbered("phases", phases) | numbered("pixels", pixels)
-    inside = all(a.before <= 0 and (a.dst - 1) * a.stride - a.before < a.src for a in axes)
+    is_inside = (a.before <= 0 and (a.dst - 1) * a.stride - a.before < a.src for a in axes)
     product = _ConvolutionProduct(
         LeftMatrix(
             Access.of("src", tensors["src"], 1), "src_zero_point" in tensors, arithmetic.src
         ),
         fusion_of(problem.epilogue, tensors, 1, target),
         problem.transposed,
-        pointwise=taps == 1 and inside and not problem.transposed,
+        pointwise=taps == 1 and not problem.transposed and all(is_inside),
         padding_mode=problem.padding_mode,
     )
     index = index_type(tensors, axes, size, m * matrices * n)

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+from ... import _sizes as sizes
 from ..._problems.problem import Gemm
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._batches import merge_batch
 from .._epilogue import Access, parameter_values
-from .._plan import Plan, Tensors, numbered, stride_values
+from .._plan import Plan, Tensors, is_ragged, numbered, stride_values
 from .._schedule import Schedule
 from .._target import Target
 from . import compensation
@@ -68,6 +69,7 @@ def plan_tiled(problem: Gemm, tensors: Tensors, target: Target, tiling: Tiling) 
 def _tiling(problem: Gemm, tensors: Tensors, target: Target) -> Tiling:
     """The best tiling of those that pack B alike, since packing must not depend on the source."""
     target = target.for_operands(tensors["src"].dtype, tensors["weights"].dtype)
+    problem = sizes.typical(problem)
     best_first = partial(
         ranked,
         problem.sum_type,
@@ -90,8 +92,9 @@ def _suits_2d_reads(src: Tensor, arithmetic: Arithmetic) -> bool:
         return False
     *batch, pitch, _ = (stride * src.dtype.itemsize for stride in src.strides)
     height, width = src.shape[-2:]
-    fits = width * src.dtype.itemsize <= pitch <= _LARGEST_SURFACE and height <= _LARGEST_SURFACE
-    return fits and pitch % 16 == 0 and all(stride % 64 == 0 for stride in batch)
+    if is_ragged(pitch, 16) or any(is_ragged(stride, 64) for stride in batch):
+        return False
+    return width * src.dtype.itemsize <= pitch <= _LARGEST_SURFACE and height <= _LARGEST_SURFACE
 
 
 def _distinct_matrices(weights: Tensor) -> tuple[Tensor, list[int]]:

@@ -7,6 +7,7 @@ last kernel adds the slices in order.
 import math
 from dataclasses import dataclass
 
+from ... import _sizes as sizes
 from ..._problems.problem import WeightGradient
 from ...ir import _dsl as ir
 from .._epilogue import Access
@@ -40,8 +41,10 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
     else:
         more = []
         memory = {}
-    sizes = {key: max(scratch.get(key, 0), memory.get(key, 0)) for key in scratch | memory}
-    return Plan(name, (*launches, *more), sizes)
+    buffers = {
+        key: sizes.maximum(scratch.get(key, 0), memory.get(key, 0)) for key in scratch | memory
+    }
+    return Plan(name, (*launches, *more), buffers)
 
 
 def _products(
@@ -63,13 +66,14 @@ def _products(
     terms = problem.batch * math.prod(axis.dst for axis in axes[:-1])
     length = terms * layout.padded(inner)
     room = max(_PACKED_ELEMENTS // (groups * round_up(n, tiling.columns)), 1)
-    piece = round_up(min(max(length, 1), room), layout.depth)
+    piece = round_up(sizes.minimum(sizes.maximum(length, 1), room), layout.depth)
     tiles = groups * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
-    slices = min(ceil_div(_WORK_GROUPS, tiles), ceil_div(piece, _SHORTEST_SLICE))
+    slices = sizes.minimum(ceil_div(_WORK_GROUPS, tiles), ceil_div(piece, _SHORTEST_SLICE))
     values = layout.values(groups, piece, inner, n) | axis_values(axes) | stride_values(tensors)
     values |= {"m": m, "terms": terms, "in_channels": problem.in_channels}
     values["slice"] = round_up(ceil_div(piece, slices), layout.depth)
-    layout = layout._replace(long=values["slice"] > _LONGEST_PLAIN_SLICE)
+    is_short = sizes.surely(sizes.less(values["slice"], _LONGEST_PLAIN_SLICE + 1))
+    layout = layout._replace(long=not is_short)
 
     # (groups, batch, *pixels, out_channels)
     by_group = grad.permute(1, 0, *range(2, 2 + len(axes))).split_first(groups)
@@ -79,10 +83,11 @@ def _products(
     )
     partial = slices * groups * m * n
     launches: list[Launch] = []
-    for first in range(0, max(length, 1), piece):
+    pieces = int(ceil_div(sizes.maximum(length, 1), round_up(room, layout.depth)))
+    for first in (i * piece for i in range(pieces)):
         packing, size = pack(source, arithmetic.weights, target, values, first)
         index = index_type(tensors, axes, size, partial, length)
-        span = {"first": first, "stop": min(first + piece, length)}
+        span = {"first": first, "stop": sizes.minimum(first + piece, length)}
         run = multiply("gradient", product, layout, index, target, values | span, slices * groups)
         launches += packing, run
     dst = tensors["dst"].permute(0, *range(3, 3 + len(axes)), 2, 1)

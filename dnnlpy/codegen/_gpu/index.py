@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from ... import _sizes as sizes
 from ..._problems.tensor import Tensor
 from ..._problems.window import Axis
 from ...ir import _dsl as ir
@@ -42,10 +43,18 @@ class Divisor(NamedTuple):
 
 def magic_numbers(divisor: int, bits: int) -> tuple[int, int]:
     """The multiplier, less 2^bits, and the shift of Granlund and Montgomery's division."""
-    divisor = max(divisor, 1)  # nothing is divided by the extent of an empty axis
-    shift = (divisor - 1).bit_length()
-    magic = (((1 << shift) - divisor) << bits) // divisor + 1
-    return magic - (magic >> bits - 1 << bits), shift
+    divisor = sizes.maximum(divisor, 1)  # nothing is divided by the extent of an empty axis
+    if bits == 32:
+        shift, power = sizes.floor_log2(2 * divisor - 1)
+    else:  # this pins a free size, since the call's arithmetic has only 52 bits
+        divisor = int(divisor)
+        shift = (divisor - 1).bit_length()
+        power = 2**shift
+    # This is (power - divisor) * 2^bits // divisor, in two halves to keep the numbers small.
+    half = 2 ** (bits // 2)
+    high, remainder = divmod((power - divisor) * half, divisor)
+    magic = high * half + remainder * half // divisor + 1
+    return magic - 2**bits * (1 - sizes.less(magic, 2 ** (bits - 1))), shift
 
 
 def unravel(k: ir.Builder, flat: ir.Expr, extents: Sequence[Divisor | ir.Expr]) -> list[ir.Expr]:
@@ -87,20 +96,20 @@ def launch(recipe: KernelRecipe, values: Values, groups: int) -> Launch:
     complete = dict(values)
     for var in recipe.kernel.scalars:
         if (name := var.name.removesuffix("_magic")) != var.name:
-            numbers = magic_numbers(int(values[name]), 8 * var.type.size)
+            numbers = magic_numbers(cast(int, values[name]), 8 * var.type.size)
             complete[var.name], complete[f"{name}_shift"] = numbers
     return Launch(recipe, complete, (groups, 1, 1))
 
 
 def launch_each(recipe: KernelRecipe, values: Values, count: int) -> Launch:
-    groups = min(ceil_div(max(count, 1), recipe.kernel.work_group[0]), _MAX_GROUPS)
-    return launch(recipe, {**values, "count": count}, groups)
+    groups = ceil_div(sizes.maximum(count, 1), recipe.kernel.work_group[0])
+    return launch(recipe, {**values, "count": count}, sizes.minimum(groups, _MAX_GROUPS))
 
 
 def index_type(tensors: Tensors, axes: Sequence[Axis] = (), *counts: int) -> ir.Scalar:
     """32 bits if the counts and all offsets fit, including offsets that a mask keeps unused."""
     reach = [
-        max(a.src, a.dst) * a.stride + a.span + abs(a.before) + abs(a.after) + a.dilation
+        sizes.maximum(a.src, a.dst) * a.stride + a.span + abs(a.before) + abs(a.after) + a.dilation
         for a in axes
     ]
     largest = [*counts, *reach, *(tensor.size for tensor in tensors.values())]
@@ -108,15 +117,16 @@ def index_type(tensors: Tensors, axes: Sequence[Axis] = (), *counts: int) -> ir.
     if axes:
         src = tensors["src"]
         largest.append(_largest_offset(src._replace(shape=(*src.shape[:2], *reach))))
-    return ir.Scalar.S32 if max(largest) < _NARROW_LIMIT else ir.Scalar.S64
+    return ir.Scalar.S32 if sizes.maximum(*largest) < _NARROW_LIMIT else ir.Scalar.S64
 
 
 def _largest_offset(tensor: Tensor) -> int:
-    return sum(max(n, 1) * abs(s) for n, s in zip(tensor.shape, tensor.strides, strict=True))
+    axes = zip(tensor.shape, tensor.strides, strict=True)
+    return sum(sizes.maximum(extent, 1) * abs(stride) for extent, stride in axes)
 
 
-def require_allocatable(sizes: Mapping[str, int], target: Target) -> None:
-    for name, size in sizes.items():
+def require_allocatable(buffers: Mapping[str, int], target: Target) -> None:
+    for name, size in buffers.items():
         if size > target.max_allocation:
             raise MemoryError(
                 f"the buffer {name!r} needs {size} bytes, and the device's largest allocation is "

@@ -8,11 +8,12 @@ the kernel runs. The right one is packed beforehand.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ... import _sizes as sizes
 from ...ir import _dsl as ir
 from .._epilogue import Access
 from .._instructions import general
 from .._long_sums import BLOCK, LongSums
-from .._plan import ceil_div, round_up
+from .._plan import ceil_div, is_ragged, round_up
 from .index import Divisor, unravel
 from .tiling import LONGEST_PLAIN_SUM, RUN, Arithmetic, Tiling
 
@@ -67,11 +68,11 @@ class ProductLayout(NamedTuple):
     ) -> "ProductLayout":
         # The compiler finds dp4a by its pattern, which a byte known to be 0 would break.
         by_pattern = arithmetic.instruction.depth > 1 and not arithmetic.instruction.is_collective
-        short = folded and inner <= RUN and not by_pattern
+        short = folded and not by_pattern and not sizes.is_free(inner) and inner <= RUN
         long = arithmetic.sums.is_float and terms * inner > LONGEST_PLAIN_SUM
-        layout = cls(arithmetic, tiling, folded, False, False, inner * short, long)
-        ragged = inner != layout.padded(inner)
-        return layout._replace(ragged_inner=ragged, ragged_columns=n % layout.store_lanes != 0)
+        layout = cls(arithmetic, tiling, folded, False, False, inner if short else 0, long)
+        ragged = not sizes.are_same(inner, layout.padded(inner))
+        return layout._replace(ragged_inner=ragged, ragged_columns=is_ragged(n, layout.store_lanes))
 
     @property
     def depth(self) -> int:
@@ -95,7 +96,7 @@ class ProductLayout(NamedTuple):
         return {
             "inner": inner,
             "padded": self.padded(inner),
-            "block_terms": 2 ** (max(BLOCK // max(inner, 1), 1).bit_length() - 1),
+            "block_terms": sizes.floor_log2(sizes.maximum(BLOCK // sizes.maximum(inner, 1), 1))[1],
             "n": n,
             "blocks": ceil_div(n, self.tiling.columns),
             "columns": self.tiling.columns,

@@ -4,11 +4,13 @@ The result is (block of columns, matrix, row / interleave, column, row % interle
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from ... import _sizes as sizes
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
-from .._plan import Launch, Values, numbered
+from .._plan import Launch, numbered
 from .._recipe import kernel_writer
 from .._target import Target
 from .._types import SCALARS
@@ -26,16 +28,16 @@ class Matrices(NamedTuple):
 
 
 def pack(
-    source: Matrices, scalar: ir.Scalar, target: Target, values: Values, first: int = 0
+    source: Matrices, scalar: ir.Scalar, target: Target, values: Mapping[str, int], first: int = 0
 ) -> tuple[Launch, int]:
     """The launch that packs the rows from `first` on, and the bytes that it fills.
 
     `values` are those of a `ProductLayout`.
     """
     name, view, rank, zero_point = source
-    count = int(values["blocks"] * values["packed_rows"] * values["columns"])
+    count = values["blocks"] * values["packed_rows"] * values["columns"]
     terms = math.prod(view.shape[rank:-2])
-    index = index_type({name: view}, (), count, terms * int(values["padded"]))
+    index = index_type({name: view}, (), count, terms * values["padded"])
     ranks = rank, len(view.shape) - 2 - rank
     scalars = SCALARS[view.dtype], scalar
     kernel = _kernel(name, ranks, scalars, zero_point is not None, index, element_group(target))
@@ -43,7 +45,7 @@ def pack(
     complete |= {"first": first, "terms": terms, "slices": values["pitch"] // values["interleave"]}
     if zero_point is not None:
         complete |= numbered("zero_step", zero_point.strides)
-    return launch_each(kernel, complete, count), max(count, 1) * scalar.size
+    return launch_each(kernel, complete, count), sizes.maximum(count, 1) * scalar.size
 
 
 @kernel_writer

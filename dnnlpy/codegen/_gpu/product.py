@@ -1,7 +1,7 @@
 """The one kernel behind convolutions, their gradients and matrix products."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Protocol, cast
 
 from ...ir import _dsl as ir
 from .._plan import Launch, Values, ceil_div
@@ -30,9 +30,10 @@ def multiply(
     matrices: int,
 ) -> Launch:
     """Launches `matrices` products. `values` holds the layout's, and `m`, the rows of each."""
-    bands = ceil_div(int(values["m"]), layout.tiling.rows)
+    bands = ceil_div(cast(int, values["m"]), layout.tiling.rows)
     kernel = _kernel(name, product, layout, index)
-    return launch(kernel, {**values, "bands": bands}, matrices * bands * int(values["blocks"]))
+    groups = matrices * bands * cast(int, values["blocks"])
+    return launch(kernel, {**values, "bands": bands}, groups)
 
 
 def path(name: str, layout: ProductLayout, target: Target) -> str:

@@ -2,6 +2,7 @@
 
 import math
 
+from ... import _sizes as sizes
 from ..._problems.problem import WeightGradient
 from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
@@ -40,7 +41,7 @@ def channel_sums(
         view = view.permute(*range(3, 3 + rank), 0)
     batch, channels, *pixels = tensors[names[0]].shape
     length = batch * math.prod(pixels)
-    slices = min(math.isqrt(length) + 1, _MOST_SLICES)
+    slices = min(math.isqrt(sizes.typical(length)) + 1, _MOST_SLICES)
     values = {"channels": channels, "size": view.size, "length": length}
     values |= {"slice": ceil_div(length, slices)} | numbered("pixels", pixels)
     values |= axis_values(problem.axes) | stride_values(tensors)

@@ -6,6 +6,7 @@ Levels of short parts make a tree, which keeps sums accurate in float32.
 
 from collections.abc import Iterator
 
+from ... import _sizes as sizes
 from ..._problems.errors import NoFloat64Error
 from ..._problems.reduce import Reduction
 from ..._problems.types import F64
@@ -20,6 +21,7 @@ from .._target import Target
 from .index import LIBRARY, Divisor, each_element, element_group, index_type, launch_each, unravel
 
 _LONGEST_PART = 16
+_LONGEST_FREE_PART = 1024  # of the last level, where sizes are free and the call's are untypical
 
 
 def plan(problem: Reduction, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -41,8 +43,11 @@ class _GpuPlanner(ReductionPlanner):
         return nest.kept - 1 if order and order[-1] not in axes else len(nest.shape) - 1
 
     def axes_to_cut(self) -> tuple[int, ...] | None:
-        is_short = Nest.of(self.sources, self.axes).length <= _LONGEST_PART
-        return None if is_short or self.problem.kind == "scan" else self.axes
+        if self.problem.kind == "scan":
+            return None
+        length = Nest.of(self.sources, self.axes).length
+        is_short = sizes.typical(length) <= _LONGEST_PART and length <= _LONGEST_FREE_PART
+        return None if is_short else self.axes
 
     def launch(self, variant: ReductionVariant, nest: Nest, values: Values) -> tuple[Launch, int]:
         parts = ceil_div(nest.length, _LONGEST_PART) if variant.cuts_rows else 1

@@ -6,6 +6,7 @@ A source in any other layout is first copied into scratch memory.
 from collections.abc import Callable
 from dataclasses import replace
 
+from ... import _sizes as sizes
 from ..._problems.elementwise import MapProblem
 from ..._problems.epilogue import Epilogue
 from ..._problems.tensor import Spec, dense
@@ -27,8 +28,9 @@ def with_dense_terms(
     instruction = target.special_instruction(src.dtype, tensors["weights"].dtype)
     uses_dpas = instruction and instruction.is_collective and "weight_zero_point" not in tensors
     size = src.size * src.dtype.itemsize
-    fits = 0 < size <= min(_LARGEST_COPY, target.max_allocation)
-    if not (uses_dpas and fits) or src.strides[axis] == 1 or has_much_tail(src.dtype, inner):
+    if not uses_dpas or src.strides[axis] == 1 or has_much_tail(src.dtype, sizes.typical(inner)):
+        return plan(tensors)
+    if not 0 < size <= min(_LARGEST_COPY, target.max_allocation):
         return plan(tensors)
     copy = dense(Spec(src.shape, src.dtype, "channels_last" if axis == 1 else "plain"))
     copying = MapProblem(Epilogue((), src.dtype, src.dtype))

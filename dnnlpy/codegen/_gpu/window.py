@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ... import _sizes as sizes
 from ..._problems.pool import MAX_LAST_NAN
 from ..._problems.problem import Conv, Pool
 from ...ir import _dsl as ir
 from .._borders import locate
 from .._epilogue import Access, parameter_values
 from .._long_sums import BLOCK, LongSums
-from .._plan import Launch, Plan, Tensors, numbered, stride_values
+from .._plan import Launch, Plan, Tensors, is_ragged, numbered, stride_values
 from .._recipe import kernel_writer
 from .._schedule import Schedule
 from .._target import Target
@@ -55,7 +56,9 @@ def depthwise(problem: Conv, tensors: Tensors, target: Target) -> Plan:
 def pool(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     axes = [axis.reversed() if problem.backward else axis for axis in problem.axes]
     is_extended = problem.padding_mode != "zeros"
-    ends = [axis.src + (axis.after if is_extended else min(axis.after, 0)) for axis in axes]
+    ends = [
+        axis.src + (axis.after if is_extended else sizes.minimum(axis.after, 0)) for axis in axes
+    ]
     # The elements that an average counts.
     starts = [-axis.before if problem.count_padding else 0 for axis in axes]
     stops = [axis.src + axis.after for axis in axes] if problem.count_padding else ends
@@ -75,7 +78,7 @@ def _launch(
     dst = tensors["dst"]
     src = Access.of("src", tensors["src"], 1)
     channels_last = dst.layout == "channels_last"
-    lanes = RUN if channels_last and dst.shape[1] % RUN == 0 else 1
+    lanes = RUN if channels_last and not is_ragged(dst.shape[1], RUN) else 1
     variant = _WindowVariant(
         kind,
         transposed,

@@ -8,6 +8,7 @@ is taken in pieces.
 import math
 from dataclasses import dataclass
 
+from ... import _sizes as sizes
 from ..._problems.problem import Conv
 from ..._problems.types import F32
 from ...ir import _dsl as ir
@@ -25,6 +26,7 @@ from .tiling import TILE_NAMES, Arithmetic, Tiling
 from .winograd_transforms import PEAKS, PRODUCTS, TRANSFORMED, VERDICTS
 
 _SCRATCH_BYTES = 2**28
+_FREE_SCRATCH_BYTES = 2**30  # with free sizes, each number of pieces is a class of its own
 
 
 def forms_of(problem: Conv, schedule: Schedule) -> tuple[Form, ...]:
@@ -63,8 +65,10 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         PEAKS: problem.groups * padded,
         VERDICTS: problem.groups * results,
     }
-    room = min(_SCRATCH_BYTES, target.max_allocation) // (4 * sum(words.values()))
-    piece = ceil_div(tiles, ceil_div(tiles, max(room, 1)))
+    most = _FREE_SCRATCH_BYTES if sizes.is_free(tiles) else _SCRATCH_BYTES
+    room = min(most, target.max_allocation) // (4 * sum(words.values()))
+    pieces = int(ceil_div(tiles, max(room, 1)))
+    piece = ceil_div(tiles, pieces)
     scratch = {name: 4 * piece * count for name, count in words.items()}
     packed_columns = values["blocks"] * values["columns"]
     packed = 4 * matrices * padded * packed_columns
@@ -78,8 +82,8 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     back = transforms.results_kernel(forms, source, weights, fusion, index, items)
 
     launches: list[Launch] = []
-    for first in range(0, tiles, piece):
-        m = min(piece, tiles - first)
+    for first in (i * piece for i in range(pieces)):
+        m = sizes.minimum(piece, tiles - first)
         part = arguments | {"first_tile": first, "m": m, "tile_results": results}
         launches += (
             launch_each(forth, part, problem.groups * m * padded),

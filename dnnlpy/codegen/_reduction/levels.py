@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 
 from ..._problems.reduce import NORMALISING, Reduction
-from ..._problems.tensor import Tensor, tensor_of
+from ..._problems.tensor import Tensor
 from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion, parameter_values
 from .._plan import Launch, Place, Plan, Tensors, Values, numbered, stride_values
@@ -71,7 +71,7 @@ class ReductionPlanner(abc.ABC):
         self.scratch |= {a: parts * rows.size * size for a, size in zip(arrays, sizes, strict=True)}
 
         self._places = {f"earlier{i}": Place(array) for i, array in enumerate(arrays)}
-        states = tensor_of((parts, *rows.shape), (rows.size, *rows.strides), rows.dtype)
+        states = Tensor((parts, *rows.shape), (rows.size, *rows.strides), rows.dtype)
         self.sources = {"src": states}
         self.axes = (0, *(axis + 1 for axis in self.axes))
         self.statistic = self.statistic._replace(merges=True)

@@ -22,7 +22,7 @@ class Nest(NamedTuple):
     def of(cls, tensors: Tensors, axes: tuple[int, ...]) -> "Nest":
         """Each tensor has the shape of "src", or one element along some of its axes."""
         shape = tensors["src"].shape
-        views = {name: tensor_of(*view)._replace(shape=shape) for name, view in tensors.items()}
+        views = {name: _repeated(view, shape) for name, view in tensors.items()}
         order = memory_order(tensors["src"])
         kept = _merged(views, [axis for axis in order if axis not in axes], _KEPT_AXES)
         reduced = _merged(views, [axis for axis in order if axis in axes], 1)
@@ -47,9 +47,15 @@ class Nest(NamedTuple):
         return math.prod(self.shape[self.kept :])
 
 
+def _repeated(view: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A free extent keeps its stride, so that it leaves no guard where it may be 1."""
+    axes = zip(view.shape, view.strides, strict=True)
+    return Tensor(shape, tuple(0 if sizes.are_same(n, 1) else step for n, step in axes), view.dtype)
+
+
 def memory_order(src: Tensor) -> list[int]:
     """The axes that do not have exactly one element, from the largest stride to the smallest."""
-    axes = [axis for axis, extent in enumerate(src.shape) if extent != 1]
+    axes = [axis for axis, extent in enumerate(src.shape) if not sizes.are_same(extent, 1)]
     return sorted(axes, key=lambda axis: -abs(sizes.typical(src.strides[axis])) or -math.inf)
 
 

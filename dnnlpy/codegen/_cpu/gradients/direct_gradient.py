@@ -8,6 +8,7 @@ is one pixel. On bfloat16 a step is that pixel in two images, one from each half
 import math
 from typing import NamedTuple
 
+from .... import _sizes as sizes
 from ...._problems.problem import WeightGradient
 from ...._problems.types import BF16
 from ....ir import _dsl as ir
@@ -87,21 +88,21 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     axes = [axis._replace(kernel=n) for axis, n in zip(lattice.axes, (1, *taps), strict=True)]
     patch = Patch.of(axes, box, 1 if variant.patch_planes else staggered(channels))
     rows = channels * math.prod(taps)
-    sizes = {
+    words = {
         "patch": round_up(patch.size * (channels if variant.patch_planes else 1), 64) * tile.depth,
         "panels": chunk * _PIXELS * tile.width * tile.depth,
         "partial": chunk * (rows + tile.rows) * tile.width,
     }
-    sizes["totals"] = sizes["partial"] if slices.longest > BLOCKS_PER_CARRY else 0
+    words["totals"] = words["partial"] * sizes.less(BLOCKS_PER_CARRY, slices.longest)
     values = stride_values({**tensors, "dst": slices.dst}) | order_values(slices.dst)
     values |= lattice.values(box) | patch.values | slices.values
     values |= numbered("count", counts) | numbered("taps", taps)
-    values |= {f"{name}_size": size for name, size in sizes.items()}
+    values |= {f"{name}_size": size for name, size in words.items()}
     values |= {"in_channels": problem.in_channels, "out_channels": problem.out_channels}
     values |= {"batch": problem.batch}
     values |= {"channels": channels, "rows": rows, "chunk": chunk, "plane_size": patch.size}
     run = jobs.launch(_kernel(variant), values, math.prod(counts), target)
-    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
+    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in words.items()}
     return slices.added(Plan(f"{target.path}:weight_gradient", (run,), scratch), target)
 
 

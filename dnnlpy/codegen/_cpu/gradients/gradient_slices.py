@@ -6,6 +6,7 @@ adds them. The cut follows from the shapes alone, so no bit depends on the numbe
 
 from dataclasses import dataclass, replace
 
+from .... import _sizes as sizes
 from ...._problems.reduce import Reduce, Reduction
 from ...._problems.result import Result
 from ...._problems.tensor import Tensor, tensor_of
@@ -29,8 +30,12 @@ class Slices:
 
     @classmethod
     def of(cls, boxes: int, fewest: int, jobs: int, result: Tensor, summed: DType) -> "Slices":
-        """A slice has at least `fewest` boxes. Without slices there would be about `jobs` jobs."""
-        most = max(min(ceil_div(_JOBS, jobs), boxes // max(fewest, 1)), 1)
+        """A slice has at least `fewest` boxes. Without slices there would be about `jobs` jobs.
+
+        Free sizes get the count of a typical size, so in a small call some slices may be empty.
+        """
+        usual, fewest, jobs = sizes.typical((boxes, fewest, jobs))
+        most = max(min(ceil_div(_JOBS, jobs), usual // max(fewest, 1)), 1)
         count = 1 << (most.bit_length() - 1)  # most numbers of cores share a power of two evenly
         return cls(count, boxes, result, summed)
 

@@ -1,5 +1,6 @@
 """Plans the gradients of a convolution's weights and bias, by choosing among their generators."""
 
+from .... import _sizes as sizes
 from ...._problems.problem import WeightGradient
 from ..._plan import Plan, Tensors
 from ..._schedule import Schedule
@@ -12,8 +13,9 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
     if "grad_bias" not in tensors or not tensors["grad_bias"].size:
         return made
     bias = channel_sums.bias_gradient(problem, tensors, target)
-    sizes = made.scratch, bias.scratch
-    scratch = {name: max(each.get(name, 0) for each in sizes) for name in {**sizes[0], **sizes[1]}}
+    scratch = {**made.scratch}
+    for name, size in bias.scratch.items():
+        scratch[name] = sizes.maximum(size, scratch.get(name, 0))
     return Plan(made.path, bias.launches + made.launches, scratch)
 
 

@@ -8,6 +8,7 @@ product for each point of the transform, and only its total is transformed back.
 import itertools
 import math
 
+from .... import _sizes as sizes
 from ...._problems.problem import WeightGradient
 from ...._problems.window import Axis
 from ..._bilinear import Form, is_stable
@@ -47,6 +48,7 @@ def chosen_forms(problem: WeightGradient) -> tuple[Form, ...] | None:
         return forms
     if forms is None or min(problem.in_channels, problem.out_channels) < _MIN_AUTO_CHANNELS:
         return None
+    problem = sizes.typical(problem)
     tiles = problem.batch * math.prod(axis.dst for axis in _tile_axes(problem, forms))
     direct = problem.batch * math.prod(axis.dst * axis.kernel for axis in problem.axes)
     sharing = (min(count, _BLOCK) for count in (problem.in_channels, problem.out_channels))
@@ -82,23 +84,23 @@ def plan(
     channels = jobs.even_part(problem.in_channels, variant.channels, tile.lanes)
     parts = ceil_div(problem.in_channels, channels)
     counts = [slices.count, problem.groups, parts, tile.panels(problem.out_channels)]
-    sizes = _scratch_sizes(variant, box)
+    words = _scratch_sizes(variant, box)
     values = stride_values({**tensors, "dst": slices.dst}) | order_values(slices.dst)
     values |= lattice.values(box) | slices.values | numbered("count", counts)
     values |= numbered("results", (axis.dst for axis in problem.axes))
-    values |= {f"{name}_size": size for name, size in sizes.items()}
+    values |= {f"{name}_size": size for name, size in words.items()}
     values |= {"in_channels": problem.in_channels, "out_channels": problem.out_channels}
     values |= {"channels": channels, "box_tiles": math.prod(box)}
     run = jobs.launch(kernel(variant), values, math.prod(counts), target)
-    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in sizes.items()}
+    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in words.items()}
     path = f"{target.path}:winograd_weight_gradient_{'x'.join(str(f.results) for f in forms)}"
     return slices.added(Plan(path, (run,), scratch), target)
 
 
 def _all_forms(axes: tuple[Axis, ...]) -> list[tuple[Form, ...]]:
     def options(axis: Axis) -> list[Form]:
-        sizes = (1, 2, 4) if axis.kernel > axis.stride else (1,)
-        return [Form(size, axis.kernel, min(axis.stride, axis.kernel)) for size in sizes]
+        results = (1, 2, 4) if axis.kernel > axis.stride else (1,)
+        return [Form(size, axis.kernel, min(axis.stride, axis.kernel)) for size in results]
 
     return list(itertools.product(*map(options, axes)))
 
@@ -124,7 +126,7 @@ def _tile_axes(problem: WeightGradient, forms: tuple[Form, ...]) -> list[Axis]:
     return [
         axis._replace(
             # The last tile may overhang. What no real result reads is left out of it.
-            src=min(axis.src, (axis.dst - 1) * axis.stride + axis.kernel - axis.before),
+            src=sizes.minimum(axis.src, (axis.dst - 1) * axis.stride + axis.kernel - axis.before),
             dst=ceil_div(axis.dst, form.results),
             kernel=form.span,
             stride=form.results * axis.stride,
@@ -139,7 +141,7 @@ def _scratch_sizes(variant: WinogradGradientVariant, box: tuple[int, ...]) -> di
     tile = variant.tile
     points = _points(variant.forms)
     tiles = math.prod(box)
-    sizes = {
+    words = {
         "sources": points * variant.plane(tiles, variant.channels),
         "gradients": points * variant.plane(tiles, tile.width),
         "products": points * variant.plane(variant.channels + tile.rows, tile.width),
@@ -149,5 +151,5 @@ def _scratch_sizes(variant: WinogradGradientVariant, box: tuple[int, ...]) -> di
         pairs = zip(box[1:], variant.forms, strict=True)
         pixels = box[0] * math.prod((n - 1) * 2 * form.results + form.span for n, form in pairs)
         pixel = staggered(max(variant.channels, tile.width))
-        sizes["patch"] = round_up(pixels * pixel + SLACK, 64)
-    return sizes
+        words["patch"] = round_up(pixels * pixel + SLACK, 64)
+    return words

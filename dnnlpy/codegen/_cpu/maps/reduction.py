@@ -68,7 +68,9 @@ class _CpuPlanner(ReductionPlanner):
 
     def lane_axis(self, nest: Nest, axes: tuple[int, ...]) -> int:
         order = memory_order(self.sources["src"])
-        if nest.length == 1:  # the kernel is then the one that longer rows are likely to take
+        if sizes.are_same(
+            nest.length, 1
+        ):  # the kernel is then the one that longer rows are likely to take
             along_rows = self.problem.kind in NORMALISING or nest.rows == 1
         elif REDUCTION_LANES.leaves_dense_axis(nest.length, nest.rows):
             along_rows = False

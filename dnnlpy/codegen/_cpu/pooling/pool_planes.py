@@ -5,6 +5,7 @@ The blocks, and the order within and between them, are those of `pool_kernel.py`
 
 import math
 
+from .... import _sizes as sizes
 from ...._problems.problem import Pool
 from ...._problems.tensor import Spec, dense
 from ....ir import _dsl as ir
@@ -29,7 +30,8 @@ def applies(problem: Pool, tensors: Tensors) -> bool:
         problem.kind == "avg"
         and not problem.backward
         and SCALARS[problem.sum_type].is_float
-        and all(a.kernel == a.span == a.src and a.before == a.after == 0 for a in problem.axes)
+        and sizes.are_same(tuple(a.kernel for a in problem.axes), src.shape[2:])
+        and all(a.kernel == a.span and a.before == a.after == 0 for a in problem.axes)
         and tensors["dst"].size == problem.batch * problem.channels
         and src.strides[2:] == plane.strides
         and plane.size >= _LEAST_TERMS
