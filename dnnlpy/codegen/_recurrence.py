@@ -143,29 +143,54 @@ class Units:
             with self.k.when(ir.equal(self.length, 0)):
                 self._write(f"last_{name}", [self.direction, self.row], self.zero)
 
-    def advance(self, step: ir.Expr, stage: int, products: Sequence[ir.Expr]) -> None:
-        """Finishes a stage of a step, given the products of its gates."""
-        k = self.k
-        place = [time_of(k, self.direction, self.length, step), self.row, self.direction]
-        with k.when(step < self.length):
-            inputs = [self._read("src", place, gate) for gate in self.variant.stages[stage]]
-            if self.cell.kind == "lstm":
-                states = self._lstm([x + each for x, each in zip(inputs, products, strict=True)])
-            elif self.cell.kind == "gru":
-                states = self._gru(self._kept(step % 2), stage, inputs, products)
-            else:
-                states = [self._gate(0, inputs[0] + products[0])]
-            if states:
-                self._keep(1 - step % 2, states[0])
-                self._write("dst", place, states[0])
-                with k.when(ir.equal(step + 1, self.length)):
-                    for name, state in zip(self.cell.states, states, strict=True):
-                        self._write(f"last_{name}", [self.direction, self.row], state)
-        if self.variant.access("lengths") and stage == 0:
-            with k.otherwise():
-                self._write("dst", place, self.zero)
+    def open_gates(self, step: ir.Expr, stage: int, products: Sequence[ir.Expr]) -> list[ir.Expr]:
+        """The first half of a stage, given its products. It gives what `finish` takes, if anything.
 
-    def _lstm(self, sums: Sequence[ir.Expr]) -> list[ir.Expr]:
+        Each half is one long chain of instructions. Apart, more of them run at once on a CPU.
+        """
+        place = self._place(step)
+        inputs = [self._read("src", place, gate) for gate in self.variant.stages[stage]]
+        sums = [x + product for x, product in zip(inputs, products, strict=True)]
+        if self.cell.kind == "lstm":
+            return self._lstm_gates(sums)
+        if self.cell.kind == "rnn":
+            return sums
+        if stage == 1:
+            return [self._kept(_UPDATE_GATE), sums[0]]
+        update, reset = (self._gate(0, each) for each in sums[:2])
+        if self.cell.linear_before_reset:
+            recalled = products[2] + self._read("reset_bias", [self.direction])
+            return [update, ir.fma(reset, recalled, inputs[2])]
+        self._keep(_UPDATE_GATE, update)
+        self._keep(_RESET_STATE, reset * self._kept(step % 2))
+        return []
+
+    def finish(self, step: ir.Expr, opened: Sequence[ir.Expr]) -> None:
+        """Computes the new hidden state, and writes the step's results."""
+        if self.cell.kind == "lstm":
+            new = opened[0] * self._activated(2, opened[1])
+        elif self.cell.kind == "gru":
+            update, candidate = opened
+            new = ir.fma(1 - update, self._gate(1, candidate), update * self._kept(step % 2))
+        else:
+            new = self._gate(0, opened[0])
+        new = self.k.let("new", new)
+        self._keep(1 - step % 2, new)
+        self._write("dst", self._place(step), new)
+        with self.k.when(ir.equal(step + 1, self.length)):
+            for name, state in zip(self.cell.states, (new, opened[-1]), strict=False):
+                self._write(f"last_{name}", [self.direction, self.row], state)
+
+    def rest(self, step: ir.Expr) -> None:
+        """A step past the end of the sequence."""
+        self._write("dst", [step, self.row, self.direction], self.zero)
+
+    def _place(self, step: ir.Expr) -> list[ir.Expr]:
+        return [time_of(self.k, self.direction, self.length, step), self.row, self.direction]
+
+    def _lstm_gates(self, sums: Sequence[ir.Expr]) -> list[ir.Expr]:
+        """The output gate, and the new state of the cell."""
+
         def gate(number: int, state: ir.Expr) -> ir.Expr:
             if not self.variant.access("peepholes"):
                 return self._gate(0, sums[number])
@@ -177,23 +202,7 @@ class Units:
         kept = 1 - admitted if self.cell.input_forget else gate(2, earlier)
         state = self.k.let("cell", ir.fma(kept, earlier, admitted * self._gate(1, sums[3])))
         self._keep(_CELL, state)
-        return [self.k.let("new", gate(1, state) * self._activated(2, state)), state]
-
-    def _gru(
-        self, earlier: ir.Expr, stage: int, inputs: Sequence[ir.Expr], products: Sequence[ir.Expr]
-    ) -> list[ir.Expr]:
-        """The first of two stages gives no state yet."""
-        if stage == 1:
-            update, candidate = self._kept(_UPDATE_GATE), inputs[0] + products[0]
-        else:
-            update, reset = (self._gate(0, inputs[i] + products[i]) for i in range(2))
-            if not self.cell.linear_before_reset:
-                self._keep(_UPDATE_GATE, update)
-                self._keep(_RESET_STATE, reset * earlier)
-                return []
-            recalled = products[2] + self._read("reset_bias", [self.direction])
-            candidate = ir.fma(reset, recalled, inputs[2])
-        return [self.k.let("new", ir.fma(1 - update, self._gate(1, candidate), update * earlier))]
+        return [gate(1, state), state]
 
     def _gate(self, activation: int, x: ir.Expr) -> ir.Expr:
         x = self.k.let("x", x)

@@ -29,10 +29,11 @@ def _kernel(variant: CellVariant, weights: Access, index: ir.Scalar, items: int)
     matrices, strides = weights.bind(k)
     item = work_item(k, "local_id")
     direction, row = unravel(k, work_item(k, "group_id"), [k.argument("batch")])
-    sequence = direction, row, length_of(k, variant, row)
+    length = length_of(k, variant, row)
+    sequence = direction, row, length
     with k.loop("unit", hidden, item, items) as unit:
         Units(k, variant, sequence, unit).start()
-    with k.loop("step", k.argument("steps")) as step:
+    with k.loop("step", length) as step:
         for stage, gates in enumerate(variant.stages):
             k.run("dn_global_barrier")
             factor = k.let("factor", factor_of(k, direction, row, step, stage))
@@ -44,5 +45,12 @@ def _kernel(variant: CellVariant, weights: Access, index: ir.Scalar, items: int)
                         at = ir.dot([direction * variant.cell.gates + gate, word, unit], strides)
                         weight = ir.cast(ir.load(matrices, at), variant.sums)
                         k.assign(total, ir.fma(element, weight, total))
-                Units(k, variant, sequence, unit).advance(step, stage, sums)
+                units = Units(k, variant, sequence, unit)
+                if opened := units.open_gates(step, stage, sums):
+                    units.finish(step, [k.let("opened", each) for each in opened])
+    with (
+        k.loop("step", k.argument("steps"), length) as step,
+        k.loop("unit", hidden, item, items) as unit,
+    ):
+        Units(k, variant, sequence, unit).rest(step)
     return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY, "gpu_fence.cl"))

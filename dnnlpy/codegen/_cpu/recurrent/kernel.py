@@ -1,7 +1,7 @@
 """The kernel of a recurrence. A team of jobs takes some rows of one direction through all steps.
 
 A block is as many hidden units as a panel is wide, and has one panel of weights for each gate. A
-step multiplies a tile of rows by a block's panels, and finishes those units at once. Every sum
+step multiplies tiles of rows by the panels of a job's blocks, and then finishes those units. A sum
 takes its products in one order, so a row's bits do not depend on the tile or on the other rows.
 """
 
@@ -17,15 +17,18 @@ from ..shared.pack import PACKED
 from ..shared.source import lanes_below
 from . import rounds
 
+SUMS = "sums"  # each worker's products of one stage
+
 
 @kernel_writer
 def kernel(variant: CellVariant, tile: Tile, ragged: bool) -> ir.Kernel:
     k = ir.Builder(variant.cell.kind)
     stages = len(variant.stages)
-    with jobs.each_job(k, jobs.worker(k)) as job:
+    worker = jobs.worker(k)
+    with jobs.each_job(k, worker) as job:
         number, own = jobs.unflatten(k, job, (0, k.argument("parts", low=1)))
         team = rounds.Team(k, number, own)
-        band = _Band(k, variant, tile, ragged, number)
+        band = _Band(k, variant, tile, ragged, worker, number)
         with team.each_part(0) as part:
             band.start(part)
         with k.loop("step", k.argument("steps")) as step:
@@ -43,7 +46,13 @@ class _Band:
     """The work on one team's rows."""
 
     def __init__(
-        self, k: ir.Builder, variant: CellVariant, tile: Tile, ragged: bool, number: ir.Expr
+        self,
+        k: ir.Builder,
+        variant: CellVariant,
+        tile: Tile,
+        ragged: bool,
+        worker: ir.Expr,
+        number: ir.Expr,
     ) -> None:
         self.k = k
         self.variant = variant
@@ -55,45 +64,57 @@ class _Band:
         self.end = k.let("end_row", ir.minimum(self.first + rows, k.argument("batch")))
         count = self.end - self.first
         self.height = k.let("even_height", ir.ceil_div(count, ir.ceil_div(count, tile.rows)))
-        self.products = k.allocate(
-            "products", tile.scalar, tile.rows * variant.cell.gates * tile.width
-        )
+        self.sums = k.buffer(SUMS, tile.scalar)
+        self.own_sums = k.let("own_sums", worker * k.argument("sums_size"))
 
     def start(self, part: ir.Expr) -> None:
-        k = self.k
-        with k.loop("row", self.end, self.first) as row:
-            length = length_of(k, self.variant, row)
-            with self._each_block(part, ir.FALSE) as block:
-                for _, units in self._vectors(row, length, block):
-                    units.start()
+        with self.k.loop("row", self.end, self.first) as row:
+            length = length_of(self.k, self.variant, row)
+            with self._each_vector(part, row, length) as (_, units):
+                units.start()
 
     def advance(self, part: ir.Expr, step: ir.Expr, stage: int) -> None:
-        """Odd steps take the blocks backwards, and so begin with the weights that are cached."""
+        """One stage of a step, for the units of a part."""
         k, tile = self.k, self.tile
         gates = self.variant.stages[stage]
-        with (
-            self._each_block(part, ir.equal(step % 2, 1)) as block,
-            k.loop("top", self.end, self.first, self.height) as top,
-        ):
+        self._multiply_part(part, step, stage)
+        with k.loop("row", self.end, self.first) as row:
+            length = length_of(k, self.variant, row)
+            with k.when(step < length):
+                with self._each_vector(part, row, length) as (at, units):
+                    opened = units.open_gates(step, stage, self._load_sums(at, len(gates)))
+                    for i, value in enumerate([k.let("opened", each) for each in opened]):
+                        k.store(self.sums, at + i * tile.width, value)
+                if opened:
+                    with self._each_vector(part, row, length) as (at, units):
+                        units.finish(step, self._load_sums(at, len(opened)))
+            if opened and self.variant.access("lengths"):
+                with k.otherwise(), self._each_vector(part, row, length) as (_, units):
+                    units.rest(step)
+
+    def _multiply_part(self, part: ir.Expr, step: ir.Expr, stage: int) -> None:
+        """Odd steps take the blocks backwards, and so begin with the weights that are cached."""
+        k, gates = self.k, self.variant.stages[stage]
+        first, count = self._blocks_of(part)
+        with k.loop("i", count) as i, k.loop("top", self.end, self.first, self.height) as top:
+            own = k.let("own_block", ir.select(ir.equal(step % 2, 1), count - 1 - i, i))
             height = k.let("height", ir.minimum(self.height, self.end - top))
             longest = k.mutable("longest", 0)
             with k.loop("row", top + height, top) as row:
                 length = length_of(k, self.variant, row)
                 k.assign(longest, ir.maximum(longest, length))
-                self._prefetch_inputs(row, time_of(k, self.direction, length, step), block, gates)
+                time = time_of(k, self.direction, length, step)
+                self._prefetch_inputs(row, time, first + own, gates)
             factor = k.let("factor", factor_of(k, self.direction, top, step, stage))
-            for rows in range(1, tile.rows + 1):
+            to = k.let("to", self._sums_of(top, own))
+            for rows in range(1, self.tile.rows + 1):
                 with k.when(ir.equal(height, rows) & (step < longest)):
-                    self._multiply(factor, rows, block, gates)
-            with k.loop("r", height) as r:
-                length = length_of(k, self.variant, top + r)
-                for lane, units in self._vectors(top + r, length, block):
-                    places = ((r * len(gates) + i) * tile.width + lane for i in range(len(gates)))
-                    products = [ir.load(self.products, at, tile.lanes) for at in places]
-                    units.advance(step, stage, products)
+                    self._multiply(factor, rows, first + own, gates, to)
 
-    def _multiply(self, factor: ir.Expr, rows: int, block: ir.Expr, gates: range) -> None:
-        """Fills `products`. Few rows take several gates at once, to have enough sums under way."""
+    def _multiply(
+        self, factor: ir.Expr, rows: int, block: ir.Expr, gates: range, to: ir.Expr
+    ) -> None:
+        """Few rows take several gates at once, to have enough sums under way."""
         k, tile = self.k, self.tile
         state, packed = (k.buffer(name, tile.scalar) for name in (STATE, PACKED))
         hidden = k.argument("hidden")
@@ -127,7 +148,8 @@ class _Band:
                         _add_products(k, sums[r], held, a(r))
             for r, totals in enumerate(sums):
                 for (i, lane), total in zip(columns, totals, strict=True):
-                    k.store(self.products, (r * count + gate + i) * tile.width + lane, total)
+                    at = to + r * k.argument("sums_pitch") + (gate + i) * tile.width + lane
+                    k.store(self.sums, at, total)
 
     def _prefetch_inputs(self, row: ir.Expr, time: ir.Expr, block: ir.Expr, gates: range) -> None:
         access = self.variant.access("src")
@@ -138,26 +160,33 @@ class _Band:
             at = ir.dot([time, row, self.direction, unit], strides)
             self.k.run("dn_prefetch", ir.address(src, at))
 
-    @contextmanager
-    def _each_block(self, part: ir.Expr, backwards: ir.Expr) -> Iterator[ir.Expr]:
+    def _blocks_of(self, part: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """The first block of a part, and their number."""
         k, share = self.k, self.k.argument("part_blocks")
         first = k.let("first_block", part * share)
-        end = k.let("end_block", ir.minimum(first + share, k.argument("blocks")))
-        with k.loop("i", end, first) as i:
-            yield k.let("block", ir.select(backwards, first + end - 1 - i, i))
+        return first, k.let("blocks", ir.minimum(share, k.argument("blocks") - first))
 
-    def _vectors(
-        self, row: ir.Expr, length: ir.Expr, block: ir.Expr
+    def _sums_of(self, row: ir.Expr, own_block: ir.Expr) -> ir.Expr:
+        """Where a block's sums lie, gate after gate. The block is counted from its part's first."""
+        start = self.own_sums + (row - self.first) * self.k.argument("sums_pitch")
+        return start + own_block * (self.variant.cell.gates * self.tile.width)
+
+    def _load_sums(self, at: ir.Expr, count: int) -> list[ir.Expr]:
+        places = (at + i * self.tile.width for i in range(count))
+        return [self.k.let("sum", ir.load(self.sums, each, self.tile.lanes)) for each in places]
+
+    @contextmanager
+    def _each_vector(
+        self, part: ir.Expr, row: ir.Expr, length: ir.Expr
     ) -> Iterator[tuple[ir.Expr, Units]]:
-        """The kernel's loop over the vectors of a block, with each one's first lane."""
+        """The loop over a row's units in a part, with the place of their first gate's sums."""
         k, tile = self.k, self.tile
-        with k.loop("lane", tile.width, step=tile.lanes) as lane:
-            unit = k.let("unit", block * tile.width + lane)
+        first, count = self._blocks_of(part)
+        with k.loop("own_unit", count * tile.width, step=tile.lanes) as own:
+            unit = k.let("unit", first * tile.width + own)
             mask = lanes_below(unit, tile.lanes, k.argument("hidden"), self.ragged)
-            yield (
-                lane,
-                Units(k, self.variant, (self.direction, row, length), unit, tile.lanes, mask),
-            )
+            at = k.let("at", self._sums_of(row, own // tile.width) + own % tile.width)
+            yield at, Units(k, self.variant, (self.direction, row, length), unit, tile.lanes, mask)
 
 
 def _add_products(k: ir.Builder, sums: list[ir.Var], held: list[ir.Expr], other: ir.Expr) -> None:

@@ -9,10 +9,10 @@ from ..._target import Target
 from ..shared import jobs
 from ..shared.microkernel import Tile
 from ..shared.pack import pack
-from .kernel import kernel
+from .kernel import SUMS, kernel
 from .rounds import MAX_ROUNDS
 
-_MAX_ROWS = 48  # of a team, so that its states stay cached beside the weights
+_MAX_ROWS = 24  # of a team, so that its states stay cached beside the weights
 _MIN_PART_BYTES = 2**16  # of weights; a smaller part does not repay meeting the others at each step
 _MAX_PARTS = 8  # each job reads every other's part of the state at each step
 
@@ -25,10 +25,13 @@ def plan(problem: RecurrenceProblem, tensors: Tensors, target: Target, schedule:
     bands = ceil_div(problem.batch, rows)
     values = arguments(problem, tensors, tile.width)
     values |= {"rows": rows, "bands": bands, "parts": parts, "blocks": blocks}
-    values["part_blocks"] = ceil_div(blocks, parts)
+    part_blocks = ceil_div(blocks, parts)
+    sums_pitch = (part_blocks * problem.cell.gates + 1) * tile.width
+    values |= {"part_blocks": part_blocks, "sums_pitch": sums_pitch, "sums_size": rows * sums_pitch}
     recipe = kernel(CellVariant.of(problem, tensors), tile, is_ragged(problem.hidden, tile.width))
     run = jobs.launch(recipe, values, problem.directions * bands * parts, target)
-    scratch = {STATE: state_elements(problem, tile.width) * tile.scalar.size}
+    words = {STATE: state_elements(problem, tile.width), SUMS: run.groups[0] * rows * sums_pitch}
+    scratch = {name: count * tile.scalar.size for name, count in words.items()}
     return packing.before(Plan(f"{target.path}:{problem.cell.kind}", (run,), scratch))
 
 
