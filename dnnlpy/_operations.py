@@ -14,12 +14,14 @@ from ._problems import conv, gemm, norm, pool, reduce
 from ._problems.attention import Attention, AttentionProblem
 from ._problems.chain import ConvChain, ConvChainProblem
 from ._problems.concat import Concat, ConcatProblem
+from ._problems.determinant import Determinant
 from ._problems.elementwise import Elementwise, MapProblem
 from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
 from ._problems.recurrence import Recurrence, RecurrenceProblem
 from ._problems.resample import Resample, ResampleProblem
+from ._problems.sample import Sample
 from .codegen._arch import Arch
 from .codegen._plan import Plan, Tensors
 from .codegen._schedule import ONCE, REUSED, Schedule
@@ -78,6 +80,10 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     ),
     ResampleProblem: Definition(
         (Resample,), "resample:resample", "maps.resample:plan", "elements:plan_resample"
+    ),
+    Sample: Definition((Sample,), "sample:sample", "maps.sample:plan", "sample:plan"),
+    Determinant: Definition(
+        (Determinant,), "determinant:determinant", "maps.determinant:plan", "determinant:plan"
     ),
     FilterProblem: Definition(
         (Filter,), "filter:filter_array", "filters.planning:plan", "filter:plan"

@@ -3,6 +3,7 @@
 Each function is for one axis, which has `src` elements before and `dst` after.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,8 +101,9 @@ def onnx_tables(
     cubic_a: float = -0.75,
     exclude_outside: bool = False,
     roi: tuple[float, float] = (0.0, 1.0),
+    antialias: bool = False,
 ) -> AxisTables:
-    """As Resize without antialiasing. `scale` is None where the operator is given sizes.
+    """As Resize. `scale` is None where the operator is given sizes.
 
     "tf_crop_and_resize" gives the index -1 outside the source, so it needs the input "fill".
     """
@@ -120,7 +122,8 @@ def onnx_tables(
         if np.array_equal(places, np.arange(src)):
             tables = _nearest(places, src)
         else:
-            tables = _interpolated(places, src, mode, cubic_a, exclude_outside)
+            stretch = max(1 / scale if scale else src / dst, 1) if antialias else 1
+            tables = _interpolated(places, src, mode, cubic_a, exclude_outside, stretch)
     if coordinates == "tf_crop_and_resize":
         outside = (rounded < 0) | (rounded > src - 1)
         tables.indices[outside] = -1
@@ -257,11 +260,18 @@ def _nearest(places: Table, src: int) -> AxisTables:
 
 
 def _interpolated(
-    places: Table, src: int, mode: str, a: float, exclude_outside: bool
+    places: Table, src: int, mode: str, a: float, exclude_outside: bool, stretch: float
 ) -> AxisTables:
-    """Taps beyond the ends take the nearest element, or with `exclude_outside` are left out."""
-    taps = np.floor(places)[:, None] + ((0, 1) if mode == "linear" else (-1, 0, 1, 2))
-    distance = np.abs(taps - places[:, None])
+    """Taps beyond the ends take the nearest element, or with `exclude_outside` are left out.
+
+    The filter is `stretch` times as wide as usual, which antialiases an axis that shrinks.
+    """
+    radius = 1 if mode == "linear" else 2
+    first = (
+        np.floor(places - radius * stretch) + 1 if stretch > 1 else np.floor(places) - radius + 1
+    )
+    taps = first[:, None] + np.arange(_rounded_up(math.ceil(2 * radius * stretch)))
+    distance = np.minimum(np.abs(taps - places[:, None]) / stretch, radius)
     if mode == "linear":
         weights = 1 - distance
     else:  # Keys's cubic convolution, in factors so that it is exactly 0 at distances 1 and 2
@@ -270,6 +280,13 @@ def _interpolated(
         weights = np.where(distance <= 1, inner, outer)
     if exclude_outside:
         weights *= (taps >= 0) & (taps < src)
+    if exclude_outside or stretch > 1:
         total = weights.sum(axis=1, keepdims=True)
         weights /= np.where(total, total, 1)
     return AxisTables(np.clip(taps, 0, src - 1).astype(S32), weights)
+
+
+def _rounded_up(taps: int) -> int:
+    """To 2, 4, 6, 8, 12, 16, 24 and so on, since each count of taps is a plan of its own."""
+    unit = max(2 ** (taps.bit_length() - 2), 2)
+    return int(-(-taps // unit) * unit)

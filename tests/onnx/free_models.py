@@ -4,7 +4,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 
-def free_node(op, inputs, opset=22, **attributes):
+def free_node(op, inputs, opset=21, **attributes):
     """An input is None, a constant, or the type and shape of one of the model's inputs."""
     names = ["" if each is None else f"x{i}" for i, each in enumerate(inputs)]
     ports, constants = [], []

@@ -11,7 +11,7 @@ from dnnlpy._interop.onnx.operators import OPERATORS
 
 LIMITS = re.compile(
     r"the type (float[468]|u?int[24]\b|uint32|uint64|string|complex)|(sequence|optional) type"
-    r"|quantised data of type u?int16|training_mode|antialias=1|Scatter\w+ (with|whose)"
+    r"|quantised data of type u?int16|training_mode|Scatter\w+ (with|whose)"
 )
 # Its expected values come from a softmax that rounds to float16 after each step, and are two
 # units in the last place from ours. ONNX Runtime misses them by as much.

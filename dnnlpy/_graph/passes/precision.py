@@ -14,6 +14,7 @@ from ..._problems.gemm import Brgemm, Matmul
 from ..._problems.norm import LayerNorm, Softmax
 from ..._problems.reduce import Moments, Reduce, Scan
 from ..._problems.resample import Resample
+from ..._problems.sample import Sample
 from ..._problems.types import BF16, F32
 from .. import ops
 from ..graph import Graph, Node, Value, node_of
@@ -115,6 +116,8 @@ def _needed_wide(graph: Graph, nodes: list[Node], fills: set[Value]) -> set[Valu
                 wide.add(src)  # a residual stream, whose roundings would add up
         if isinstance(node.operation, Resample) and node.inputs.get("fill") in fills:
             wide.add(node.inputs["src"])  # the fill is converted to the source's type
+        if isinstance(node.operation, Sample):  # bfloat16 cannot tell pixel 256 from 257
+            wide.update(value for name, value in node.inputs.items() if name != "src")
         if _is_layer(node):
             wide.update(value for name, value in node.inputs.items() if name == "mask")
         elif (

@@ -13,8 +13,10 @@ from . import (
     recurrent,
     reductions,
     resize,
+    sampling,
     shapes,
     signals,
+    windows,
 )
 
 __all__ = [
@@ -30,6 +32,8 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
+    "sampling",
     "shapes",
     "signals",
+    "windows",
 ]

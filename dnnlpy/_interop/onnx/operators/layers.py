@@ -11,7 +11,7 @@ from ...._problems.errors import UnsupportedError
 from ...._problems.window import Window
 from ..nodes import OnnxNode
 from ..table import operator
-from .common import places, require_length, widened
+from .common import places, require_length
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Ints = list[int] | None
@@ -31,7 +31,7 @@ def _require_few_axes(count: int) -> None:
 SPATIAL: dict[str, Any] = {"check": _check_axes, "limits": "1 to 3 spatial axes"}
 
 
-def _per_axis(name: str, values: Ints, count: int, default: int, least: int) -> list[int]:
+def per_axis(name: str, values: Ints, count: int, default: int, least: int) -> list[int]:
     values = values or [default] * count
     require_length(name, values, count)
     if min(values, default=least) < least:
@@ -46,9 +46,9 @@ def _spatial_rank(x: Value, kernel: Sequence[int]) -> int:
     return len(kernel)
 
 
-def _given_padding(pads: Ints, rank: int, auto_pad: AutoPad) -> list[tuple[int, int]]:
+def given_padding(pads: Ints, rank: int, auto_pad: AutoPad) -> list[tuple[int, int]]:
     """Some converters write pads beside auto_pad, which then decides, as in ONNX Runtime."""
-    pads = _per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0, 0)
+    pads = per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0, 0)
     return list(zip(pads[:rank], pads[rank:], strict=True))
 
 
@@ -58,7 +58,7 @@ def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
     return before, total - before
 
 
-def _window(
+def window_of(
     x: Value,
     kernel: Sequence[int],
     auto_pad: AutoPad,
@@ -68,9 +68,9 @@ def _window(
     ceil_mode: int = 0,
 ) -> Window:
     rank = _spatial_rank(x, kernel)
-    strides = _per_axis("strides", strides, rank, 1, 1)
-    dilations = _per_axis("dilations", dilations, rank, 1, 1)
-    padding = _given_padding(pads, rank, auto_pad)
+    strides = per_axis("strides", strides, rank, 1, 1)
+    dilations = per_axis("dilations", dilations, rank, 1, 1)
+    padding = given_padding(pads, rank, auto_pad)
     if auto_pad.startswith("SAME"):
         axes = Window.parse(strides, "same", dilations).axes(x.shape[2:], tuple(kernel))
         padding = [_halves(axis.before + axis.after, auto_pad) for axis in axes]
@@ -89,7 +89,15 @@ def _fitted(
     )
 
 
-def _kernel_of(w: Value, kernel_shape: Ints, group: int) -> tuple[int, ...]:
+def padded_to_reach(window: Window, x: Value, kernel: tuple[int, ...]) -> Window:
+    """The same windows, with padding that ends where the last of them does."""
+    axes = window.axes(x.shape[2:], kernel)
+    ends = [(axis.dst - 1) * axis.stride + axis.span - axis.before - axis.src for axis in axes]
+    padding = tuple((axis.before, end) for axis, end in zip(axes, ends, strict=True))
+    return window._replace(padding=padding, ceil_mode=False)
+
+
+def kernel_of(w: Value, kernel_shape: Ints, group: int) -> tuple[int, ...]:
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise ValueError(f"kernel_shape is {kernel_shape}, and the weights have shape {w.shape}")
     if group < 1:
@@ -109,7 +117,7 @@ def convolve(
     strides: Ints,
 ) -> Value:
     """`others` are the operation's optional inputs."""
-    window = _window(x, _kernel_of(w, kernel_shape, group), auto_pad, pads, strides, dilations)
+    window = window_of(x, kernel_of(w, kernel_shape, group), auto_pad, pads, strides, dilations)
     operation = conv.Forward(window, group, False, ops.DEFAULT, (), "auto")
     given = {name: value for name, value in others.items() if value}
     return apply(operation, src=x, weights=w, **given)
@@ -146,16 +154,16 @@ def transposed_convolution(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    kernel = _kernel_of(w, kernel_shape, group)
+    kernel = kernel_of(w, kernel_shape, group)
     rank = _spatial_rank(x, kernel)
-    strides = _per_axis("strides", strides, rank, 1, 1)
-    dilations = _per_axis("dilations", dilations, rank, 1, 1)
-    extras = _per_axis("output_padding", output_padding, rank, 0, 0)
-    padding = _given_padding(None if output_shape else pads, rank, auto_pad)
+    strides = per_axis("strides", strides, rank, 1, 1)
+    dilations = per_axis("dilations", dilations, rank, 1, 1)
+    extras = per_axis("output_padding", output_padding, rank, 0, 0)
+    padding = given_padding(None if output_shape else pads, rank, auto_pad)
     if not output_shape and auto_pad.startswith("SAME"):
         output_shape = [extent * step for extent, step in zip(x.shape[2:], strides, strict=True)]
     if output_shape:
-        wanted = _per_axis("output_shape", output_shape, rank, 1, 1)
+        wanted = per_axis("output_shape", output_shape, rank, 1, 1)
         unpadded = Window.parse(strides, 0, dilations).axes(x.shape[2:], kernel, transposed=True)
         totals = [axis.dst + extras[i] - wanted[i] for i, axis in enumerate(unpadded)]
         # A result that is longer than the taps reach gains its elements at the end.
@@ -178,17 +186,14 @@ def average_pool(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
-    window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    kernel = tuple(per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
+    window = window_of(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
     if auto_pad in ("NOTSET", "VALID") and max(dilations or [1]) == 1:
-        kernel = _fitted(kernel, x, _given_padding(pads, len(kernel), auto_pad), strides)
+        kernel = _fitted(kernel, x, given_padding(pads, len(kernel), auto_pad), strides)
     if count_include_pad and window.ceil_mode and max(dilations or [1]) > 1:
         # ONNX's tests count the taps that a dilated window has beyond the padding. PyTorch's
         # files, which have no dilations, need them left out.
-        axes = window.axes(x.shape[2:], kernel)
-        ends = [(axis.dst - 1) * axis.stride + axis.span - axis.before - axis.src for axis in axes]
-        padding = tuple((axis.before, end) for axis, end in zip(axes, ends, strict=True))
-        window = window._replace(padding=padding, ceil_mode=False)
+        window = padded_to_reach(window, x, kernel)
     operation = pool.Forward("avg", kernel, window, bool(count_include_pad), ops.DEFAULT, (), False)
     return apply(operation, src=x)
 
@@ -206,10 +211,10 @@ def max_pool(
     strides: Ints = None,
     outputs: int,
 ) -> list[Value]:
-    kernel = tuple(_per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
-    window = _window(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
+    kernel = tuple(per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
+    window = window_of(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
     if auto_pad in ("NOTSET", "VALID") and max(dilations or [1]) == 1:
-        kernel = _fitted(kernel, x, _given_padding(pads, len(kernel), auto_pad), strides)
+        kernel = _fitted(kernel, x, given_padding(pads, len(kernel), auto_pad), strides)
     operation = pool.Forward("max", kernel, window, False, ops.DEFAULT, (), outputs > 1)
     node = node_of(operation, {"src": x})
     if outputs == 1:
@@ -241,18 +246,3 @@ def global_average_pool(x: Value) -> Value:
 @operator("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
     return ops.reduce(x, "max", range(2, x.rank), keepdims=True)
-
-
-@operator("LRN")
-def local_response_norm(
-    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Value:
-    """The mean square of the nearby channels is an average pooling along them."""
-    if x.rank < 2 or size < 1:
-        raise ValueError(f"size is {size} and the shape {x.shape}; it needs channels to sum over")
-    squares = ops.step("square", widened(x))
-    planes = ops.reshape(squares, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
-    pads = [(size - 1) // 2, 0, size // 2, 0]
-    means = average_pool(planes, kernel_shape=[size, 1], count_include_pad=1, pads=pads)
-    base = ops.step("linear", ops.reshape(means, x.shape), alpha=alpha, beta=bias)
-    return ops.step("div", x, ops.step("power", base, beta))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ...._graph import ops
 from ...._graph.graph import Value, apply, scalar
+from ...._problems.determinant import Determinant
 from ...._problems.errors import UnsupportedError
 from ...._problems.gemm import Matmul
 from ...._problems.result import Result
@@ -154,3 +155,9 @@ def _diagonal(x: Value, term: list[str]) -> tuple[Value, list[str]]:
         x = ops.cut(ops.reshape(x, (*outer, rows * rows)), -1, slice(None, None, rows + 1))
         term = [*(term[axis] for axis in rest), twice[0]]
     return x, term
+
+
+@operator("Det", since=11)
+def determinant(x: Value) -> Value:
+    matrices = ops.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
+    return ops.reshape(apply(Determinant(), src=matrices), x.shape[:-2])

@@ -13,7 +13,7 @@ from ...._graph.resampling import AxisRule, resample_by
 from ...._primitives.arrays import require_room
 from ...._problems.resize import AxisTables, onnx_tables
 from ...._problems.tensor import Spec
-from ...._problems.types import F32
+from ...._problems.types import F32, F64
 from ..table import operator
 from .common import require_length
 
@@ -30,6 +30,7 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 # The new extent of an axis, and its scale unless the node gives that extent as a size.
 Resized = tuple[int, float | None]
+_ANTIALIAS_ARRAYS = 48  # of the source's length, while the tables of a shrinking axis are made
 
 
 @operator("Resize", since=10)
@@ -39,7 +40,7 @@ def resize(
     scales: list[float] | None = None,
     sizes: list[int] | None = None,
     *,
-    antialias: Literal[0] = 0,
+    antialias: Literal[0, 1] = 0,
     axes: list[int] | None = None,
     coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
@@ -76,8 +77,10 @@ def resize(
         if scale in (None, 1) and _sizes.are_same(extent, x.shape[axis]) and region == (0, 1):
             continue
         options = coordinate_transformation_mode, nearest_mode, cubic_coeff_a, exclude_outside
+        if antialias:
+            require_room(Spec((_ANTIALIAS_ARRAYS, x.shape[axis]), F64))
         rules[axis] = AxisRule(
-            extent, _tables, (x.shape[axis], extent, mode, scale, region, *options)
+            extent, _tables, (x.shape[axis], extent, mode, scale, region, *options, antialias)
         )
     fill = ops.cast(scalar(extrapolation_value, F32), x.dtype) if crops else None
     return resample_by(x, rules, fill)
@@ -85,13 +88,13 @@ def resize(
 
 def _tables(
     src: int, dst: int, mode: str, scale: float | None, roi: tuple[float, float], coordinates: str,
-    rounding: str, cubic_a: float, exclude_outside: int,
+    rounding: str, cubic_a: float, exclude_outside: int, antialias: int,
 ) -> AxisTables:  # fmt: skip
     # With no nearest_mode, ONNX Runtime rounds up along an axis that shrinks.
     rounding = rounding or ("ceil" if (scale < 1 if scale else dst < src) else "floor")
     return onnx_tables(
         src, dst, mode, scale=scale, coordinates=coordinates, rounding=rounding, cubic_a=cubic_a,
-        exclude_outside=bool(exclude_outside), roi=roi,
+        exclude_outside=bool(exclude_outside), roi=roi, antialias=bool(antialias),
     )  # fmt: skip
 
 
