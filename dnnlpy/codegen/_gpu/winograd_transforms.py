@@ -4,7 +4,6 @@ The transforms spread an infinity or a NaN over a whole tile. So a tile that com
 is computed again, directly. So is a result that `codegen/_outliers.py` finds spoiled.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -240,7 +239,10 @@ def _weight(
 
 
 def _largest(values: Iterable[ir.Expr]) -> ir.Expr:
-    return functools.reduce(ir.maximum, values)
+    """As a balanced tree. Over a whole tile, a chain of maxima would nest too deeply."""
+    first, *rest = values
+    half = len(rest) // 2
+    return ir.maximum(_largest([first, *rest[:half]]), _largest(rest[half:])) if rest else first
 
 
 def _places(shape: Sequence[int]) -> list[tuple[int, ...]]:
