@@ -19,9 +19,12 @@ from ._problems.elementwise import Elementwise, MapProblem
 from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
+from ._problems.random import Random, RandomProblem
 from ._problems.recurrence import Recurrence, RecurrenceProblem
 from ._problems.resample import Resample, ResampleProblem
 from ._problems.sample import Sample
+from ._problems.scatter import Scatter, ScatterProblem
+from ._problems.top_k import TopK, TopKProblem
 from .codegen._arch import Arch
 from .codegen._plan import Plan, Tensors
 from .codegen._schedule import ONCE, REUSED, Schedule
@@ -78,6 +81,11 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     GatherProblem: Definition(
         (Gather,), "gather:gather", "maps.gather:plan", "elements:plan_gather"
     ),
+    ScatterProblem: Definition(
+        (Scatter,), "scatter:scatter", "maps.scatter:plan", "serial:plan_scatter"
+    ),
+    TopKProblem: Definition((TopK,), "top_k:top_k", "maps.top_k:plan", "serial:plan_top_k"),
+    RandomProblem: Definition((Random,), "random:draw", "maps.random:plan", "serial:plan_random"),
     ResampleProblem: Definition(
         (Resample,), "resample:resample", "maps.resample:plan", "elements:plan_resample"
     ),

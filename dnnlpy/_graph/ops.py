@@ -285,17 +285,21 @@ def gather(
     fault = FAULT
     if indices.is_constant:
         picks, extent = data_of(indices), x.shape[axis]
-        if picks.size and not -extent * negative <= picks.min() <= picks.max() < extent:
-            raise IndexRangeError(
-                f"indices from {picks.min()} to {picks.max()} are out of range for an axis of "
-                f"{extent} elements"
-            )
+        require_in_range(picks, -extent * negative, extent)
         if picks.size == 1 and not elements:
             first = int(picks.item()) % extent
             shape = (*x.shape[:axis], *picks.shape, *x.shape[axis + 1 :])
             return reshape(cut(x, axis, slice(first, first + 1)), shape)
         fault = constant(np.zeros(1, S32))  # checked indices never write it
     return _apply(Gather(axis, elements, negative), src=x, indices=indices, fault=fault)
+
+
+def require_in_range(indices: NDArray[Any], lowest: int, extent: int) -> None:
+    low, high = (int(indices.min()), int(indices.max())) if indices.size else (0, 0)
+    if indices.size and not (lowest <= low and high < extent):
+        raise IndexRangeError(
+            f"indices from {low} to {high} are out of range for an axis of {extent} elements"
+        )
 
 
 def _replaced(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:

@@ -1,19 +1,15 @@
 """Operators that pick elements by their indices."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ...._graph import ops
-from ...._graph.graph import Value, constant, scalar
-from ...._primitives.arrays import require_room
-from ...._problems.errors import IndexRangeError
-from ...._problems.tensor import Spec
+from ...._graph import indexing, ops
+from ...._graph.graph import Value, scalar
 from ...._problems.types import S64
-from ..table import Array, operator
-from .common import as_scalar, places
+from ..table import operator
+from .common import along, as_scalar, places
 
 
 @operator("Gather")
@@ -50,47 +46,27 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather(ops.reshape(x, (count, *x.shape[end:])), flat, 0)
 
 
-@operator("ScatterND", limits="the indices may not depend on the data")
-def scatter_nd(
-    x: Value, indices: Array, updates: Value, *, reduction: Literal["none"] = "none"
+@operator("TopK")
+def top_k(
+    x: Value, k: int, *, axis: int = -1, largest: Literal[0, 1] = 1, sorted: Literal[0, 1] = 1
+) -> list[Value]:
+    """The results are always sorted."""
+    return indexing.top_k(x, k, axis, bool(largest))
+
+
+@operator("ReverseSequence", since=10)
+def reverse_sequence(
+    x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Value:
-    depth = indices.shape[-1] if indices.ndim else x.rank + 1
-    if depth > x.rank or updates.shape != indices.shape[:-1] + x.shape[depth:]:
-        raise ValueError(
-            f"indices {indices.shape} and updates {updates.shape} do not fit data of {x.shape}"
-        )
-    return _scattered(x, list(np.moveaxis(indices, -1, 0)), updates)
-
-
-@operator("ScatterElements", limits="the indices may not depend on the data")
-def scatter_elements(
-    x: Value, indices: Array, updates: Value, *, axis: int = 0, reduction: Literal["none"] = "none"
-) -> Value:
-    if indices.ndim != x.rank or updates.shape != indices.shape:
-        raise ValueError(
-            f"indices {indices.shape} and updates {updates.shape} do not fit data of {x.shape}"
-        )
-    targets: list[Array] = list(np.indices(indices.shape, sparse=True))
-    targets[normalize_axis_index(axis, x.rank)] = indices
-    return _scattered(x, targets, updates)
-
-
-def _scattered(x: Value, targets: list[Array], updates: Value) -> Value:
-    """`x[*targets] = updates`, as a gather from both. Exporters write assignments to slices so."""
-    indexed = x.shape[: len(targets)]
-    rest = x.shape[len(targets) :]
-    counts = updates.shape[: updates.rank - len(rest)]
-    kept = math.prod(indexed)
-    added = math.prod(counts)
-    require_room(Spec((kept + added,), S64))
-    sources = np.arange(kept).reshape(indexed)
-    where: Any = (*targets, ...)
-    try:
-        sources[where] = np.arange(kept, kept + added).reshape(counts)
-    except IndexError as error:
-        raise IndexRangeError(f"an index is out of range: {error}") from None
-    both = ops.concat([ops.reshape(x, (kept, *rest)), ops.reshape(updates, (added, *rest))], 0)
-    return ops.gather(both, constant(sources), 0)
+    if batch_axis == time_axis:
+        raise ValueError(f"batch_axis and time_axis are both {time_axis}")
+    times = places(x.shape, time_axis)
+    lengths = ops.cast(along(lengths, batch_axis, x, "sequence_lens"), S64)
+    # A negative length becomes one that is too long, so that the gather reports it too.
+    lengths = ops.where(ops.step("lt", lengths, 0), scalar(x.shape[time_axis] + 1, S64), lengths)
+    mirrored = ops.step("sub", ops.step("sub", lengths, 1), times)
+    picks = ops.where(ops.step("lt", times, lengths), mirrored, times)
+    return ops.gather(x, ops.expand(picks, x.shape), time_axis, elements=True)
 
 
 @operator("Trilu")

@@ -1,0 +1,70 @@
+"""Kernels in which a work-item makes several results, one after another."""
+
+from dataclasses import replace
+
+from ..._problems.random import RUN, RandomProblem
+from ..._problems.scatter import ScatterProblem
+from ..._problems.top_k import TopKProblem
+from ...ir import _dsl as ir
+from .. import _random, _scatter, _top_k
+from .._maps import RANK
+from .._plan import Plan, Tensors, ceil_div, numbered
+from .._recipe import kernel_writer
+from .._schedule import Schedule
+from .._target import Target
+from .elements import plan_map
+from .index import LIBRARY, each_element, element_group, launch_each, unravel
+
+
+def plan_scatter(
+    problem: ScatterProblem, tensors: Tensors, target: Target, schedule: Schedule
+) -> Plan:
+    launches = list(plan_map(*_scatter.copy_of(tensors), target, schedule).launches)
+    for variant, lines, values, places in _scatter.pieces(problem, tensors):
+        recipe, dst = _scatter_kernel(variant, element_group(target)), lines["dst"]
+        launch = launch_each(recipe, values | numbered("extent", dst.shape), dst.size)
+        launches.append(replace(launch, places=places))
+    return Plan(f"{target.hardware}:portable:scatter", tuple(launches))
+
+
+@kernel_writer
+def _scatter_kernel(variant: _scatter.ScatterVariant, items: int) -> ir.Kernel:
+    k = ir.Builder("scatter")
+    with each_element(k) as element:
+        line = unravel(k, element, k.arguments("extent", RANK, low=1)[1:])
+        with k.loop("update", variant.line_length(k)) as update:
+            variant.store_one(k, line, update)
+    return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))
+
+
+def plan_top_k(problem: TopKProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    outer, _, inner = tensors["src"].shape
+    recipe = _top_k_kernel(_top_k.TopKVariant.of(problem, tensors, 1), element_group(target))
+    launch = launch_each(recipe, _top_k.values_of(tensors), outer * inner)
+    return Plan(f"{target.hardware}:portable:top_k", (launch,))
+
+
+@kernel_writer
+def _top_k_kernel(variant: _top_k.TopKVariant, items: int) -> ir.Kernel:
+    k = ir.Builder("top_k")
+    with each_element(k) as row:
+        outer, inner = unravel(k, row, [k.argument("inner", low=1)])
+        _top_k.RowHeap(k, variant, outer, inner).select(lanes=1)
+    return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))
+
+
+def plan_random(
+    problem: RandomProblem, tensors: Tensors, target: Target, schedule: Schedule
+) -> Plan:
+    recipe = _random_kernel(_random.RandomVariant.of(problem, tensors), element_group(target))
+    blocks = ceil_div(tensors["dst"].size, 4 * RUN) * RUN
+    launch = launch_each(recipe, _random.values_of(problem, tensors), blocks)
+    return Plan(f"{target.hardware}:portable:random", (launch,))
+
+
+@kernel_writer
+def _random_kernel(variant: _random.RandomVariant, items: int) -> ir.Kernel:
+    k = ir.Builder("random")
+    with each_element(k) as block:
+        variant.store(k, block, lanes=1)
+    return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY, _random.LIBRARY))
