@@ -93,7 +93,7 @@ def split_words(text: str) -> list[tuple[int, str]]:
 
 
 def _continues(parts: list[str], part: str, spaced: bool) -> bool:
-    """Whether `part` goes on with the word before a backslash.
+    """Whether `part` continues the word that ended in a backslash.
 
     benchdnn always joins them. We keep them apart, as a shell does, where joining could only
     spoil an option that is complete already.

@@ -42,7 +42,7 @@ class Case:
     batch_size: int = 1
     batch_kind: str = "addr"
     leading_dimensions: tuple[int, ...] = (0, 0, 0)
-    strides: tuple[Shape, ...] = ((), (), ())  # none stands for the tag's
+    strides: tuple[Shape, ...] = ((), (), ())  # if empty, the strides follow from the tag
     bias_mask: int = 2
     unsupported_value: str = ""
 
@@ -165,7 +165,7 @@ class Case:
 
     @property
     def gap_bytes(self) -> int:
-        """At most so much more memory is taken by arrays with strides."""
+        """An upper bound on the memory that the gaps in strided arrays add."""
         arrays = zip(self.shapes, self.strides, self.types, strict=False)
         return sum(
             tensor_of(shape, steps, BY_NAME[name]).span[1] for shape, steps, name in arrays if steps

@@ -122,7 +122,7 @@ def scales(text: str, masked: bool = False) -> dict[str, float | AxisMask | None
 
 
 def zero_points(text: str, masked: bool = False) -> dict[str, int | AxisMask | None]:
-    """As `scales`."""
+    """Each tensor's zero point, in the form that `scales` gives."""
     return {
         f"{tensor}_zero_point": integer(value, -(2**31)) if isinstance(value, str) else value
         for tensor, value in _quantisation(text, "zero points", ("s32", "s8", "u8"), "0", masked)

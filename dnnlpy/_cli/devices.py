@@ -9,7 +9,7 @@ from .common import print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """This command takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:

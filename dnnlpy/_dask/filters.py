@@ -47,7 +47,7 @@ def call(operation: Filter, named: Named, out: Any, device: Any, example: Any) -
 
 
 def _with_halos(each: FilterAxis, chunks: Ranges) -> Ranges:
-    """The source of each chunk. A chunk's own call makes the border at a true edge.
+    """The source range that each chunk reads. At the array's edge, the call adds the border.
 
     A reflection reads inwards as far as the window reaches out, so a chunk that meets a true edge
     has that much on both sides. The border of "wrap" is a halo from the axis's other end.

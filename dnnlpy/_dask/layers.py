@@ -137,7 +137,7 @@ def _results(
 
 
 def _cut(array: Any, cuts: list[Ranges]) -> Any:
-    """A Dask array whose leading axes are cut so, except those that broadcast."""
+    """A Dask array with the given chunks along its leading axes, except axes that broadcast."""
     sizes = {i: sizes_of(cut) for i, cut in enumerate(cuts[: array.ndim]) if array.shape[i] > 1}
     chunks = tuple(sizes.get(i, (extent,)) for i, extent in enumerate(array.shape))
     return array.rechunk(chunks) if isinstance(array, da.Array) else da.from_array(array, chunks)
@@ -230,7 +230,7 @@ def _channels(problem: Conv | Pool, chunks: Sequence[int]) -> tuple[Ranges, Rang
 
 
 def _repeated_range(low: int, high: int, extent: int, padding_mode: str) -> tuple[int, int]:
-    """A range of the source whose own padding gives places `low` to `high` of the whole's."""
+    """A range of the source that, once padded, gives places `low` to `high` of the padded whole."""
     if padding_mode == "circular":
         return (low, high) if high - low < extent else (0, extent)
     start = min(low, 2 * extent - 1 - high, extent - 1)
@@ -239,7 +239,7 @@ def _repeated_range(low: int, high: int, extent: int, padding_mode: str) -> tupl
 
 
 def _windows(axis: Axis, chunks: Sequence[int]) -> Ranges:
-    """Cuts the result where the source is cut. Results that padding adds get chunks as small."""
+    """Cuts the result where the source is cut. Results in the padding get chunks of a like size."""
     edges = [-(-edge // axis.stride) for edge in itertools.accumulate(chunks[:-1], initial=0)]
     edges += range(edges[-1], axis.dst, -(-max(chunks) // axis.stride) or axis.dst)
     return ranges_between([*(edge for edge in edges if edge < axis.dst), axis.dst])

@@ -18,8 +18,8 @@ def attention(
 ) -> Any:  # fmt: skip
     """`softmax(scale * q @ k.T + mask) @ v` over the last two axes, as PyTorch's function.
 
-    A boolean mask is true where a query may see a key. `is_causal` hides each key past the query's
-    own number. A query that sees no key gives 0. `scale` defaults to `1 / sqrt(q.shape[-1])`.
+    A boolean mask is true where a query may see a key. `is_causal` lets query `i` see only keys 0
+    to `i`. A query that sees no key gives 0. `scale` defaults to `1 / sqrt(q.shape[-1])`.
     """
     steps, operands = options.post_op_steps(post_ops)
     src = q if hasattr(q, "shape") else arrays.source("q", q)

@@ -58,7 +58,10 @@ def max_pool(
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
     padding_mode: str = "zeros",
 ) -> Any:
-    """Each window's maximum; NaN wins. Indices are flat over the spatial axes; the first wins."""
+    """Each window's maximum, or NaN if it holds one.
+
+    Indices are flat over the spatial axes, and a tie gives the first.
+    """
     steps, operands = options.post_op_steps(post_ops)
     operation = options.pool_forward(
         steps, kind="max", kernel=kernel, stride=stride, padding=padding, dilation=dilation,

@@ -18,7 +18,10 @@ def reduce(
     x: Any, kind: str, axis: Any = None, *, keepdims: bool = False,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
 ) -> Any:
-    """The "sum", "mean", "max" or "min" along one axis, several, or with None all. NaN wins."""
+    """The "sum", "mean", "max" or "min" along one axis or several.
+
+    `axis=None` reduces all axes. A NaN among the elements gives NaN.
+    """
     steps, operands = options.post_op_steps(post_ops)
     kind = arguments.choice("kind", kind, ("sum", "mean", "max", "min"))
     src, shape = _with_shape(x)

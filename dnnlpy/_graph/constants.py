@@ -76,7 +76,7 @@ class Constants(Mapping[Any, Array]):
         return usm.adopt(table, self._device, copies_small=False)
 
     def with_packed(self, node: PlacedNode, binding: Binding, placed: PlacedPlan) -> PlacedPlan:
-        """The plan, reading its constant weights as packed: now, or for an earlier class."""
+        """The plan, changed to read packed weights. It packs them unless an earlier class has."""
         plan = placed.plan
         if not has_constant_weights(node, binding, self._target):
             return placed
@@ -98,7 +98,7 @@ class Constants(Mapping[Any, Array]):
         return PlacedPlan(plan, {**placed.places, **places})
 
     def _form(self, plan: Plan) -> Iterator[Any]:
-        """All that the packing kernels are told, but for how many threads share their work."""
+        """A packed form's key: the packing kernels and their arguments, but no thread count."""
         loaded = load_all(self._device, self._target, (launch.recipe for launch in plan.prepare))
         for launch in plan.prepare:
             scalars = loaded[launch.recipe].signature.scalars

@@ -22,7 +22,10 @@ def data_of(value: Value) -> NDArray[Any]:
 
 
 def elements_of(value: Value) -> Elements:
-    """Those of a known value in row-major order. The sizes that `array_of` was given stay free."""
+    """The elements of a known value, in row-major order.
+
+    The sizes that `array_of` was given stay free.
+    """
     if value.table and value.table.function is listed:
         return list(value.table.arguments)
     elements: Elements = data_of(value).ravel().tolist()

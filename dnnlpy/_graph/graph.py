@@ -93,7 +93,10 @@ class Node:
         self.serial = next(_serials)
 
     def result(self, name: str = "dst") -> Value:
-        """The one value of that name. A node does not hold it, so that a graph has no cycle."""
+        """The unique `Value` for the result of that name.
+
+        The node keeps no strong reference to it, so that a graph has no reference cycle.
+        """
         found: Value | None = _results.get((self.serial, name))
         if found is None:
             found = _results[self.serial, name] = Value(*self.results[name], self, name)
@@ -200,7 +203,7 @@ class Graph(NamedTuple):
     outputs: tuple[Value, ...]
 
     def nodes(self) -> list[Node]:
-        """Those that run in every call, in order. The others are folded into constants."""
+        """The nodes that run in every call, in order. The others are folded into constants."""
         return nodes_behind(self.outputs, lambda value: not value.is_constant)
 
     def uses(self, nodes: Iterable[Node]) -> Counter[Value]:

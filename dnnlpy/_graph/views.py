@@ -59,7 +59,10 @@ class Reshape(View):
 
 
 def _divides(extent: int, whole: int) -> bool:
-    """Free sizes that divide only by chance count as not dividing. That costs at most a copy."""
+    """Whether the division is exact in every call.
+
+    A free size that divides only in this call does not count, which costs at most a copy.
+    """
     return sizes.are_same(whole % extent, 0)
 
 

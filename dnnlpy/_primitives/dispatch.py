@@ -1,4 +1,4 @@
-"""A call's way from users' arrays to a runner on the right device, and back."""
+"""Hands a call's arrays to a runner on the right device, and returns its results."""
 
 import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -124,14 +124,17 @@ def in_kind(example: Any, results: Sequence[AnyArray]) -> Any:
 
 
 def _wait_for_dpnp(returned: Any, result: AnyArray) -> None:
-    """Whoever reads a dpnp array waits elsewhere, which on the CPU device leaves a core idle."""
+    """Waits on our own queue.
+
+    dpnp would wait on another, and the CPU runtime would then leave the waiting thread's core idle.
+    """
     if isinstance(result, Array) and arrays.is_dpnp(returned) and result.device._reads_host:
         result._memory.stream.wait()
 
 
 @contextmanager
 def capture_source(arch: Arch | str | Target, render: Render = program) -> Iterator[list[str]]:
-    """Function calls made meanwhile run nothing, and add the text of their kernels to the list."""
+    """Within this context, calls run nothing, and add their kernels' text to the list."""
     target = arch if isinstance(arch, Target) else Target.from_arch(Arch(arch))
     capture = _Capture(target, render, [])
     token = _capture.set(capture)

@@ -190,7 +190,7 @@ def matrices(name: str, batch: Any) -> tuple[Any, Any]:
 
 
 def offsets(name: str, picks: Any, count: int) -> Any:
-    """A private copy of an index list, checked, since a kernel follows it blindly."""
+    """A private, checked copy of an index list. The kernel does no bounds check of its own."""
     indices = np.array(arrays.view(name, picks))
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise TypeError(f"{name} must be a list of integers, not {reprlib.repr(picks)}")

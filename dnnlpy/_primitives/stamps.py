@@ -13,14 +13,14 @@ class WeightsStamp:
     is_current = True
 
     def note(self) -> None:
-        """Comes before each use of the weights."""
+        """Call this before each use of the weights, so that a running trace records it."""
         if (noted := _noted.get()) is not None:
             noted.add(self)
 
 
 @contextmanager
 def noting_stamps() -> Iterator[set[WeightsStamp]]:
-    """Gives the stamps of the objects that this thread calls meanwhile."""
+    """Collects the stamps of the objects that this thread calls within the context."""
     noted: set[WeightsStamp] = set()
     token = _noted.set(noted)
     try:

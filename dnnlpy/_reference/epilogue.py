@@ -25,7 +25,7 @@ def _normal_cdf(x: Array) -> Array:
 
 
 def _integer_power(x: Array, y: Array) -> Array:
-    """A negative exponent gives the truncated reciprocal, which only 1 and -1 survive."""
+    """A negative exponent gives the truncated reciprocal: 0, unless the base is 1 or -1."""
     reciprocal = np.where(np.abs(x) == 1, np.power(x, y % 2), 0)
     return np.where(y < 0, reciprocal, np.power(x, np.maximum(y, 0)))
 

@@ -109,8 +109,7 @@ def _axis_taps(axis: Axis, cut: slice, transposed: bool) -> Iterator[tuple[int, 
 
 
 def _reaching(axis: Axis, windows: range, elements: range) -> range:
-    """The taps from the first that the last window puts on an element, to the last that the
-    first window does."""
+    """The range of taps that can meet a real element in any of the windows."""
     low = elements.start + axis.before - (windows.stop - 1) * axis.stride
     high = elements.stop + axis.before - windows.start * axis.stride
     return range(

@@ -111,7 +111,7 @@ class _Gaps:
 
 
 def require_room(device: Device, size: int) -> None:
-    """The system would promise the memory, and end the process once it is written."""
+    """Refuses an arena larger than memory. Linux would grant it, and kill the process later."""
     facts = device._stream.facts
     room = min(facts.max_allocation, machine.memory_bytes() if facts.is_cpu else math.inf)
     if size > room:
@@ -128,7 +128,7 @@ class _SharedArena:
         return self.array
 
 
-# Large arenas are shared apart, so that one is freed with the last program that needs it.
+# Large programs share a separate arena, which is freed with the last of them.
 _shared: WeakValueDictionary[Hashable, _SharedArena] = WeakValueDictionary()
 _lock = threading.RLock()
 

@@ -1,6 +1,6 @@
 """DLPack capsules, both ways.
 
-NumPy builds and owns those that we export; what it cannot express is filled in after.
+NumPy builds and owns the capsules that we export. We then patch the fields that it cannot express.
 """
 
 import ctypes

@@ -22,7 +22,10 @@ class DeviceCopy(NamedTuple):
 
     @classmethod
     def of(cls, host: NDArray[Any], device: Device, is_new: bool = False) -> "DeviceCopy":
-        """A new array holds nothing yet, so only room is made for it."""
+        """Copies the array to the device.
+
+        For a new array, which holds nothing, it only allocates.
+        """
         low, high = usm.geometry(host).span
         memory = allocate_bytes(device, high - low)
         if not is_new:

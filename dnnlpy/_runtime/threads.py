@@ -26,18 +26,18 @@ def get_num_threads() -> int:
 
 
 def at_most(n: int) -> AbstractContextManager[None]:
-    """Meanwhile this thread's calls use no more than `n` workers."""
+    """Within this context, this thread's calls use no more than `n` workers."""
     return exactly(min(n, get_num_threads()))
 
 
 def in_dask_task() -> AbstractContextManager[None]:
-    """Meanwhile this thread's calls ignore the OMP_NUM_THREADS=1 that Dask gives its workers."""
+    """Within this context, this thread ignores the OMP_NUM_THREADS=1 that Dask sets."""
     return exactly(_chosen or _default(True))
 
 
 @contextmanager
 def exactly(n: int) -> Iterator[None]:
-    """Meanwhile this thread's calls use `n` workers."""
+    """Within this context, this thread's calls use `n` workers."""
     token = _override.set(n)
     try:
         yield
@@ -51,7 +51,7 @@ def _default(is_dask_task: bool) -> int:
         if count := _count(own):
             return count
         raise ValueError(f"DNNLPY_NUM_THREADS is {own!r}; it must be a whole number above 0")
-    # A value that other libraries' variables should not have is left for them to report.
+    # A bad value in another library's variable is ignored here. That library reports it.
     sycl = _count(os.environ.get("DPCPP_CPU_NUM_CUS", ""))
     openmp = _count(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])  # the outermost level
     if openmp == 1 and (is_dask_task or _runs_dask_workers()):

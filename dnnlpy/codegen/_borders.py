@@ -8,7 +8,7 @@ from ..ir import _dsl as ir
 def locate(
     k: ir.Builder, place: list[ir.Expr], extents: Sequence[ir.Expr], padding_mode: str
 ) -> tuple[list[ir.Expr], ir.Expr]:
-    """The element at a place of the padded array, and whether there is one and not a zero."""
+    """The source element at a place of the padded array, and a mask that excludes zero padding."""
     pairs = zip(place, extents, strict=True)
     if padding_mode == "zeros":
         return place, ir.all_of((x >= 0) & (x < extent) for x, extent in pairs)

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from ..ir import _dsl as ir
 
 BLOCK = 256  # the most terms of a product that are summed one by one
-BLOCKS_PER_CARRY = 32  # partial sums that lie in memory take so many blocks between carries
+BLOCKS_PER_CARRY = 32  # the blocks that a partial sum in memory takes between two carries
 
 # Blocks cost a CPU convolution a tenth of its speed, so up to 3x3 on 1024 channels it does without.
 LONGEST_PLAIN_PRODUCT = 10_000

@@ -62,7 +62,7 @@ def _continues(outer: MapAxis, inner: MapAxis) -> bool:
 
 
 def viewed(tensors: Tensors, axes: Sequence[MapAxis], rank: int) -> dict[str, Tensor]:
-    """The tensors with these axes, after as many of one element as make up the rank."""
+    """The tensors with these axes, padded in front to the rank with axes of one element."""
     axes = [*[unit_axis(tensors)] * (rank - len(axes)), *axes]
     shape = tuple(axis.extent for axis in axes)
     return {
@@ -97,7 +97,7 @@ def at_fixed_rank(tensors: Tensors, places: Places) -> Iterator[tuple[Tensors, P
 
 
 def _nearest(axis: MapAxis) -> float:
-    """The shorter step along it, of those in the source and the result."""
+    """The smaller of the source's and the result's stride along the axis."""
     return min(abs(sizes.typical(axis.strides.get(name, 0))) or math.inf for name in ("src", "dst"))
 
 

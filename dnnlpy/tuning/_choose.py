@@ -85,7 +85,7 @@ def revision() -> Hashable:
 
 @contextmanager
 def choosing_by(chooser: Chooser) -> Iterator[None]:
-    """Has `chooser` schedule every convolution that this thread plans meanwhile."""
+    """Within this context, `chooser` schedules every convolution that this thread plans."""
     token = _chooser.set(chooser)
     try:
         yield
@@ -94,7 +94,7 @@ def choosing_by(chooser: Chooser) -> Iterator[None]:
 
 
 def forcing(schedule: Schedule) -> AbstractContextManager[None]:
-    """Gives this schedule to every convolution that this thread plans meanwhile."""
+    """Within this context, every convolution that this thread plans gets this schedule."""
     return choosing_by(_Forced(schedule))
 
 

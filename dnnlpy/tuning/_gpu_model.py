@@ -82,7 +82,7 @@ def _usual(problem: Conv, target: Target) -> list[Tiling]:
 
 
 def _direct_products(problem: Conv) -> tuple[int, int, int]:
-    """Their number, rows and columns."""
+    """The number of matrix products in a direct convolution, and the rows and columns of each."""
     phases, pixels = phases_and_pixels(problem)
     matrices = problem.groups * math.prod(phases)
     return matrices, problem.batch * math.prod(pixels), problem.out_channels

@@ -16,7 +16,7 @@ _SMALLEST_FACTOR = 2.0**-60  # a smaller one might make a weight underflow
 
 
 def fold_affine(graph: Graph) -> Graph:
-    """Any layer without a bias takes an added vector as its bias.
+    """A vector that is added after a layer with no bias always becomes its bias.
 
     The other folds change how a sum is rounded. So they apply only to convolutions in float32 or
     float64 whose algorithm is not "direct".

@@ -16,7 +16,7 @@ from ..views import Transpose
 
 
 def recognise_attention(graph: Graph) -> Graph:
-    """The scores then never leave the cache, and memory is linear in the length."""
+    """As one operation, attention keeps its scores in the cache, and needs only linear memory."""
     return rewrite(graph, _attention)
 
 
@@ -71,7 +71,7 @@ class _Logits(NamedTuple):
 
 
 def _readings(logits: Value) -> Iterator[_Logits]:
-    """The ways to read a softmax's source as scores and a mask."""
+    """The possible splits of a softmax's input into scores and a mask."""
     yield _Logits(logits)
     yield from (_Logits(x, y) for x, y in either_way(logits, "add") if y.dtype == logits.dtype)
     if (found := arguments(logits, "select")) and found[2].dtype == BOOL:

@@ -11,7 +11,7 @@ _LONGEST = 3
 
 
 def chain_convolutions(graph: Graph, target: Target) -> Graph:
-    """The results in between then stay in a core's own cache. No bit of a result changes."""
+    """In one kernel, the intermediate results stay in a core's cache. The result is the same."""
     # Generators load on first use.
     from ...codegen._cpu.convolution.chain_cuts import chain_length
 

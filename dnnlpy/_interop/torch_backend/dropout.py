@@ -1,6 +1,7 @@
 """Takes dropout apart. PyTorch draws its mask, so the random numbers are those of eager mode.
 
-The mask depends on no tensor's elements. It is drawn before the program, and so cuts none in two.
+The mask depends on no tensor's elements. It is drawn before the program runs, so dropout does not
+split a program in two.
 """
 
 from typing import Any

@@ -28,7 +28,10 @@ class SymbolSource(NamedTuple):
 
 
 def find_symbols(graph: Graph) -> dict[Symbol, SymbolSource]:
-    """Those that the inputs give. Sizes that depend on a tensor's elements are not among them."""
+    """The symbols whose values the inputs give.
+
+    Sizes that depend on a tensor's elements are not among them.
+    """
     inputs = graph.find_nodes(op="placeholder")
     tensors = [node for node in inputs if is_dense_tensor(traced(node))]
     places: list[tuple[Any, ...]] = [(traced(node), node, None, 0) for node in inputs]
@@ -55,7 +58,7 @@ def is_size(node: Node) -> bool:
 
 
 def symbols_in(nodes: Iterable[Node]) -> set[Symbol]:
-    """Those of the nodes' numbers, and of their tensors' sizes and strides."""
+    """The symbols in the nodes' numbers, and in their tensors' sizes and strides."""
     found = (size for node in nodes for size in _sizes_in(traced(node)))
     return {symbol for size in found for symbol in size.node.expr.free_symbols}
 

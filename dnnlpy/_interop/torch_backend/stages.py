@@ -55,7 +55,7 @@ class Stages:
                 last_ordered = [node]
 
     def _delay_lowered(self) -> None:
-        """Moves each to the last piece that it can be in, so that few tensors pass between them."""
+        """Moves each node to its last possible piece, so that few tensors cross pieces."""
         deadlines: defaultdict[Node, list[int]] = defaultdict(list)
         for node in reversed(self.of):
             if node in self.lowered and producer(node) is node:

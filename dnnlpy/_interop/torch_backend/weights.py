@@ -40,7 +40,10 @@ class WeightSet:
 
     @contextlib.contextmanager
     def readable(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Meanwhile the constants show the tensors' memory, which may move after the call."""
+        """Within this context, the constants are views of the tensors.
+
+        They must not outlive the call, since PyTorch may then move the memory.
+        """
         try:
             for value, tensor in zip(self.values, tensors, strict=True):
                 value.data = torch_views.view("a weight of the compiled model", tensor)
@@ -51,7 +54,10 @@ class WeightSet:
 
 
 class WeightSets:
-    """Those of one piece of a graph. All instances of a module's class share the graph."""
+    """The `WeightSet`s of one piece of a graph.
+
+    All instances of a module's class share the graph.
+    """
 
     def __init__(self) -> None:
         self._sets: dict[bytes, WeightSet] = {}

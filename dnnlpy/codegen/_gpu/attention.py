@@ -122,7 +122,7 @@ class _QueryBand:
         return ir.call("exp", x) if self.variant.sub_group else quick_exp(x)
 
     def scores(self, first_key: ir.Expr) -> list[ir.Expr]:
-        """Masked, and -inf past the last key."""
+        """The block's masked scores, with -inf past the last key."""
         k = self.k
         queries, keys, *_ = self.variant.inputs
         scale = k.argument("scale", self.variant.sums)
@@ -148,7 +148,7 @@ class _QueryBand:
         return [self._masked(s, first_key + self.x * RUN + i) for i, s in enumerate(scores)]
 
     def largest(self, scores: list[ir.Expr], earlier: ir.Expr) -> ir.Expr:
-        """Of all work-items' scores for the same queries, and `earlier`. NaN does not count."""
+        """The largest of `earlier` and all work-items' scores for these queries, NaN aside."""
         k = self.k
 
         def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:

@@ -108,7 +108,7 @@ class ProductLayout(NamedTuple):
 
 
 class TileWalk(NamedTuple):
-    """What both kinds of tile share: the way along their sums, their loads and their stores."""
+    """What both kinds of tile share: stepping through the sum, loading and storing."""
 
     k: ir.Builder
     layout: ProductLayout

@@ -172,7 +172,7 @@ def ranked(
 
 
 def duration(tiling: Tiling, target: Target, matrices: int, m: int, n: int) -> float:
-    """Of a usual tiling without dpas: how many results the device could make in that time."""
+    """The time of a usual tiling without dpas, in units of one result at the device's full rate."""
     groups = matrices * ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
     # Intel counts vector engines, which run one sub-group each; others count whole cores.
     parts = 1 if tiling.depth else tiling.items // target.sub_group

@@ -52,7 +52,7 @@ def _unsigned(coding: Coding) -> Coding:
 
 
 def _encoded_earlier(real: Value, coding: Coding, is_private: IsPrivate) -> Value | None:
-    """The bytes for `real`, if they can be had without its last node running on floats."""
+    """The quantised form of `real`, if the node that computes it can run on bytes instead."""
 
     def encoded(part: Value) -> Value:
         return _encoded_earlier(part, coding, is_private) or coding.encode(part)
@@ -93,7 +93,7 @@ def _joins_floats(value: Value) -> bool:
 
 
 def _only_picks(value: Value, coding: Coding) -> bool:
-    """Whether each result is a constant or an element of the source, which bytes would pick too."""
+    """Whether it only copies elements or a constant, and so works on bytes just as well."""
     assert value.node is not None
     inputs = value.node.inputs
     operation = value.operation

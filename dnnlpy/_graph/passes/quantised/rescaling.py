@@ -19,7 +19,8 @@ from .forms import Coding, aligned, quantised, uncast
 from .layers import column_axis, for_columns, is_byte_layer
 
 _MAX_DEPTH = 12
-# With a larger factor or offset, in steps of the result, float32 would lose what cancels.
+# The limit on a factor or an offset, in quantisation steps of the result. Larger terms that cancel
+# would lose too many digits in float32.
 _LARGEST_FACTOR = 2.0**6
 _LARGEST_OFFSET = 2.0**14
 

@@ -80,7 +80,7 @@ def _comparison(op: str, out: Expected, x: Value, y: Operand) -> Value:
 
 
 def _promoted(*arguments: Operand) -> DType:
-    """Tensors of rank 0 and numbers count for less than other tensors."""
+    """In PyTorch's promotion, numbers and tensors of rank 0 have a lower priority than others."""
     examples: list[Any] = [
         torch.empty(x.shape[:1], dtype=torch_views.torch_type(x.dtype), device="meta")
         if isinstance(x, Value)

@@ -105,7 +105,7 @@ def axes_of(x: Value, dims: int | Iterable[int] | None) -> tuple[int, ...]:
 
 
 def total(x: Value, axes: Iterable[int]) -> Value:
-    """The sum over these axes, which stay."""
+    """The sum over these axes, which are kept with an extent of 1."""
     return ops.reduce(x, "sum", axes, keepdims=True)
 
 

@@ -98,7 +98,7 @@ def _part(
 
 
 def _by_phase(tensor: Tensor, phases: int, length: int, stride: int) -> Tensor:
-    """Axis 1 now steps through the phases of the last axis, and that takes whole strides."""
+    """A view whose axis 1 runs over the phases, and whose last axis steps by whole strides."""
     shape = (tensor.shape[0], phases, *tensor.shape[2:-1], length)
     step = tensor.strides[-1]
     return tensor_of(

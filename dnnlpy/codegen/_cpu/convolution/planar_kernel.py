@@ -30,7 +30,7 @@ class PlanarVariant(NamedTuple):
     one_channel: bool
     stepped: bool  # there is a stride or a dilation
     transposed: bool
-    spaced: bool  # a box takes every few results of a row
+    spaced: bool  # a box's results are spaced apart along a row
     tall: bool  # the registers of a tile lie one under another, and not along a row
     long: bool  # it sums in blocks
     type: ir.Type

@@ -122,8 +122,9 @@ def levels_for(size: int) -> int:
 class AlongRow:
     """The pass along x, over the staged row "line".
 
-    Without weights, a long window costs only its logarithm. Each level is a row of totals of RADIX
-    windows of the level below, and the whole window is a few terms from each level.
+    Without weights, the cost grows only with the logarithm of the window's length. Each level is a
+    row of totals of RADIX windows of the level below, and the whole window is a few terms from each
+    level.
     """
 
     def __init__(self, stage: FilterStage) -> None:

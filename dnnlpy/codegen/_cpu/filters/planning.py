@@ -19,8 +19,8 @@ from .passes import levels_for
 from .stage import BLOCK, Depth, FilterVariant
 
 _LEAST_RANK = 5
-_FEW_CHANNELS = 64  # so many are always interleaved in the rows, where their strides allow it
-_MANY_CHANNELS = 512  # more never are, because the halo grows with them
+_FEW_CHANNELS = 64  # up to this many are interleaved in the rows, where their strides allow it
+_MANY_CHANNELS = 512  # more are never interleaved, because the halo grows with them
 _LEAST_ROW_BYTES = 2048
 _ROW_RING_BYTES = 32 * 1024  # it should stay in the first-level cache
 _MAX_RING_BYTES = 64 * 2**20
@@ -209,7 +209,7 @@ class _FilterTiling:
         return self.sizes["z"] * self.plane_size(height, self.width) * self.element_bytes
 
     def _width(self) -> int:
-        """As wide as the ring of rows allows, but so wide that the halo is a small share."""
+        """A tile's width. Its ring of rows should fit the cache, and its halo be a small share."""
         fitting = _ROW_RING_BYTES // ((self.sizes["y"] + 2) * self.element_bytes) - self.x_halo
         least = max(_LEAST_ROW_BYTES // self.element_bytes, 2 * self.x_halo)
         return min(jobs.even_part(self.shape[-1], max(fitting, least), self.block), self.shape[-1])
@@ -233,7 +233,10 @@ class _FilterTiling:
         return tuple(box)
 
     def _are_enough(self, count: int, more_work: float) -> bool:
-        """More jobs even out the workers' loads, but halving them adds this share of work."""
+        """Whether `count` jobs suffice.
+
+        More jobs even out the workers' loads, but halving each job adds the share `more_work`.
+        """
         each, rest = divmod(count, self.target.compute_units)
         if more_work > 1 / 8 and each and not rest:
             return True

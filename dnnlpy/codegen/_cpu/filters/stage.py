@@ -36,7 +36,7 @@ class FilterStage:
         self.windows = {name: SlidingWindow(k, name) for name in "zyx"}
         self.channels = k.argument("channels", low=1)
         self.pitch = k.argument("pitch", low=1)  # from one staged row to the next
-        # A staged row starts so late in its pitch that the source's own elements are aligned.
+        # The offset of a staged row's start. It aligns the first element after the left border.
         self.skew = k.argument("skew", low=0)
         self.scratch = k.buffer("rows", self.math.work)
         self.worker = jobs.worker(k)

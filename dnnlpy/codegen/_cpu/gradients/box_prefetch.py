@@ -12,8 +12,9 @@ from ..shared.walk import Walk
 class BoxPrefetch:
     """`steps` calls of `step` cover `channels` channels of the box, from `first_channel` on.
 
-    It takes the box's pixels to follow each other, as they do where it has whole rows. It is idle
-    unless channels lie together, since the hardware foresees the long runs of a plane by itself.
+    It assumes that the box's pixels follow each other in memory, as they do where it has whole
+    rows. It is idle unless channels lie together, since the hardware foresees the long runs of a
+    plane by itself.
     """
 
     def __init__(

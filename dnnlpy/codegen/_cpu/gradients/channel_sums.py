@@ -43,7 +43,7 @@ class _ChannelSumsVariant(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """How many are summed at a time."""
+        """The number of channels that are summed at a time."""
         return 1 if self.along_rows else self.vectors * self.type.lanes
 
 
@@ -152,7 +152,7 @@ class _ChannelSumsJob:
             self.store(tap, channel, at)
 
     def prefetches(self, number: ir.Expr) -> list[BoxPrefetch]:
-        """Of that box. They take a step for each call of `add`."""
+        """The prefetchers for that box. They advance by a step at each call of `add`."""
         if self.variant.src is None:
             return []
         box = walks(self.k, number, len(self.kernel))
@@ -166,7 +166,7 @@ class _ChannelSumsJob:
 
     @contextmanager
     def each_channel(self, at: ir.Var) -> Iterator[ir.Expr]:
-        """Gives the first of those that are summed at a time, and moves `at` past their sums."""
+        """Loops over groups of channels. Yields each one's first, and moves `at` past its sums."""
         with self.k.loop("c", self.end, start=self.first, step=self.variant.channels) as channel:
             yield channel
             self.k.assign(at, at + self.variant.vectors * self.lanes)

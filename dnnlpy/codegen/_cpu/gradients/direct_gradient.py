@@ -208,7 +208,7 @@ class _DirectGradientStage:
             k.store(self.rows, sink.rows + spare, self.start["patch"])
 
     def list_pixels(self, box: list[Walk]) -> ir.Expr:
-        """Returns their number."""
+        """Lists where each pixel lies in the patch, and returns the number of pixels."""
         k = self.k
         pixel = k.mutable("pixel", 0)
         with k.loops("j", [walk.length for walk in box]) as j:

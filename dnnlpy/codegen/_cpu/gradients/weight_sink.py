@@ -78,7 +78,7 @@ class WeightSink:
                 k.store(self.dst, left + ir.load(self.places, row), value, self.column_stride, mask)
 
     def _is_run(self, first: ir.Expr, lanes: int) -> ir.Expr:
-        """Whether there are so many rows from `first` on, and they are adjacent in "dst"."""
+        """Whether that many rows exist from `first` on, and are adjacent in "dst"."""
         is_whole = self.rows >= lanes
         places = self.k.let("places", ir.load(self.places, first, lanes, mask=is_whole))
         adjacent = ir.equal(places, ir.ramp(ir.shuffle(places, 0), lanes))

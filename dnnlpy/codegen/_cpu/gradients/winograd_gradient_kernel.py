@@ -227,14 +227,14 @@ class _WinogradGradientJob:
         self, operand: _TiledOperand, box: list[Walk], place: Sequence[ir.Expr], channel: ir.Expr,
         wanted: ir.Type, mask: ir.Expr = ir.TRUE,
     ) -> ir.Expr:  # fmt: skip
-        """From the array itself. Padding gives 0."""
+        """Reads from the array itself, with no patch. Padding gives 0."""
         n, *spatial = (walk.src + x for walk, x in zip(box, place, strict=True))
         is_real = ir.all_of(map(Walk.holds, box[1:], spatial))
         at = ir.dot([n, operand.first_channel + channel, *spatial], operand.source.strides(self.k))
         return operand.source.read(self.k, at, wanted, 0, mask, is_real)
 
     def prefetches(self, number: ir.Expr) -> list[BoxPrefetch]:
-        """Of that box, or of the last one. They take a step for each tile of the microkernel."""
+        """The prefetchers for that box, or for the last. They advance at each microkernel tile."""
         box = self.box(ir.minimum(number, self.boxes.count - 1))
         steps = math.prod(self.points) * ir.ceil_div(self.src.channels, self.tile.rows)
         return [
@@ -293,7 +293,10 @@ class _WinogradGradientJob:
             transform.run(read, write, tile.width)
 
     def mend(self) -> None:
-        """It replaces only the lanes that are not finite, so the panel's width changes no bit."""
+        """Sums directly where Winograd's sum is not finite.
+
+        Only those lanes are replaced, so the result does not depend on the panel's width.
+        """
         k = self.k
         with (
             self.sink.each_row() as (row, channel, tap),

@@ -56,7 +56,7 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
 
 
 def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
-    """Very short rows of few taps give way to a long plain axis, which is read lane by lane."""
+    """If rows are very short and have few taps, puts the lanes along a long strided axis."""
     if math.prod(taps.values()) > _FEW_TAPS:
         return axes
     candidates = [*(axis for axis in axes[:-1] if axis.origin is None), axes[-1]]

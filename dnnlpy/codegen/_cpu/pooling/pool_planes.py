@@ -1,6 +1,6 @@
 """The average of whole, large planes. The blocks of each long sum are the lanes.
 
-The blocks, and the order within and between them, are those of `pool_kernel.py`.
+The blocks, and the order within and between them, are those of `kernel.py`.
 """
 
 import math

@@ -15,8 +15,8 @@ from ..._plan import round_up
 
 
 class LaneRule(NamedTuple):
-    short: int  # a dense axis of at most so many elements gives way
-    long: int  # to another axis of at least so many
+    short: int  # the lanes leave a dense axis of at most this length ...
+    long: int  # ... for another axis of at least this length
 
     def choose(self, extents: Sequence[int]) -> int:
         """The index of the lane axis. The candidates come outermost first, the dense one last."""

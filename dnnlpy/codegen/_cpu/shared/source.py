@@ -91,7 +91,7 @@ class Source(NamedTuple):
         lanes_mask: ir.Expr = ir.TRUE,
         inside: ir.Expr = ir.TRUE,
     ) -> ir.Expr:
-        """Real values: less the zero points from `channel` on, and 0 in the padding."""
+        """Reads values and subtracts the zero points from `channel` on. Padding gives 0."""
         buffer, strides = self.access.bind(k)
         stored = ir.load(buffer, at, wanted.lanes, strides[self.lane_axis], inside & lanes_mask)
         return self.real(k, stored, wanted, channel, lanes_mask, inside)

@@ -1,7 +1,8 @@
 """Judges each tile's source by the rule of `codegen/_outliers.py`.
 
-The source's transform finds the tile's peak on its way. A few anchors, which are elements such that
-every window holds one, then clear nearly all tiles. Only the others are read a second time.
+The source's transform also finds the tile's peak. Then a few *anchors* are tested: elements chosen
+so that every window holds one. If each anchor is near the peak, as in nearly all tiles, the tile is
+accurate. Only the other tiles are read a second time.
 """
 
 import functools
@@ -17,7 +18,7 @@ from ..shared import jobs
 from .tile_transform import Reader, across_lanes
 from .tiles import TileBlock, WinogradVariant
 
-_ANCHOR_CHANNELS = 16  # so many nearly always hold a value near the peak, even after a ReLU
+_ANCHOR_CHANNELS = 16  # enough to nearly always hold a value near the peak, even after a ReLU
 _NEAR = 8  # bits, which is more than a row has results
 _S32 = ir.Type(ir.Scalar.S32)
 
@@ -50,7 +51,10 @@ class Verdict:
         return ir.unequal(ir.load(self._buffer, self._flags_at) & _HAS_ZERO_WINDOWS, 0)
 
     def zero_windows(self, row: list[ir.Expr]) -> ir.Expr:
-        """Bit i tells of the row's result i. Only a tile that has zero windows has these words."""
+        """Bit i is set if the window of the row's result i is all 0.
+
+        Only a tile that has zero windows has these words.
+        """
         return ir.load(self._buffer, self._start + jobs.flatten(row, self._rows))
 
     def set_zero_windows(self, row: list[ir.Expr], bits: ir.Expr) -> None:

@@ -30,7 +30,7 @@ from .weights import CHUNK, WeightTransform, packer
 MAX_BLOCK = 96
 TILE_NAMES = ("tile_d", "tile_h", "tile_w")
 TRANSFORM_COST = 3.0  # multiply-adds, for each vector that a pass of a transform loads or stores
-FUSED_ROWS = 10  # transforming the weights takes as long as multiplying so many tiles by them
+FUSED_ROWS = 10  # the cost of transforming the weights, in tiles multiplied by them
 _STAGGER = 16  # words between the points' planes, which would otherwise share their cache sets
 
 

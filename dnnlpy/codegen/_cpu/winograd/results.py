@@ -73,7 +73,10 @@ class _TileSums(NamedTuple):
         self.block.k.store(self.buffer, self.at(result, lane), value)
 
     def transform_back(self, number: ir.Expr) -> ir.Expr:
-        """Fills the sums from that tile of the block. Tells if all are finite, unless scaled."""
+        """Fills the sums from that tile of the block.
+
+        Unless scaled, returns whether all are finite.
+        """
         k = self.block.k
         tile = self.block.variant.tile
         scaled = self.block.variant.pairs is not None
@@ -97,7 +100,10 @@ class _TileSums(NamedTuple):
         return all_finite(check)
 
     def mend(self, corner: list[ir.Expr], number: ir.Expr, is_finite: ir.Expr) -> None:
-        """It judges each vector of channels alone, so that the panel's width changes no bit."""
+        """Replaces the sums that cannot be trusted.
+
+        Each vector of channels is judged alone, so the result does not depend on the panel's width.
+        """
         k = self.block.k
         variant = self.block.variant
         vectors = variant.tile.vectors
@@ -114,7 +120,7 @@ class _TileSums(NamedTuple):
                 sum_directly(self.block, corner, self.column, is_wanted, self.keep)
 
     def _clear_zero_windows(self, corner: list[ir.Expr], verdict: Verdict) -> None:
-        """It subtracts their sums from themselves, so that one that is not finite stays so."""
+        """Sets the sum `y` of each all-zero window to `y - y`, which keeps a NaN visible."""
         k = self.block.k
         with k.loops("row", self.block.results_within(corner)[:-1]) as row:
             zeros = k.let("zeros", verdict.zero_windows(row))

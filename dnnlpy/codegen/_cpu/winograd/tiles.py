@@ -25,7 +25,7 @@ _Count = TypeVar("_Count", int, ir.Expr)
 class WinogradVariant(NamedTuple):
     forms: tuple[Form, ...]
     tile: Tile  # the microkernel's, whose rows are Winograd's tiles
-    slices: int  # the weights are packed in panels of so many times its width
+    slices: int  # the width of a packed panel, in tile widths
     src: Source
     weights: Source
     fusion: Fusion
