@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ from .operators import OPERATORS
 from .size import Number, Scope, Size, symbolic_text
 
 _T = TypeVar("_T")
+
+# Each call with new sizes substitutes them in its tables, so these are passed over quickly.
+_PLAIN = frozenset([int, float, bool, str, type(None), types.FunctionType])
 
 
 def is_free(*numbers: Number) -> bool:
@@ -19,7 +23,7 @@ def is_free(*numbers: Number) -> bool:
 def scope_of(obj: Any) -> Scope | None:
     """That of the first free size in it, also inside tuples and dataclasses."""
     if isinstance(obj, tuple):
-        return next(filter(None, map(scope_of, obj)), None)
+        return next(filter(None, (scope_of(x) for x in obj if type(x) not in _PLAIN)), None)
     if hasattr(type(obj), "__dataclass_fields__"):
         return scope_of(tuple(vars(obj).values()))
     return obj.scope if type(obj) is Size else None
@@ -93,15 +97,20 @@ def substituted(obj: _T, replace: Callable[[Size], Number]) -> _T:
     if kind is Size:
         made = replace(given)
     elif kind is dict:
-        made = {key: substituted(each, replace) for key, each in given.items()}
-    elif isinstance(obj, tuple | list):
-        parts = [substituted(each, replace) for each in given]
-        made = kind._make(parts) if hasattr(kind, "_make") else kind(parts)
-    elif dataclasses.is_dataclass(kind):
-        old = {field.name: getattr(obj, field.name) for field in dataclasses.fields(kind)}
-        made = dataclasses.replace(given, **substituted(old, replace)) if scope_of(obj) else obj
+        made = dict(zip(given, substituted([*given.values()], replace), strict=True))
+    elif isinstance(obj, (tuple, list)):
+        parts = [each if type(each) in _PLAIN else substituted(each, replace) for each in given]
+        made = kind._make(parts) if kind is not tuple and hasattr(kind, "_make") else kind(parts)
+    elif (names := _field_names(kind)) and scope_of(obj):
+        made = kind(**substituted({name: getattr(obj, name) for name in names}, replace))
     found: _T = made
     return found
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return tuple(field.name for field in fields)
 
 
 def pinned(obj: _T) -> _T:
