@@ -15,7 +15,7 @@ from ._problems.attention import Attention, AttentionProblem
 from ._problems.chain import ConvChain, ConvChainProblem
 from ._problems.concat import Concat, ConcatProblem
 from ._problems.determinant import Determinant
-from ._problems.elementwise import Elementwise, MapProblem
+from ._problems.elementwise import Bitcast, Elementwise, MapProblem
 from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
@@ -73,7 +73,7 @@ DEFINITIONS: dict[type[Problem], Definition] = {
         "reduction:plan",
     ),
     MapProblem: Definition(
-        (Elementwise,), "maps:elementwise", "maps.elementwise:plan", "elements:plan_map"
+        (Elementwise, Bitcast), "maps:elementwise", "maps.elementwise:plan", "elements:plan_map"
     ),
     ConcatProblem: Definition(
         (Concat,), "maps:concat", "maps.elementwise:plan", "elements:plan_map"

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .. import _sizes as sizes
 from .._primitives.arrays import require_room
 from .._problems.concat import Concat, source_name
-from .._problems.elementwise import Elementwise
+from .._problems.elementwise import Bitcast, Elementwise
 from .._problems.epilogue import Step
 from .._problems.errors import IndexRangeError
 from .._problems.gather import Gather
@@ -26,7 +26,7 @@ from .._problems.resample import Resample
 from .._problems.result import Result
 from .._problems.tensor import Spec
 from .._problems.tensor import broadcast_shape as broadcast_shape
-from .._problems.types import BOOL, F32, FLOATS, S32, S64, DType
+from .._problems.types import BOOL, F32, FLOATS, S32, S64, U8, U32, U64, DType
 from .._sizes.size import MAX_EXTENT
 from .evaluate import data_of, elements_of
 from .from_sizes import Elements, folded, listed
@@ -187,6 +187,15 @@ def for_sums(x: Value) -> Value:
     return x if x.dtype in FLOATS else cast(x, S64)
 
 
+def bitcast(x: Value, dtype: DType) -> Value:
+    """The same bits as another type. Any byte but 0 becomes True."""
+    if isinstance(x.operation, Bitcast):
+        x = x["src"]
+    if dtype == BOOL and x.dtype != BOOL:
+        return cast(bitcast(x, U8), BOOL)
+    return x if x.dtype == dtype else apply(Bitcast(dtype), src=x)
+
+
 def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
     """`round(x / scale) + zero_point`, saturated to the zero point's type. Ties go to even."""
     rounded = step("round", step("div", x, scale))
@@ -212,6 +221,11 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 def reduce(x: Value, kind: str, axes: Iterable[int], keepdims: bool = False) -> Value:
     """The result has the type of `x`, or for "argmax" and "argmin" int64."""
+    if x.dtype in (U32, U64):
+        # As int64, less half the range where that keeps the elements in order.
+        offset = -(2**63) if x.dtype == U64 and kind.endswith(("max", "min")) else 0
+        found = reduce(step("add", cast(x, S64), offset), kind, axes, keepdims)
+        return found if kind.startswith("arg") else cast(step("sub", found, offset), x.dtype)
     result = DEFAULT if kind.startswith("arg") else Result(x.dtype, None)
     return _apply(Reduce(result, (), kind, sorted_axes(axes, x.rank), keepdims), src=x)
 

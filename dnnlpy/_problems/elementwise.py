@@ -7,7 +7,7 @@ from typing import ClassVar
 from .epilogue import PREVIOUS, Chain, Epilogue, map_epilogue, operand_views
 from .problem import Description, Problem
 from .result import Result
-from .tensor import Tensor
+from .tensor import Spec, Tensor
 from .types import DType
 
 
@@ -20,7 +20,7 @@ class MapProblem(Problem):
 
 @dataclass(frozen=True)
 class Elementwise:
-    """With `wraps` the math is that of NumPy's int64, and the store is `astype`'s."""
+    """With `wraps` the math is NumPy's int64 or uint64, and the store is `astype`'s."""
 
     result: Result
     post_ops: Chain
@@ -38,6 +38,26 @@ class Elementwise:
         views = {"src": src} | map_operands(epilogue, inputs, src.shape)
         results = {"dst": self.result.spec(src.shape, dtype, src)}
         return Description(MapProblem(epilogue), views, results)
+
+
+@dataclass(frozen=True)
+class Bitcast:
+    """A copy of the same bits, as another type of the same size."""
+
+    dtype: DType
+    keeps_types: ClassVar[bool] = True
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {"src": "x"}
+
+    def describe(self, inputs: Mapping[str, Tensor]) -> Description:
+        src, dtype = inputs["src"], self.dtype
+        if src.dtype.itemsize != dtype.itemsize:
+            raise TypeError(f"x has type {src.dtype}, which differs in size from {dtype}")
+        problem = MapProblem(Epilogue((), dtype, dtype))
+        views = {"src": src._replace(dtype=dtype)}
+        return Description(problem, views, {"dst": Spec(src.shape, dtype)})
 
 
 def stored_type(result: Result, inputs: Mapping[str, Tensor], default: DType) -> DType:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .tensor import Tensor
-from .types import BF16, F16, F32, F64, FLOATS, S32, S64, DType
+from .types import BF16, F16, F32, F64, FLOAT8, FLOATS, S32, S64, U64, DType
 
 PREVIOUS = "out"  # the operand that is the result itself, as it was before the call
 
@@ -18,6 +18,7 @@ class Step(NamedTuple):
     take                    The operand becomes the running value.
     power, mod, fmod        With one operand, as in NumPy. So are floor_div, bit_and, bit_or and
                             bit_xor. An integer that is divided by 0 gives 0.
+    shift_left, shift_right Of integers. A distance outside 0 to 63 shifts all the bits out.
     round_f16, round_bf16   `x` rounded to that type. So do round_u8 and round_s8, which saturate.
     fma                     `x` times the first operand, plus the second, rounded once.
     add_scaled              `x` plus `alpha` times the operand, rounded once.
@@ -125,7 +126,7 @@ _BITWISE = frozenset(["bit_and", "bit_or", "bit_xor"])
 _EXACT = _BITWISE | {"take", "select", "max", "min", "eq", "ne", "ge", "gt", "le", "lt", "sign"}
 _WRAPPING = _EXACT | {
     "add", "sub", "mul", "div", "power", "mod", "fmod", "floor_div", "prelu", "sum",
-    "abs", "neg", "square", "relu", "clip", "linear",
+    "abs", "neg", "square", "relu", "clip", "linear", "shift_left", "shift_right",
     "floor", "ceil", "trunc", "round", "isnan", "isinf",
 }  # fmt: skip
 
@@ -135,12 +136,15 @@ def map_epilogue(
 ) -> Epilogue:
     """The epilogue for elements of type `src` that are copied into it, and not summed."""
     ops = {step.op for step in steps}
+    if (src in FLOAT8 or dst in FLOAT8) and (steps or src != dst):
+        raise TypeError("8-bit floats can only be copied; convert them with Cast first")
     if not steps and not (wraps and dst.kind in "iu" and src != dst):
         return Epilogue((), F32 if src in (F16, BF16) and src != dst else src, dst)
     if wraps:
         if unknown := sorted(ops - _WRAPPING):
             raise TypeError(f"{unknown[0]} is not defined in integer arithmetic")
-        return Epilogue(steps, S64, dst, wraps=True)
+        is_unsigned = src == U64 or (src in FLOATS and dst == U64)  # int64 would not hold it
+        return Epilogue(steps, U64 if is_unsigned else S64, dst, wraps=True)
     read = [src, *(dst if name == PREVIOUS else inputs[name].dtype for name in arrays_of(steps))]
     if ops <= _EXACT and not any(dtype in FLOATS for dtype in read):
         return Epilogue(steps, S64 if S64 in read else S32, dst)

@@ -78,7 +78,7 @@ class Filter:
     fill: float = 0.0
     flipped: bool = False
     is_average: bool = False  # the weights are positive and sum to 1
-    readable_types: ClassVar[tuple[DType, ...]] = types.ALL
+    readable_types: ClassVar[tuple[DType, ...]] = types.NUMERIC
 
     @property
     def names(self) -> Mapping[str, str]:

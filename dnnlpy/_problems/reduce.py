@@ -12,6 +12,7 @@ from .tensor import Spec, Tensor
 from .types import F32, F64, FLOATS, S32, S64, DType
 
 KINDS = ("sum", "mean", "max", "min", "prod", "argmax", "argmin")
+SCANS = ("scan_sum", "scan_prod", "scan_logsumexp")
 NORMALISING = ("softmax", "log_softmax", "norm", "rms_norm")
 
 
@@ -28,8 +29,8 @@ class Reduction(Problem):
     "deviation" gives the root of that biased variance, taken before it is rounded to float32.
 
     The `NORMALISING` kinds give a value for each element. The norms divide by the root of `eps`
-    plus the variance, or for "rms_norm" plus the mean square. "scan" gives each element the sum of
-    its row up to itself. For all of these, "dst" may be the very view that "src" is.
+    plus the variance, or for "rms_norm" plus the mean square. The `SCANS` give each element that
+    reduction of its row up to itself. For all of these, "dst" may be the very view that "src" is.
     """
 
     kind: str
@@ -144,14 +145,16 @@ class Moments(OnRows):
 
 @dataclass(frozen=True)
 class Scan(OnRows):
-    """An inclusive cumulative sum, of the source's type. That of booleans is int64."""
+    """An inclusive "sum", "prod" or "logsumexp", of the source's type. Booleans give int64."""
 
     axis: int
+    kind: str = "sum"
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         src = source(inputs, (self.axis,))
         default = S64 if src.dtype == types.BOOL else src.dtype
         spec = Spec(src.shape, stored_type(Result(None, None), inputs, default), src.layout)
         prologue = converted_to(float_type(src.dtype) if src.dtype in FLOATS else S64)
-        problem = Reduction("scan", (self.axis,), prologue, prologue._replace(dst_type=spec.dtype))
+        epilogue = prologue._replace(dst_type=spec.dtype)
+        problem = Reduction(f"scan_{self.kind}", (self.axis,), prologue, epilogue)
         return Description(problem, {"src": src}, {"dst": spec})

@@ -20,6 +20,11 @@ U16: DType = np.dtype(np.uint16)
 BOOL: DType = np.dtype(np.bool_)  # a byte that is 0 or 1
 U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)
+# Kernels only move these, as bytes. The ONNX front end converts them with other operations.
+FLOAT8: tuple[DType, ...] = tuple(
+    np.dtype(getattr(ml_dtypes, f"float8_{name}"))
+    for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+)
 
 
 class ElementType(NamedTuple):
@@ -49,6 +54,7 @@ ELEMENT_TYPES = (
     ElementType(BOOL, None, "u8", "uchar", F32),
     ElementType(U32, None, "u32", "uint", F64),
     ElementType(U64, None, "u64", "ulong", F64),
+    *(ElementType(dtype, None, "u8", "uchar", F32) for dtype in FLOAT8),
 )
 _SUMS = {row.dtype: row.sums for row in ELEMENT_TYPES}
 
@@ -59,8 +65,9 @@ BYTES = (S8, U8)
 RESULTS = (*BY_NAME.values(), S16, U16)
 SOURCES = (*RESULTS, BOOL)  # what a layer's first array may be, and a pooling's result
 READABLE = (*SOURCES, S64)  # what its other arrays may be
-ALL = tuple(row.dtype for row in ELEMENT_TYPES)  # what a filter reads and writes
-STORED = tuple(dtype for dtype in ALL if dtype not in (U32, U64))  # what a map or a graph does
+ALL = tuple(row.dtype for row in ELEMENT_TYPES)  # what an array or an ONNX tensor may be
+NUMERIC = tuple(dtype for dtype in ALL if dtype not in FLOAT8)  # what a filter reads and writes
+STORED = tuple(dtype for dtype in NUMERIC if dtype not in (U32, U64))  # what a public map does
 
 
 def require(name: str, dtype: DType, allowed: tuple[DType, ...]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._problems.epilogue import Epilogue
-from .._problems.types import BF16, F16, FLOATS, S8, S64, U8
+from .._problems.types import BF16, F16, FLOATS, S8, S64, U8, U64
 from .rounding import Array, round_to, truncate, widen
 
 
@@ -109,6 +109,8 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "bit_and": np.bitwise_and,
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "fma": lambda x, factor, addend: x * factor + addend,
     "prelu": lambda x, slope: np.where(x > 0, x, slope * x),
     "select": lambda x, other, condition: np.where(condition != 0, x, other),
@@ -126,11 +128,11 @@ _INTEGER.update(dict.fromkeys(("floor", "ceil", "trunc", "round"), np.positive))
 def apply(
     op: str, x: Array, *operands: Array, alpha: float = 0.0, beta: float = 0.0, table: bytes = b""
 ) -> Array:
-    """One step, on values that are all float64 or all int64."""
+    """One step, on values that are all float64, all int64 or all uint64."""
     x = np.asarray(x)
-    is_integer = x.dtype == S64
+    is_integer = x.dtype in (S64, U64)
     if is_integer:
-        alpha, beta = truncate(np.array([alpha, beta], np.float64))
+        alpha, beta = truncate(np.array([alpha, beta], np.float64), x.dtype)
     if op == "sum":
         result = x + alpha * (operands[0] - beta)
     elif op == "add_scaled":
@@ -143,7 +145,7 @@ def apply(
         result = _WITH_PARAMETERS[op](x, alpha, beta)
     else:
         result = _BINARY[op](x, *operands) if operands else _UNARY[op](x)
-    return np.asarray(result, S64 if is_integer else np.float64)
+    return np.asarray(result, x.dtype if is_integer else np.float64)
 
 
 def store(
@@ -151,15 +153,15 @@ def store(
 ) -> None:
     """Takes float64 or int64 sums for a block of "dst" through the epilogue, and writes them."""
     where: Any = (*block, ...)  # the ellipsis keeps an array of rank 0 an array
-    is_integer = sums.dtype == S64 and epilogue.math_type not in FLOATS
+    is_integer = sums.dtype in (S64, U64) and epilogue.math_type not in FLOATS
 
     def operand(name: str) -> Array:
         if name.startswith("@"):
             return values[int(name[1:])]
         stored = _without_repeats(arrays[name][where])
-        return truncate(stored) if is_integer else widen(stored, epilogue.math_type)
+        return truncate(stored, sums.dtype) if is_integer else widen(stored, epilogue.math_type)
 
-    values = [np.asarray(sums, S64 if is_integer else np.float64)]
+    values = [np.asarray(sums, sums.dtype if is_integer else np.float64)]
     for step in epilogue.steps:
         operands = map(operand, step.operands)
         op, _, alpha, beta, table = step
@@ -180,7 +182,8 @@ def store_elements(
     elif epilogue.math_type in FLOATS:
         store(epilogue, widen(elements, epilogue.math_type), arrays, block)
     else:
-        store(epilogue, truncate(elements), arrays, block)
+        integer = U64 if epilogue.math_type == U64 else S64
+        store(epilogue, truncate(elements, integer), arrays, block)
 
 
 def _without_repeats(view: Array) -> Array:

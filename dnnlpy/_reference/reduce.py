@@ -45,7 +45,11 @@ def _formula(problem: Reduction, x: Array) -> Array:
             kept = [axis for axis in range(x.ndim) if axis not in axes]
             rows = x.transpose(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), -1)
             values = np.expand_dims(getattr(np, problem.kind)(rows, -1), axes)
-        case "scan":
+        case "scan_prod":
+            values = np.cumprod(x, axes[0])
+        case "scan_logsumexp":
+            values = np.logaddexp.accumulate(x, axes[0])
+        case "scan_sum":
             values = np.cumsum(x, axes[0], S64 if x.dtype == S64 else np.longdouble).astype(x.dtype)
         case "softmax":
             exponentials = np.exp(x - np.max(x, axes, keepdims=True))

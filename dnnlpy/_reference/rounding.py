@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._problems.types import BF16, BOOL, FLOATS, S32, S64, DType
+from .._problems.types import BF16, BOOL, FLOATS, S32, S64, U64, DType
 
 Array = NDArray[Any]
 
@@ -39,11 +39,11 @@ def round_to(values: Array, dtype: DType) -> Array:
     return np.asarray(np.where(held >= limits.max, dtype.type(limits.max), held.astype(dtype)))
 
 
-def truncate(values: Array) -> Array:
-    """Values of any type as int64. Floats lose their fraction, and saturate."""
+def truncate(values: Array, dtype: DType = S64) -> Array:
+    """Values of any type as int64 or uint64. Floats lose their fraction, and saturate."""
     if values.dtype in FLOATS:
-        return round_to(np.trunc(values.astype(np.float64)), S64)
-    return values.astype(S64)
+        return round_to(np.trunc(values.astype(np.float64)), dtype)
+    return values.astype(dtype)
 
 
 def _round_to_odd_float32(values: Array) -> Array:
@@ -51,7 +51,7 @@ def _round_to_odd_float32(values: Array) -> Array:
 
     ml_dtypes converts through float32. The odd bit keeps its rounding from seeing a false tie.
     """
-    exact = values.astype(np.longdouble) if values.dtype == S64 else values
+    exact = values.astype(np.longdouble) if values.dtype in (S64, U64) else values
     nearest = values.astype(np.float32)
     bits = nearest.view(np.uint32)
     bits -= np.abs(nearest) > np.abs(exact)

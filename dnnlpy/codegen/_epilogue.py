@@ -204,6 +204,8 @@ class Fusion(NamedTuple):
         if self.conversion == "wrap" and scalar.is_integer and scalar.size in _UNSIGNED:
             unsigned = _UNSIGNED[scalar.size]
             return ir.bitcast(ir.cast(x & unsigned.limits[1], unsigned), ir.Type(scalar, lanes))
+        if self.conversion == "wrap" and scalar.is_integer and x.type.scalar.size == 8:
+            return ir.bitcast(x, ir.Type(scalar, lanes))
         return ir.cast(x, scalar)
 
     def _widened(self, value: ir.Expr) -> ir.Expr:

@@ -170,11 +170,34 @@ _FLOAT_WITH_PARAMETERS: _Formulas = {
     "swish": lambda x, a, b: x / _math.quick_exp(-a * x, 1),
 }
 
-# The IR's own integer operations must not overflow, and these wrap. They exist for int64 only.
+
+def _wrapping(name: str, x: ir.Expr, y: ir.Expr) -> ir.Expr:
+    """The IR's own integer operations must not overflow, and these wrap. They take 64 bits."""
+    if x.type.scalar is ir.Scalar.U64 and name in ("div", "fmod"):
+        divisor = ir.maximum(y, 1)
+        return x % divisor if name == "fmod" else ir.select(ir.equal(y, 0), 0, x // divisor)
+    signed = (ir.bitcast(each, ir.Type(ir.Scalar.S64, x.type.lanes)) for each in (x, y))
+    return ir.bitcast(_math.library_call(name, *signed), x.type)
+
+
 _add, _sub, _mul, _div, _fmod, _power = (
-    functools.partial(_math.library_call, name)
-    for name in ("add", "sub", "mul", "div", "fmod", "power")
+    functools.partial(_wrapping, name) for name in ("add", "sub", "mul", "div", "fmod", "power")
 )
+
+
+def _shift_left(x: ir.Expr, y: ir.Expr) -> ir.Expr:
+    factor = ir.call("rotate", ir.Const(1, x.type), y)
+    return ir.select((y < 0) | (y > 63), 0, _mul(x, factor))
+
+
+def _shift_right(x: ir.Expr, y: ir.Expr) -> ir.Expr:
+    """The bits that a rotation brings in at the top are replaced by the sign."""
+    one = ir.Const(1, x.type)
+    distance = 64 - ir.minimum(ir.maximum(y, 1), 63)
+    kept = _sub(ir.call("rotate", one, distance), one)
+    sign = _neg(_as_number(x < 0, x))
+    shifted = (ir.call("rotate", x, distance) & kept) | _sub(sign, sign & kept)
+    return ir.select(ir.equal(y, 0), x, ir.select((y < 0) | (y > 63), sign, shifted))
 
 
 def _neg(x: ir.Expr) -> ir.Expr:
@@ -200,6 +223,8 @@ _INTEGER: _Formulas = {
     "bit_and": lambda x, y: x & y,
     "bit_or": lambda x, y: x | y,
     "bit_xor": lambda x, y: (x | y) - (x & y),
+    "shift_left": _shift_left,
+    "shift_right": _shift_right,
 }
 
 _INTEGER_WITH_PARAMETERS: _Formulas = {

@@ -9,4 +9,5 @@ OPENCL = {Scalar.BOOL: "int"} | {Scalar(row.scalar): row.opencl for row in ELEME
 CONVERSIONS = {Scalar(row.scalar): row.conversions for row in ELEMENT_TYPES if row.conversions}
 
 # For the `struct` module, which lays out a kernel's scalar arguments.
-STRUCT_CODES = {Scalar.S32: "i", Scalar.U32: "I", Scalar.S64: "q", Scalar.F32: "f", Scalar.F64: "d"}
+STRUCT_CODES = {Scalar.S32: "i", Scalar.U32: "I", Scalar.S64: "q", Scalar.U64: "Q"}
+STRUCT_CODES |= {Scalar.F32: "f", Scalar.F64: "d"}

@@ -166,9 +166,9 @@ def _remembered(
 ) -> tuple[Filter, NDArray[Any] | None, DType]:
     """The operation, the weights that come with it, and the type of its sums."""
     src = src.newbyteorder("=") if not src.isnative else src
-    types.require("input", src, types.ALL)
+    types.require("input", src, types.NUMERIC)
     dtype = src if dtype is None else dtype
-    types.require("output", dtype, types.ALL)
+    types.require("output", dtype, types.NUMERIC)
     kind, axes, weights, flipped, is_average = translation(rank, *options)
     operation = Filter(kind, axes, Result(dtype, None), fill_value(cval), flipped, is_average)
     sum_type = filter_sum_type(src, dtype)
@@ -197,7 +197,7 @@ def _destination(output: Any, src: Any) -> tuple[Any, DType | None]:
 @functools.lru_cache(maxsize=64)
 def _result_type(output: Any) -> DType:
     try:
-        return types.parse(output, types.ALL)
+        return types.parse(output, types.NUMERIC)
     except TypeError as error:
         raise TypeError(f"output is neither an array nor a supported type: {error}") from None
 

@@ -58,11 +58,6 @@ def scattered_slices(x, indices, updates, reduction):
     return result
 
 
-@pytest.fixture(params=["reference", "device"])
-def where(request, device):
-    return device if request.param == "device" else "reference"
-
-
 @pytest.mark.parametrize(
     ("reduction", "dtype", "axis"),
     [
@@ -153,7 +148,7 @@ def with_ties(shape, dtype):
         (np.float64, (301, 3), 0, 200, 0),
         (ml_dtypes.bfloat16, (400,), 0, 150, 1),
         (np.uint8, (11, 32), 1, 3, 0),
-        (np.int64, (9, 40), 1, 7, 1),
+        (np.uint64, (9, 40), 1, 7, 1),
     ],
 )
 def test_top_k_takes_the_earlier_of_ties_and_nan_as_largest(where, dtype, shape, axis, k, largest):

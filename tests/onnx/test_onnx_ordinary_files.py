@@ -49,7 +49,7 @@ def test_a_link_to_a_model_finds_the_data_beside_its_target(tmp_path):
     assert dn.load(folder / "m", device="reference")(floats(0, 0)).tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("unused", [np.array(["cat"], object), np.uint64([1]), np.complex64([1])])
+@pytest.mark.parametrize("unused", [np.array(["cat"], object), np.complex64([1])])
 def test_what_no_output_needs_may_have_any_type(unused):
     model, tensor = _adding(), numpy_helper.from_array(unused, "labels")
     model.graph.initializer.append(tensor)

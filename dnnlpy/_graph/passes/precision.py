@@ -15,6 +15,7 @@ from ..._problems.norm import LayerNorm, Softmax
 from ..._problems.reduce import Moments, Reduce, Scan
 from ..._problems.resample import Resample
 from ..._problems.sample import Sample
+from ..._problems.scatter import Scatter
 from ..._problems.types import BF16, F32
 from .. import ops
 from ..graph import Graph, Node, Value, node_of
@@ -121,7 +122,7 @@ def _needed_wide(graph: Graph, nodes: list[Node], fills: set[Value]) -> set[Valu
         if _is_layer(node):
             wide.update(value for name, value in node.inputs.items() if name == "mask")
         elif (
-            isinstance(node.operation, Softmax)
+            isinstance(node.operation, Softmax | Scatter)
             or any(value in wide or value.dtype != F32 for value in results)
             or any(step.op in _SENSITIVE for step in steps_of(node))
         ):

@@ -12,13 +12,13 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from ..._primitives.arrays import require_room
 from ..._problems.errors import UnsupportedError
 from ..._problems.tensor import Spec
-from ..._problems.types import BOOL, S64, STORED, U8, DType
+from ..._problems.types import ALL, BOOL, S64, U8, DType
 
 # Where external data may lie: the folder of the model's path and, if that path is a symbolic link,
 # the folder of its target. A model that was given as a message has none.
 Folders = tuple[Path, ...]
 
-TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in STORED}
+TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in ALL}
 _TYPES: dict[int, DType] = {code: dtype for dtype, code in TYPE_CODES.items()}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ... import _sizes as sizes
 from ..._problems.errors import NoFloat64Error
-from ..._problems.reduce import Reduction
+from ..._problems.reduce import SCANS, Reduction
 from ..._problems.types import F64
 from ...ir import _dsl as ir
 from .._plan import Launch, Plan, Tensors, Values, ceil_div
@@ -43,7 +43,7 @@ class _GpuPlanner(ReductionPlanner):
         return nest.kept - 1 if order and order[-1] not in axes else len(nest.shape) - 1
 
     def axes_to_cut(self) -> tuple[int, ...] | None:
-        if self.problem.kind == "scan":
+        if self.problem.kind in SCANS:
             return None
         length = Nest.of(self.sources, self.axes).length
         is_short = sizes.typical(length) <= _LONGEST_PART and length <= _LONGEST_FREE_PART

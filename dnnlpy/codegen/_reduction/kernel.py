@@ -4,7 +4,7 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..._problems.reduce import NORMALISING
+from ..._problems.reduce import NORMALISING, SCANS
 from ...ir import _dsl as ir
 from .._epilogue import Access, Fusion
 from .._plan import strides_of
@@ -108,8 +108,8 @@ class PartWriter(Part):
                     self._store_rows("factor", factors, copy)
             case "apply":
                 self.normalise([self._factor(i) for i in range(statistics.FACTOR_COUNTS[kind])])
-            case _ if kind == "scan":
-                for total in statistics.running_sums(self):
+            case _ if kind in SCANS:
+                for total in statistics.running_values(self):
                     self.store_result(total, self.position, self.row_mask)
             case _ if kind in NORMALISING:
                 self.normalise(statistics.row_factors(k, self.statistic, statistics.gather(self)))

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...ir import _dsl as ir
-from .._math import quick_exp
+from .._math import exp, quick_exp
 
 State = Sequence[ir.Expr]
 Merge = Callable[[State, State], State]
@@ -156,8 +156,35 @@ def row_factors(k: ir.Builder, statistic: Statistic, state: State) -> State:
     return [k.let("factor", ir.cast(value, statistic.value)) for value in values]
 
 
-def running_sums(part: Part) -> Iterator[ir.Expr]:
-    """Yields in the loops of `elements`. Kahan's compensation keeps long sums accurate."""
+def running_values(part: Part) -> Iterator[ir.Expr]:
+    """A scan's results. It yields in the loops of `elements`."""
+    writers = {"scan_prod": _running_products, "scan_logsumexp": _running_log_sums}
+    return writers.get(part.statistic.kind, _running_sums)(part)
+
+
+def _running_products(part: Part) -> Iterator[ir.Expr]:
+    k, scalar = part.k, part.statistic.sum_type
+    product = k.mutable("product", ir.Const(1, ir.Type(scalar, part.lanes)))
+    for (x,), _ in part.elements():
+        k.assign(product, product * ir.cast(x, scalar))
+        yield product
+
+
+def _running_log_sums(part: Part) -> Iterator[ir.Expr]:
+    """The sum of the exponentials is `exp(peak) * (1 + rest)`, which cannot overflow."""
+    k, wide = part.k, ir.Type(part.statistic.real, part.lanes)
+    peak, rest = k.mutable("peak", ir.Const(-math.inf, wide)), k.mutable("rest", ir.Const(0, wide))
+    for (element,), _ in part.elements():
+        x = k.let("x", ir.cast(element, wide.scalar))
+        gap = ir.select(ir.equal(x, peak), 0, ir.call("fabs", x - peak))  # infinities may be equal
+        ratio = k.let("ratio", exp(-gap))
+        k.assign(rest, ir.select(x > peak, (rest + 1) * ratio, rest + ratio))
+        k.assign(peak, ir.select(x > peak, x, peak))
+        yield peak + ir.call("log1p", rest)
+
+
+def _running_sums(part: Part) -> Iterator[ir.Expr]:
+    """Kahan's compensation keeps long sums accurate."""
     k = part.k
     scalar = part.statistic.sum_type
     total, excess = (k.mutable(n, ir.Const(0, ir.Type(scalar, part.lanes))) for n in ("sum", "low"))

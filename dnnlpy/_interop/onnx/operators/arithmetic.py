@@ -9,15 +9,16 @@ import ml_dtypes
 from ...._graph import ops
 from ...._graph.evaluate import data_of
 from ...._graph.graph import Value, scalar
-from ...._problems.types import BOOL, F32, F64, FLOATS, S32, S64, DType
+from ...._problems.types import BOOL, F32, F64, FLOATS, S32, S64, U32, U64, DType
 from ..table import Translator, operator
 from .common import as_scalar, float_of, unrounded, widened
+from .float8 import RoundMode, converted, decoded
 
 # The step of each operator that has no attributes.
 _UNARY = {
     "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Asin": "asin", "Asinh": "asinh",
     "Atan": "atan", "Atanh": "atanh", "Ceil": "ceil", "Cos": "cos", "Cosh": "cosh", "Exp": "exp",
-    "Expm1": "expm1", "Floor": "floor", "IsNaN": "isnan", "Log": "log", "Log1p": "log1p",
+    "Expm1": "expm1", "Floor": "floor", "Log": "log", "Log1p": "log1p",
     "Mish": "mish", "Neg": "neg", "Reciprocal": "reciprocal", "Relu": "relu", "Round": "round",
     "Sigmoid": "logistic", "Sign": "sign", "Sin": "sin", "Sinh": "sinh", "Sqrt": "sqrt",
     "Tan": "tan", "Tanh": "tanh",
@@ -72,7 +73,7 @@ def mod(a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
 def power(x: Value, y: Value) -> Value:
     if y.dtype == F64 or (x.dtype not in FLOATS and y.dtype in FLOATS):
         return ops.cast(ops.step("power", ops.cast(x, F64), y), x.dtype)
-    if x.dtype not in FLOATS or y.dtype not in (S32, S64):
+    if x.dtype not in FLOATS or y.dtype not in (S32, S64, U32, U64):
         return ops.step("power", x, y)
     if y.is_constant and (abs(data_of(y).astype(F64)) <= _LAST_ODD_FLOAT32).all():
         return ops.step("power", x, y)
@@ -99,10 +100,21 @@ def bitwise_not(x: Value) -> Value:
     return ops.step("sub", ops.step("neg", x), 1)
 
 
+@operator("BitShift", since=11)
+def bit_shift(x: Value, distance: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return ops.step(f"shift_{direction.lower()}", x, distance)
+
+
+@operator("IsNaN")
+def is_nan(x: Value) -> Value:
+    return ops.step("isnan", decoded(x))
+
+
 @operator("IsInf")
 def is_inf(
     x: Value, *, detect_negative: Literal[0, 1] = 1, detect_positive: Literal[0, 1] = 1
 ) -> Value:
+    x = decoded(x)
     if detect_negative and detect_positive:
         return ops.step("isinf", x)
     if detect_negative or detect_positive:
@@ -116,14 +128,18 @@ def where(condition: Value, x: Value, y: Value) -> Value:
 
 
 @operator("Cast")
-def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The last two attributes apply only to 8-bit floats, which are refused."""
-    return ops.cast(x, to)
+def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
+    return converted(x, to, bool(saturate), round_mode)
 
 
 @operator("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, like.dtype)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
+    return converted(x, like.dtype, bool(saturate), round_mode)
+
+
+@operator("BitCast")
+def bit_cast(x: Value, *, to: DType) -> Value:
+    return ops.bitcast(x, to)
 
 
 @operator("Clip")

@@ -39,11 +39,11 @@ operator("Hardmax")(_on_rows(_hardmax))
 
 
 def _check_inference(node: OnnxNode) -> None:
-    if len(node.outputs) > 1:
-        raise UnsupportedError("BatchNormalization with the outputs of training mode")
+    if len(node.outputs) > 1 and not node.attributes.get("training_mode"):
+        raise UnsupportedError("BatchNormalization with several outputs and no training_mode")
 
 
-@operator("BatchNormalization", check=_check_inference, limits="one output")
+@operator("BatchNormalization", check=_check_inference, limits="one output before opset 14")
 def batch_norm(
     x: Value,
     scale: Value,
@@ -54,9 +54,10 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: Literal[0, 1] = 1,
-    training_mode: Literal[0] = 0,
-) -> Value:
-    """`momentum` applies only to training."""
+    training_mode: Literal[0, 1] = 0,
+) -> list[Value]:
+    """In training mode it takes the batch's statistics, and also gives the running ones."""
+    statistics_type = mean.dtype
     data = widened(ops.reshape(x, (-1, 1)) if x.rank == 1 else x)  # a vector has one channel
     if not spatial:  # each element of a sample has its own statistics, as if it were a channel
         data = ops.reshape(data, (data.shape[0], math.prod(data.shape[1:])))
@@ -67,8 +68,17 @@ def batch_norm(
     scale, bias, mean, variance = (
         along(ops.cast(vector, data.dtype), 1, data, name) for name, vector in named.items()
     )
-    result = norms.fixed_batch_norm(data, mean, variance, epsilon, scale, bias)
-    return ops.reshape(ops.cast(result, x.dtype), x.shape)
+    running = []
+    if training_mode:
+        current = norms.moments(data, (0, *range(2, data.rank)))
+        for old, new in zip((mean, variance), current, strict=True):
+            parts = ops.step("mul", old, momentum), ops.step("mul", new, 1 - momentum)
+            running.append(ops.reshape(ops.step("add", *parts, dtype=statistics_type), [-1]))
+        rstd = norms.reciprocal_deviation(current[1], epsilon)
+        result = norms.normalised(data, current[0], rstd, scale, bias)
+    else:
+        result = norms.fixed_batch_norm(data, mean, variance, epsilon, scale, bias)
+    return [ops.reshape(ops.cast(result, x.dtype), x.shape), *running]
 
 
 def _stashed(x: Value, stash_type: DType | None) -> Value:

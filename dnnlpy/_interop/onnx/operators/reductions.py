@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...._graph import norms, ops
 from ...._graph.graph import Value, apply, scalar
 from ...._problems.reduce import Scan
-from ...._problems.types import BOOL, FLOATS, S64
+from ...._problems.types import BOOL, FLOATS, S64, U64
 from ..table import Translator, operator
 from .common import flipped, scaled_for_squares, widened
 
@@ -80,7 +80,8 @@ def _minimum(x: Value, axes: Axes, keepdims: bool) -> Value:
 def _mean(x: Value, axes: Axes, keepdims: bool) -> Value:
     if x.dtype in FLOATS:
         return _reduce(x, "mean", axes, keepdims)
-    return ops.step("div", _sum(x, axes, keepdims), math.prod(x.shape[axis] for axis in axes))
+    total = ops.cast(_sum(x, axes, keepdims), U64 if x.dtype.kind == "u" else S64)
+    return ops.step("div", total, math.prod(x.shape[axis] for axis in axes))
 
 
 @_reduction("ReduceL1")
@@ -134,14 +135,25 @@ operator("ArgMax")(_place_of("argmax"))
 operator("ArgMin")(_place_of("argmin"))
 
 
-@operator("CumSum")
-def cumulative_sum(
-    x: Value, axis: int, *, exclusive: Literal[0, 1] = 0, reverse: Literal[0, 1] = 0
-) -> Value:
-    axis = normalize_axis_index(axis, x.rank)
-    x = flipped(x, axis) if reverse else x
-    if exclusive and x.size:
-        widths = [(1, -1) if each == axis else (0, 0) for each in range(x.rank)]
-        x = ops.pad(x, widths, scalar(0, x.dtype))
-    sums = ops.cast(apply(Scan(axis), src=ops.for_sums(x)), x.dtype)
-    return flipped(sums, axis) if reverse else sums
+def _cumulative(kind: str, start: int) -> Translator:
+    def translate(
+        x: Value, axis: int, *, exclusive: Literal[0, 1] = 0, reverse: Literal[0, 1] = 0
+    ) -> Value:
+        axis = normalize_axis_index(int(axis), x.rank)
+        x = flipped(x, axis) if reverse else x
+        if exclusive and x.size:
+            widths = [(1, -1) if each == axis else (0, 0) for each in range(x.rank)]
+            x = ops.pad(x, widths, scalar(start, x.dtype))
+        totals = ops.cast(apply(Scan(axis, kind), src=ops.for_sums(x)), x.dtype)
+        return flipped(totals, axis) if reverse else totals
+
+    return translate
+
+
+operator("CumSum")(_cumulative("sum", 0))
+operator("CumProd")(_cumulative("prod", 1))
+
+
+@operator("LogCumSumExp")
+def log_cumulative_sum(x: Value, *, axis: int = 0) -> Value:
+    return apply(Scan(normalize_axis_index(axis, x.rank), "logsumexp"), src=x)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from .... import _sizes as sizes
-from ...._problems.reduce import NORMALISING, Reduction
+from ...._problems.reduce import NORMALISING, SCANS, Reduction
 from ...._problems.tensor import Tensor
 from ...._problems.types import F64
 from ....ir import _dsl as ir
@@ -79,7 +79,7 @@ class _CpuPlanner(ReductionPlanner):
         return len(nest.shape) - 1 if along_rows else nest.kept - 1
 
     def axes_to_cut(self) -> tuple[int, ...] | None:
-        if self.problem.kind == "scan":
+        if self.problem.kind in SCANS:
             return None
         nest = Nest.of(self.sources, self.axes)
         lane_axis = self.lane_axis(nest, self.axes)
@@ -117,7 +117,7 @@ class _CpuPlanner(ReductionPlanner):
         src = self.sources["src"]
         least = _LEAST_PREFETCHED_SOFTMAX if "softmax" in self.problem.kind else _LEAST_PREFETCHED
         values["prefetches"] = sizes.less(least - 1, src.size * src.dtype.itemsize)
-        is_serial = self.problem.kind == "scan" and along_rows
+        is_serial = self.problem.kind in SCANS and along_rows
         recipe = _kernel(variant, 1 if is_serial else self._used_lanes(variant, nest))
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
         if _keeps_exponentials(variant):

@@ -67,9 +67,8 @@ def _insertion(variant: TopKVariant, lane_axis: int, lanes: int) -> ir.Kernel:
                 new = [variant.key(k, loaded), ir.broadcast(ir.cast(index, word), lanes)]
                 _insert(k, (keys, indices), new, ir.minimum(index, size), size)
             with k.loop("lane", ir.minimum(lanes, end - row)) as lane, k.loop("rank", size) as rank:
-                index = k.let(
-                    "index", ir.cast(ir.load(indices, rank * lanes + lane), ir.Scalar.S64)
-                )
+                chosen = ir.load(indices, rank * lanes + lane)
+                index = k.let("index", ir.cast(chosen, ir.Scalar.S64))
                 value = ir.load(src, ir.dot(position(other, row + lane, index), src_strides))
                 for access, result in ((variant.dst, value), (variant.indices, index)):
                     buffer, strides = access.bind(k)
