@@ -319,7 +319,7 @@ def _exponentials(part: Part) -> State:
         return [ir.fma(term, element[1], state[0]) if merges else state[0] + term]
 
     def add_apart(state: State, element: State) -> State:
-        """The largest values are only counted, since their terms of 1 would swallow a tiny rest."""
+        """Counts the maxima apart. Each is a term of 1, which would round a tiny sum away."""
         x, rest, ties = element if merges else (element[0], zero, _constant(1, real))
         term = weight(x) * (rest + ties)
         is_peak = ir.equal(x - peak, 0)  # an infinite peak equals itself, but must give NaN
