@@ -66,6 +66,16 @@ def values_of(tensors: Tensors) -> dict[str, int]:
     return stride_values(tensors) | {"length": length, "inner": inner, "k": tensors["dst"].shape[1]}
 
 
+def _lane_bits(k: ir.Builder, mask: ir.Expr) -> ir.Expr:
+    """As `ir.to_bits`, which would take the lanes out one by one."""
+    weights = (ir.Const(1 << lane, ir.Type(_S32)) for lane in range(mask.type.lanes))
+    bits = k.let("bits", ir.select(mask, ir.vector(*weights), 0))
+    while half := bits.type.lanes // 2:
+        low, high = (ir.shuffle(bits, *range(first, first + half)) for first in (0, half))
+        bits = k.let("bits", low | high)
+    return bits
+
+
 class RowHeap:
     """Writes the selection in the row at `outer` and `inner`."""
 
@@ -109,7 +119,7 @@ class RowHeap:
             with k.when(x + lanes <= length):
                 beats = k.let("beats", self._key_at(x, lanes) > worst)
                 with k.when(ir.call("any", beats, returns=ir.TRUE.type)):
-                    k.assign(pending, ir.cast(ir.to_bits(beats), _S32))
+                    k.assign(pending, _lane_bits(k, beats))
             with k.otherwise():
                 rest = (length - x, ir.index(lanes))
                 k.assign(pending, ir.call("dn_low_bits", *rest, returns=pending.type))

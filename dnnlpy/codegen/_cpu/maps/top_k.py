@@ -64,8 +64,7 @@ def _insertion(variant: TopKVariant, lane_axis: int, lanes: int) -> ir.Kernel:
             with k.loop("index", length) as index:
                 at = ir.dot(position(other, row, index), src_strides)
                 loaded = k.let("loaded", ir.load(src, at, lanes, src_strides[lane_axis], mask))
-                new = [variant.key(k, loaded), ir.broadcast(ir.cast(index, word), lanes)]
-                _insert(k, (keys, indices), new, ir.minimum(index, size), size)
+                _insert(k, (keys, indices), variant.key(k, loaded), index, size)
             with k.loop("lane", ir.minimum(lanes, end - row)) as lane, k.loop("rank", size) as rank:
                 chosen = ir.load(indices, rank * lanes + lane)
                 index = k.let("index", ir.cast(chosen, ir.Scalar.S64))
@@ -77,18 +76,21 @@ def _insertion(variant: TopKVariant, lane_axis: int, lanes: int) -> ir.Kernel:
 
 
 def _insert(
-    k: ir.Builder, lists: tuple[ir.Buffer, ...], new: list[ir.Expr], held: ir.Expr, size: ir.Expr
+    k: ir.Builder, lists: tuple[ir.Buffer, ir.Buffer], key: ir.Expr, index: ir.Expr, size: ir.Expr
 ) -> None:
-    """The lists, of which the first has the keys, hold so many vectors and have room for `size`."""
-    lanes = new[0].type.lanes
-    moving = [k.mutable("moving", each) for each in new]
-    with k.loop("rank", held) as rank:
-        present = [k.let("present", ir.load(each, rank * lanes, lanes)) for each in lists]
-        # From the new key's place on, all move down. So equal keys stay in their order.
-        moves = k.let("moves", new[0] > present[0])
-        for buffer, old, carried in zip(lists, present, moving, strict=True):
-            k.store(buffer, rank * lanes, ir.select(moves, carried, old))
-            k.assign(carried, ir.select(moves, old, carried))
-    with k.when(held < size):
-        for buffer, carried in zip(lists, moving, strict=True):
-            k.store(buffer, held * lanes, carried)
+    """The lists hold keys and indices, of as many earlier elements as fit into `size` vectors."""
+    (keys, indices), lanes = lists, key.type.lanes
+    moving_key = k.mutable("moving_key", key)
+    moving_index = k.mutable("moving_index", ir.broadcast(ir.cast(index, key.type.scalar), lanes))
+    with k.loop("rank", ir.minimum(index, size)) as rank:
+        old_key, old_index = (k.let("old", ir.load(each, rank * lanes, lanes)) for each in lists)
+        # From the new key's place on, all move down, so equal keys stay in their order. The store
+        # of a selected value would become a masked one, which is very slow on AMD's processors.
+        change = k.let("change", ir.select(key > old_key, moving_index - old_index, 0))
+        k.store(indices, rank * lanes, old_index + change)
+        k.store(keys, rank * lanes, ir.maximum(old_key, moving_key))
+        k.assign(moving_index, moving_index - change)
+        k.assign(moving_key, ir.minimum(old_key, moving_key))
+    with k.when(index < size):
+        k.store(keys, index * lanes, moving_key)
+        k.store(indices, index * lanes, moving_index)
