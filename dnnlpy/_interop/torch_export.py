@@ -18,6 +18,7 @@ from .._problems import torch_views, types
 from .._problems.errors import UnsupportedError
 from .torch_backend.nodes import aten, name_of, producer, traced
 from .torch_backend.operators import OPERATORS
+from .torch_backend.recurrent import decompose_into_twins
 from .torch_backend.sizes import Sizes, Symbol, is_dense_tensor, is_size, symbols_in
 from .torch_backend.writer import Lowering, write
 from .torch_release import explaining_missing_names
@@ -32,6 +33,7 @@ def read(source: Any) -> ModelSource:
     for operator in list(decompositions):
         if str(operator) in OPERATORS:
             del decompositions[operator]
+    decompose_into_twins(decompositions)
     _forget_derived_ranges(program)
     return _ExportSource(program.run_decompositions(decompositions), _guards_of(program))
 

@@ -27,6 +27,7 @@ with explaining_missing_names():
     from .interpolate import keep_interpolation_whole
     from .nodes import aten, traced
     from .piece import Piece
+    from .recurrent import keep_recurrences_whole
     from .report import report_on
     from .saving import partition
     from .sizes import is_dense_tensor, symbols_in
@@ -66,6 +67,7 @@ def compile_graph(
         partition_fn=explaining_missing_names()(partition),
     )
     keep_interpolation_whole(module)
+    keep_recurrences_whole(module)
     return _refusing_duals(backend(module, example_inputs))
 
 

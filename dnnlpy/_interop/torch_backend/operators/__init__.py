@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     layers,
     losses,
     norms,
+    recurrent,
     reductions,
     resize,
     shapes,
