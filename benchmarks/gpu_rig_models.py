@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import dnnlpy as dn
 from benchmarks.gpu_rig import Rig, RigLaunch
 from dnnlpy._graph import compiled
+from dnnlpy._graph.constants import has_constant_weights
 from dnnlpy._graph.evaluate import data_of
 from dnnlpy._primitives import arrays
 from dnnlpy._runtime.program import PlacedPlan
@@ -25,8 +26,9 @@ class RigProgram:
         self.steps: list[tuple[str, list[RigLaunch]]] = []
         self._packed_once: set[int] = set()
 
-    def with_packed(self, node: Any, placed: PlacedPlan) -> PlacedPlan:
-        self._packed_once.add(id(placed))
+    def with_packed(self, node: Any, binding: Any, placed: PlacedPlan) -> PlacedPlan:
+        if has_constant_weights(node, binding, self.rig.target):
+            self._packed_once.add(id(placed))
         return placed
 
     def take(
@@ -37,7 +39,10 @@ class RigProgram:
         arguments: Sequence[Hashable],
         constants: Any,
         temporaries: Mapping[Hashable, int],
+        tape: Any,
     ) -> "RigProgram":
+        if tape:
+            raise ValueError("the rig runs only models whose sizes are fixed")
         self._plans = plans
         self._arguments = arguments
         self._memories = {name: self.rig.allocate(size) for name, size in temporaries.items()}
@@ -79,7 +84,8 @@ class RigProgram:
 def run_model(rig: Rig, model: dn.Model, *inputs: NDArray[Any]) -> tuple[Any, RigProgram]:
     """The model's result on the rig, and the program that made it."""
     program = RigProgram(rig)
-    device = SimpleNamespace(target=rig.target, arch=rig.target.arch, queue=program, _takes_spirv=0)
+    facts = {"_takes_spirv": False, "_reads_host": False}
+    device = SimpleNamespace(target=rig.target, arch=rig.target.arch, queue=program, **facts)
     stand_ins = {"Program": program.take, "Constants": lambda *_: program, "load_all": mock.Mock()}
     with mock.patch.multiple(compiled, **stand_ins):
         with mock.patch.object(arrays, "locate", return_value=device):

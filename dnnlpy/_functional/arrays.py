@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _sizes as sizes
 from .._primitives import options
 from .._primitives.arrays import asarray, require_room, stored
 from .._primitives.dispatch import Placeholder, call
@@ -13,12 +14,14 @@ from .._problems import arguments, types
 from .._problems.concat import Concat, source_name
 from .._problems.elementwise import Elementwise
 from .._problems.resample import Resample
-from .._problems.resize import Table, torch_coordinate_type, torch_tables
+from .._problems.resize import AxisRule, AxisTables, Table, torch_coordinate_type, torch_tables
 from .._problems.result import Result, require_spatial
 from .._problems.tensor import Spec
 from .._problems.types import DType
 from .._runtime.array import Array
 from ..post import PostOp
+
+Shape = tuple[int, ...]
 
 _MAX_CACHED_EXTENT = 2**14  # a longer axis has tables that are too large to keep
 _TABLE_WORDS = 32  # for each result, at the peak of making cubic tables
@@ -68,18 +71,19 @@ def resize(
         raise ValueError(f"align_corners is for the modes 'linear' and 'cubic', not {mode!r}")
     src: Any = x if isinstance(x, Placeholder) else stored("x", x)
     require_spatial("x", src.shape)
-    sizes = arguments.integers("size", size, 1)
-    sizes = (sizes,) * (src.ndim - 2) if isinstance(sizes, int) else sizes
-    if len(sizes) != src.ndim - 2:
-        raise ValueError(f"size is {sizes}; it needs one for each spatial axis of {src.shape}")
-    require_room(Spec((*src.shape[:2], *sizes), src.dtype))
-    axes = tuple(axis for axis in range(2, src.ndim) if src.shape[axis] != sizes[axis - 2])
+    extents = _new_extents(size, src.shape)
+    shape = (*src.shape[:2], *extents)
+    require_room(Spec(shape, src.dtype))
     named = {"src": src, **operands}
-    tables = _cached_tables if max(*sizes, *src.shape[2:]) <= _MAX_CACHED_EXTENT else _tables
-    # No layout changes a result, so the nearest elements are PyTorch's for a contiguous tensor.
-    generic = torch_coordinate_type((*src.shape[:2], *sizes), src.dtype, channels_last=False)
-    for axis in axes:
-        named |= tables(axis, src.shape[axis], sizes[axis - 2], mode, aligned, src.dtype, generic)
+    spatial = range(2, src.ndim)
+    if sizes.is_free(*src.shape, *extents):
+        rule = (src.shape, shape, mode, aligned, src.dtype)
+        named |= src.tables({a: AxisRule(shape[a], _axis_tables, (a, *rule)) for a in spatial})
+    else:
+        tables = _cached_inputs if max(*extents, *src.shape[2:]) <= _MAX_CACHED_EXTENT else _inputs
+        for axis in (a for a in spatial if src.shape[a] != shape[a]):
+            named |= tables(axis, src.shape, shape, mode, aligned, src.dtype)
+    axes = tuple(axis for axis in spatial if f"indices{axis}" in named)
     return call(Resample(_result(dtype, layout), steps, axes), named, out, device, x)
 
 
@@ -97,11 +101,31 @@ def _flat(array: Any) -> Any:
     return array.reshape(-1) if hasattr(array, "reshape") else np.ravel(array)
 
 
-def _tables(
-    axis: int, src: int, dst: int, mode: str, aligned: bool, data: DType, generic: DType | None
+def _new_extents(size: Any, shape: Shape) -> Shape:
+    """In a traced function they may be free."""
+    given = size if arguments.is_sequence(size) else [size] * (len(shape) - 2)
+    extents = tuple(
+        n if sizes.is_free(n) and isinstance(n, int) and n >= 1 else arguments.integer("size", n, 1)
+        for n in given
+    )
+    if len(extents) != len(shape) - 2:
+        raise ValueError(f"size is {extents}; it needs one for each spatial axis of {shape}")
+    return extents
+
+
+def _axis_tables(
+    axis: int, src: Shape, dst: Shape, mode: str, aligned: bool, data: DType
+) -> AxisTables:
+    # No layout changes a result, so the nearest elements are PyTorch's for a contiguous tensor.
+    generic = torch_coordinate_type(dst, data, channels_last=False)
+    return torch_tables(src[axis], dst[axis], mode, aligned, None, generic)
+
+
+def _inputs(
+    axis: int, src: Shape, dst: Shape, mode: str, aligned: bool, data: DType
 ) -> dict[str, Table]:
-    require_room(Spec((dst, _TABLE_WORDS), types.F64))
-    return torch_tables(src, dst, mode, aligned, None, generic).inputs(axis, data)
+    require_room(Spec((dst[axis], _TABLE_WORDS), types.F64))
+    return _axis_tables(axis, src, dst, mode, aligned, data).inputs(axis, data)
 
 
-_cached_tables = functools.lru_cache(maxsize=64)(_tables)
+_cached_inputs = functools.lru_cache(maxsize=64)(_inputs)

@@ -1,13 +1,14 @@
 """Writes a resize as `Resample`. Where sizes are free, each call makes its tables."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from numpy.typing import NDArray
 
 from .. import _sizes as sizes
 from .._primitives.arrays import require_room
+from .._problems.resize import AxisRule as AxisRule
 from .._problems.resize import AxisTables
 from .._problems.tensor import Spec
 from .._problems.types import F32, F64, S32, S64
@@ -18,16 +19,13 @@ _TABLE_ARRAYS = 24  # about as many arrays of an axis's length are alive while i
 _LONGEST_KEPT = 2**14
 
 
-class AxisRule(NamedTuple):
-    """`function(*arguments)` gives the tables of an axis that gets `extent` results."""
-
-    extent: int
-    function: Callable[..., AxisTables]
-    arguments: tuple[Any, ...]
-
-
 def resample_by(x: Value, rules: Mapping[int, AxisRule], fill: Value | None = None) -> Value:
-    """`Resample` has the meaning of the tables. An axis that they leave as it is gets none."""
+    """`Resample` has the meaning of the tables."""
+    return ops.resample(x, *tables_by(x, rules), fill)
+
+
+def tables_by(x: Value, rules: Mapping[int, AxisRule]) -> tuple[dict[int, Value], dict[int, Value]]:
+    """The indices and the weights, by axis. An axis that its rule leaves as it is gets none."""
     indices, weights = {}, {}
     for axis, rule in rules.items():
         require_room(Spec((_TABLE_ARRAYS, rule.extent), F64))
@@ -39,7 +37,7 @@ def resample_by(x: Value, rules: Mapping[int, AxisRule], fill: Value | None = No
         if has_weights:
             dtype = F64 if x.dtype in (F64, S32, S64) else F32
             weights[axis] = from_sizes(shape, dtype, _weights, rule)
-    return ops.resample(x, indices, weights, fill)
+    return indices, weights
 
 
 def _tables(rule: AxisRule) -> AxisTables:

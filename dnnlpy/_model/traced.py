@@ -10,10 +10,12 @@ from .. import _sizes as sizes
 from .._graph import ops
 from .._graph.evaluate import data_of
 from .._graph.graph import Value, constant, node_of, scalar
+from .._graph.resampling import tables_by
 from .._primitives import arrays, dispatch
 from .._problems import arguments, types
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Operation
+from .._problems.resize import AxisRule
 from .._problems.types import BOOL, FLOATS, DType
 
 _ON_BOOLEANS = {"add": "max", "bit_or": "max", "bit_and": "mul", "bit_xor": "ne"}
@@ -101,6 +103,12 @@ class Traced(dispatch.Placeholder):
         node = node_of(operation, inputs)
         results = tuple(self._like(node.result(name)) for name in node.results)
         return results if len(results) > 1 else results[0]
+
+    def tables(self, rules: Mapping[int, AxisRule]) -> dict[str, Any]:
+        found = zip(("indices", "weights"), tables_by(self._value, rules), strict=True)
+        return {
+            f"{name}{a}": self._like(table) for name, each in found for a, table in each.items()
+        }
 
     __add__, __radd__ = _arithmetic("add", np.add)
     __sub__, __rsub__ = _arithmetic("sub", np.subtract)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .._operations import TUNED, plan
 from .._problems.problem import Operation
+from .._problems.resize import AxisRule
 from .._runtime import compiler, discovery
 from .._runtime.array import AnyArray, Array, geometry
 from .._runtime.discovery import Device
@@ -35,6 +36,10 @@ class Placeholder(abc.ABC):
     @abc.abstractmethod
     def record(self, operation: Operation, named: Mapping[str, Any], out: Any) -> Any:
         """Placeholders for the call's results."""
+
+    @abc.abstractmethod
+    def tables(self, rules: Mapping[int, AxisRule]) -> dict[str, Any]:
+        """Placeholders for the inputs with which `Resample` resizes it. Sizes may be free."""
 
 
 def placeholder_in(named: Named) -> Placeholder | None:

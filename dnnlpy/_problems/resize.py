@@ -4,6 +4,7 @@ Each function is for one axis, which has `src` elements before and `dst` after.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,14 @@ class AxisTables(NamedTuple):
     def is_identity(self, src: int) -> bool:
         """Whether the axis stays as it is, so that `Resample` need not be told of it."""
         return self.weights is None and np.array_equal(self.indices[:, 0], np.arange(src))
+
+
+class AxisRule(NamedTuple):
+    """`function(*arguments)` gives the tables of an axis that gets `extent` results."""
+
+    extent: int
+    function: Callable[..., AxisTables]
+    arguments: tuple[Any, ...]
 
 
 def torch_coordinate_type(dst: tuple[int, ...], dtype: DType, channels_last: bool) -> DType | None:

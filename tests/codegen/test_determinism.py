@@ -27,6 +27,14 @@ print(hashlib.sha256(b"".join(array.tobytes() for array in found)).hexdigest())
 """
 
 
+@pytest.fixture
+def wide_vectors(monkeypatch):
+    """How a layer is cut depends on the vectors' width, so it is the same on every machine."""
+    own = dn.Device.target.fget
+    wide = property(lambda device: dataclasses.replace(own(device), vector_bytes=64))
+    monkeypatch.setattr(dn.Device, "target", wide)
+
+
 def test_across_thread_counts_and_processes():
     def digest(cores, workers):
         env = os.environ | {"DPCPP_CPU_NUM_CUS": str(cores), "DNNLPY_DEVICE": "cpu"}
@@ -86,7 +94,7 @@ def test_other_vector_widths_and_many_cores(monkeypatch, vector_bytes):
         ((512, 128, 3, 3), 2, "direct", "int8"),
     ],
 )
-def test_slices_of_panels_change_no_bit(weights, groups, algorithm, dtype):
+def test_slices_of_panels_change_no_bit(weights, groups, algorithm, dtype, wide_vectors):
     x = placed((20 * normal((1, 256, 9, 9))).astype(dtype), "channels_last")
     w = (20 * normal(weights, seed=1)).astype(dtype)
     if algorithm == "winograd":
@@ -119,7 +127,7 @@ def test_the_work_is_cut_for_the_threads(src, weights, groups, fewest, most):
         assert fewest <= op.jobs <= most
 
 
-def test_a_small_layer_leaves_threads_idle():
+def test_a_small_layer_leaves_threads_idle(wide_vectors):
     spec = dn.Spec((1, 512, 14, 14), "float32", "channels_last")
     with threads.exactly(32):
         op = dn.Convolution(spec, normal((512, 1, 3, 3)), padding=1, groups=512, device="cpu")

@@ -53,6 +53,7 @@ def magic_numbers(divisor: int, bits: int) -> tuple[int, int]:
     # This is (power - divisor) * 2^bits // divisor, in two halves to keep the numbers small.
     half = 2 ** (bits // 2)
     high, remainder = divmod((power - divisor) * half, divisor)
+    remainder = sizes.maximum(remainder, 0)  # so that a free one is not multiplied out below
     magic = high * half + remainder * half // divisor + 1
     return magic - 2**bits * (1 - sizes.less(magic, 2 ** (bits - 1))), shift
 
