@@ -19,6 +19,7 @@ from ._problems.elementwise import Bitcast, Elementwise, MapProblem
 from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
+from ._problems.quantize import DynamicQuantize, QuantizeProblem
 from ._problems.random import Random, RandomProblem
 from ._problems.recurrence import Recurrence, RecurrenceProblem
 from ._problems.resample import Resample, ResampleProblem
@@ -92,6 +93,9 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     Sample: Definition((Sample,), "sample:sample", "maps.sample:plan", "sample:plan"),
     Determinant: Definition(
         (Determinant,), "determinant:determinant", "maps.determinant:plan", "determinant:plan"
+    ),
+    QuantizeProblem: Definition(
+        (DynamicQuantize,), "quantize:quantize", "maps.quantize:plan", "quantize:plan"
     ),
     FilterProblem: Definition(
         (Filter,), "filter:filter_array", "filters.planning:plan", "filter:plan"

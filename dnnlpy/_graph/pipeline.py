@@ -17,6 +17,7 @@ from .passes.padding import fold_padding
 from .passes.pixel_shuffle import shuffle_channels_last
 from .passes.precision import narrow_to_bfloat16
 from .passes.prologues import fuse_prologues
+from .passes.quantised.dynamic import spread_dynamic_scales
 from .passes.quantised.layers import sum_bytes
 from .passes.quantised.movement import keep_bytes
 from .passes.quantised.rescaling import fold_rescaling
@@ -38,6 +39,7 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         "sum_bytes": sum_bytes,
         "tabulate": tabulate,
         "fold_rescaling": fold_rescaling,
+        "spread_dynamic_scales": spread_dynamic_scales,
         # Patterns are matched before fusing, while each elementwise node is a single step.
         "recognise_norms": recognise_norms,
         "recognise_activations": recognise_activations,

@@ -42,6 +42,8 @@ def _require_inner(a: Tensor, b: Tensor, inputs: Mapping[str, Tensor]) -> None:
 
 @dataclass(frozen=True)
 class Matmul(_ProductOptions):
+    small_weights: bool = False  # as in `Gemm`
+
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         a, b = inputs["src"], inputs["weights"]
         if not a.shape or not b.shape:
@@ -66,7 +68,7 @@ class Matmul(_ProductOptions):
         views |= zero_point_views(inputs, k, n)
         views["src"] = a.broadcast((*batch, m, k), "a")
         views["weights"] = b.broadcast((*batch, k, n), "b")
-        problem = Gemm(batch, m, n, k, None, summed, epilogue)
+        problem = Gemm(batch, m, n, k, None, summed, epilogue, self.small_weights)
         results = {"dst": Spec(shape, epilogue.dst_type)}
         return Description(problem, views, results, {"dst": lambda t: t.insert_axes(*inserted)})
 

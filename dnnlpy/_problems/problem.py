@@ -16,6 +16,7 @@ from .tensor import Spec, Tensor
 from .types import F32, DType
 from .window import Axis
 
+SMALL_WEIGHT = 64  # two products of such a weight and any byte add up within 16 bits
 WINOGRAD_NEEDS = (
     "algorithm='winograd' needs float32 or halves, a layer that is not depthwise, no dilation, "
     "strides of 1 or 2 (only 1 for the gradient of a convolution's source), and a kernel longer "
@@ -154,6 +155,7 @@ class Gemm(Problem):
     (any, m, k) and "weights" (any, k, n). Term i takes matrix i of each, or the one that the
     int64 array "src_offsets" or "weights_offsets" names, where that is present.
     The optional "src_zero_point" is (k,) and "weight_zero_point" (n,).
+    `small_weights` promises signed bytes that are no further from 0 than `SMALL_WEIGHT`.
     """
 
     batch: tuple[int, ...]
@@ -163,6 +165,7 @@ class Gemm(Problem):
     terms: int | None
     sum_type: DType
     epilogue: Epilogue
+    small_weights: bool = False
 
     @property
     def roles(self) -> Mapping[str, Role]:

@@ -26,7 +26,7 @@ def merge_siblings(graph: Graph) -> Graph:
 
     def visit(node: Node, renamed: Renamed) -> Value | None:
         if node in siblings and node not in slices:
-            slices.update(_merged(siblings[node], renamed(node.inputs["src"])))
+            slices.update(_merged(siblings[node], renamed))
         return slices.get(node)
 
     return rebuild(graph, visit)
@@ -38,12 +38,30 @@ def _may_merge(node: Node) -> bool:
         is_dense = layer.groups == 1 and not layer.transposed
     else:
         is_dense = isinstance(layer, Matmul) and node.inputs["weights"].rank == 2
-    own = {name: value for name, value in node.inputs.items() if name != "src"}
-    if not is_dense or not own.keys() <= {"weights", "bias"}:
+    if not is_dense or not node.inputs["weights"].is_constant:
+        return False
+    own = _own(node)
+    if isinstance(layer, conv.Forward) and any(name.startswith("operand") for name in own):
         return False
     columns = node.result().shape[_axes(node)[1]]
-    whole_bias = "bias" not in own or own["bias"].shape == (columns,)
-    return whole_bias and all(value.is_constant for value in own.values())
+    vectors = (value for name, value in own.items() if name != "weights")
+    return all(v.is_constant and v.shape in ((), (1,), (columns,)) for v in vectors)
+
+
+def _own(node: Node) -> dict[str, Value]:
+    """The inputs that are joined. Siblings share the others: a source, its zero point and scale."""
+    own = {}
+    for name, given in node.inputs.items():
+        value = given if name == "weights" else ops.unexpanded(given)
+        if not name.startswith("src") and (value.rank or value.is_constant):
+            own[name] = value
+    return own
+
+
+def _shared(node: Node) -> dict[str, Value]:
+    own = _own(node)
+    others = {name: value for name, value in node.inputs.items() if name not in own}
+    return {name: x if name == "src" else ops.unexpanded(x) for name, x in others.items()}
 
 
 def _axes(node: Node) -> tuple[int, int]:
@@ -55,17 +73,17 @@ def _family(node: Node) -> tuple[Any, ...]:
     rest = list(node.inputs["weights"].shape)
     del rest[_axes(node)[0]]
     types = sorted((name, value.dtype.name) for name, value in node.inputs.items())
-    return identity(node.operation, {"src": node.inputs["src"]}), *rest, *types
+    return identity(node.operation, _shared(node)), *rest, *types
 
 
-def _merged(family: list[Node], src: Value) -> dict[Node, Value]:
+def _merged(family: list[Node], renamed: Renamed) -> dict[Node, Value]:
     weight_axis, result_axis = _axes(family[0])
-    joined = {
-        name: ops.concat([node.inputs[name] for node in family], axis)
-        for name, axis in (("weights", weight_axis), ("bias", 0))
-        if name in family[0].inputs
-    }
-    whole = apply(family[0].operation, src=src, **joined)
+    inputs = {name: renamed(value) for name, value in _shared(family[0]).items()}
+    inputs["weights"] = ops.concat([node.inputs["weights"] for node in family], weight_axis)
+    for name in (name for name in _own(family[0]) if name != "weights"):
+        vectors = [ops.expand(_own(n)[name], [n.result().shape[result_axis]]) for n in family]
+        inputs[name] = ops.concat(vectors, 0)
+    whole = apply(family[0].operation, **inputs)
     slices, start = {}, 0
     for node in family:
         stop = start + node.result().shape[result_axis]

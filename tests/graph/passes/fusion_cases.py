@@ -16,7 +16,7 @@ from pass_cases import (
 )
 
 from dnnlpy._graph import ops
-from dnnlpy._graph.graph import apply, scalar
+from dnnlpy._graph.graph import apply, constant, scalar
 from dnnlpy._graph.ops import step
 from dnnlpy._problems import conv, pool, reduce
 from dnnlpy._problems.attention import Attention
@@ -259,7 +259,28 @@ def sibling_products(draw, shape, columns, bias, is_batched):
         return [ops.cut(layer, -1, slice(None, None, -1)) for layer in layers]
 
     x = draw.bytes(shape, U8) if dtype == U8 else draw.array(shape, dtype)
-    return Case(build, [x], bias in (None, "columns") and not is_batched)
+    return Case(build, [x], (bias != "rows" or len(shape) == 1) and not is_batched)
+
+
+@family("merge_siblings", scales=((), (4,), (4, 1)), miss=(None, "zero_point", "scale", "residual"))
+def sibling_products_of_bytes(draw, scales, miss):
+    """The source's zero point and scale come with the call."""
+    layers = [(constant(draw.bytes((4, 4), S8)), draw.constant(scales)) for _ in range(2)]
+
+    def build(x, zero, other_zero, scale, other_scale, residual):
+        zeros = zero, other_zero if miss == "zero_point" else zero
+        factors = scale, other_scale if miss == "scale" else scale
+        results = []
+        for (weights, own), zero_point, factor in zip(layers, zeros, factors, strict=True):
+            sums = product(x, weights, F32, src_zero_point=zero_point)
+            y = step("mul", step("mul", sums, own), residual if miss == "residual" else factor)
+            results.append(ops.cut(y, -1, slice(None, None, -1)))
+        return results
+
+    numbers = np.array(7, S32), np.array(200, S32), draw.array(()), draw.array(())
+    return Case(
+        build, [draw.bytes(CUBE, U8), *numbers, draw.array(CUBE)], not miss and scales != (4, 1)
+    )
 
 
 KINDS["shuffle_channels_last"] = {"float32", "uint8"}

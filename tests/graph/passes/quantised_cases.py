@@ -22,8 +22,9 @@ from pass_cases import (
 )
 
 from dnnlpy._graph import ops
-from dnnlpy._graph.graph import constant, scalar
+from dnnlpy._graph.graph import constant, node_of, scalar
 from dnnlpy._graph.ops import dequantize, quantize, step
+from dnnlpy._problems.quantize import DynamicQuantize
 from dnnlpy._problems.types import BYTES, F32, S8, S32, U8
 
 CUBE = (4, 4, 4)
@@ -251,3 +252,22 @@ def sums_of_bytes(draw, clip, dtype, miss):
 
     other = draw.bytes((4, 1) if miss == "broadcast" else CUBE, U8)
     return Case(build, [draw.bytes(CUBE, dtype), other], not miss)
+
+
+KINDS["spread_dynamic_scales"] = {"mul", "expand"}
+
+
+@family("spread_dynamic_scales", is_conv=NO_YES, per_channel=NO_YES, miss=(None, "floats", "free"))
+def dynamically_scaled_sums(draw, is_conv, per_channel, miss):
+    weights = constant(draw.bytes((4, 4, 1) if is_conv else (4, 4), S8))
+    fixed = draw.constant(along(1 if is_conv else 2, CUBE) if per_channel else ())
+
+    def build(x, free):
+        coded = node_of(DynamicQuantize(), {"src": x})
+        zero_point = ops.cast(coded.result("zero_point"), S32)
+        layer = convolution if is_conv else product
+        sums = ops.cast(layer(coded.result(), weights, src_zero_point=zero_point), F32)
+        scales = step("mul", coded.result("scale"), free if miss == "free" else fixed)
+        return step("mul", x if miss == "floats" else sums, scales)
+
+    return Case(build, [draw.array(CUBE), draw.array(fixed.shape)], not miss, 0)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...._problems import conv
 from ...._problems.gemm import Matmul
+from ...._problems.problem import SMALL_WEIGHT
 from ...._problems.result import Result
 from ...._problems.types import BYTES, F32, FLOATS, S8, S32, U8
 from ... import ops
@@ -15,7 +16,7 @@ from ...evaluate import data_of
 from ...graph import Graph, Value, apply, constant
 from ...match import is_bare
 from ...rewrite import IsPrivate, rewrite
-from .forms import aligned, all_bytes, dequantised, uncast, uniformly_dequantised
+from .forms import aligned, dequantised, uncast, uniformly_dequantised
 
 _AS_FLOATS = Result(F32, None)
 _LONGEST_SUM = (2**31 - 1) // 255**2  # so many products of differences of bytes fit an int32
@@ -118,23 +119,34 @@ def _summed(layer: Value, inputs: dict[str, Value]) -> Value:
     byte = uncast(zero, S32) if zero and not zero.rank else None
     if byte and byte.dtype == inputs["src"].dtype:
         inputs[f"src_zero_{byte.dtype}"] = byte
+    if byte and byte.node and byte.name == "zero_point":  # of a dynamic quantisation
+        inputs["src_zero_point"] = byte.node.result("wide_zero_point")
+    operation = replace(layer.operation, result=_AS_FLOATS)
     if signed := _signed_weights(inputs):
-        inputs["weights"] = signed
+        inputs["weights"], is_small = signed
         inputs.pop("weight_zero_point", None)
+        if isinstance(operation, Matmul):
+            operation = replace(operation, small_weights=is_small)
     bias = inputs.pop("bias", None)
-    return _with_bias(apply(replace(layer.operation, result=_AS_FLOATS), **inputs), bias, layer)
+    return _with_bias(apply(operation, **inputs), bias, layer)
 
 
-def _signed_weights(inputs: dict[str, Value]) -> Value | None:
-    """Constant weights less their one zero point, if that fits the signed bytes that VNNI takes."""
+def _signed_weights(inputs: dict[str, Value]) -> tuple[Value, bool] | None:
+    """Constant weights less their one zero point, if that fits the signed bytes that VNNI takes.
+
+    The second result tells whether they are small, as those of a "reduced range" are.
+    """
     weights = inputs["weights"]
     zeros = inputs.get("weight_zero_point") or constant(np.zeros((), S32))
     if not (weights.is_constant and zeros.is_constant and weights.size):
         return None
     zero = np.unique(data_of(zeros))
-    if zero.size != 1 or (weights.dtype != U8 and not zero.any()):
+    if zero.size != 1:
         return None
     data = data_of(weights)
-    if not np.isin([int(data.min()) - zero, int(data.max()) - zero], all_bytes(S8)).all():
+    low, high = (int(extreme) - int(zero[0]) for extreme in (data.min(), data.max()))
+    if low < np.iinfo(S8).min or high > np.iinfo(S8).max:
         return None
-    return ops.step("sub", weights, constant(zero.reshape(())), dtype=S8)
+    if weights.dtype == U8 or zero.any():
+        weights = ops.step("sub", weights, constant(zero.reshape(())), dtype=S8)
+    return weights, max(-low, high) <= SMALL_WEIGHT

@@ -7,9 +7,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from ...._graph import ops
 from ...._graph.evaluate import data_of
-from ...._graph.graph import Value, apply, scalar
+from ...._graph.graph import Value, apply, node_of, scalar
 from ...._problems.errors import UnsupportedError
 from ...._problems.gemm import Matmul
+from ...._problems.quantize import DynamicQuantize
 from ...._problems.types import BYTES, F32, FLOATS, S32, U8, DType
 from ..nodes import OnnxNode
 from ..table import operator
@@ -17,19 +18,19 @@ from .common import along, as_scalar, repeated
 from .layers import SPATIAL, AutoPad, Ints, convolve
 
 
-def _require_bytes(dtypes: Iterable[DType | None], others: tuple[DType, ...] = ()) -> None:
+def require_bytes(dtypes: Iterable[DType | None], others: tuple[DType, ...] = ()) -> None:
     for dtype in dtypes:
         if dtype is not None and dtype not in (*BYTES, *others):
             raise UnsupportedError(f"quantised data of type {dtype}")
 
 
-def _quantised(*places: int, others: tuple[DType, ...] = (), spatial: bool = False) -> Any:
+def takes_bytes(*places: int, others: tuple[DType, ...] = (), spatial: bool = False) -> Any:
     """The options of an operator whose inputs in these places are bytes, or of `others`."""
 
     def check(node: OnnxNode) -> None:
         given = (node.inputs[place] for place in places if place < len(node.inputs))
-        _require_bytes((each.dtype for each in given if each), others)
-        _require_bytes([node.attributes.get("output_dtype")], FLOATS)
+        require_bytes((each.dtype for each in given if each), others)
+        require_bytes([node.attributes.get("output_dtype")], FLOATS)
         if spatial:
             SPATIAL["check"](node)
 
@@ -51,7 +52,7 @@ def _spread(factor: Value, x: Value, axis: int, block_size: int, name: str) -> V
     return ops.cut(each_place, axis, slice(x.shape[axis]))
 
 
-@operator("QuantizeLinear", **_quantised(2))
+@operator("QuantizeLinear", **takes_bytes(2))
 def quantize(
     x: Value,
     scale: Value,
@@ -66,7 +67,7 @@ def quantize(
 ) -> Value:
     """`saturate` applies only to 8-bit floats, which are refused."""
     zero_point = zero_point or scalar(0, output_dtype or U8)
-    _require_bytes([zero_point.dtype])
+    require_bytes([zero_point.dtype])
     if output_dtype is not None and output_dtype != zero_point.dtype:
         raise ValueError(f"output_dtype is {output_dtype}, and the zero point {zero_point.dtype}")
     # Since opset 23, ONNX names the type of the division. Before, ONNX Runtime's float32 counts.
@@ -80,7 +81,7 @@ def quantize(
     )
 
 
-@operator("DequantizeLinear", **_quantised(0, 2, others=(S32,)))
+@operator("DequantizeLinear", **takes_bytes(0, 2, others=(S32,)))
 def dequantize(
     x: Value,
     scale: Value,
@@ -90,7 +91,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Value:
-    _require_bytes([x.dtype], (S32,))
+    require_bytes([x.dtype], (S32,))
     return ops.dequantize(
         x,
         _spread(scale, x, axis, block_size, "the scale"),
@@ -101,18 +102,16 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> list[Value]:
-    low = ops.step("min", ops.reduce(x, "min", range(x.rank)), 0)
-    high = ops.step("max", ops.reduce(x, "max", range(x.rank)), 0)
-    span = ops.step("sub", high, low)
-    scale = ops.where(ops.step("eq", span, 0), scalar(1, x.dtype), ops.step("div", span, 255))
-    zero_point = ops.quantize(ops.step("neg", low), scale, scalar(0, U8))
-    return [ops.quantize(x, scale, zero_point), scale, zero_point]
+    if not x.size:
+        return [ops.cast(x, U8), scalar(1, F32), scalar(0, U8)]
+    node = node_of(DynamicQuantize(), {"src": ops.cast(x, F32)})
+    return [node.result(name) for name in ("dst", "scale", "zero_point")]
 
 
 def _requantized(
     sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero_point: Value
 ) -> Value:
-    _require_bytes([zero_point.dtype])
+    require_bytes([zero_point.dtype])
     product = ops.step("mul", ops.cast(a_scale, F32), ops.cast(b_scale, F32))
     if ops.broadcast_shape(product.shape, scale.shape, zero_point.shape, sums.shape) != sums.shape:
         raise ValueError(f"the scales do not broadcast to the result's shape, {sums.shape}")
@@ -124,7 +123,7 @@ def _zero_points(
     x: Value, w: Value, x_zero_point: Value | None, w_zero_point: Value | None
 ) -> dict[str, Value | None]:
     """The zero points as a convolution's inputs. It pads with that of `x`, given as a byte."""
-    _require_bytes([x.dtype, w.dtype])
+    require_bytes([x.dtype, w.dtype])
     x_zero = _unless_zero(x_zero_point and as_scalar(x_zero_point, "x_zero_point"))
     w_zero = _unless_zero(w_zero_point)
     return {
@@ -134,7 +133,7 @@ def _zero_points(
     }
 
 
-@operator("ConvInteger", **_quantised(0, 1, spatial=True))
+@operator("ConvInteger", **takes_bytes(0, 1, spatial=True))
 def integer_convolution(
     x: Value,
     w: Value,
@@ -152,7 +151,7 @@ def integer_convolution(
     return convolve(x, w, zero_points, auto_pad, dilations, group, kernel_shape, pads, strides)
 
 
-@operator("QLinearConv", **_quantised(0, 3, 7, spatial=True))
+@operator("QLinearConv", **takes_bytes(0, 3, 7, spatial=True))
 def quantised_convolution(
     x: Value,
     x_scale: Value,
@@ -182,7 +181,7 @@ def quantised_convolution(
     )
 
 
-@operator("MatMulInteger", **_quantised(0, 1))
+@operator("MatMulInteger", **takes_bytes(0, 1))
 def integer_matmul(
     a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
 ) -> Value:
@@ -190,7 +189,7 @@ def integer_matmul(
 
     Any others are multiplied by the sums of the other operand, and taken off afterwards.
     """
-    _require_bytes([a.dtype, b.dtype])
+    require_bytes([a.dtype, b.dtype])
     a_zero = _unless_zero(a_zero_point and _for_rows(a_zero_point))
     b_zero = _unless_zero(b_zero_point and _for_columns(b_zero_point))
     if a_zero and a_zero.rank:
@@ -210,7 +209,7 @@ def _corrected(product: Value, sums: Value, zero_point: Value) -> Value:
     return ops.step("sub", product, ops.expand(correction, product.shape))
 
 
-@operator("QLinearMatMul", **_quantised(0, 3, 7))
+@operator("QLinearMatMul", **takes_bytes(0, 3, 7))
 def quantised_matmul(
     a: Value,
     a_scale: Value,

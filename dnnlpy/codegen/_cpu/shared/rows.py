@@ -48,13 +48,17 @@ def launch(
 @contextmanager
 def each_box(k: ir.Builder, rank: int) -> Iterator[list[Interval]]:
     with jobs.each_job(k, jobs.worker(k)) as job:
-        corner = jobs.unflatten(k, job, k.arguments("boxes", rank, low=1))
-        box = []
-        sizes = zip(k.arguments("box", rank), k.arguments("extent", rank), strict=True)
-        for index, (size, extent) in zip(corner, sizes, strict=True):
-            start = k.let("start", index * size)
-            box.append(Interval(start, k.let("end", ir.minimum(start + size, extent))))
-        yield box
+        yield box_of_job(k, rank, job)
+
+
+def box_of_job(k: ir.Builder, rank: int, job: ir.Expr) -> list[Interval]:
+    corner = jobs.unflatten(k, job, k.arguments("boxes", rank, low=1))
+    box = []
+    sizes = zip(k.arguments("box", rank), k.arguments("extent", rank), strict=True)
+    for index, (size, extent) in zip(corner, sizes, strict=True):
+        start = k.let("start", index * size)
+        box.append(Interval(start, k.let("end", ir.minimum(start + size, extent))))
+    return box
 
 
 @contextmanager
