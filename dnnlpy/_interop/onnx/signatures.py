@@ -8,12 +8,15 @@ tuple has as many outputs as members, and a list any number.
 import inspect
 import types
 import typing
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, TypeVar
 
 from onnx import defs
 
 from ..._graph.graph import Value
-from .table import Operator
+from .table import Operator, Translator
+
+_T = TypeVar("_T", bound=Translator)
 
 # Inputs whose kind of type is checked. A plain `Value` may have any type.
 Floats = Annotated[Value, "tensor(float)"]
@@ -32,6 +35,20 @@ _ATTRIBUTE_KINDS = {
     list[float]: _Kind.FLOATS,
     list[str]: _Kind.STRINGS,
 }
+
+
+def with_attributes_of(other: Translator) -> Callable[[_T], _T]:
+    """Declares that a translator's `**attributes` are the keyword-only parameters of `other`."""
+
+    def declare(translate: _T) -> _T:
+        signature = inspect.signature(translate)
+        *own, _ = signature.parameters.values()
+        others = inspect.signature(other).parameters.values()
+        taken = [each for each in others if each.kind == each.KEYWORD_ONLY]
+        vars(translate)["__signature__"] = signature.replace(parameters=[*own, *taken])
+        return translate
+
+    return declare
 
 
 def derived_schema(domain: str, name: str, operator: Operator) -> defs.OpSchema:
@@ -67,8 +84,8 @@ def _option(parameter: inspect.Parameter) -> _Option:
 
 
 def _attribute_kind(annotation: Any) -> _Kind:
-    if members := typing.get_args(annotation):  # any sequence
-        return _ATTRIBUTE_KINDS[types.GenericAlias(list, members)]
+    if typing.get_origin(annotation) in (list, Sequence):
+        return _ATTRIBUTE_KINDS[types.GenericAlias(list, typing.get_args(annotation))]
     return _ATTRIBUTE_KINDS.get(annotation, _Kind.INT)  # an element type is a number too
 
 
