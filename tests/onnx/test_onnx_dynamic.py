@@ -1,7 +1,6 @@
-"""Dynamic quantisation gives the reference's very bytes, and products of small weights are exact."""
+"""Dynamic quantisation gives the very bytes of the reference, and its products are exact."""
 
 import numpy as np
-import pytest
 from onnx import helper
 from onnx_models import noise, one_node, oracle
 
