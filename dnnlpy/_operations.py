@@ -18,6 +18,7 @@ from ._problems.determinant import Determinant
 from ._problems.elementwise import Bitcast, Elementwise, MapProblem
 from ._problems.filter import Filter, FilterProblem
 from ._problems.gather import Gather, GatherProblem
+from ._problems.linear_attention import LinearAttention, LinearAttentionProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
 from ._problems.quantize import DynamicQuantize, QuantizeProblem
 from ._problems.random import Random, RandomProblem
@@ -99,6 +100,12 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     ),
     FilterProblem: Definition(
         (Filter,), "filter:filter_array", "filters.planning:plan", "filter:plan"
+    ),
+    LinearAttentionProblem: Definition(
+        (LinearAttention,),
+        "linear_attention:attend",
+        "products.linear_attention:plan",
+        "serial:plan_linear_attention",
     ),
     AttentionProblem: Definition(
         (Attention,), "attention:attention", "products.attention:plan", "attention:plan"

@@ -1,10 +1,11 @@
-"""Scatters, TopK and ReverseSequence, against loops in Python."""
+"""Scatters, TopK and ReverseSequence against loops in Python, and LinearAttention's kernels."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx import helper
 from onnx_models import ints, noise, parsed
+from tolerances import F32_SUM
 
 import dnnlpy as dn
 
@@ -187,3 +188,25 @@ def test_reverse_sequence(where):
     for wrong in (6, -1):
         with pytest.raises(IndexError):
             run("ReverseSequence", x, ints(0, wrong, 2), device=where)
+
+
+def test_the_portable_kernels(device, monkeypatch):
+    monkeypatch.setenv("DNNLPY_ARCH", "unknown")
+    x = with_ties((5, 60), np.float32)
+    _, indices = run("TopK", x, ints(9), outputs=2, device=device)
+    np.testing.assert_array_equal(indices, best_of(x, 9, 1, True))
+    inputs = noise(4, 3, 7), indices_below([4, 3], (20, 2)), noise(20, 7)
+    found = run("ScatterND", *inputs, reduction="add", device=device)
+    np.testing.assert_array_equal(found, scattered_slices(*inputs, "add"))
+
+
+@pytest.mark.parametrize("arch", [None, "unknown"])
+def test_linear_attention_as_the_reference(device, monkeypatch, arch):
+    if arch:
+        monkeypatch.setenv("DNNLPY_ARCH", arch)
+    query, key, value = noise(2, 7, 4 * 5), noise(2, 7, 2 * 5) / 2, noise(2, 7, 2 * 21)
+    inputs = query, key, value, noise(2, 2, 5, 21), -abs(key), abs(noise(2, 7, 1)) / 3
+    options = {"q_num_heads": 4, "kv_num_heads": 2, "outputs": 3}
+    found = run("LinearAttention", *inputs, device=device, **options)
+    for result, expected in zip(found, run("LinearAttention", *inputs, **options), strict=True):
+        np.testing.assert_allclose(result, expected, F32_SUM, F32_SUM)

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from ..._problems.linear_attention import LinearAttentionProblem
 from ..._problems.random import RUN, RandomProblem
 from ..._problems.scatter import ScatterProblem
 from ..._problems.top_k import TopKProblem
 from ...ir import _dsl as ir
-from .. import _random, _scatter, _top_k
+from .. import _linear_attention, _random, _scatter, _top_k
+from .._epilogue import Access
 from .._maps import RANK
 from .._plan import Plan, Tensors, ceil_div, numbered
 from .._recipe import kernel_writer
@@ -68,3 +70,22 @@ def _random_kernel(variant: _random.RandomVariant, items: int) -> ir.Kernel:
     with each_element(k) as block:
         variant.store(k, block, lanes=1)
     return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY, _random.LIBRARY))
+
+
+def plan_linear_attention(
+    problem: LinearAttentionProblem, tensors: Tensors, target: Target, schedule: Schedule
+) -> Plan:
+    batch, heads, _, width = tensors["state"].shape
+    recipe = _linear_attention_kernel(_linear_attention.accesses_of(tensors), element_group(target))
+    values = _linear_attention.values_of(problem, tensors)
+    launch = launch_each(recipe, values, batch * heads * width)
+    return Plan(f"{target.hardware}:portable:linear_attention", (launch,))
+
+
+@kernel_writer
+def _linear_attention_kernel(accesses: tuple[Access, ...], items: int) -> ir.Kernel:
+    k = ir.Builder("linear_attention")
+    with each_element(k) as element:
+        *head, column = unravel(k, element, [k.argument(n, low=1) for n in ("heads", "width")])
+        _linear_attention.Columns(k, accesses, head, column).run()
+    return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))

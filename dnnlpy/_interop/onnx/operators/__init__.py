@@ -3,6 +3,7 @@
 from ..table import OPERATORS
 from . import (
     arithmetic,
+    attention_variants,
     constants,
     functions,
     indexing,
@@ -25,6 +26,7 @@ from . import (
 __all__ = [
     "OPERATORS",
     "arithmetic",
+    "attention_variants",
     "constants",
     "functions",
     "indexing",
