@@ -16,14 +16,15 @@ from .._problems.elementwise import Elementwise
 from .._problems.gather import Gather
 from .._problems.gemm import Brgemm, Matmul
 from .._problems.result import Result
+from .._problems.sample import Sample
 from .._problems.tensor import Spec, Tensor, dense, tensor_of
 from .._problems.top_k import TopK
 from .graph import FAULT, Graph, Node, Value
 from .views import Expand, Slice, Transpose, View, Viewed
 
 COPY = Elementwise(Result(None, None), ())
-_SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward)
-_ROW_MAJOR = (Matmul, Brgemm, Attention, Gather, TopK, conv.BackwardWeights)
+_SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward, Sample)
+_ROW_MAJOR = (Matmul, Brgemm, Attention, Gather, TopK, Sample, conv.BackwardWeights)
 _DENSE_ROWS = {Matmul: ("src",), Attention: ("src", "keys", "values")}  # inputs that need them
 _FEW_CHANNELS = 4  # up to so many, lanes run along the rows of a plain array
 
@@ -177,6 +178,10 @@ class _Placer:
         if name == "weights" and value.is_constant and value.rank > 2:
             return Storage(value, _plain(value))  # packing takes a batch of matrices to be dense
         storage = self._storage(value)
+        if isinstance(node.operation, Sample) and name == "src" and value.shape[1] > _FEW_CHANNELS:
+            pixels = dense(Spec(value.shape, value.dtype, "channels_last"))  # for its lanes
+            is_dense = storage.tensor.strides[1] == 1
+            return storage if is_dense else self.move(value, _fresh(value, pixels))
         needs_rows = name in _DENSE_ROWS.get(type(node.operation), ()) and value.rank > 1
         if needs_rows and abs(storage.tensor.strides[-1]) > 1:
             return self._plain_copy(value)

@@ -1,4 +1,4 @@
-"""LpPool, LRN, Col2Im, Det and antialiased resizing."""
+"""LpPool, LRN, MaxUnpool, Col2Im, Det and antialiased resizing."""
 
 import random
 
@@ -32,6 +32,20 @@ def test_lrn_beside_a_channel_whose_square_overflows(dtype, huge, level, device)
     means = (squares[:, :-2] + squares[:, 1:-1] + squares[:, 2:]) / 3
     result = run_node("LRN", x, size=3, alpha=0.5, beta=0.5, bias=2.0, device=device)
     np.testing.assert_allclose(result, exact / np.sqrt(2 + means / 2), level, np.finfo(dtype).tiny)
+
+
+def test_max_unpool(device):
+    ports = [("f4", "batch", 2, "height", 3), ("i8", "batch", 2, "height", 3)]
+    proto = free_node("MaxUnpool", ports, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0])
+    model = dn.load(proto, device=device)
+    for batch, height in ((2, 8), (3, 9)):
+        x = noise(batch, 2, height, 3)
+        indices = np.random.default_rng(0).integers(0, 3 * x.size, x.shape)  # some are equal
+        np.testing.assert_array_equal(model(x, indices), oracle(proto, x, indices)[0])
+    assert len(model._plans) == 1
+    for wrong in (-1, 10**6):
+        with pytest.raises(IndexError):
+            model(x, np.full_like(indices, wrong))
 
 
 def _folded(x, image, block, strides, dilations, pads):

@@ -5,14 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from ...._graph import ops
+from ...._graph import indexing, ops
 from ...._graph.graph import Value, apply, scalar
 from ...._graph.resampling import AxisRule, resample_by
 from ...._primitives.arrays import require_room
 from ...._problems import pool
 from ...._problems.resize import MAX_EXTENT, AxisTables
 from ...._problems.tensor import Spec
-from ...._problems.types import F16, F64
+from ...._problems.types import F16, F64, S64
 from ...._problems.window import Axis, Window
 from ..table import operator
 from .common import require_length, widened
@@ -95,6 +95,37 @@ def local_response_norm(
     root = ops.where(overflows, root, scalar(1, wide.dtype))
     quotient = ops.step("div", ops.step("mul", wide, root), ops.step("power", base, beta))
     return ops.step("mul", quotient, root, dtype=x.dtype)
+
+
+@operator("MaxUnpool", since=9)
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Ints = None,
+    *,
+    kernel_shape: list[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """The indices count through the whole result. Of equal ones, the last counts."""
+    rank = len(kernel_shape)
+    if x.rank != rank + 2 or indices.shape != x.shape:
+        raise ValueError(
+            f"indices {indices.shape} and a kernel {kernel_shape} do not fit {x.shape}"
+        )
+    kernel = tuple(per_axis("kernel_shape", kernel_shape, rank, 1, 1))
+    if not output_shape:
+        steps = per_axis("strides", strides, rank, 1, 1)
+        window = Window.parse(steps, given_padding(pads, rank, "NOTSET"), 1)
+        axes = window.axes(x.shape[2:], kernel, transposed=True)
+        output_shape = [*x.shape[:2], *(axis.dst for axis in axes)]
+    shape = per_axis("output_shape", output_shape, x.rank, 0, 0)
+    size = math.prod(shape)
+    require_room(Spec(shape, x.dtype))
+    places = ops.reshape(indices, (x.size, 1))
+    places = ops.where(ops.step("lt", places, 0), scalar(size, S64), places)  # out of range too
+    zeros = ops.expand(scalar(0, x.dtype), (size,))
+    return ops.reshape(indexing.scatter(zeros, places, ops.reshape(x, (x.size,)), 0), shape)
 
 
 @operator("Col2Im", since=18)
