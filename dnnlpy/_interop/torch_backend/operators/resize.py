@@ -10,23 +10,28 @@ from typing import Any
 import numpy as np
 
 from .... import _sizes as sizes
-from ...._graph import ops
+from ...._graph import ops, sampling
 from ...._graph.graph import Value, apply
 from ...._graph.resampling import AxisRule, resample_by
 from ...._problems import pool
 from ...._problems.resize import (
     AxisTables,
     area_tables,
+    onnx_tables,
     padding_tables,
     torch_coordinate_type,
     torch_tables,
 )
+from ...._problems.sample import Mode, Padding
 from ...._problems.types import DType
 from ...._problems.window import Window
 from .common import Expected, number, require, require_floats, translates
 
 Shape = tuple[int, ...]
 Rules = dict[int, AxisRule]  # by axis
+
+_SAMPLING_MODES: tuple[Mode, ...] = ("linear", "nearest", "cubic")  # by PyTorch's codes
+_SAMPLING_PADDINGS: tuple[Padding, ...] = ("zeros", "border", "reflection")
 
 
 def _spread(grad: Value, rules: Rules, src: Shape) -> Value:
@@ -98,6 +103,42 @@ for _mode, _names in {
     "cubic": "upsample_bicubic2d.vec",
 }.items():
     translates(_names)(partial(_upsample, _mode))
+
+
+def _antialiased(
+    mode: str, out: Expected, x: Value, _: Any, corners: bool, *scales: float | None
+) -> Value:
+    require_floats(x)
+    require(not corners, "align_corners=False")
+    rules = {
+        axis: AxisRule(out.shape[axis], _wide_tables, (x.shape[axis], out.shape[axis], mode, scale))
+        for axis, scale in enumerate(scales, 2)
+    }
+    return resample_by(x, rules)
+
+
+def _wide_tables(src: int, dst: int, mode: str, scale: float | None) -> AxisTables:
+    """With antialiasing, PyTorch filters as Pillow does."""
+    scale = None if src == dst else scale
+    return onnx_tables(
+        src, dst, mode, scale=scale, cubic_a=-0.5, exclude_outside=True, antialias=True
+    )
+
+
+translates("_upsample_bilinear2d_aa")(partial(_antialiased, "linear"))
+translates("_upsample_bicubic2d_aa")(partial(_antialiased, "cubic"))
+
+
+@translates("grid_sampler_2d")
+def _grid_sample(
+    out: Expected, x: Value, grid: Value, mode_code: int, padding_code: int, corners: bool
+) -> Value:
+    require_floats(x)
+    mode, padding = _SAMPLING_MODES[mode_code], _SAMPLING_PADDINGS[padding_code]
+    # PyTorch reflects before it rounds, and so picks another pixel at a tie.
+    require((mode, padding) != ("nearest", "reflection"), "another padding for the nearest pixel")
+    spoils = mode == "cubic" or (mode, padding) == ("linear", "zeros")
+    return sampling.grid_sample(x, grid, mode, padding, corners, spoils)
 
 
 def _windows(rank: int, src: Shape, dst: Shape) -> Rules:
