@@ -23,8 +23,8 @@ from .graph import FAULT, Graph, Node, Value
 from .views import Expand, Slice, Transpose, View, Viewed
 
 COPY = Elementwise(Result(None, None), ())
-_SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward, Sample)
-_ROW_MAJOR = (Matmul, Brgemm, Attention, Gather, TopK, Sample, conv.BackwardWeights)
+_SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward)
+_ROW_MAJOR = (Matmul, Brgemm, Attention, Gather, TopK, conv.BackwardWeights)
 _DENSE_ROWS = {Matmul: ("src",), Attention: ("src", "keys", "values")}  # inputs that need them
 _FEW_CHANNELS = 4  # up to so many, lanes run along the rows of a plain array
 
@@ -84,6 +84,8 @@ def _natural_layouts(nodes: list[Node], given: Mapping[Value, Storage]) -> dict[
             if isinstance(node.operation, View):
                 found = node.operation.of_tensor(sources[0])
                 natural[value] = found.tensor if found else _plain(value)
+            elif isinstance(node.operation, Sample):
+                natural[value] = _sampled_layout(value, natural.get(value["src"]))
             else:
                 natural[value] = _natural_layout(node.operation, value, sources)
     return natural
@@ -91,11 +93,22 @@ def _natural_layouts(nodes: list[Node], given: Mapping[Value, Storage]) -> dict[
 
 def _natural_layout(operation: Any, value: Value, sources: list[Tensor]) -> Tensor:
     if isinstance(operation, _SPATIAL) and value.shape[1] > _FEW_CHANNELS:
-        return dense(Spec(value.shape, value.dtype, "channels_last"))
+        return _channels_last(value)
     alike = [source for source in sources if len(source.shape) == value.rank]
     if isinstance(operation, _ROW_MAJOR) or not alike:
         return _plain(value)
     return _dense_like(max(alike, key=_typical_span), value)
+
+
+def _sampled_layout(value: Value, src: Tensor | None) -> Tensor:
+    """Whole pixels are the quickest to read, but a plain source must first be copied for that."""
+    is_read_often = sizes.typical(value.size) > 2 * sizes.typical(value["src"].size)
+    pays = is_read_often or value.operation.pooling or (src and _has_dense_channels(src))
+    return _channels_last(value) if pays and value.shape[1] > _FEW_CHANNELS else _plain(value)
+
+
+def _has_dense_channels(tensor: Tensor) -> bool:
+    return tensor.shape[1] > _FEW_CHANNELS and tensor.strides[1] == 1
 
 
 def _typical_span(tensor: Tensor) -> int:
@@ -178,10 +191,10 @@ class _Placer:
         if name == "weights" and value.is_constant and value.rank > 2:
             return Storage(value, _plain(value))  # packing takes a batch of matrices to be dense
         storage = self._storage(value)
-        if isinstance(node.operation, Sample) and name == "src" and value.shape[1] > _FEW_CHANNELS:
-            pixels = dense(Spec(value.shape, value.dtype, "channels_last"))  # for its lanes
-            is_dense = storage.tensor.strides[1] == 1
-            return storage if is_dense else self.move(value, _fresh(value, pixels))
+        if isinstance(node.operation, Sample) and name == "src":
+            wanted = self._storages[node.result()].tensor
+            if _has_dense_channels(wanted) and not _has_dense_channels(storage.tensor):
+                return self.move(value, _fresh(value, _channels_last(value)))
         needs_rows = name in _DENSE_ROWS.get(type(node.operation), ()) and value.rank > 1
         if needs_rows and abs(storage.tensor.strides[-1]) > 1:
             return self._plain_copy(value)
@@ -224,6 +237,10 @@ def _fresh(value: Value, tensor: Tensor) -> Storage:
 
 def _plain(value: Value) -> Tensor:
     return dense(Spec(value.shape, value.dtype))
+
+
+def _channels_last(value: Value) -> Tensor:
+    return dense(Spec(value.shape, value.dtype, "channels_last"))
 
 
 def _dense_axis(tensor: Tensor) -> int | None:

@@ -19,7 +19,7 @@ def grid_sample(
     if rank < 1 or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
         raise ValueError(f"a grid of shape {grid.shape} does not fit data of shape {x.shape}")
     batch, *extents, _ = grid.shape
-    points = (batch, 1, math.prod(extents[:-1]), extents[-1])
+    points = (batch, 1, 1, math.prod(extents))
     coordinates = {
         f"coordinates{rank - 1 - i}": ops.reshape(ops.cut(grid, -1, slice(i, i + 1)), points)
         for i in range(rank)

@@ -1,23 +1,19 @@
 """What the CPU's and the GPU's sampling share: all the work at one point.
 
-A point's taps are found in scalar arithmetic, and then serve a run of channels. Every index is
-bounded as an integer, so no coordinate can lead outside the source.
+A point's taps are found in scalar arithmetic, and then serve a run of channels.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from .._problems.sample import CUBIC_A, MAX_DENSE_SAMPLES, Sample, math_type
+from .._problems.sample import MAX_DENSE_SAMPLES, Sample, math_type
 from ..ir import _dsl as ir
 from ._plan import Tensors, Values, numbered, stride_values, strides_of
+from ._sample_taps import MAX_UNROLLED_TAPS, Tap, axis_taps, bounded, clamped, combined_taps
 from ._types import SCALARS
-
-_MAX_UNROLLED_TAPS = 16
-_INTEGERS = {ir.Scalar.S32: "int", ir.Scalar.S64: "long"}  # `ir.cast` would saturate, which is slow
 
 
 class SampleVariant(NamedTuple):
@@ -26,16 +22,14 @@ class SampleVariant(NamedTuple):
     rank: int
     coordinate_type: ir.Scalar
     sum_type: ir.Scalar
-    lanes: int  # with more than one, channels are dense, and a run of them fills a vector
+    lanes: int  # for a `Point`, more than one needs dense channels, and enough to fill them
     block: int  # the channels whose sums are kept at once
 
     @classmethod
     def of(cls, problem: Sample, tensors: Tensors, lanes: int, block: int) -> "SampleVariant":
         scalars = tuple(sorted((name, SCALARS[each.dtype]) for name, each in tensors.items()))
-        reals = (SCALARS[math_type(tensors[name].dtype)] for name in ("coordinates0", "src"))
-        return cls(
-            problem, scalars, len(tensors["src"].shape) - 2, next(reals), next(reals), lanes, block
-        )
+        coordinates, sums = (SCALARS[math_type(tensors[n].dtype)] for n in ("coordinates0", "src"))
+        return cls(problem, scalars, len(tensors["src"].shape) - 2, coordinates, sums, lanes, block)
 
 
 def values_of(tensors: Tensors) -> Values:
@@ -44,12 +38,6 @@ def values_of(tensors: Tensors) -> Values:
     return (
         stride_values(tensors) | numbered("size", extents) | {"image_count": images, "width": width}
     )
-
-
-class Tap(NamedTuple):
-    offset: ir.Expr
-    weight: ir.Expr
-    is_real: ir.Expr  # whether it reads an element, and not a zero
 
 
 class Point:
@@ -69,7 +57,7 @@ class Point:
         image = place[0]
         if "images" in self.scalars:
             named = ir.load(self._buffer("images"), image * k.argument("images_stride0"))
-            image = _bounded(ir.cast(named, k.index_type.scalar), k.argument("image_count") - 1)
+            image = bounded(ir.cast(named, k.index_type.scalar), k.argument("image_count") - 1)
         channel = k.let("channel", place[1] * k.argument("width") + first)
         self.src_start = k.let("src_start", ir.dot([image, channel], self.src_strides[:2]))
         self.dst_start = k.let(
@@ -85,8 +73,8 @@ class Point:
             self._pool(starts)
             return
         axes = [self._taps(axis, x) for axis, x in enumerate(starts)]
-        if math.prod(map(len, axes)) <= _MAX_UNROLLED_TAPS:
-            for channel, _, terms in self._each_vector(self._product(axes), 0, self.count):
+        if math.prod(map(len, axes)) <= MAX_UNROLLED_TAPS:
+            for channel, _, terms in self._each_vector(combined_taps(self.k, axes), 0, self.count):
                 self._store(channel, functools.reduce(self._combined, terms))
             return
         with self._totals(0.0) as (totals, first, count):
@@ -122,7 +110,7 @@ class Point:
         k = self.k
         step = k.let("step", span / count)
         is_dense = k.let("is_dense", step < 0.5)
-        before = _clamped(k, ir.call("floor", (-1 - start) / step) - 2, 0, count - 1)
+        before = clamped(k, ir.call("floor", (-1 - start) / step) - 2, 0, count - 1)
         skipped = k.let("skipped", ir.select(is_dense, ir.Const(0, step.type), before))
         left = ir.maximum(ir.cast(count - skipped, k.index_type.scalar), 1)  # floats may cancel
         most = ir.select(is_dense, MAX_DENSE_SAMPLES, 2 * extent + 16)
@@ -149,10 +137,10 @@ class Point:
         k, axes = self.k, list(axes)
         with ExitStack() as nest:
             for axis, taps in enumerate(axes):
-                if math.prod(map(len, axes)) > _MAX_UNROLLED_TAPS:
+                if math.prod(map(len, axes)) > MAX_UNROLLED_TAPS:
                     number = nest.enter_context(k.loop("tap", len(taps)))
                     axes[axis] = [Tap(*(_chosen(k, number, f) for f in zip(*taps, strict=True)))]
-            for _, slot, terms in self._each_vector(self._product(axes), first, count):
+            for _, slot, terms in self._each_vector(combined_taps(self.k, axes), first, count):
                 total = ir.load(totals, slot, self.variant.lanes)
                 k.store(totals, slot, functools.reduce(self._combined, [*terms, total]))
 
@@ -195,50 +183,9 @@ class Point:
         result = ir.cast(total if self.scale is None else total * self.scale, dst.scalar)
         self.k.store(dst, self.dst_start + channel * self.dst_strides[1], result)
 
-    def _product(self, axes: list[list[Tap]]) -> list[Tap]:
-        k, taps = self.k, []
-        for chosen in itertools.product(*axes):
-            offsets, weights, are_real = zip(*chosen, strict=True)
-            offset = k.let("offset", functools.reduce(ir.Expr.__add__, offsets))
-            weight = k.let("weight", functools.reduce(ir.Expr.__mul__, weights))
-            taps.append(Tap(offset, weight, k.let("is_real", ir.all_of(are_real))))
-        return taps
-
     def _taps(self, axis: int, x: ir.Expr) -> list[Tap]:
-        k, problem, extent = self.k, self.problem, self.extents[axis]
-        length = k.let("length", ir.cast(extent, x.type.scalar))
-        if problem.units == "centres":
-            x = (x + 1) * 0.5 * (length - 1)
-        elif problem.units == "edges":
-            x = ((x + 1) * length - 1) * 0.5
-        x = k.let("x", x)
-        is_near = k.let(
-            "is_near", (x >= -1) & (x <= length) if problem.padding == "margin" else ir.TRUE
-        )
-        period = k.let("period", ir.maximum(2 * (extent - int(problem.units == "centres")), 1))
-        if problem.padding == "reflection":
-            x = _within_period(k, x, ir.cast(period, x.type.scalar))
-        else:
-            reach = 3 if problem.padding == "zeros" or problem.mode == "cubic" else 0
-            x = _clamped(k, x, -reach, length + (reach - 1))
-        whole = k.let("whole", ir.call("rint" if problem.mode == "nearest" else "floor", x))
-        base = k.let(
-            "base",
-            ir.call(f"convert_{_INTEGERS[k.index_type.scalar]}", whole, returns=k.index_type),
-        )
-        fraction = k.let("fraction", ir.cast(x - whole, self.type.scalar))
-        taps = []
-        for shift, weight in _weights(problem.mode, fraction).items():
-            place = k.let("place", base + shift)
-            if problem.padding == "reflection":
-                place = k.let("place", (place + 4 * period) % period)
-                mirror = period - int(problem.units != "centres") - place
-                place = ir.select(place < extent, place, mirror)
-            index = k.let("index", _bounded(place, extent - 1))
-            is_real = ir.equal(index, place) if problem.padding == "zeros" else is_near
-            offset = k.let("offset", index * self.src_strides[axis + 2])
-            taps.append(Tap(offset, k.let("weight", weight), k.let("is_real", is_real)))
-        return taps
+        extent, stride = self.extents[axis], self.src_strides[axis + 2]
+        return axis_taps(self.k, self.problem, x, extent, stride, self.type.scalar)
 
     def _per_axis(self, kind: str) -> list[ir.Expr]:
         variant = self.variant
@@ -250,33 +197,6 @@ class Point:
 
     def _buffer(self, name: str) -> ir.Buffer:
         return self.k.buffer(name, self.scalars[name])
-
-
-def _weights(mode: str, t: ir.Expr) -> dict[int, ir.Expr]:
-    """By each tap's distance from the pixel at or before the sample."""
-    if mode != "cubic":
-        return {0: ir.Const(1, t.type)} if mode == "nearest" else {0: 1 - t, 1: t}
-    u = 1 - t
-    near, far = (((CUBIC_A + 2) * d - (CUBIC_A + 3)) * d * d + 1 for d in (t, u))
-    return {-1: CUBIC_A * t * u * u, 0: near, 1: far, 2: CUBIC_A * u * t * t}
-
-
-def _clamped(k: ir.Builder, x: ir.Expr, low: int, high: ir.Expr) -> ir.Expr:
-    """NaN gives `low`."""
-    x = k.let("x", x)
-    above = k.let("above", ir.select(x > low, x, low))
-    return k.let("clamped", ir.select(above < high, above, high))
-
-
-def _bounded(index: ir.Expr, last: ir.Expr) -> ir.Expr:
-    return ir.minimum(ir.maximum(index, 0), last)
-
-
-def _within_period(k: ir.Builder, x: ir.Expr, period: ir.Expr) -> ir.Expr:
-    reduced = k.mutable("reduced", x)
-    with k.when(~(ir.call("fabs", x) < period)):
-        k.assign(reduced, ir.select(ir.call("fabs", x) < math.inf, ir.call("fmod", x, period), 0))
-    return k.let("x", reduced)
 
 
 def _chosen(k: ir.Builder, number: ir.Expr, options: Sequence[ir.Expr]) -> ir.Expr:

@@ -193,6 +193,10 @@ def calls_with_numbers():
             aten.div.Scalar_mode(x, -3, rounding_mode="floor")
             aten.pow.Scalar(2.5, x)
             x.clamp(-1, 0.5).clamp_max(0).unsafe_split_with_sizes([4, 5])
+        image = torch.randn(2, 3, 17, 17)  # OpInfo has these under names of their own
+        for mode in ("bilinear", "bicubic"):
+            for target in ({"size": (5, 20)}, {"scale_factor": (0.4, 1.01)}):
+                torch.nn.functional.interpolate(image, mode=mode, antialias=True, **target)
     return recorder.calls
 
 

@@ -76,6 +76,7 @@ def _sample_wildly(device, mode, padding, corners, shape, dtype):
     [
         ("linear", "zeros", 0, (2, 3, 5, 9), "f4"),
         ("cubic", "reflection", 1, (2, 9, 3, 1, 4), "f4"),
+        ("linear", "zeros", 1, (2, 11, 2, 3), "f4"),
         ("nearest", "border", 0, (2, 8, 4, 4), "f2"),
     ],
 )
@@ -87,6 +88,7 @@ def test_grid_sample_on_the_device(case, device):
 @pytest.mark.parametrize(("mode", "padding"), [*itertools.product(MODES, PADDINGS)])
 def test_every_grid_sample_on_the_device(mode, padding, device):
     _sample_wildly(device, mode, padding, 0, (2, 5, 1, 6), "f8")
+    _sample_wildly(device, mode, padding, 1, (2, 6, 9, 8), "f4")
     _sample_wildly(device, mode, padding, 1, (2, 267, 3, 2, 5), "f4")
 
 

@@ -38,7 +38,7 @@ def test_max_unpool(device):
     ports = [("f4", "batch", 2, "height", 3), ("i8", "batch", 2, "height", 3)]
     proto = free_node("MaxUnpool", ports, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0])
     model = dn.load(proto, device=device)
-    for batch, height in ((2, 8), (3, 9)):
+    for batch, height in ((2, 10), (3, 9)):
         x = noise(batch, 2, height, 3)
         indices = np.random.default_rng(0).integers(0, 3 * x.size, x.shape)  # some are equal
         np.testing.assert_array_equal(model(x, indices), oracle(proto, x, indices)[0])
@@ -104,6 +104,14 @@ def test_antialiasing_as_onnx(mode, outside):
             (expected,) = ReferenceEvaluator(model).run(None, {"x": x})
             result = dn.load(model, device="reference")(x)
             np.testing.assert_allclose(result, expected, F32_SUM, F32_SUM)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_antialiasing_is_the_same_with_channels_last(dtype):
+    x, options = noise(2, 17, 17, dtype=dtype), {"mode": "cubic", "antialias": 1}
+    plain = run_node("Resize", x, None, None, ints(2, 11, 5), **options)
+    last = run_node("Resize", x.transpose(1, 2, 0), None, None, ints(11, 5, 2), **options)
+    np.testing.assert_allclose(last.transpose(2, 0, 1), plain, F32_FUNCTION, F32_FUNCTION)
 
 
 def test_antialiasing_images_of_nearby_sizes(device):

@@ -13,9 +13,9 @@ from ...._graph.resampling import AxisRule, resample_by
 from ...._primitives.arrays import require_room
 from ...._problems.resize import AxisTables, onnx_tables
 from ...._problems.tensor import Spec
-from ...._problems.types import F32, F64
+from ...._problems.types import F32, F64, FLOATS
 from ..table import operator
-from .common import require_length
+from .common import require_length, widened
 
 Coordinates = Literal[
     "half_pixel",
@@ -82,8 +82,20 @@ def resize(
         rules[axis] = AxisRule(
             extent, _tables, (x.shape[axis], extent, mode, scale, region, *options, antialias)
         )
+    if antialias and mode != "nearest" and not crops and len(rules) > 1 and x.rank - 1 not in rules:
+        return _axis_by_axis(x, rules)
     fill = ops.cast(scalar(extrapolation_value, F32), x.dtype) if crops else None
     return resample_by(x, rules, fill)
+
+
+def _axis_by_axis(x: Value, rules: dict[int, AxisRule]) -> Value:
+    """With channels last, one pass would sum every pair of taps, and a wide filter has many."""
+    result = ops.cast(x, F32) if x.dtype.itemsize < 4 else widened(x)
+    for axis in sorted(rules):
+        result = resample_by(result, {axis: rules[axis]})
+    return (
+        ops.cast(result, x.dtype) if x.dtype in FLOATS else ops.step("round", result, dtype=x.dtype)
+    )
 
 
 def _tables(

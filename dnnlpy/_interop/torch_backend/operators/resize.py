@@ -23,7 +23,7 @@ from ...._problems.resize import (
     torch_tables,
 )
 from ...._problems.sample import Mode, Padding
-from ...._problems.types import DType
+from ...._problems.types import F32, F64, DType
 from ...._problems.window import Window
 from .common import Expected, number, require, require_floats, translates
 
@@ -133,7 +133,7 @@ translates("_upsample_bicubic2d_aa")(partial(_antialiased, "cubic"))
 def _grid_sample(
     out: Expected, x: Value, grid: Value, mode_code: int, padding_code: int, corners: bool
 ) -> Value:
-    require_floats(x)
+    require(x.dtype in (F32, F64), "float32 or float64")  # PyTorch rounds coordinates to halves
     mode, padding = _SAMPLING_MODES[mode_code], _SAMPLING_PADDINGS[padding_code]
     # PyTorch reflects before it rounds, and so picks another pixel at a tie.
     require((mode, padding) != ("nearest", "reflection"), "another padding for the nearest pixel")
