@@ -144,3 +144,13 @@ def test_running_log_sums_do_not_overflow(where):
     with np.errstate(invalid="ignore"):
         expected = np.logaddexp.accumulate(x.astype(float))
     np.testing.assert_allclose(run("LogCumSumExp", x, device=where), expected, F32_FUNCTION)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.uint16])
+def test_16_bit_quantisation_saturates(where, dtype):
+    x, scale, zero_point = noise(3, 50) * 9000, np.float32([0.25, 1, 0.1]), dtype([5, 900, 31000])
+    limits = np.iinfo(dtype)
+    codes = np.clip(np.rint(x.T / scale) + zero_point, limits.min, limits.max).T.astype(dtype)
+    assert_same(run("QuantizeLinear", x, scale, zero_point, axis=0, device=where), codes)
+    real = ((codes.T.astype(np.float32) - zero_point) * scale).T
+    assert_same(run("DequantizeLinear", codes, scale, zero_point, axis=0), real)

@@ -11,11 +11,14 @@ from ...._graph.graph import Value, apply, node_of, scalar
 from ...._problems.errors import UnsupportedError
 from ...._problems.gemm import Matmul
 from ...._problems.quantize import DynamicQuantize
-from ...._problems.types import BYTES, F32, FLOATS, S32, U8, DType
+from ...._problems.types import BYTES, F32, FLOAT8, FLOATS, S16, S32, U8, U16, DType
 from ..nodes import OnnxNode
 from ..table import operator
-from .common import along, as_scalar, repeated
+from .common import along, as_scalar, repeated, unrounded
+from .float8 import converted, decoded
 from .layers import SPATIAL, AutoPad, Ints, convolve
+
+_OTHER_CODES = (S16, U16, *FLOAT8)  # what QuantizeLinear makes, apart from 8-bit integers
 
 
 def require_bytes(dtypes: Iterable[DType | None], others: tuple[DType, ...] = ()) -> None:
@@ -52,7 +55,7 @@ def _spread(factor: Value, x: Value, axis: int, block_size: int, name: str) -> V
     return ops.cut(each_place, axis, slice(x.shape[axis]))
 
 
-@operator("QuantizeLinear", **takes_bytes(2))
+@operator("QuantizeLinear")
 def quantize(
     x: Value,
     scale: Value,
@@ -65,23 +68,26 @@ def quantize(
     saturate: int = 1,
     version: int,
 ) -> Value:
-    """`saturate` applies only to 8-bit floats, which are refused."""
+    """`saturate` applies only to 8-bit floats."""
     zero_point = zero_point or scalar(0, output_dtype or U8)
-    require_bytes([zero_point.dtype])
+    require_bytes([zero_point.dtype], _OTHER_CODES)
+    scale = decoded(scale)
     if output_dtype is not None and output_dtype != zero_point.dtype:
         raise ValueError(f"output_dtype is {output_dtype}, and the zero point {zero_point.dtype}")
     # Since opset 23, ONNX names the type of the division. Before, ONNX Runtime's float32 counts.
     dtype = precision or (scale.dtype if version >= 23 else F32)
     if dtype not in FLOATS:
         raise UnsupportedError(f"QuantizeLinear that divides in {dtype}")
-    return ops.quantize(
-        ops.cast(x, dtype),
-        _spread(ops.cast(scale, dtype), x, axis, block_size, "the scale"),
-        _spread(zero_point, x, axis, block_size, "the zero point"),
-    )
+    x = ops.cast(x, dtype)
+    divisor = _spread(ops.cast(scale, dtype), x, axis, block_size, "the scale")
+    offset = _spread(decoded(zero_point), x, axis, block_size, "the zero point")
+    if zero_point.dtype not in FLOAT8:
+        return ops.quantize(x, divisor, offset)
+    shifted = ops.step("add", unrounded(ops.step("div", x, divisor)), offset)
+    return converted(shifted, zero_point.dtype, bool(saturate))
 
 
-@operator("DequantizeLinear", **takes_bytes(0, 2, others=(S32,)))
+@operator("DequantizeLinear")
 def dequantize(
     x: Value,
     scale: Value,
@@ -91,7 +97,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Value:
-    require_bytes([x.dtype], (S32,))
+    require_bytes([x.dtype], (*_OTHER_CODES, S32))
+    if output_dtype not in (None, *FLOATS):
+        raise ValueError(f"output_dtype is {output_dtype}; it must be a float of 16 bits or more")
+    x, scale, zero_point = decoded(x), decoded(scale), zero_point and decoded(zero_point)
     return ops.dequantize(
         x,
         _spread(scale, x, axis, block_size, "the scale"),

@@ -11,6 +11,7 @@ from ...._graph.graph import Value, scalar
 from ...._problems.types import F32
 from ..table import operator
 from .common import as_scalar, require_length
+from .float8 import converted
 
 
 @operator("Identity")
@@ -139,7 +140,7 @@ def pad(
     if mode != "constant":
         return ops.pad(x, widths, mode)
     if constant_value is None or not constant_value.size:
-        constant_value = ops.cast(scalar(value, F32), x.dtype)
+        constant_value = converted(scalar(value, F32), x.dtype)
     return ops.pad(x, widths, as_scalar(constant_value, "constant_value"))
 
 
