@@ -44,18 +44,28 @@ def test_sizes_around_the_tile(where, kind, sizes):
     np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
 
 
-def test_large_scores_and_hidden_keys(where):
-    q, k, v = operands(40, 600, 16, 16)
-    mask = np.zeros((2, 1, 40, 600), np.float32)
+@pytest.mark.parametrize("queries", [1, 3, 4, 8, 9, 24, 25])
+def test_a_mask_that_all_queries_share(device, queries):
+    q, k, v = operands(queries, 131, 32, 16)
+    mask = placed(normal((2, 1, 1, 131), seed=5))
+    found = dn.attention(q, k, v, mask, device=device)
+    np.testing.assert_allclose(found, expected(q, k, v, mask), atol=F32_SUM / 2)
+
+
+@pytest.mark.parametrize("queries", [2, 40])
+def test_large_scores_and_hidden_keys(where, queries):
+    q, k, v = operands(queries, 600, 16, 16)
+    mask = np.zeros((2, 1, queries, 600), np.float32)
     mask[:, :, :, :300] = -np.inf  # a whole first block
-    mask[:, :, 7] = -np.inf
+    mask[:, :, 1] = -np.inf
     found = dn.attention(q, k, v, mask + 1000, scale=8, device=where)
     np.testing.assert_allclose(found, expected(q, k, v, mask, scale=8), atol=F32_LARGE / 2)
-    assert not found[:, :, 7].any()
+    assert not found[:, :, 1].any()
 
 
-def test_nan_stays_in_its_row(where):
-    q, k, v = operands(5, 9, 4, 4)
+@pytest.mark.parametrize("queries", [3, 5])
+def test_nan_stays_in_its_row(where, queries):
+    q, k, v = operands(queries, 9, 4, 4)
     q[0, 1, 2, 0] = np.nan
     assert np.array_equal(
         np.isnan(dn.attention(q, k, v, device=where)), np.isnan(q @ np.ones((4, 4)))
@@ -65,8 +75,9 @@ def test_nan_stays_in_its_row(where):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [("float64", F64_FUNCTION), ("float16", F16_ROUNDING)]
 )
-def test_types_strides_and_post_ops(device, dtype, tolerance):
-    q, k, v = (placed(each, "reversed") for each in operands(20, 33, 10, 12, dtype))
+@pytest.mark.parametrize("queries", [2, 20])
+def test_types_strides_and_post_ops(device, dtype, tolerance, queries):
+    q, k, v = (placed(each, "reversed") for each in operands(queries, 33, 10, 12, dtype))
     found = dn.attention(q, k, v, post_ops=[dn.post.relu()], device=device)
     assert found.dtype == dtype
     np.testing.assert_allclose(found, np.maximum(expected(q, k, v), 0), atol=tolerance)

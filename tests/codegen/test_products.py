@@ -122,3 +122,13 @@ def test_a_linear_layer_needs_no_build_for_a_new_batch_or_length(device):
         assert_same(layer(a), a @ b)
     after = dn.cache_info()
     assert (after.builds, after.disk_hits) == (before.builds, before.disk_hits)
+
+
+@pytest.mark.parametrize("columns", [24, 200])
+def test_few_rows_of_packed_weights_have_the_bits_of_many(device, columns):
+    a, b = normal((40, 300)), normal((300, columns), seed=1)
+    layer = dn.compile(lambda x: dn.matmul(x, b), device=device)
+    wanted = layer(a)
+    np.testing.assert_allclose(wanted, a.astype(np.float64) @ b, atol=F32_LARGE)
+    for rows in range(1, 14):
+        assert np.array_equal(layer(placed(a[:rows])), wanted[:rows])

@@ -1,4 +1,7 @@
-"""Plans attention: its tiles, blocks of keys and scratch. `attention_kernel.py` writes it."""
+"""Plans attention: its kernel, tiles, blocks of keys and scratch.
+
+`attention_kernel.py` takes the queries in panels, and `attention_query_kernel.py` one by one.
+"""
 
 import math
 
@@ -7,14 +10,16 @@ from ...._problems.attention import AttentionProblem
 from ...._problems.types import BF16
 from ..._attention import attention_values
 from ..._epilogue import Fusion
-from ..._plan import Plan, Tensors, ceil_div, round_up
+from ..._plan import Plan, Tensors, ceil_div, is_ragged, round_up
 from ..._schedule import Schedule
 from ..._target import Target
 from ..shared import jobs
-from ..shared.microkernel import Tile
+from ..shared.microkernel import LINE_BYTES, Tile
 from ..shared.source import Source
-from .attention_kernel import AttentionVariant, kernel
+from . import attention_kernel, attention_query_kernel
+from .attention_operands import AttentionVariant
 
+_FEW_QUERIES = 3  # so few are quicker one by one than in the lanes of a vector
 _MAX_KEYS = 256  # in a block
 _BLOCK_ELEMENTS = 2**16  # of a block's keys and values, which so stay in the second-level cache
 _KEPT_ELEMENTS = 2**20  # up to so many, a worker keeps all blocks staged for the following panels
@@ -22,34 +27,42 @@ _KEPT_ELEMENTS = 2**20  # up to so many, a worker keeps all blocks staged for th
 
 def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     tile = Tile.of(8 if target.vector_bytes >= 64 else 4, 2, problem.sum_type, target)
-    value_tile = tile
+    values = attention_values(problem, tensors)
+    if sizes.surely(sizes.less(problem.queries, _FEW_QUERIES + 1)):
+        recipe = attention_query_kernel.kernel(_variant(problem, tensors, tile, tile, target))
+        line = LINE_BYTES // tile.scalar.size  # no two workers write the same one
+        words = dict.fromkeys(("sums", "block_sums"), round_up(problem.width, line))
+        words["staged_query"] = round_up(problem.depth, line)
+        jobs_per_head = problem.queries
+    else:
+        variant = _variant(problem, tensors, *_tiles(problem, tensors, tile, target), target)
+        recipe = attention_kernel.kernel(variant)
+        words, blocking = _blocking(problem, variant.tile)
+        values |= blocking
+        jobs_per_head = values["panels"] = ceil_div(problem.queries, tile.width)
+    values |= {f"{name}_size": n for name, n in words.items()}
+    run = jobs.launch(recipe, values, math.prod(problem.batch) * jobs_per_head, target)
+    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in words.items()}
+    return Plan(f"{target.path}:attention", (run,), scratch)
+
+
+def _tiles(
+    problem: AttentionProblem, tensors: Tensors, tile: Tile, target: Target
+) -> tuple[Tile, Tile]:
+    """Those of the keys' product and of the values'."""
+    key_tile = value_tile = tile
     if tensors["src"].dtype == tensors["keys"].dtype == BF16:
-        tile = tile.taking(BF16, target).on_matrix_unit(target, problem.depth)
+        key_tile = tile.taking(BF16, target).on_matrix_unit(target, problem.depth)
     if tensors["values"].dtype == tensors["dst"].dtype == BF16:
-        value_tile = value_tile.taking(BF16, target).on_matrix_unit(
-            target, sizes.typical(problem.keys)
-        )
-    # A spare vector keeps rows of a power of two from crowding a few of the cache's sets.
-    key_pitch = round_up(ceil_div(problem.depth, tile.depth), tile.lanes) + tile.lanes
-    value_pitch = round_up(problem.width, tile.lanes) + tile.lanes
-    most = min(_BLOCK_ELEMENTS // (key_pitch + value_pitch), _MAX_KEYS)
-    block = jobs.even_part(problem.keys, most, tile.lanes)
-    keeps_all = sizes.less(problem.keys * (key_pitch + value_pitch), _KEPT_ELEMENTS + 1)
-    room = sizes.choose(keeps_all, round_up(max(problem.keys, 1), block), block)
-    words = {
-        "staged_queries": key_pitch * tile.width,
-        "staged_keys": room * key_pitch,
-        "staged_values": room * value_pitch,
-        "staged_mask": block * tile.width,
-        "scores": block * tile.width,
-        "sums": value_pitch * tile.width,
-    }
-    panels = ceil_div(problem.queries, tile.width)
-    values = attention_values(problem, tensors) | {f"{name}_size": n for name, n in words.items()}
-    values |= {"key_pitch": key_pitch, "value_pitch": value_pitch, "block": block, "panels": panels}
-    values["keeps_all"] = keeps_all
+        value_tile = tile.taking(BF16, target).on_matrix_unit(target, sizes.typical(problem.keys))
+    return key_tile, value_tile
+
+
+def _variant(
+    problem: AttentionProblem, tensors: Tensors, tile: Tile, value_tile: Tile, target: Target
+) -> AttentionVariant:
     last = len(problem.batch) + 1
-    variant = AttentionVariant(
+    return AttentionVariant(
         tile,
         value_tile,
         Source.of("src", tensors, last),
@@ -59,7 +72,27 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
         problem.is_causal,
         problem.undefined_rows,
         Fusion.of(problem.epilogue, tensors, last).after_products(tensors, target),
+        is_ragged(problem.depth, tile.lanes * tile.depth) or is_ragged(problem.width, tile.lanes),
     )
-    run = jobs.launch(kernel(variant), values, math.prod(problem.batch) * panels, target)
-    scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in words.items()}
-    return Plan(f"{target.path}:attention", (run,), scratch)
+
+
+def _blocking(problem: AttentionProblem, tile: Tile) -> tuple[dict[str, int], dict[str, int]]:
+    """The words of each of a worker's scratch buffers, and the arguments that describe them."""
+    # A spare vector keeps rows of a power of two from crowding a few of the cache's sets.
+    key_pitch = round_up(ceil_div(problem.depth, tile.depth), tile.lanes) + tile.lanes
+    value_pitch = round_up(problem.width, tile.lanes) + tile.lanes
+    most = min(_BLOCK_ELEMENTS // (key_pitch + value_pitch), _MAX_KEYS)
+    block = jobs.even_part(problem.keys, most, tile.lanes)
+    keeps_all = sizes.less(problem.keys * (key_pitch + value_pitch), _KEPT_ELEMENTS + 1)
+    keeps_all *= sizes.less(tile.width, problem.queries)  # else no panel follows
+    room = sizes.choose(keeps_all, round_up(sizes.maximum(problem.keys, 1), block), block)
+    words = {
+        "staged_queries": key_pitch * tile.width,
+        "staged_keys": room * key_pitch,
+        "staged_values": room * value_pitch,
+        "staged_mask": block * tile.width,
+        "scores": block * tile.width,
+        "sums": value_pitch * tile.width,
+    }
+    pitches = {"key_pitch": key_pitch, "value_pitch": value_pitch}
+    return words, {**pitches, "block": block, "keeps_all": keeps_all}

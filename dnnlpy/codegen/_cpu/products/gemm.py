@@ -21,13 +21,16 @@ from ..shared import jobs, weight_sums
 from ..shared.microkernel import Tile
 from ..shared.pack import Packing, pack
 from ..shared.source import Source
+from . import gemm_few_rows as few_rows
 from .gemm_operands import GemmVariant
 from .gemm_product import GemmStage
 
 _MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
 _MAX_PACKED_ROWS = 256  # of a job whose B is packed already, so that its partial sums stay cached
-# Few rows wait for their weights, and those arrive fastest when one panel is read from end to end.
-_PACKED_BYTES_PER_ROW = 2048
+_PACKED_BYTES_PER_ROW = (
+    2048  # in a step; it takes many rows to repay the wait for a large first one
+)
+_SMALL_STEP_BYTES = 2**16  # with less, too few panels share the work of finding a tile's rows
 _MIN_OWN_ROWS = 48  # a core with so many can afford to stream all the weights
 _NEAR_CACHES = 8  # an A that would fill so many second-level caches is taken to lie in the third
 _CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
@@ -136,9 +139,13 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
         is_short = sizes.less(problem.m, _MIN_OWN_ROWS * cores)
         row_parts = sizes.choose(is_short, row_parts, round_up(row_parts, cores))
     room = target.cache_bytes // 2
+    panel_bytes = depth * tile.width * tile.scalar.size
     if packed:
+        are_few = sizes.less(problem.m, few_rows.most_rows(tile) + 1)
+        streamed = sizes.minimum(few_rows.STREAMS * panel_bytes, target.cache_bytes // 8)
         room = _room_for_packed(problem, tile, target, ceil_div(problem.m, row_parts))
-    most_panels = sizes.maximum(room // (depth * tile.width * tile.scalar.size), 1)
+        room = sizes.choose(are_few, streamed, room)
+    most_panels = sizes.maximum(room // panel_bytes, 1)
     all_panels = tile.panels(problem.n)
     panel_parts = ceil_div(all_panels, most_panels)
     work = problem.m * all_panels * problem.k * (problem.terms or 1)
@@ -182,7 +189,8 @@ def _room_for_packed(problem: Gemm, tile: Tile, target: Target, rows: int) -> in
     # Nothing prefetches a worker's first step. It can be small if A stays cached between jobs.
     half = target.cache_bytes // 2
     is_small = sizes.less(rows * line, half + 1) * sizes.less(half, problem.n * line)
-    most = sizes.choose(is_small, target.cache_bytes // 16, target.cache_bytes // 4)
+    small = max(target.cache_bytes // 16, _SMALL_STEP_BYTES)
+    most = sizes.choose(is_small, small, target.cache_bytes // 4)
     return sizes.minimum(most, problem.m * _PACKED_BYTES_PER_ROW)
 
 

@@ -12,6 +12,7 @@ from ..shared.microkernel import LINE_BYTES, Prefetch, Tile
 from ..shared.pack import PACKED, load_words, word
 from ..shared.source import Source, lanes_below
 from ..shared.transpose import transposed
+from .gemm_few_rows import PanelStreams
 
 _PITCH = BLOCK + 16  # words between staged rows; with a power of two they would share cache sets
 
@@ -204,6 +205,14 @@ class PanelsOfB:
         start = self.start(step, ir.minimum(panel, step.block.panels - 1))
         cursor = self._k.mutable("ahead", start + first * self._tile.width)
         return Prefetch(cursor, self._k.argument("rate"))
+
+    def streams(self, step: GemmStep) -> PanelStreams:
+        """As `cursor`, for all the panels of a step together."""
+        k = self._k
+        gap = k.let("gap", k.argument("words") * self._tile.width)
+        first = k.let("first_panel", self.start(step, ir.index(0)))
+        last = k.let("last_panel", first + (step.block.panels - 1) * gap)
+        return PanelStreams(k.mutable("ahead", first), k.argument("rate"), gap, first, last)
 
     def _compensation(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
         at = self._worker * self._k.argument("compensation_size") + panel * self._tile.width

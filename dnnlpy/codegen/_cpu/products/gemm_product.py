@@ -12,6 +12,8 @@ from ..._long_sums import BLOCKS_PER_CARRY, carry_stored
 from ..shared import amx
 from ..shared import microkernel as micro
 from ..shared.source import lanes_below
+from . import gemm_few_rows as few_rows
+from .gemm_few_rows import PanelStreams
 from .gemm_operands import GemmBlock, GemmStep, GemmVariant, PanelsOfB, RowsOfA
 
 
@@ -52,10 +54,17 @@ class GemmStage:
         # Each tile of rows prefetches its share of the words of the step ahead.
         share = k.let("share", ir.ceil_div(ahead.words, ir.ceil_div(block.rows, tile.rows)))
         fetched = k.mutable("fetched", 0)
+        most = 0 if self._variant.b else few_rows.most_rows(tile)
+        are_few = k.let("are_few", block.rows <= most) if most else ir.FALSE
+        streams = self._b.streams(ahead) if most else None
         with (
             amx.registers(k, tile) as registers,
             micro.row_tiles(k, tile, block.rows) as (first, height),
         ):
+            if most:
+                own_first, own_height = few_rows.row_tile(tile, block.rows, ir.equal(first, 0))
+                first = k.let("first_row", ir.select(are_few, own_first, first))
+                height = k.let("height", ir.select(are_few, own_height, height))
             self._a.stage(step, first, height)
             self._b.prefetch_source(ahead, fetched, share)
             with k.loop("panel", block.panels) as panel:
@@ -64,7 +73,8 @@ class GemmStage:
                 partial_at = k.let("partial_at", self._worker * k.argument("partial_size") + at)
                 left = k.let("left", block.left + panel * tile.width)
 
-                def multiply(rows: int) -> None:
+                def multiply(rows: int, streams: PanelStreams | None = None) -> None:
+                    word = ir.minimum(fetched, ahead.words)
                     sums = micro.new_sums(k, tile, rows)
                     self._b.compensate(sums, panel)
                     micro.multiply_add(
@@ -72,7 +82,7 @@ class GemmStage:
                         [self._a.start(step, first, r) for r in range(rows)],
                         self._b.buffer, k.let("start", self._b.start(step, panel)), step.words,
                         ragged=self._variant.ragged_k,
-                        prefetch=self._b.cursor(ahead, panel, ir.minimum(fetched, ahead.words)),
+                        prefetch=streams or self._b.cursor(ahead, panel, word),
                     )  # fmt: skip
                     self._keep(sums, number, last, partial_at, 0)
 
@@ -87,6 +97,12 @@ class GemmStage:
                     with registers.product(operands, lambda: nullcontext(run), height) as (r, sums):
                         self._b.compensate(sums, panel)
                         self._keep(sums, number, last, partial_at, r * tile.width)
+                elif streams:
+                    with k.when(~are_few):
+                        micro.for_height(k, tile, height, multiply)
+                    for rows in (few_rows.short_height(tile), tile.rows):
+                        with k.when(are_few & ir.equal(height, rows)):
+                            multiply(rows, streams)
                 else:
                     micro.for_height(k, tile, height, multiply)
                 if tile.scalar.is_float:
