@@ -5,8 +5,11 @@ from typing import Any
 
 from ._graph.graph import Value
 from ._graph.settings import Settings
+from ._model.extents import Extents
 from ._model.model import Model
-from ._model.source import ModelSource
+from ._model.segment import Segment
+from ._model.source import ModelSource, Ports
+from ._model.steps import Step
 
 
 def load(
@@ -17,16 +20,30 @@ def load(
     `source` is an `onnx.ModelProto`, an `ExportedProgram`, or the path of an ONNX or .pt2 file.
     Raises `UnsupportedError`, with all that the file has and dnnlpy lacks.
     """
+    settings = Settings.parse(precision, algorithm)
+    ports, main = _read(source)
+    _check_if_sizes_are_fixed(ports, main)
+    return Model(ports, main, device, settings)
+
+
+def _read(source: Any) -> tuple[Ports, Step]:
     # Each front end needs an extra of its own.
     if _is_exported_from_torch(source):
-        from ._interop.torch_export import read
-    else:
-        from ._interop.onnx import read
+        from ._interop import torch_export
 
-    settings = Settings.parse(precision, algorithm)
-    found = read(source)
-    _check_if_sizes_are_fixed(found)
-    return Model(found, device, settings)
+        program = torch_export.read(source)
+        return program, _segment_of(program)
+    from ._interop import onnx
+
+    found = onnx.read(source)
+    return found, found.main
+
+
+def _segment_of(source: ModelSource) -> Segment:
+    def write(given: list[Any]) -> list[Value]:
+        return list(source.write(dict(zip(source.inputs, given, strict=True))).values())
+
+    return Segment(write, [Extents(port.shape, are_free=True) for port in source.inputs.values()])
 
 
 def _is_exported_from_torch(source: Any) -> bool:
@@ -35,12 +52,14 @@ def _is_exported_from_torch(source: Any) -> bool:
     return type(source).__module__.startswith("torch.export")
 
 
-def _check_if_sizes_are_fixed(source: ModelSource) -> None:
+def _check_if_sizes_are_fixed(ports: Ports, main: Step) -> None:
     """Writing the graph finds what depends on shapes and types, and so reports it at load."""
-    inputs = {}
-    for name, (shape, dtype) in source.inputs.items():
+    if not isinstance(main, Segment) or main.on_host:
+        return
+    inputs = []
+    for shape, dtype in ports.inputs.values():
         extents = tuple(extent for extent in shape or () if isinstance(extent, int))
-        if extents != shape or dtype is None or name in source.host_inputs:
+        if extents != shape or dtype is None:
             return
-        inputs[name] = Value(extents, dtype)
-    source.write(inputs)
+        inputs.append(Value(extents, dtype))
+    main.write(inputs)

@@ -167,6 +167,13 @@ class BoundGraph(NamedTuple):
             _run_on_reference(self.compiled.graph, [*inputs, *fault], results)
         raise_if_set(fault)
 
+    def run_directly(self, inputs: Sequence[AnyArray], results: Sequence[AnyArray]) -> None:
+        """As `run`, for host arrays that the device reads in place, and with no queue to follow."""
+        assert self.program
+        fault = self.fault_flags()
+        self.program.run([*inputs, *results, *fault], True)
+        raise_if_set(fault)
+
     def fault_flags(self) -> list[Any]:
         """What follows the results among the program's arguments."""
         return [np.zeros(FAULT.shape, FAULT.dtype)] if self.compiled.may_fault else []

@@ -69,27 +69,28 @@ def with_free_sizes(
     numbers: Numbers,
     free: Mapping[int, bool],
     write: Callable[[Scope], Callable[[], CompiledGraph]],
+    counts: Sequence[int] = (),
 ) -> CompiledGraph:
-    """Plans with as many of the `free` extents as can stay so. `Scope` says how they are given.
+    """Plans with as many of the `free` extents and `counts` as can stay so. `Scope` explains them.
 
     `write` writes the graph, and gives the function that compiles it. If that has pinned an
     extent, it writes the graph again, since a known size makes a better plan.
     """
     free = {place: is_batch for place, is_batch in free.items() if numbers[place] > 1}
     while True:
-        scope = Scope(numbers, free)
+        scope = Scope(numbers, free, counts)
         try:
             try:
                 compile_graph = write(scope)
             except Exception:  # the code of a traced function may need plain numbers
-                if not free:
+                if not (free or counts):
                     raise
-                free = {}
+                free, counts = {}, ()
                 continue
-            still_free = {place: each for place, each in free.items() if not scope.is_pinned(place)}
-            if still_free == free:
+            if not any(map(scope.is_pinned, scope.extents)):
                 return compile_graph()
-            free = still_free
+            free = {place: each for place, each in free.items() if not scope.is_pinned(place)}
+            counts = [place for place in counts if not scope.is_pinned(place)]
         finally:
             scope.is_open = False
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import _sizes as sizes
-from .._graph.compiled import BoundGraph
 from .._graph.graph import Value
-from .._graph.plans import Plans
 from .._graph.settings import Settings
 from .._primitives.stamps import WeightsStamp, noting_stamps
-from .model import Model, ModelCall
+from .extents import Extents
+from .model import Model, Request, run
+from .segment import Segment
 from .source import Port, take
 from .traced import Trace, Traced
 
@@ -27,7 +27,6 @@ class FunctionSource:
         self.signature = inspect.signature(function)
         self.inputs = dict.fromkeys(self.signature.parameters, Port(None, None))
         self.outputs: dict[str, Port] = {}
-        self.host_inputs: frozenset[str] = frozenset()
         self.stamps: frozenset[WeightsStamp] = frozenset()  # of the objects that it has called
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,33 +78,38 @@ class FunctionModel(Model):
     A function declares no free size. An axis becomes free once two calls have differed in it.
     """
 
-    _source: FunctionSource
-
     def __init__(self, source: FunctionSource, device: Any, settings: Settings) -> None:
-        super().__init__(source, device, settings)
-        # By an argument's name and rank: its extents, with None for those that have varied.
-        self._extents: dict[tuple[str, int], list[int | None]] = {}
+        super().__init__(source, _segment(source, {}), device, settings)
+        self._source = source
+        self._segments: dict[tuple[tuple[str, bool], ...], Segment] = {}
 
-    def _bound(self, call: ModelCall) -> BoundGraph:
+    def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        request = self._request(positional, named)
+        return run(request, self._call_for(request))
+
+    def _request(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Request:
         source = self._source
         if not all(stamp.is_current for stamp in source.stamps):
-            self._plans = Plans()
+            self._segments = {}
             source.stamps = frozenset(stamp for stamp in source.stamps if stamp.is_current)
-        return super()._bound(call)
+        given = source.by_name(positional, named)
+        is_plain = {name: type(obj) in _PLAIN_TYPES for name, obj in given.items()}
+        taken = [obj if is_plain[name] else take(name, obj, None) for name, obj in given.items()]
+        segments, key = self._segments, tuple(is_plain.items())
+        self._main = main = segments.get(key) or segments.setdefault(
+            key, _segment(source, is_plain)
+        )
+        return Request(main, taken, next((given[n] for n in given if not is_plain[n]), None))
 
-    def _free_axes(self, call: ModelCall) -> list[tuple[int, int]]:
-        free = []
-        for i, (name, array) in enumerate(call.arrays.items()):
-            seen = self._extents.setdefault((name, array.ndim), list(array.shape))
-            seen[:] = [a if a == b else None for a, b in zip(seen, array.shape, strict=True)]
-            free += [(i, axis) for axis, extent in enumerate(seen) if extent is None]
-        return free
 
-    def _take(self, positional: Sequence[Any], named: Mapping[str, Any]) -> ModelCall:
-        given = self._source.by_name(positional, named)
-        fixed = {name: obj for name, obj in given.items() if type(obj) in _PLAIN_TYPES}
-        taken = {name: take(name, obj, None) for name, obj in given.items() if name not in fixed}
-        return ModelCall(taken, fixed, next((given[name] for name in taken), None))
+def _segment(source: FunctionSource, is_plain: dict[str, bool]) -> Segment:
+    """For calls with arguments of these names."""
+
+    def write(given: list[Any]) -> list[Value]:
+        return list(source.write(dict(zip(is_plain, given, strict=True))).values())
+
+    plain = [place for place, each in enumerate(is_plain.values()) if each]
+    return Segment(write, [Extents() for _ in is_plain], on_host=plain)
 
 
 def compile(

@@ -1,88 +1,92 @@
-"""A model: a graph that is planned once for each class of its inputs' shapes."""
+"""A model: its inputs and outputs, and the steps that lead from these to those."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._graph.compiled import BoundGraph, CompiledGraph
-from .._graph.graph import Graph, Value, constant
 from .._graph.pipeline import stages
-from .._graph.plans import Plans, input_tensor, with_free_sizes
+from .._graph.plans import Plans
 from .._graph.settings import Settings
 from .._graph.text import graph_text
 from .._primitives import arrays, dispatch
 from .._primitives.runner import allocator
-from .._problems.tensor import Spec, dense
-from .._runtime import discovery
-from .._runtime.array import AnyArray, Array
-from .._runtime.discovery import Device
+from .._problems import torch_views
+from .._problems.errors import DeviceError
+from .._problems.tensor import Spec
+from .._runtime import array as usm
+from .._runtime import discovery, loader
+from .._runtime.array import Array
 from .._runtime.kernels import Progress
-from .._sizes import Scope
+from .._runtime.threads import get_num_threads
 from ..codegen._arch import Arch
 from ..codegen._target import Target
 from ..tuning._choose import revision
-from .profile import Profile, profile
-from .source import ModelSource, Port, by_name, check_shapes, take
+from .profile import Profile, Profiler
+from .segment import Segment
+from .source import Ports, by_name, take_for
+from .steps import Call, Step, Watcher
 
 
-class ModelCall(NamedTuple):
-    """A call's arguments, sorted by how they reach the graph."""
+class Request(NamedTuple):
+    """A call's arguments, checked, and what is to run on them."""
 
-    arrays: dict[str, AnyArray]  # the program's inputs
-    fixed: dict[str, Any]  # what is written into the graph, so that it has a plan for each value
+    main: Step
+    given: list[Any]
     example: Any  # the results are of its kind
 
 
 class Model:
-    """A whole model that runs in one submission, from `load` or `compile`. It is thread-safe."""
+    """A whole model, from `load` or `compile`. It is thread-safe."""
 
     __module__ = "dnnlpy"
 
-    def __init__(self, source: ModelSource, device: Any, settings: Settings) -> None:
+    def __init__(self, ports: Ports, main: Step, device: Any, settings: Settings) -> None:
         if device is not None:
             discovery.resolve(device)  # a wrong device is reported now, and not at the first call
-        self._source = source
+        self._ports = ports
+        self._main = main
         self._device = device
         self._settings = settings
-        self._plans = Plans()
+        self._call: Call | None = None  # the latest on NumPy's arrays
+        self._checked: tuple[Any, Call] | None = None  # with the key of its arguments
         # If set, it is called with (done, total) after each kernel that a call has to build.
         self.on_build: Progress | None = None
 
     @property
-    def inputs(self) -> dict[str, Port]:
+    def inputs(self) -> dict[str, Any]:
         """Each input's `shape` and `dtype`, by name. A free size is a name or None."""
-        return dict(self._source.inputs)
+        return dict(self._ports.inputs)
 
     @property
-    def outputs(self) -> dict[str, Port]:
+    def outputs(self) -> dict[str, Any]:
         """Each result's `shape` and `dtype`, by name, in the order in which a call gives them."""
-        return dict(self._source.outputs)
+        return dict(self._ports.outputs)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One new array, or a tuple of several, of the same kind as the first argument."""
-        call = self._take(inputs, named)
-        bound = self._bound(call)
-        results = _new_results(bound, call)
-        bound.run(list(call.arrays.values()), results)
-        return dispatch.in_kind(call.example, results)
+        results = self._results(inputs, named)
+        return tuple(results) if len(results) > 1 else results[0]
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each launch on these inputs. The result prints as a table."""
-        call = self._take(inputs, named)
-        bound = self._bound(call)
-        return profile(bound, list(call.arrays.values()), _new_results(bound, call))
+        request = self._request(inputs, named)
+        if self._call_for(request).device is None:
+            raise DeviceError("the reference launches no kernel, so it has no profile")
+        profiler = Profiler()
+        self._watch(request, profiler)
+        return profiler.profile()
 
     def graphs(self, /, *inputs: Any, **named: Any) -> dict[str, str]:
         """The graph for these inputs as text: as "written", and after each pass by its name."""
-        call = self._take(inputs, named)
-        device = arrays.locate(self._device, call.arrays.values())
-        target = device.target if device else Target.from_arch(Arch.cpu)
-        found = stages(
-            self._write(call, [a.shape for a in call.arrays.values()]), self._settings, target
-        )
-        return {name: graph_text(graph) for name, graph in found}
+        request = self._request(inputs, named)
+        texts = _GraphTexts()
+        if isinstance(request.main, Segment):
+            texts.segment(request.main, request.given, self._call_for(request))
+        else:
+            self._watch(request, texts)
+        return {name: "\n\n".join(parts) for name, parts in texts.by_pass.items()}
 
     def __repr__(self) -> str:
         ends = (
@@ -93,88 +97,100 @@ class Model:
         )
         return f"<dnnlpy.Model {' -> '.join(ends)}>"
 
-    def _take(self, positional: Sequence[Any], named: Mapping[str, Any]) -> ModelCall:
-        ports, on_host = self._source.inputs, self._source.host_inputs
+    @property
+    def _plans(self) -> Plans:
+        """Of a model that is one segment."""
+        assert isinstance(self._main, Segment)
+        return self._main.plans
+
+    def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        """Arguments that are just like the last call's need no second check."""
+        given = list(by_name(self._ports.inputs, positional, named).values())
+        if (checked := self._checked) and checked[0] == self._key_of(given):
+            return run(Request(self._main, given, None), checked[1])
+        request = self._request(positional, named)
+        call = self._call_for(request)
+        are_plain = all(type(each) is np.ndarray for each in given)
+        if call.device and are_plain and all(map(operator.is_, given, request.given)):
+            self._checked = self._key_of(given), call
+        return run(request, call)
+
+    def _key_of(self, given: list[Any]) -> Any:
+        return loader.native().call_key((get_num_threads(), revision()), given, ()), self.on_build
+
+    def _request(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Request:
+        ports = self._ports.inputs
         given = by_name(ports, positional, named)
-        taken = {name: take(name, obj, ports[name].dtype) for name, obj in given.items()}
-        check_shapes(ports, {name: array.shape for name, array in taken.items()})
-        fixed = {name: np.array(taken.pop(name)) for name in ports if name in on_host}
-        return ModelCall(taken, fixed, next(iter([*positional, *named.values()]), None))
+        taken = [take_for(name, obj, ports[name]) for name, obj in given.items()]
+        return Request(self._main, taken, next(iter([*positional, *named.values()]), None))
 
-    def _bound(self, call: ModelCall) -> BoundGraph:
-        given = call.arrays.values()
-        device = arrays.locate(self._device, given)
-        key = (
-            device and (device.queue, device.target, device._takes_spirv, revision()),
-            *[(name, a.ndim, a.dtype) for name, a in call.arrays.items()],
-            *[(name, _exact_text(value)) for name, value in call.fixed.items()],
-        )
-        numbers = tuple([number for a in given for number in (*a.shape, *a.strides)])
-        plans = self._plans
-        return plans.find(key, numbers) or plans.add(
-            key, numbers, lambda: self._plan(call, numbers, device)
-        )
+    def _call_for(self, request: Request) -> Call:
+        device = arrays.locate(self._device, request.given)
+        key = device and (device.queue, device.target, device._takes_spirv, revision())
+        place = _place_of(request.example)
+        if not isinstance(request.main, Segment):
+            place = device if device and not device._reads_host else None
+        call = Call(device, self._settings, key, self.on_build, place)
+        if place is not None:
+            return call
+        if (latest := self._call) and latest == call:
+            return latest  # steps know a repeated call by this very object
+        self._call = call
+        return call
 
-    def _plan(
-        self, call: ModelCall, numbers: tuple[int, ...], device: Device | None
-    ) -> CompiledGraph:
-        if device and not len(self._plans):
-            self._settings.warn_if_no_faster(device)
-        given = list(call.arrays.values())
-        starts = list(itertools.accumulate((2 * array.ndim for array in given), initial=0))
-        # Inputs with the same extent on the same axis, as tokens and their mask have, share a size.
-        firsts: dict[tuple[int, int], int] = {}
-        places = {
-            starts[i] + axis: firsts.setdefault((axis, given[i].shape[axis]), starts[i] + axis)
-            for i, axis in (self._free_axes(call) if device else ())
-        }
-        batches = {start for start, array in zip(starts, given, strict=False) if array.ndim > 1}
-
-        def write(scope: Scope) -> Callable[[], CompiledGraph]:
-            inputs = []
-            for start, array in zip(starts, given, strict=False):
-                extents = enumerate(array.shape, start)
-                shape: list[Any] = [scope.extents.get(places.get(at, -1), n) for at, n in extents]
-                inputs.append(input_tensor(scope, start, shape, array.dtype, array.dtype.itemsize))
-            graph = self._write(call, [tensor.shape for tensor in inputs])
-            outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]
-            return lambda: CompiledGraph(
-                graph, inputs, outputs, device, self._settings, self.on_build, scope
-            )
-
-        return with_free_sizes(numbers, {at: at in batches for at in firsts.values()}, write)
-
-    def _free_axes(self, call: ModelCall) -> list[tuple[int, int]]:
-        """Each is the number of one of the call's arrays, and an axis of it."""
-        ports = self._source.inputs
-        return [
-            (i, axis)
-            for i, (name, array) in enumerate(call.arrays.items())
-            for axis, extent in enumerate(ports[name].shape or [None] * array.ndim)
-            if not isinstance(extent, int)
-        ]
-
-    def _write(self, call: ModelCall, shapes: Sequence[tuple[int, ...]]) -> Graph:
-        pairs = zip(call.arrays.items(), shapes, strict=True)
-        values = {name: Value(shape, array.dtype) for (name, array), shape in pairs}
-        fixed = {n: constant(v) if isinstance(v, np.ndarray) else v for n, v in call.fixed.items()}
-        outputs = self._source.write(values | fixed)
-        if not outputs:
-            raise ValueError("the model gives no result")
-        return Graph(tuple(values.values()), tuple(outputs.values()))
+    def _watch(self, request: Request, watcher: Watcher) -> None:
+        request.main(request.given, self._call_for(request)._replace(watcher=watcher))
 
 
-def _new_results(bound: BoundGraph, call: ModelCall) -> list[AnyArray]:
-    first = None if call.example is None else _resident(call.example)
-    specs = (Spec(tensor.shape, tensor.dtype) for tensor in bound.outputs)
-    return [allocator(spec, first or call.example)() for spec in specs]
+def run(request: Request, call: Call) -> Sequence[Any]:
+    """The results, which are new and of the example's kind."""
+    main, given, example = request
+    results = main(given, call)
+    if not isinstance(main, Segment):
+        return [_own_copy(result, example) for result in results]
+    if call.example is None:
+        return results
+    converted = dispatch.in_kind(example, results)
+    return converted if isinstance(converted, tuple) else [converted]
 
 
-def _resident(obj: Any) -> Array | None:
-    array = arrays.view("the first argument", obj)
-    return array if isinstance(array, Array) else None
+def _place_of(example: Any) -> Any:
+    """What `allocator` needs to make results of its kind. None stands for NumPy's arrays."""
+    if example is None or isinstance(example, list | tuple):
+        return None
+    array = arrays.view("the first argument", example)
+    return (
+        array if isinstance(array, Array) else example if torch_views.is_tensor(example) else None
+    )
 
 
-def _exact_text(value: Any) -> Any:
-    """Equal only for values that are the same in every bit and in type."""
-    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
+def _own_copy(result: Any, example: Any) -> Any:
+    """What several steps give may be an input, a constant or a view."""
+    if result is None:
+        return None
+    if isinstance(result, list):
+        return [_own_copy(each, example) for each in result]
+    copy = allocator(Spec(result.shape, result.dtype), _place_of(example))()
+    if isinstance(copy, Array):
+        usm.overwrite(copy, np.asarray(result))
+    else:
+        copy[...] = np.asarray(result)
+    return dispatch.in_kind(example, [copy])
+
+
+class _GraphTexts:
+    """Watches a call, and prints each segment that it runs."""
+
+    def __init__(self) -> None:
+        self.by_pass: dict[str, list[str]] = {}
+        self._seen: set[Segment] = set()
+
+    def segment(self, segment: Segment, given: Sequence[Any], call: Call) -> None:
+        if segment not in self._seen:
+            self._seen.add(segment)
+            target = call.device.target if call.device else Target.from_arch(Arch.cpu)
+            for name, graph in stages(segment.graph(given), call.settings, target):
+                self.by_pass.setdefault(name, []).append(graph_text(graph))
+
+    def host_step(self, name: str, results: Sequence[Any], seconds: float) -> None:
+        """It has no graph."""

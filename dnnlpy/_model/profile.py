@@ -1,12 +1,13 @@
 """Where a model's time goes."""
 
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
-from .._graph.compiled import BoundGraph
 from .._graph.text import operators
 from .._primitives.peak import measure_peak
-from .._problems.errors import DeviceError
-from .._runtime.array import AnyArray
+from .segment import Segment, result_allocators
+from .steps import Call
 
 
 class ProfileRow(NamedTuple):
@@ -36,18 +37,43 @@ class Profile(tuple[ProfileRow, ...]):
     __repr__ = __str__
 
 
-def profile(bound: BoundGraph, inputs: list[AnyArray], results: list[AnyArray]) -> Profile:
-    if bound.program is None:
-        raise DeviceError("the reference launches no kernel, so it has no profile")
-    bound.run(inputs, results)
-    times = bound.program.time_each([*inputs, *results, *bound.fault_flags()])
-    peak = measure_peak(bound.program.device) * 1e9
-    return Profile(
-        ProfileRow(
-            operators(node.operation), shape, placed.plan.path, seconds,
-            2 * multiply_adds / seconds / peak if seconds else 0.0,
+class Profiler:
+    """Watches a call. What runs many times, as in a loop, has one row for all of them."""
+
+    def __init__(self) -> None:
+        self._rows: dict[Hashable, list[ProfileRow]] = {}
+        self._runs: Counter[Hashable] = Counter()
+
+    def segment(self, segment: Segment, given: Sequence[Any], call: Call) -> None:
+        bound = segment.bind(given, call)
+        self._runs[bound.compiled] += 1
+        if bound.compiled in self._rows:
+            return
+        assert bound.program
+        inputs = [each for place, each in enumerate(given) if place not in segment.on_host]
+        results = [allocate() for allocate in result_allocators(bound, call)]
+        bound.run(inputs, results)
+        times = bound.program.time_each([*inputs, *results, *bound.fault_flags()])
+        peak = measure_peak(bound.program.device) * 1e9
+        self._rows[bound.compiled] = [
+            ProfileRow(
+                operators(node.operation), shape, placed.plan.path, seconds,
+                2 * multiply_adds / seconds / peak if seconds else 0.0,
+            )
+            for (node, _, placed), (shape, multiply_adds), seconds in zip(
+                bound.compiled.planned, bound.compiled.work_of_nodes(bound), times, strict=True
+            )
+        ]  # fmt: skip
+
+    def host_step(self, name: str, results: Sequence[Any], seconds: float) -> None:
+        shape = getattr(results[0], "shape", ())
+        (row,) = self._rows.get(name, [ProfileRow(name, shape, "host", 0.0, 0.0)])
+        self._rows[name] = [row._replace(seconds=row.seconds + seconds)]
+        self._runs[name] = 1
+
+    def profile(self) -> Profile:
+        return Profile(
+            row._replace(seconds=row.seconds * self._runs[key])
+            for key, rows in self._rows.items()
+            for row in rows
         )
-        for (node, _, placed), (shape, multiply_adds), seconds in zip(
-            bound.compiled.planned, bound.compiled.work_of_nodes(bound), times, strict=True
-        )
-    )  # fmt: skip

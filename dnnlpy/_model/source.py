@@ -19,11 +19,31 @@ class Port(NamedTuple):
     dtype: DType | None
 
 
-class ModelSource(Protocol):
+class SequencePort(Port):
+    """A list of arrays, each of which has this shape and type."""
+
+    __slots__ = ()
+
+
+class OptionalPort(Port):
+    """An array, or None."""
+
+    __slots__ = ()
+
+
+class OptionalSequencePort(OptionalPort, SequencePort):
+    """A list of arrays, or None."""
+
+    __slots__ = ()
+
+
+class Ports(Protocol):
     inputs: dict[str, Port]
     outputs: dict[str, Port]
-    # The inputs whose elements decide shapes. They are written as constants.
-    host_inputs: frozenset[str]
+
+
+class ModelSource(Ports, Protocol):
+    """A model that is one graph."""
 
     def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
         """The graph's outputs, for a `Value` of each input."""
@@ -35,6 +55,8 @@ def by_name(
     """A call's arguments in the order of the ports."""
     if len(positional) == len(ports) and not named:
         return dict(zip(ports, positional, strict=True))
+    if not positional and named.keys() == ports.keys():
+        return {name: named[name] for name in ports}
     listed = ", ".join(map(repr, ports)) or "none"
     if len(positional) > len(ports):
         raise TypeError(f"{len(positional)} arguments were given; the model's inputs are {listed}")
@@ -44,6 +66,7 @@ def by_name(
             raise TypeError(f"the model has no input {name!r}; its inputs are {listed}")
         if name in given:
             raise TypeError(f"the input {name!r} is given both by position and by name")
+    given = {name: None for name in ports if isinstance(ports[name], OptionalPort)} | given
     given |= named
     if missing := [name for name in ports if name not in given]:
         raise TypeError(f"the input {missing[0]!r} is missing; the model's inputs are {listed}")
@@ -64,12 +87,23 @@ def take(name: str, obj: Any, dtype: DType | None) -> AnyArray:
     return array.astype(native)
 
 
-def check_shapes(ports: Mapping[str, Port], shapes: Mapping[str, tuple[int, ...]]) -> None:
+def take_for(name: str, obj: Any, port: Port) -> Any:
+    """As `take`, for what the port holds, and with its shape checked."""
+    if obj is None and isinstance(port, OptionalPort):
+        return None
+    if isinstance(port, SequencePort):
+        if not isinstance(obj, list | tuple):
+            raise TypeError(f"the input {name!r} is {type(obj).__name__}; it must be a list")
+        return [take(name, each, port.dtype) for each in obj]
+    array = take(name, obj, port.dtype)
+    if port.shape is not None and not _fits(array.shape, port.shape):
+        raise ValueError(
+            f"the input {name!r} has shape {array.shape}; the model takes {port.shape}"
+        )
+    return array
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | str | None, ...]) -> bool:
     """Exporters reuse a size's name for sizes that may differ, so names bind nothing."""
-    for name, shape in shapes.items():
-        wanted = ports[name].shape if name in ports else None
-        if wanted is None:
-            continue
-        pairs = zip(wanted, shape, strict=False)
-        if len(wanted) != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
-            raise ValueError(f"the input {name!r} has shape {shape}; the model takes {wanted}")
+    pairs = zip(wanted, shape, strict=False)
+    return len(wanted) == len(shape) and all(a == b for a, b in pairs if isinstance(a, int))

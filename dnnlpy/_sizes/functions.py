@@ -146,6 +146,6 @@ def decided(function: Callable[..., _T], *arguments: Any) -> _T:
 def _typical(size: Size) -> Number:
     if size.low == size.high:
         return size.example
-    size.scope.guard_scale()
+    size.scope.guard_scale(size)
     # A network may shrink a typical input to nothing, although it takes no such input.
     return max(size.typical, 1) if size.example >= 1 else size.typical

@@ -1,5 +1,6 @@
 """`Size`, a number that each call gives anew, and the `Scope` that notes what is assumed of it."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ _MAX_TERMS = 64  # a longer product is not multiplied out
 # Up to each limit on the largest free size, the size that tiles and algorithms are chosen for:
 # that of a sentence or an icon, of a photo, and of a recording.
 _SCALES = ((128, 64), (4096, 352), (MAX_EXTENT, 32768))
-_TYPICAL_BATCH = 4
+_BATCH_SCALES = ((32, 4), (MAX_EXTENT, 256))
 
 _shows_names: ContextVar[bool] = ContextVar("shows_names", default=False)
 
@@ -32,8 +33,13 @@ class Scope:
     call in which all guards have those values.
     """
 
-    def __init__(self, numbers: Sequence[int], free: Mapping[int, bool]) -> None:
-        """`free` has the place of each free extent among the numbers, and whether it is a batch."""
+    def __init__(
+        self, numbers: Sequence[Any], free: Mapping[int, bool], counts: Sequence[int] = ()
+    ) -> None:
+        """`free` has the place of each free extent among the numbers, and whether it is a batch.
+
+        `counts` has the places of other free numbers, which may be 0, negative or not whole.
+        """
         self.numbers = numbers
         self.is_open = True  # once the plan is made, its sizes act as their examples
         self.guards: dict[int, Size] = {}  # by serial
@@ -41,15 +47,27 @@ class Scope:
         self.assumptions: dict[Any, tuple[Callable[..., bool], tuple[Any, ...]]] = {}
         self.sizes: list[Size] = []  # by serial
         self._interned: dict[Any, Number] = {}
-        lengths = [numbers[place] for place, is_batch in free.items() if not is_batch]
-        self._scale = next(s for s in _SCALES if max(lengths, default=0) <= s[0])
-        self.extents: dict[int, Any] = {
-            place: self.given(place, 2, _TYPICAL_BATCH if is_batch else self._scale[1])
-            for place, is_batch in free.items()
-        }
-        self._lengths = [self.extents[place] for place, is_batch in free.items() if not is_batch]
+        self.extents: dict[int, Any] = {}
+        # By a number's place: sizes whose largest lies above one bound, and within another.
+        self._scales: dict[int, tuple[list[Size], int, int]] = {}
+        self._scaled: set[int] = set()  # the serials whose typical values are guarded
+        for kind, scales in ((True, _BATCH_SCALES), (False, _SCALES)):
+            self._add_free([place for place in free if free[place] == kind], 2, scales)
+        for place in counts:
+            if _is_real(numbers[place]):
+                self.extents[place] = self.given(place, -MAX_EXTENT, 1.0)
+            else:
+                self._add_free([place], -MAX_EXTENT, _SCALES)
 
-    def given(self, place: int, low: int, typical: int) -> Any:
+    def _add_free(self, places: list[int], low: int, scales: Sequence[tuple[int, int]]) -> None:
+        largest = max((self.numbers[place] for place in places), default=0)
+        limit, typical = next(each for each in scales if largest <= each[0])
+        below = max((each for each, _ in scales if each < limit), default=-LARGEST)
+        members = [self.given(place, low, typical) for place in places]
+        self.extents.update(zip(places, members, strict=True))
+        self._scales |= dict.fromkeys(places, (members, below, limit))
+
+    def given(self, place: int, low: int, typical: float) -> Any:
         """The call's number at that place, which must be at least `low`."""
         return Size(self, "given", (place, low), self.numbers[place], typical, low, MAX_EXTENT)
 
@@ -60,14 +78,20 @@ class Scope:
         if given != value:
             raise AssertionError(f"number {place} of the call is {number}, and not {value}")
 
-    def guard_scale(self) -> None:
+    def guard_scale(self, size: "Size") -> None:
         """Typical values follow from the scale, so a choice that they led to holds within it."""
-        lengths, self._lengths = self._lengths, []
-        if lengths:
-            largest = lengths[0]
-            for length in lengths[1:]:
-                largest = self.apply("max", largest, length)
-            next(limit for limit, _ in _SCALES if largest <= limit)
+        pending = [size]
+        while pending and self.is_open:
+            part = pending.pop()
+            if part.serial in self._scaled:
+                continue
+            self._scaled.add(part.serial)
+            pending += part.parts
+            if part.op == "given" and part.arguments[0] in self._scales:
+                members, below, limit = self._scales[part.arguments[0]]
+                largest = functools.reduce(functools.partial(self.apply, "max"), members)
+                if not below < largest <= limit:
+                    raise AssertionError("the call that is being planned is outside its own scale")
 
     def is_pinned(self, place: int) -> bool:
         """Whether the plan has come to need one value of that free extent."""
@@ -241,6 +265,13 @@ class Size:
         self.serial = len(scope.sizes)
         self.terms: Polynomial = {(self.serial,): 1}
         scope.sizes.append(self)
+
+    @property
+    def parts(self) -> list["Size"]:
+        """The sizes that it is computed from."""
+        if self.op == "sum":
+            return [self.scope.sizes[serial] for monomial in self.terms for serial in monomial]
+        return [each for each in self.arguments if type(each) is Size]
 
     def pin(self) -> Any:
         if self.scope.is_open and self.low != self.high:

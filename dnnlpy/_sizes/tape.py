@@ -1,6 +1,5 @@
 """Writes sizes as a list of instructions, which the extension evaluates for each call."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from .operators import OPERATORS
@@ -30,7 +29,7 @@ class Tape:
             size = pending.pop()
             if size.serial in self._found:
                 continue
-            if missing := [s for s in _parts(size) if s.serial not in self._found]:
+            if missing := [s for s in size.parts if s.serial not in self._found]:
                 pending += [size, *missing]
             else:
                 self._found[size.serial] = self._written(size)
@@ -75,9 +74,3 @@ class Tape:
             self._found[value.hex()] = len(self.slots)
             self.slots.append(value)
         return self._found[value.hex()]
-
-
-def _parts(size: Size) -> Sequence[Size]:
-    if size.op == "sum":
-        return [size.scope.sizes[serial] for monomial in size.terms for serial in monomial]
-    return [each for each in size.arguments if type(each) is Size]

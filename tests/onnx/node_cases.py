@@ -24,22 +24,30 @@ def run_case(case, device):
     for inputs, outputs in case.data_sets:
         results = model(*map(_array, inputs))
         results = results if isinstance(results, tuple) else (results,)
-        for result, expected in zip(results, map(_array, outputs), strict=True):
-            assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-            if expected.dtype.kind in "iub":
-                np.testing.assert_array_equal(result, expected)
-                continue
-            # ONNX's own runner allows bfloat16 two units in the last place.
-            rtol = (
-                max(case.rtol, 4 * BF16_ROUNDING)
-                if expected.dtype.name == "bfloat16"
-                else case.rtol
-            )
-            np.testing.assert_allclose(
-                result.astype(np.float64), expected.astype(np.float64), rtol, case.atol
-            )
+        _assert_expected(list(results), _array(list(outputs)), case)
+
+
+def _assert_expected(result, expected, case):
+    if expected is None:
+        assert result is None
+    elif isinstance(expected, list):
+        assert isinstance(result, list)
+        for pair in zip(result, expected, strict=True):
+            _assert_expected(*pair, case)
+    else:
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype.kind in "iub":
+            np.testing.assert_array_equal(result, expected)
+            return
+        # ONNX's own runner allows bfloat16 two units in the last place.
+        is_coarse = expected.dtype.name == "bfloat16"
+        rtol = max(case.rtol, 4 * BF16_ROUNDING) if is_coarse else case.rtol
+        np.testing.assert_allclose(result.astype("d"), expected.astype("d"), rtol, case.atol)
 
 
 def _array(data):
+    """A sequence is a list, and an empty optional is None."""
+    if data is None or isinstance(data, list):
+        return data and list(map(_array, data))
     is_proto = isinstance(data, onnx.TensorProto)
     return onnx.numpy_helper.to_array(data) if is_proto else np.asarray(data)

@@ -1,5 +1,8 @@
 """Small models for tests, and ONNX Runtime as the oracle."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -8,6 +11,7 @@ from onnx import helper, numpy_helper
 from tolerances import F32_SUM
 
 import dnnlpy as dn
+from dnnlpy._graph.compiled import CompiledGraph
 
 
 def ints(*values):
@@ -69,15 +73,31 @@ def oracle(model, *inputs):
     return session.run(None, dict(zip(names, inputs, strict=True)))
 
 
-def assert_as_oracle(model, *inputs, device="reference"):
-    results = dn.load(model, device=device)(*inputs)
-    results = results if isinstance(results, tuple) else (results,)
-    for result, expected in zip(results, oracle(model, *inputs), strict=True):
-        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-        if expected.dtype.kind == "f":
-            np.testing.assert_allclose(result, expected, 2 * F32_SUM, 2 * F32_SUM)
-        else:
-            np.testing.assert_array_equal(result, expected)
+def assert_as_oracle(model, *inputs, device="reference", then=()):
+    """`then` has the inputs of more calls of the same model."""
+    loaded = dn.load(model, device=device)
+    for call in (inputs, *then):
+        results = loaded(*call)
+        results = results if isinstance(results, tuple) else (results,)
+        for result, expected in zip(results, oracle(model, *call), strict=True):
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+            if expected.dtype.kind == "f":
+                np.testing.assert_allclose(result, expected, 2 * F32_SUM, 2 * F32_SUM)
+            else:
+                np.testing.assert_array_equal(result, expected)
+
+
+@contextlib.contextmanager
+def plans_made():
+    """Lists the plans that models make meanwhile."""
+    plans = []
+
+    def compiled(*arguments):
+        plans.append(CompiledGraph(*arguments))
+        return plans[-1]
+
+    with mock.patch("dnnlpy._model.segment.CompiledGraph", compiled):
+        yield plans
 
 
 def assert_node(op, x, *constants, device="reference", **options):

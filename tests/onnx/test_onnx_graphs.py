@@ -29,20 +29,8 @@ def test_only_inputs_that_decide_shapes_are_on_the_host():
         }""",
         rest=ints(-1),
     )
-    assert read(model).host_inputs == {"rows"}
+    assert read(model).main.on_host == [1]
     assert_as_oracle(model, noise(4, 6), ints(3), ints(0, -1, 2))
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "m = ReduceMax(x) s = Cast<to = 7>(m) y = Expand(x, s)",
-        "s = Cast<to = 7>(big) y = Reshape(x, s)",
-    ],
-)
-def test_a_shape_that_depends_on_data_is_refused_at_load(body):
-    with pytest.raises(dn.UnsupportedError, match="depends on the data"):
-        dn.load(parsed(f"(float[3] x, float[999] big) => (float[?] y) {{ {body} }}"))
 
 
 def test_all_that_is_unsupported_is_listed_with_counts():
@@ -158,7 +146,7 @@ def test_plans_share_their_weights():
     source = read(
         parsed("(float[N,40] x) => (float[N,40] y) { y = MatMul(x, w) }", w=noise(40, 40))
     )
-    first, second = (source.write({"x": Value((n, 40), np.dtype("f4"))})["y"] for n in (1, 2))
+    first, second = (source.main.write([Value((n, 40), np.dtype("f4"))])[0] for n in (1, 2))
     assert first["weights"] is second["weights"]
 
 
@@ -183,7 +171,7 @@ def _seconds_to_load(count):
     model = helper.make_model(helper.make_graph(nodes[::-1], "chain", *ports))
     gc.collect()
     start = time.process_time()
-    read(model).write({"x": Value((2,), np.dtype("f4"))})
+    read(model).main.write([Value((2,), np.dtype("f4"))])
     return time.process_time() - start
 
 

@@ -1,22 +1,25 @@
-"""Which tensors the host computes: shapes, axes, pads and the like, and never real data."""
+"""Which tensors the host can compute while it binds a plan: shapes, axes, pads and the like."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..._graph.graph import SMALL
-from ..._problems.errors import UnsupportedError
+from ..._model.source import Port
+from ..._problems.types import DType
 from .attributes import require_choice
-from .nodes import Body, OnnxNode, Origin, Symbol
+from .nodes import OnnxNode, Origin, Symbol
 from .table import STANDARD
 
-# An input may pass through these on its way to becoming a shape.
-_SHAPE_ARITHMETIC = frozenset((STANDARD, name) for name in [
-    "Abs", "Add", "And", "Cast", "CastLike", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div",
-    "Equal", "Expand", "Flatten", "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity", "If",
-    "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or", "Pad", "Range",
-    "Reciprocal", "ReduceProd", "Reshape", "Round", "Slice", "Split", "Squeeze", "Sub", "Tile",
-    "Transpose", "Unsqueeze", "Where", "Xor",
+# The result of one of these has as many elements as any input. So if it is a shape, they are short.
+_ARITHMETIC = frozenset((STANDARD, name) for name in [
+    "Abs", "Add", "And", "Cast", "CastLike", "Concat", "Div", "Equal", "Flatten", "Greater",
+    "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul", "Neg", "Not", "Or",
+    "Reshape", "Squeeze", "Sub", "Transpose", "Unsqueeze", "Where", "Xor",
 ])  # fmt: skip
+# An input that is known to be short may also pass through these on its way to becoming a shape.
+_ON_SHORT_INPUTS = _ARITHMETIC | {
+    (STANDARD, name) for name in ("Gather", "If", "ReduceProd", "Slice", "Split")
+}
 # These look only at the shape or the type of the input in this place.
 _UNREAD_INPUTS = {
     (STANDARD, "Shape"): 0,
@@ -26,43 +29,85 @@ _UNREAD_INPUTS = {
 }
 
 
-def origin_of_input(shape: tuple[int | str | None, ...] | None) -> Origin:
+def origin_of_input(port: Port) -> Origin:
     """Only a scalar or a short vector can be a shape."""
-    known = [extent for extent in shape or () if isinstance(extent, int)]
-    is_short = len(shape or ()) <= 1 and math.prod(known) <= SMALL
-    return Origin.ARGUMENTS if is_short else Origin.DATA
+    shape = [extent for extent in port.shape or () if isinstance(extent, int)]
+    is_short = tuple(shape) == port.shape and len(shape) <= 1 and math.prod(shape) <= SMALL
+    return Origin.ARGUMENTS if is_short and _is_whole(port.dtype) else Origin.DATA
 
 
-def trace_origins(node: OnnxNode) -> list[Symbol]:
-    """Sets the origin of the node's outputs, and gives the inputs that the host must compute."""
-    name = node.schema.source.name
-    unread = _UNREAD_INPUTS.get(node.schema.key)
-    read = {i: each for i, each in enumerate(node.inputs) if each is not None and i != unread}
-    branches = [each for each in node.attributes.values() if isinstance(each, Body)]
-    for place, output in enumerate(node.outputs):
-        results = (branch.outputs[place] for branch in branches)
-        output.parents = tuple(each for each in (*read.values(), *results) if each.origin)
-        output.origin = max((each.origin for each in output.parents), default=Origin.SHAPES)
-        if output.origin and node.schema.key not in _SHAPE_ARITHMETIC:
+def is_step(node: OnnxNode) -> bool:
+    """An `If` is written into the program around it, unless it or its branches need the data."""
+    if node.operator.is_host_step or not node.bodies:
+        return node.operator.is_host_step
+    return any(symbol.origin == Origin.DATA for symbol in needed_on_host(node)) or any(
+        any(inner.is_step for inner in body.nodes) or not all(s.is_tensor for s in body.outputs)
+        for body in node.bodies.values()
+    )
+
+
+def needed_on_host(node: OnnxNode) -> Iterator[Symbol]:
+    """The tensors whose elements the node's translator needs, and those of its branches' nodes."""
+    if not node.is_step:
+        operator = node.operator
+        yield from (
+            each for i, each in enumerate(node.inputs) if each and operator.needs_on_host(i)
+        )
+        for body in node.bodies.values():
+            yield from (symbol for inner in body.nodes for symbol in needed_on_host(inner))
+
+
+def trace_origins(node: OnnxNode) -> None:
+    """Sets the origins and the parents of the node's outputs."""
+    if node.is_step:
+        for place, output in enumerate(node.outputs):
             output.origin = Origin.DATA
-    on_host = {i: each for i, each in read.items() if node.operator.needs_on_host(i)}
-    for place, symbol in on_host.items():
-        input_name = node.schema.source.inputs[place].name
-        if symbol.origin == Origin.DATA:
-            raise UnsupportedError(f"{name} whose input {input_name} depends on the data")
-        if symbol.constant and symbol.constant.data is not None and symbol.constant.size == 1:
-            formal = node.operator.formal_at(place)
-            require_choice(name, input_name, symbol.constant.data.item(), formal)
-    return list(on_host.values())
+            output.is_tensor = node.schema.gives_tensor(place)
+        return
+    _check_constant_choices(node)
+    unread = _UNREAD_INPUTS.get(node.schema.key)
+    read = [each for i, each in enumerate(node.inputs) if each is not None and i != unread]
+    read += [each for each in node.attributes.values() if isinstance(each, Symbol)]
+    for place, output in enumerate(node.outputs):
+        parents = (*read, *(branch.outputs[place] for branch in node.bodies.values()))
+        origin = max((each.origin for each in parents), default=Origin.SHAPES)
+        if origin and not _keeps_arguments(node, output):
+            origin = Origin.DATA
+        output.origin = origin
+        if origin < Origin.DATA or _is_arithmetic_on_counts(node, parents, output):
+            output.parents = parents
 
 
-def ancestors(symbols: Iterable[Symbol]) -> set[Symbol]:
-    """The symbols, and the tensors that carry elements of the model's inputs to them."""
+def _keeps_arguments(node: OnnxNode, output: Symbol) -> bool:
+    return node.schema.key in _ON_SHORT_INPUTS and _is_whole(output.dtype)
+
+
+def _is_arithmetic_on_counts(node: OnnxNode, parents: Iterable[Symbol], output: Symbol) -> bool:
+    """Real numbers differ in every call, and so are best rounded on the device."""
+    rounds = _is_whole(output.dtype) and not all(_is_whole(each.dtype) for each in parents)
+    return node.schema.key in _ARITHMETIC and output.dtype is not None and not rounds
+
+
+def _is_whole(dtype: DType | None) -> bool:
+    return dtype is not None and dtype.kind in "iub"
+
+
+def _check_constant_choices(node: OnnxNode) -> None:
+    for place, symbol in enumerate(node.inputs):
+        value = symbol and node.operator.needs_on_host(place) and symbol.constant
+        if value and value.data is not None and value.size == 1:
+            names = node.schema.source.name, node.schema.input_name(place)
+            require_choice(*names, value.data.item(), node.operator.formal_at(place))
+
+
+def ancestors(symbols: Iterable[Symbol], ends: Iterable[Symbol] = ()) -> set[Symbol]:
+    """The symbols, and those that the host computes them from, as far back as the `ends`."""
     found: set[Symbol] = set()
+    last = set(ends)
     pending = list(symbols)
     while pending:
         symbol = pending.pop()
         if symbol not in found:
             found.add(symbol)
-            pending += symbol.parents
+            pending += () if symbol in last else symbol.parents
     return found

@@ -9,12 +9,15 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from ..._graph.graph import Value, constant
+from ..._model.source import Port
 from ..._problems.errors import UnsupportedError
 from .attributes import attributes_of, require_present, value_of
-from .host import trace_origins
-from .nodes import Body, OnnxNode, Symbol
+from .host import is_step, origin_of_input, trace_origins
+from .nodes import Body, OnnxNode, Origin, Symbol
 from .operators import OPERATORS
 from .order import FunctionKey, function_key, in_order, label_of, needed, require_depth
+from .ports import port_of
+from .randomness import with_key
 from .schemas import NEWEST_OPSET, Schema, schema_of
 from .table import STANDARD, Formal, Operator
 from .tensors import Folders, array_of
@@ -64,7 +67,6 @@ class ModelReader:
         self._functions = functions
         self._folders = folders
         self._unsupported: Counter[str] = Counter()
-        self.on_host: list[Symbol] = []  # those whose elements a translator needs
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -148,14 +150,18 @@ class ModelReader:
             value = operator.translate(**attributes)
             assert isinstance(value, Value)
             return Body([], [_holding(value)])
+        if schema.key == (STANDARD, "Identity") and inputs[0]:
+            return Body([], [inputs[0]])
         count = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
         dtypes = schema.output_types([each.dtype if each else None for each in inputs], count)
         outputs = tuple(Symbol(attributes.get("to", dtype)) for dtype in dtypes)
         node = OnnxNode(label_of(proto), operator, schema, tuple(inputs), attributes, outputs)
         if operator.check:
             operator.check(node)
-        self.on_host += trace_origins(node)
-        return Body([node], [*outputs, *(Symbol() for _ in proto.output[count:])])
+        nodes = [each._replace(is_step=is_step(each)) for each in with_key(node)]
+        for each in nodes:
+            trace_origins(each)
+        return Body(nodes, [*outputs, *(Symbol() for _ in proto.output[count:])])
 
     def _attributes(
         self,
@@ -176,9 +182,28 @@ class ModelReader:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return array_of(value, self._folders)
         if isinstance(value, GraphProto):
-            inner = names._replace(symbols=names.symbols.new_child(), depth=names.depth + 1)
-            return self.graph(value, inner)
+            return self._subgraph(value, names)
         return value
+
+    def _subgraph(self, graph: GraphProto, outer: Namespace) -> Body:
+        names = outer._replace(symbols=outer.symbols.new_child(), depth=outer.depth + 1)
+        constants = {each.name for each in graph.initializer}
+        ports = {info.name: port_of(info) for info in graph.input if info.name not in constants}
+        inputs = tuple(map(input_symbol, ports.values()))
+        for name, symbol in zip(ports, inputs, strict=True):
+            names.define(name, symbol)
+        body = self.graph(graph, names)
+        own = {*inputs, *(symbol for node in body.nodes for symbol in node.outputs)}
+        read = dict.fromkeys([*(each for node in body.nodes for each in node.reads), *body.outputs])
+        taken = tuple(symbol for symbol in read if not (symbol in own or symbol.constant))
+        return body._replace(inputs=inputs, outer=taken, stated=tuple(map(port_of, graph.output)))
+
+
+def input_symbol(port: Port) -> Symbol:
+    """A body's input that states no type may be given anything."""
+    if type(port) is not Port or port.dtype is None:
+        return Symbol(origin=Origin.DATA, is_tensor=False)
+    return Symbol(port.dtype, origin=origin_of_input(port))
 
 
 def _holding(value: Value) -> Symbol:

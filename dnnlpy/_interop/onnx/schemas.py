@@ -76,6 +76,14 @@ class Schema:
         variables = (self._outputs[min(place, len(self._outputs) - 1)] for place in range(count))
         return [bound.get(variable, self._only_type(variable)) for variable in variables]
 
+    def input_name(self, place: int) -> str:
+        return self._input(place)[0]
+
+    def gives_tensor(self, place: int) -> bool:
+        """Whether that output can be neither a sequence nor an optional."""
+        variable = self._outputs[min(place, len(self._outputs) - 1)]
+        return all(each.startswith("tensor(") for each in self._allowed.get(variable, [variable]))
+
     def _input(self, place: int) -> tuple[str, str, _Option]:
         return self._inputs[min(place, len(self._inputs) - 1)]  # the last may be variadic
 

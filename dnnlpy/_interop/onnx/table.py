@@ -11,7 +11,12 @@ is refused. The annotations mean this:
     DType                       an attribute that names an element type
 
 The parameter `version` gets the opset in which the operator last changed, and `outputs` the
-number of the node's outputs.
+number of the node's outputs. With `draws`, the parameter `key` gets two random int64s, which are
+new at each run.
+
+A *host step* is no translator, but runs between two programs at each call. It gets NumPy arrays
+for `Array`, lists of arrays for `Tensors`, numbers for `int`, `float` and `bool`, and for `Any`
+what it is given. It returns one value, or a tuple of several. None is an empty optional.
 """
 
 import functools
@@ -27,7 +32,9 @@ from numpy.typing import NDArray
 from ..._graph.graph import Value
 
 Array = NDArray[Any]
-Translator = Callable[..., Any]  # gives a value, a list of values, or a branch to write
+Tensors = list[Any]  # a sequence. Its arrays may lie on a device, and nobody changes the list
+Subgraph = Callable[..., tuple[Any, ...]]  # an attribute that is a graph, ready to run
+Translator = Callable[..., Any]  # gives a value, or a list of values
 _T = TypeVar("_T", bound=Translator)
 
 STANDARD = ""  # the domain of ONNX's own operators, which files may also call "ai.onnx"
@@ -53,6 +60,8 @@ class Operator:
     check: Callable[[Any], None] | None = None  # refuses a node at load, where a signature cannot
     limits: str = ""  # for the docs: what `check` or the translator refuses
     host_inputs: tuple[int, ...] = ()  # more inputs that the host must know, by their places
+    is_host_step: bool = False
+    draws: bool | Callable[[Any], bool] = False  # whether it, or this node of it, is random
 
     @functools.cached_property
     def formals(self) -> dict[str, Formal]:

@@ -1,5 +1,6 @@
 """Writes checked nodes as the graph's operations, once the inputs' shapes are known."""
 
+import functools
 import typing
 from collections import ChainMap
 from collections.abc import Sequence
@@ -12,23 +13,22 @@ from ..._graph import ops
 from ..._graph.evaluate import data_of, elements_of
 from ..._graph.graph import Value
 from ..._primitives.arrays import require_room
-from ..._problems.errors import IndexRangeError, UnsupportedError
+from ..._problems.errors import UnsupportedError
 from ..._problems.tensor import Spec
 from ..._problems.types import BF16, F16, F32
 from .attributes import require_choice
-from .nodes import Body, OnnxNode, Symbol
+from .nodes import NODE_ERRORS, Body, OnnxNode, Symbol
 from .reader import ModelReader, Namespace
 from .table import Array
 from .tensors import TYPE_CODES
 
 _MAX_LIST = 1 << 16  # elements of a shape, of axes, or of the lengths of a split
-_KEPT_ERRORS = (UnsupportedError, IndexRangeError, MemoryError)
 
 
-def write_body(body: Body, values: dict[Symbol, Value]) -> list[Value]:
+def write_body(body: Body, values: dict[Symbol, Value]) -> tuple[Value, ...]:
     """`values` holds the inputs, and gains every tensor that is computed."""
     _write_nodes(body.nodes, values)
-    return [_value(symbol, values) for symbol in body.outputs]
+    return tuple(_value(symbol, values) for symbol in body.outputs)
 
 
 def _value(symbol: Symbol, values: dict[Symbol, Value]) -> Value:
@@ -47,9 +47,8 @@ def _write_nodes(nodes: Sequence[OnnxNode], values: dict[Symbol, Value]) -> None
             for symbol, value in zip(node.outputs, write(node, inputs, values), strict=False):
                 require_room(Spec(value.shape, value.dtype))
                 values[symbol] = value
-        except (ValueError, TypeError, IndexError, ArithmeticError, MemoryError) as error:
-            kind = next((each for each in _KEPT_ERRORS if isinstance(error, each)), ValueError)
-            raise kind(f"{node.label}: {error}") from error
+        except NODE_ERRORS as error:
+            raise node.named(error) from error
 
 
 def _translated(
@@ -57,12 +56,15 @@ def _translated(
 ) -> Sequence[Value]:
     assert node.operator.translate
     arguments = [value and _argument(node, place, value) for place, value in enumerate(inputs)]
-    extras = {"version": node.schema.version, "outputs": len(node.outputs)}
-    wanted = {name: each for name, each in extras.items() if name in node.operator.formals}
-    result = node.operator.translate(*arguments, **node.attributes, **wanted)
-    if isinstance(result, Body):
-        return write_body(result, values)
+    attributes = {name: _attribute(each, values) for name, each in node.attributes.items()}
+    result = node.operator.translate(*arguments, **attributes, **node.extra_arguments)
     return [result] if isinstance(result, Value) else result
+
+
+def _attribute(given: Any, values: dict[Symbol, Value]) -> Any:
+    if isinstance(given, Body):
+        return functools.partial(write_body, given, values)
+    return _value(given, values) if isinstance(given, Symbol) else given
 
 
 def _argument(node: OnnxNode, place: int, value: Value) -> Any:
@@ -70,7 +72,7 @@ def _argument(node: OnnxNode, place: int, value: Value) -> Any:
     formal = node.operator.formal_at(place)
     if not node.operator.needs_on_host(place):
         return value
-    name = node.schema.source.inputs[place].name
+    name = node.schema.input_name(place)
     if not value.is_known:
         raise UnsupportedError(f"its input {name} depends on the data")
     if formal.annotation is Value:

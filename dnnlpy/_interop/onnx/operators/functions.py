@@ -1,7 +1,6 @@
-"""Operators that stand for other nodes: a branch, or a function that ONNX defines."""
+"""Operators that ONNX defines as functions of others."""
 
-from ..nodes import Body, OnnxNode
-from ..table import OPERATORS, STANDARD, Operator, operator
+from ..table import OPERATORS, STANDARD, Operator
 
 # The places of the inputs whose elements each function's body needs on the host.
 _FUNCTIONS: dict[str, tuple[int, ...]] = {
@@ -23,14 +22,3 @@ _FUNCTIONS: dict[str, tuple[int, ...]] = {
 OPERATORS.update(
     ((STANDARD, name), Operator(None, host_inputs=places)) for name, places in _FUNCTIONS.items()
 )
-
-
-def _check_branches(node: OnnxNode) -> None:
-    for name, branch in node.attributes.items():
-        if len(branch.outputs) < len(node.outputs):
-            raise ValueError(f"its {name} has {len(branch.outputs)} of {len(node.outputs)} outputs")
-
-
-@operator("If", check=_check_branches, limits="the condition may not depend on the data")
-def branch(condition: bool, *, then_branch: Body, else_branch: Body) -> Body:
-    return then_branch if condition else else_branch

@@ -1,0 +1,231 @@
+"""A part of a model that runs as one program, with a plan for each class of its inputs' shapes."""
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._graph.compiled import BoundGraph, CompiledGraph
+from .._graph.graph import SMALL, Graph, Value, array_of, constant
+from .._graph.plans import Plans, input_tensor, with_free_sizes
+from .._primitives.runner import allocator
+from .._problems.tensor import Spec, dense
+from .._problems.types import F32, F64
+from .._runtime import array as usm
+from .._runtime import loader
+from .._runtime.array import AnyArray, Array
+from .._sizes import Scope
+from .._sizes.size import MAX_EXTENT
+from .extents import Extents, shared_sizes
+from .steps import Call
+
+Writer = Callable[[list[Any]], Sequence[Value]]
+
+
+class _Arguments(NamedTuple):
+    """A segment's arguments by their places, sorted by how they reach its graph."""
+
+    arrays: dict[int, AnyArray]  # the program's inputs
+    counts: dict[int, Any]  # small arrays whose elements are sizes of the call
+    fixed: dict[int, Any]  # what is written into the graph, so that each value has a plan
+
+    def key(self) -> Hashable:
+        return (
+            *[(array.ndim, array.dtype) for array in self.arrays.values()],
+            *[(place, array.shape, array.dtype) for place, array in self.counts.items()],
+            *[(place, _exact_text(value)) for place, value in self.fixed.items()],
+        )
+
+    def numbers(self) -> tuple[Any, ...]:
+        """Each array's extents and strides, and then the counts."""
+        geometries = [n for array in self.arrays.values() for n in (*array.shape, *array.strides)]
+        counts = [n + 0 for array in self.counts.values() for n in array.ravel().tolist()]
+        return (*geometries, *counts)
+
+    def starts(self) -> dict[int, int]:
+        """Where each argument's numbers begin."""
+        lengths = [2 * a.ndim for a in self.arrays.values()]
+        lengths += [a.size for a in self.counts.values()]
+        starts = itertools.accumulate(lengths, initial=0)
+        return dict(zip([*self.arrays, *self.counts], starts, strict=False))
+
+
+class _Repeat(NamedTuple):
+    """The latest call, which the next one is likely to equal."""
+
+    key: Any
+    bound: BoundGraph
+    allocators: list[Callable[[], AnyArray]]
+
+
+class Segment:
+    """`write` takes a `Value` for each argument that is an array, and gives the results.
+
+    The arguments at the places `on_host` decide shapes, or are no arrays. `inputs` and `outputs`
+    tell which axes are free, and are shared with the steps before and after this one.
+    """
+
+    def __init__(
+        self,
+        write: Writer,
+        inputs: Sequence[Extents],
+        outputs: Sequence[Extents] = (),
+        on_host: Collection[int] = (),
+    ) -> None:
+        self.write = write
+        self.on_host = sorted(on_host)
+        self.plans = Plans()
+        self._inputs = inputs
+        self._outputs = outputs
+        self._on_device = [place for place in range(len(inputs)) if place not in on_host]
+        self._repeat: _Repeat | None = None
+
+    def __call__(self, given: Sequence[Any], call: Call) -> list[AnyArray]:
+        """The results are new, dense and row-major."""
+        arrays = [given[place] for place in self._on_device] if self.on_host else given
+        if (repeat := self._repeat) and self._is_repeat(repeat, given, arrays, call):
+            results = [allocate() for allocate in repeat.allocators]
+            repeat.bound.run_directly(arrays, results)
+            return results
+        if call.watcher:
+            call.watcher.segment(self, given, call)
+        bound = self.bind(given, call)
+        allocators = result_allocators(bound, call)
+        results = [allocate() for allocate in allocators]
+        bound.run(arrays, results)
+        if bound.program and call.example is None and not call.watcher:
+            self._remember(bound, allocators, given, arrays, call)
+        return results
+
+    def bind(self, given: Sequence[Any], call: Call) -> BoundGraph:
+        """It runs on the arguments that are not `on_host`."""
+        arguments = self._sorted(given)
+        key, numbers = (call.key, arguments.key()), arguments.numbers()
+        plan = functools.partial(self._plan, arguments, numbers, call)
+        return self.plans.find(key, numbers) or self.plans.add(key, numbers, plan)
+
+    def graph(self, given: Sequence[Any]) -> Graph:
+        """With no free size."""
+        arrays, counts, fixed = self._sorted(given)
+        values = {place: Value(array.shape, array.dtype) for place, array in arrays.items()}
+        return self._graph(values, counts | fixed)
+
+    def _repeat_key(self, given: Sequence[Any], arrays: Sequence[Any], call: Call) -> Any:
+        known = [_exact_text(given[place]) for place in self.on_host]
+        return call, loader.native().call_key(None, arrays, ()), known
+
+    def _is_repeat(
+        self, repeat: _Repeat, given: Sequence[Any], arrays: Sequence[Any], call: Call
+    ) -> bool:
+        return call is repeat.key[0] and self._repeat_key(given, arrays, call) == repeat.key
+
+    def _remember(
+        self,
+        bound: BoundGraph,
+        allocators: list[Callable[[], AnyArray]],
+        given: Sequence[Any],
+        arrays: Sequence[Any],
+        call: Call,
+    ) -> None:
+        assert bound.program and call.device
+        is_on_host = not any(isinstance(each, Array) for each in given)
+        if is_on_host and call.device._reads_host and not call.device._users_queue:
+            self._repeat = _Repeat(self._repeat_key(given, arrays, call), bound, allocators)
+
+    def _sorted(self, given: Sequence[Any]) -> _Arguments:
+        arguments = _Arguments({place: given[place] for place in self._on_device}, {}, {})
+        if not all(isinstance(each, np.ndarray | Array) for each in arguments.arrays.values()):
+            raise ValueError("an operator that takes a tensor is given a sequence, or nothing")
+        for place in self.on_host:
+            value = given[place]
+            if isinstance(value, Array | np.ndarray):
+                value = np.array(value)
+            (arguments.counts if _holds_counts(value) else arguments.fixed)[place] = value
+        return arguments
+
+    def _plan(self, arguments: _Arguments, numbers: tuple[Any, ...], call: Call) -> CompiledGraph:
+        if call.device and not len(self.plans):
+            call.settings.warn_if_no_faster(call.device)
+        starts = arguments.starts()
+        axes = {i: self._inputs[i].note(array.shape) for i, array in arguments.arrays.items()}
+        axes |= {i: list(range(array.size)) for i, array in arguments.counts.items()}
+        shared = shared_sizes(
+            [(starts[i] + axis, axis, numbers[starts[i] + axis]) for axis in axes[i]]
+            for i in (axes if call.device else ())
+        )
+        free = {
+            at: axis == 0 and array.ndim > 1
+            for i, array in arguments.arrays.items()
+            for axis, at in enumerate(range(starts[i], starts[i] + array.ndim))
+            if shared.get(at) == at
+        }
+        counts = sorted(set(shared.values()) - free.keys())
+        write = functools.partial(self._written, arguments, shared, call)
+        return with_free_sizes(numbers, free, write, counts)
+
+    def _written(
+        self, arguments: _Arguments, shared: dict[int, int], call: Call, scope: Scope
+    ) -> Callable[[], CompiledGraph]:
+        """Writes the graph with the scope's sizes, and gives the function that compiles it."""
+        starts = arguments.starts()
+
+        def sizes_of(i: int, count: int) -> list[Any]:
+            places = range(starts[i], starts[i] + count)
+            return [scope.extents.get(shared.get(at, -1), scope.numbers[at]) for at in places]
+
+        inputs = {
+            i: input_tensor(scope, starts[i], sizes_of(i, a.ndim), a.dtype, a.dtype.itemsize)
+            for i, a in arguments.arrays.items()
+        }
+        known = dict(arguments.fixed)
+        for i, array in arguments.counts.items():
+            elements = sizes_of(i, array.size)
+            for at, element in enumerate(elements, starts[i]):
+                scope.expect(at, element)
+            known[i] = array_of(elements, array.shape, array.dtype)
+        graph = self._graph({i: Value(t.shape, t.dtype) for i, t in inputs.items()}, known)
+
+        def compiled() -> CompiledGraph:
+            for extents, value in zip(self._outputs, graph.outputs, strict=False):
+                extents.note(value.shape)
+            outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]
+            return CompiledGraph(
+                graph, [*inputs.values()], outputs, call.device, call.settings, call.on_build, scope
+            )
+
+        return compiled
+
+    def _graph(self, inputs: dict[int, Value], known: dict[int, Any]) -> Graph:
+        values = {i: constant(x) if isinstance(x, np.ndarray) else x for i, x in known.items()}
+        values |= inputs
+        outputs = self.write([values[place] for place in range(len(values))])
+        if not outputs:
+            raise ValueError("the model gives no result")
+        return Graph(tuple(inputs.values()), tuple(outputs))
+
+
+def result_allocators(bound: BoundGraph, call: Call) -> list[Callable[[], AnyArray]]:
+    """`call.example` may be a device, for results that stay on it."""
+    specs = [Spec(tensor.shape, tensor.dtype) for tensor in bound.outputs]
+    if call.device and call.example is call.device:
+        return [functools.partial(usm.allocate, spec, call.device) for spec in specs]
+    return [allocator(spec, call.example) for spec in specs]
+
+
+def _holds_counts(value: Any) -> bool:
+    """Whether sizes can stand for its elements. They cannot tell 0.0 from -0.0."""
+    if not isinstance(value, np.ndarray) or value.size > SMALL:
+        return False
+    if value.dtype.kind in "iub":
+        return all(abs(each) <= MAX_EXTENT for each in value.ravel().tolist())
+    is_float = value.dtype in (F32, F64)
+    return is_float and all(0 < abs(each) <= MAX_EXTENT for each in value.ravel().tolist())
+
+
+def _exact_text(value: Any) -> Any:
+    """Equal only for values that are the same in every bit and in type."""
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    return repr(value)
