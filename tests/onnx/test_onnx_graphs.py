@@ -36,23 +36,22 @@ def test_only_inputs_that_decide_shapes_are_on_the_host():
 def test_all_that_is_unsupported_is_listed_with_counts():
     model = parsed(
         """(float[2,2] x, string[1] text) => (float y) {
-            a = Det(x)
-            b = Det(a)
+            a = StringNormalizer(x)
+            b = StringNormalizer(a)
             c = local.Mystery(b, text)
-            d = Resize<antialias = 1, mode = "area">(c, , c)
+            d = Resize<mode = "area">(c, , c)
             e = Relu<slope = 1>(d)
-            y = Cast<to = 17>(e)
+            y = Cast<to = 14>(e)
         }"""
     )
     with pytest.raises(dn.UnsupportedError) as caught:
         dn.load(model)
     assert str(caught.value).partition(": ")[2].split("; ") == [
-        "Det (2×)",
         "Relu with the attribute slope (1×)",
-        "Resize with antialias=1 (1×)",
         "Resize with mode='area' (1×)",
+        "StringNormalizer (2×)",
         "local.Mystery (1×)",
-        "the type float8e4m3fn (1×)",
+        "the type complex64 (1×)",
         "the type string (1×)",
     ]
 
