@@ -13,6 +13,7 @@ from .._problems.concat import Concat
 from .._problems.elementwise import Elementwise
 from .._problems.gather import Gather
 from .._problems.reduce import Reduce
+from .._problems.scatter import Scatter
 from .._problems.types import BOOL, F32, F64, DType
 from .views import View
 
@@ -100,6 +101,8 @@ def folded(
         if np.any((picks < -extent * operation.negative) | (picks >= extent)):
             return None
         return [elements[i] for i in src.take(picks, operation.axis).flat]
+    if isinstance(operation, Scatter) and operation.reduction == "none":
+        return _scattered(operation.axis, inputs, elements)
     is_finite = all(sizes.is_free(x) or math.isfinite(x) for x in elements)
     if not is_finite or not all(
         each in (F32, F64) or each.kind in "iub" for each in (src_type, dtype)
@@ -116,6 +119,15 @@ def folded(
         )
         found = [reduce([elements[i] for i in src])] if reduce else None
     return found and _converted(found, dtype)
+
+
+def _scattered(axis: int, inputs: Mapping[str, NDArray[np.intp]], elements: Elements) -> Elements:
+    """Exporters write `shape[2] = n` so. The indices are constants, and have been checked."""
+    places, updates = inputs["src"].copy(), inputs["updates"]
+    for at in np.ndindex(updates.shape):
+        picks = (elements[i] for i in inputs["indices"][at])
+        places[(*at[:axis], *picks, *at[axis + 1 :])] = updates[at]
+    return [elements[i] for i in places.flat]
 
 
 def _mapped(

@@ -11,7 +11,7 @@ from .._problems.top_k import TopK
 from .._problems.types import S32
 from . import ops
 from .evaluate import data_of
-from .graph import FAULT, Value, apply, constant, node_of
+from .graph import FAULT, Value, constant, node_of
 
 
 def scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "none") -> Value:
@@ -28,7 +28,8 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int, reduction: str 
             ops.require_in_range(picks, -extent, extent)
         fault = constant(np.zeros(1, S32))  # checked indices never write it
     indices = ops.expand(indices, (*updates.shape, depth))
-    return apply(Scatter(axis, reduction), src=x, indices=indices, updates=updates, fault=fault)
+    operation = Scatter(axis, reduction)
+    return ops.apply_or_fold(operation, src=x, indices=indices, updates=updates, fault=fault)
 
 
 def top_k(x: Value, k: int, axis: int, largest: bool = True) -> list[Value]:

@@ -37,7 +37,7 @@ DEFAULT = Result(None, None)  # the result's type follows from the inputs
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def _apply(operation: Any, **inputs: Value) -> Value:
+def apply_or_fold(operation: Any, **inputs: Value) -> Value:
     """As `apply`. Arithmetic on a few sizes is done here, so that its results are sizes too."""
     value = apply(operation, **inputs)
     if value.is_constant or not all(map(_is_listed, inputs.values())) or not _is_small(value):
@@ -73,7 +73,7 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
         raise ValueError(f"an array of shape {x.shape} cannot be reshaped to {wanted}")
     if isinstance(x.operation, Reshape):
         x = x["src"]
-    return x if sizes.are_same(wanted, x.shape) else _apply(Reshape(wanted), src=x)
+    return x if sizes.are_same(wanted, x.shape) else apply_or_fold(Reshape(wanted), src=x)
 
 
 def transpose(x: Value, order: Iterable[int]) -> Value:
@@ -84,7 +84,7 @@ def transpose(x: Value, order: Iterable[int]) -> Value:
         return transpose(x["src"], [x.operation.order[axis] for axis in axes])
     if axes == tuple(range(x.rank)):
         return x
-    return _apply(Transpose(tuple(x.shape[axis] for axis in axes), axes), src=x)
+    return apply_or_fold(Transpose(tuple(x.shape[axis] for axis in axes), axes), src=x)
 
 
 def swap_last_axes(x: Value) -> Value:
@@ -99,7 +99,7 @@ def cut(x: Value, axis: int, part: slice) -> Value:
         return x
     shape = _replaced(x.shape, axis, count)
     starts = _replaced((0,) * x.rank, axis, first)
-    return _apply(Slice(shape, starts, _replaced((1,) * x.rank, axis, step)), src=x)
+    return apply_or_fold(Slice(shape, starts, _replaced((1,) * x.rank, axis, step)), src=x)
 
 
 def picked(extent: int, part: slice) -> tuple[int, int, int]:
@@ -128,7 +128,7 @@ def expand(x: Value, shape: Iterable[int]) -> Value:
     if broadcast_shape(x.shape, wanted) != wanted:
         raise ValueError(f"an array of shape {x.shape} does not broadcast to {wanted}")
     is_whole = len(wanted) == x.rank and wanted == x.shape
-    return x if is_whole else _apply(Expand(wanted), src=unexpanded(x))
+    return x if is_whole else apply_or_fold(Expand(wanted), src=unexpanded(x))
 
 
 def arange(count: int, start: float = 0, step: float = 1, dtype: DType = S64) -> Value:
@@ -166,7 +166,7 @@ def step(
         dtype = BOOL if op in (*COMPARISONS, "isnan", "isinf") else x.dtype
     steps = (Step(op, tuple(named), float(alpha), float(beta)),)
     operation = Elementwise(Result(dtype, None), steps, wraps=x.dtype not in (*FLOATS, BOOL))
-    return _apply(operation, src=expand(x, shape), **named)
+    return apply_or_fold(operation, src=expand(x, shape), **named)
 
 
 def where(condition: Value, if_true: Value, if_false: Value) -> Value:
@@ -179,7 +179,7 @@ def cast(x: Value, dtype: DType) -> Value:
         return x
     if dtype == BOOL:
         return step("ne", x, 0)
-    return _apply(Elementwise(Result(dtype, None), (), wraps=dtype not in FLOATS), src=x)
+    return apply_or_fold(Elementwise(Result(dtype, None), (), wraps=dtype not in FLOATS), src=x)
 
 
 def for_sums(x: Value) -> Value:
@@ -208,7 +208,7 @@ def dequantize(x: Value, scale: Value, zero_point: Value, dtype: DType = F32) ->
 
 
 def matmul(a: Value, b: Value) -> Value:
-    return _apply(Matmul(DEFAULT, ()), src=a, weights=b)
+    return apply_or_fold(Matmul(DEFAULT, ()), src=a, weights=b)
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:
@@ -216,7 +216,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         return parts[0]
     named = {source_name(i): part for i, part in enumerate(parts)}
     axis = normalize_axis_index(axis, parts[0].rank)
-    return _apply(Concat(Result(parts[0].dtype, None), (), axis), **named)
+    return apply_or_fold(Concat(Result(parts[0].dtype, None), (), axis), **named)
 
 
 def reduce(x: Value, kind: str, axes: Iterable[int], keepdims: bool = False) -> Value:
@@ -227,11 +227,11 @@ def reduce(x: Value, kind: str, axes: Iterable[int], keepdims: bool = False) -> 
         found = reduce(step("add", cast(x, S64), offset), kind, axes, keepdims)
         return found if kind.startswith("arg") else cast(step("sub", found, offset), x.dtype)
     result = DEFAULT if kind.startswith("arg") else Result(x.dtype, None)
-    return _apply(Reduce(result, (), kind, sorted_axes(axes, x.rank), keepdims), src=x)
+    return apply_or_fold(Reduce(result, (), kind, sorted_axes(axes, x.rank), keepdims), src=x)
 
 
 def softmax(x: Value, axis: int, log: bool = False) -> Value:
-    return _apply(Softmax(DEFAULT, (), normalize_axis_index(axis, x.rank), log), src=x)
+    return apply_or_fold(Softmax(DEFAULT, (), normalize_axis_index(axis, x.rank), log), src=x)
 
 
 def sorted_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
@@ -305,7 +305,7 @@ def gather(
             shape = (*x.shape[:axis], *picks.shape, *x.shape[axis + 1 :])
             return reshape(cut(x, axis, slice(first, first + 1)), shape)
         fault = constant(np.zeros(1, S32))  # checked indices never write it
-    return _apply(Gather(axis, elements, negative), src=x, indices=indices, fault=fault)
+    return apply_or_fold(Gather(axis, elements, negative), src=x, indices=indices, fault=fault)
 
 
 def require_in_range(indices: NDArray[Any], lowest: int, extent: int) -> None:

@@ -113,6 +113,17 @@ def test_a_scatter_keeps_its_sizes_free(device):
     assert len(model._plans) == 1
 
 
+def test_a_scatter_into_a_shape_keeps_its_sizes_free(device):
+    text = """(float[n, 4] x) => (float[n, 1] y) {
+        shape = Shape(x)
+        narrow = ScatterND(shape, where, one)
+        y = ConstantOfShape(narrow)
+    }"""
+    model = dn.load(parsed(text, where=ints([-1]), one=ints(1)), device=device)
+    assert [model(noise(n, 4)).shape for n in (5, 9)] == [(5, 1), (9, 1)]
+    assert len(model._plans) == 1
+
+
 def test_a_cache_wraps_around_only_in_circular_mode():
     cache, update = np.zeros((2, 4, 1), np.float32), np.ones((2, 2, 1), np.float32)
     found = run("TensorScatter", cache, update, ints(1, 7), mode="circular")

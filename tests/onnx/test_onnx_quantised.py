@@ -41,10 +41,10 @@ def test_a_convolution_pads_with_its_zero_point(device):
     assert_node("ConvInteger", x, w, np.uint8(131), np.uint8(7), pads=[1, 2, 1, 0], device=device)
 
 
-@pytest.mark.parametrize("zero_point", [np.int16(0), np.uint16(0)])
-def test_other_widths_are_refused_at_load(zero_point):
+def test_products_of_other_widths_are_refused_at_load():
+    x = noise(3, 3, dtype=np.int16)
     with pytest.raises(dn.UnsupportedError, match="int16"):
-        dn.load(one_node("QuantizeLinear", noise(3), np.float32(1), zero_point, opset=21))
+        dn.load(one_node("MatMulInteger", x, x))
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
