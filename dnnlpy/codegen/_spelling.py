@@ -169,8 +169,16 @@ class Speller:
                 self._word(node.args[0], source.lanes) if source.lanes > 1 else self(node.args[0])
             )
             return f"(ushort){word}"
-        args = [self(arg) for arg in node.args]
         name = type_name(result)
+        # These spell their own operands. Spelling them twice would double the time at each level.
+        match node.op:
+            case "fma" | "min" | "max":
+                return f"{node.op}({', '.join(map(self.bare, node.args))})"
+            case "cast":
+                return self._cast(node.args[0], result)
+            case "bitcast":
+                return f"as_{name}({self.bare(node.args[0])})"
+        args = [self(arg) for arg in node.args]
         match node.op:
             case op if op in _INFIX:
                 return _narrowed(f"({args[0]} {_INFIX[op]} {args[1]})", result)
@@ -179,15 +187,9 @@ class Speller:
                 return _resized(text, source.scalar.size, 4, result.lanes)
             case "not":
                 return f"({'~' if result.lanes > 1 else '!'}{args[0]})"
-            case "fma" | "min" | "max":
-                return f"{node.op}({', '.join(map(self.bare, node.args))})"
             case "select":
                 condition = _resized(args[0], 4, result.scalar.size, source.lanes)
                 return _narrowed(f"({condition} ? {args[1]} : {args[2]})", result)
-            case "cast":
-                return self._cast(node.args[0], result)
-            case "bitcast":
-                return f"as_{name}({self.bare(node.args[0])})"
             case "broadcast" | "vector":
                 negate = result.scalar is Scalar.BOOL
                 parts = (
