@@ -103,7 +103,7 @@ class Filter:
         work_type = dtype if is_exact else filter_sum_type(src.dtype, dtype)
         # A narrower result rounds an average's error away.
         is_bounded = (self.is_average or self.kind == "mean") and dtype == work_type == F32
-        bounds = _limits(src.dtype) if is_bounded and _holds(src.dtype, fill) else None
+        bounds = _bounds(src.dtype, fill) if is_bounded else None
         problem = FilterProblem(self.kind, self.axes, fill, self.flipped, work_type, bounds)
         return Description(problem, views, {"dst": Spec(shape, dtype)})
 
@@ -117,8 +117,12 @@ def _squeezed(tensor: Tensor) -> Tensor:
     return tensor.permute(*(axis for axis, extent in enumerate(tensor.shape) if extent != 1))
 
 
-def _limits(dtype: DType) -> tuple[int, int]:
-    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+def _bounds(dtype: DType, fill: float) -> tuple[int, int] | None:
+    """The range of an integer type, unless the fill lies outside it."""
+    if dtype in FLOATS:
+        return None
+    low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (low, high) if low <= fill <= high else None
 
 
 def _holds(dtype: DType, value: float) -> bool:
