@@ -1,4 +1,4 @@
-"""Says where in memory each value of a graph lies, and adds the copies that this leaves.
+"""Gives each value of a graph its place in memory, and adds copies where they are needed.
 
 Each value first gets the order of axes that suits the kernel that writes it. Then, from the
 outputs backwards, outputs, concats and reshapes ask their producers to write straight into place.
@@ -56,7 +56,10 @@ class PlacedNode(NamedTuple):
 def lay_out(
     graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor | None]
 ) -> tuple[list[PlacedNode], list[Tensor]]:
-    """What is to run, and each output's geometry. One that is given as None suits its producer."""
+    """The placed nodes, and each output's geometry.
+
+    An output that is given as None takes the layout that suits the node which writes it.
+    """
     nodes = graph.nodes()
     given = {v: Storage(v, t) for v, t in zip(graph.inputs, inputs, strict=True)}
     given[FAULT] = Storage(FAULT, _plain(FAULT))
@@ -159,7 +162,7 @@ def _writes_well(node: Node, wanted: Tensor, natural: Tensor, readers: int) -> b
 
 
 class _Placer:
-    """Goes through the nodes in order, and notes the operations and copies that they come to."""
+    """Goes through the nodes in order, and lists the operations and copies that run them."""
 
     def __init__(self, homes: dict[Value, Storage]) -> None:
         self._storages = homes
@@ -231,7 +234,7 @@ def _parts(concat: Node, whole: Storage) -> Iterator[tuple[Value, Storage]]:
 
 
 def _fresh(value: Value, tensor: Tensor) -> Storage:
-    """New memory, which a new value of the same size names."""
+    """New memory of the same size. It is identified by a new `Value`."""
     return Storage(Value(value.shape, value.dtype), tensor)
 
 

@@ -21,7 +21,7 @@ def is_free(*numbers: Number) -> bool:
 
 
 def scope_of(obj: Any) -> Scope | None:
-    """That of the first free size in it, also inside tuples and dataclasses."""
+    """The scope of the first free size in `obj`, which may be a tuple or a dataclass."""
     if isinstance(obj, tuple):
         return next(filter(None, (scope_of(x) for x in obj if type(x) not in _PLAIN)), None)
     if hasattr(type(obj), "__dataclass_fields__"):
@@ -58,7 +58,7 @@ def equal(a: float, b: float) -> int:
 
 
 def choose(condition: int, if_one: int, if_zero: int) -> int:
-    """By a condition from `less` or `equal`."""
+    """`if_one if condition else if_zero` with no guard, for a condition from `less` or `equal`."""
     return if_zero + condition * (if_one - if_zero)
 
 
@@ -90,7 +90,7 @@ def are_same(a: Any, b: Any) -> bool:
 
 
 def substituted(obj: _T, replace: Callable[[Size], Number]) -> _T:
-    """With each size replaced, also inside tuples, lists, dicts and dataclasses."""
+    """`obj` with each size replaced, also inside tuples, lists, dicts and dataclasses."""
     kind: Any = type(obj)
     given: Any = obj
     made: Any = obj
@@ -114,17 +114,20 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 
 
 def pinned(obj: _T) -> _T:
-    """With plain numbers. The plan then serves only calls in which they are the same."""
+    """`obj` with plain numbers for its sizes. The plan then serves only those very values."""
     return substituted(obj, Size.pin)
 
 
 def example(obj: _T) -> _T:
-    """As in the call that is being planned, with no guard. Nothing that runs may depend on it."""
+    """`obj` with the sizes of the call that is being planned.
+
+    This leaves no guard, so nothing that runs may depend on it.
+    """
     return substituted(obj, lambda size: size.example)
 
 
 def typical(obj: _T) -> _T:
-    """With sizes that are usual for the class, for a choice that is right at every size.
+    """`obj` with the class's typical sizes. Use it for choices that are right at every size.
 
     They do not depend on which call came first, so neither do a result's bits.
     """

@@ -12,7 +12,7 @@ from ..rewrite import Renamed, rebuild
 
 
 def merge_siblings(graph: Graph) -> Graph:
-    """The source is then read, staged or transformed once. Each result is a slice."""
+    """The merged layer reads the source once, and each old result is a slice of its result."""
     nodes = graph.nodes()
     # These are written straight into their place, which a slice of a shared result cannot be.
     placed = set(graph.outputs)

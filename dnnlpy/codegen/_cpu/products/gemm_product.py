@@ -114,7 +114,7 @@ class GemmStage:
     def _keep(
         self, sums: micro.Sums, number: ir.Expr, last: ir.Expr, tile_at: ir.Expr, offset: ir.Value
     ) -> None:
-        """Adds a step's sums to those before. They lie `offset` past their tile's start."""
+        """Adds a step's sums to the partial sums. They lie `offset` past their tile's start."""
         k = self._k
         with k.when(number > 0):
             micro.add_stored(k, self._tile, sums, self._partial, tile_at + offset)

@@ -26,7 +26,7 @@ def lanes_for(scalar: ir.Scalar, target: Target) -> int:
 
 
 def box_for(shape: Sequence[int], lanes: int, elements: int = JOB_ELEMENTS) -> tuple[int, ...]:
-    """A box of about so many elements. It cuts rows only between vectors."""
+    """A box of about the given number of elements. It cuts rows only between vectors."""
     width = jobs.even_part(shape[-1], elements, lanes)
     return (*jobs.box_of(shape[:-1], elements // width), width)
 
