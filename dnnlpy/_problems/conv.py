@@ -14,7 +14,7 @@ ALGORITHMS = ("auto", "direct", "winograd", "fast")
 
 
 def _algorithm_for(algorithm: str, src: types.DType) -> str:
-    """Only on halves may "fast" round more than "auto" does."""
+    """Only on halves may "fast" round Winograd's products. For float32 see `Conv.is_coarse`."""
     return "auto" if algorithm == "fast" and src not in (types.F16, types.BF16) else algorithm
 
 
@@ -90,6 +90,7 @@ class Forward(_Layer):
         problem = Conv(
             src.shape[0], groups, in_channels, out_channels, axes, self.transposed, summed,
             epilogue, algorithm, padding_mode=self.window.mode_for(axes),
+            is_coarse=self.algorithm == "fast",
         )  # fmt: skip
         views = {"src": src, "weights": weights}
         views |= zero_point_views(inputs, src.shape[1], shape[1])
@@ -120,7 +121,7 @@ class BackwardData(_Layer):
         problem = Conv(
             shape[0], groups, in_channels, out_channels, tuple(axis.reversed() for axis in axes),
             not self.transposed, summed, epilogue, _algorithm_for(self.algorithm, grad.dtype),
-            backward=True,
+            backward=True, is_coarse=self.algorithm == "fast",
         )  # fmt: skip
         views = {"src": grad, "weights": weights}
         views |= operand_views(epilogue, inputs, self.src_shape, channel_axis=1)

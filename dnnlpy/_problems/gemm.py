@@ -43,6 +43,7 @@ def _require_inner(a: Tensor, b: Tensor, inputs: Mapping[str, Tensor]) -> None:
 @dataclass(frozen=True)
 class Matmul(_ProductOptions):
     small_weights: bool = False  # as in `Gemm`
+    algorithm: str = "direct"
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         a, b = inputs["src"], inputs["weights"]
@@ -68,7 +69,7 @@ class Matmul(_ProductOptions):
         views |= zero_point_views(inputs, k, n)
         views["src"] = a.broadcast((*batch, m, k), "a")
         views["weights"] = b.broadcast((*batch, k, n), "b")
-        problem = Gemm(batch, m, n, k, None, summed, epilogue, self.small_weights)
+        problem = Gemm(batch, m, n, k, None, summed, epilogue, self.small_weights, self.algorithm)
         results = {"dst": Spec(shape, epilogue.dst_type)}
         return Description(problem, views, results, {"dst": lambda t: t.insert_axes(*inserted)})
 

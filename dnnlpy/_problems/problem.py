@@ -83,6 +83,7 @@ class Conv(Problem):
     algorithm: str = "direct"
     backward: bool = False  # only tells the passes apart in tuning keys
     padding_mode: str = "zeros"
+    is_coarse: bool = False  # "fast" on float32: a product need keep only 16 binary digits
 
     @property
     def roles(self) -> Mapping[str, Role]:
@@ -166,6 +167,7 @@ class Gemm(Problem):
     sum_type: DType
     epilogue: Epilogue
     small_weights: bool = False
+    algorithm: str = "direct"  # "auto" and "fast" allow float32 in bfloat16 parts, as for `Conv`
 
     @property
     def roles(self) -> Mapping[str, Role]:

@@ -1,4 +1,4 @@
-"""Settles what each convolution left open: its algorithm, and whether a bias needs a gradient."""
+"""Settles what each layer left open: its algorithm, and whether a bias needs a gradient."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -6,6 +6,8 @@ from typing import Any
 
 from ..._primitives.counting import only_counts
 from ..._problems import conv
+from ..._problems.gemm import Matmul
+from ..._problems.types import F32
 from ..evaluate import data_of
 from ..graph import Graph, Node, Value, node_of
 
@@ -21,10 +23,19 @@ def choose_algorithms(graph: Graph, algorithm: str) -> Graph:
         inputs = {name: new.get(value, value) for name, value in node.inputs.items()}
         if isinstance(node.operation, _CONVOLUTIONS):
             copy = node_of(_settled(node, algorithm, used), inputs)
+        elif _is_linear_layer(node):
+            copy = Node(replace(node.operation, algorithm=algorithm), inputs, node.results)
         else:
             copy = Node(node.operation, inputs, node.results)
         new.update((node.result(name), copy.result(name)) for name in copy.results)
     return Graph(graph.inputs, tuple(new.get(value, value) for value in graph.outputs))
+
+
+def _is_linear_layer(node: Node) -> bool:
+    if not isinstance(node.operation, Matmul):
+        return False
+    weights = node.inputs["weights"]
+    return weights.is_constant and weights.dtype == node.inputs["src"].dtype == F32
 
 
 def _settled(node: Node, algorithm: str, used: Container[Value]) -> Any:

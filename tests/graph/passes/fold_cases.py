@@ -241,6 +241,16 @@ def counting_weights(draw, rank, transposed, grouping, counts):
     return Case(build, [draw.array((1, *[4] * (rank + 1)))], counts, 0)
 
 
+@family("choose_algorithms", is_constant=NO_YES)
+def linear_layers(draw, is_constant):
+    weights = draw.array((4, 3))
+
+    def build(x, given):
+        return product(x, constant(weights) if is_constant else given)
+
+    return Case(build, [draw.array((2, 4)), weights], is_constant, 0)
+
+
 @family("choose_algorithms", transposed=NO_YES, algorithm=("auto", "direct"))
 def source_gradients(draw, transposed, algorithm):
     weights = constant(np.sign(draw.array((4, 4, 3))))
