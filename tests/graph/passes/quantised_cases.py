@@ -161,6 +161,22 @@ def integer_products(draw, bias_shape, bias_type, dtype):
     return Case(build, [draw.bytes(CUBE, dtype)], bias is None or bias_type == S32, 0)
 
 
+@family("sum_bytes", layer=("product", "conv", "transposed"), dtype=BYTES, most=(40, 127, 255))
+def zero_points_for_each_column(draw, layer, dtype, most):
+    """Where the differences fit signed bytes, they become the weights."""
+    lowest = np.iinfo(dtype).min
+    stored = draw.rng.integers(0, most + 1, (4, 4) if layer == "product" else CUBE) + lowest
+    zeros = constant((draw.rng.integers(0, most + 1, 4) + lowest).astype(S32))
+    weights = constant(stored.astype(dtype))
+
+    def build(x):
+        if layer == "product":
+            return ops.cast(product(x, weights, weight_zero_point=zeros), F32)
+        return ops.cast(convolution(x, weights, 1, layer != "conv", weight_zero_point=zeros), F32)
+
+    return Case(build, [draw.bytes(CUBE, U8)], tolerance=0)
+
+
 KINDS["tabulate"] = {"lookup", "logistic", "prelu", *BOTH}
 FUNCTIONS = {
     "same": lambda x, y: x,

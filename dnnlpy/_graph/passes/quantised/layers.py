@@ -122,7 +122,7 @@ def _summed(layer: Value, inputs: dict[str, Value]) -> Value:
     if byte and byte.node and byte.name == "zero_point":  # of a dynamic quantisation
         inputs["src_zero_point"] = byte.node.result("wide_zero_point")
     operation = replace(layer.operation, result=_AS_FLOATS)
-    if signed := _signed_weights(inputs):
+    if signed := _signed_weights(layer, inputs):
         inputs["weights"], is_small = signed
         inputs.pop("weight_zero_point", None)
         if isinstance(operation, Matmul):
@@ -131,22 +131,27 @@ def _summed(layer: Value, inputs: dict[str, Value]) -> Value:
     return _with_bias(apply(operation, **inputs), bias, layer)
 
 
-def _signed_weights(inputs: dict[str, Value]) -> tuple[Value, bool] | None:
-    """Constant weights less their one zero point, if that fits the signed bytes that VNNI takes.
+def _signed_weights(layer: Value, inputs: dict[str, Value]) -> tuple[Value, bool] | None:
+    """Constant weights less their zero points, if that fits the signed bytes that VNNI takes.
 
     The second result tells whether they are small, as those of a "reduced range" are.
     """
     weights = inputs["weights"]
-    zeros = inputs.get("weight_zero_point") or constant(np.zeros((), S32))
-    if not (weights.is_constant and zeros.is_constant and weights.size):
+    given = inputs.get("weight_zero_point") or constant(np.zeros((), S32))
+    if not (weights.is_constant and given.is_constant and weights.size):
         return None
-    zero = np.unique(data_of(zeros))
-    if zero.size != 1:
-        return None
-    data = data_of(weights)
-    low, high = (int(extreme) - int(zero[0]) for extreme in (data.min(), data.max()))
+    if (distinct := np.unique(data_of(given))).size == 1:
+        given = constant(distinct)
+    elif isinstance(layer.operation, conv.Forward):
+        if layer.operation.transposed:
+            return None
+        given = ops.reshape(given, (-1, *[1] * (weights.rank - 1)))
+    data, zeros = data_of(weights), data_of(given)
+    shared = tuple(axis for axis, n in enumerate(aligned(zeros, data.ndim).shape) if n == 1)
+    low = int((data.min(shared, keepdims=True) - zeros).min())
+    high = int((data.max(shared, keepdims=True) - zeros).max())
     if low < np.iinfo(S8).min or high > np.iinfo(S8).max:
         return None
-    if weights.dtype == U8 or zero.any():
-        weights = ops.step("sub", weights, constant(zero.reshape(())), dtype=S8)
+    if weights.dtype == U8 or zeros.any():
+        weights = ops.step("sub", weights, given, dtype=S8)
     return weights, max(-low, high) <= SMALL_WEIGHT
