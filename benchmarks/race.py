@@ -14,7 +14,7 @@ from benchmarks.contestants import CONTESTANTS, Contestant
 from benchmarks.models import ROOT, Model
 from benchmarks.results import Timing
 from benchmarks.suites import Pace
-from benchmarks.traffic import Stream
+from benchmarks.traffic import Stream, TextStream
 from benchmarks.workloads import Workload
 
 _ENVIRONMENT = {
@@ -114,7 +114,7 @@ class Race:
         """For a model, it gives each contestant's error."""
         results = {p.name: result for p in processes if (result := p.call("result")) is not None}
         try:
-            if isinstance(work, Model):
+            if isinstance(work, Model) or (isinstance(work, TextStream) and work.is_quantised):
                 expected = agreement.sample(work.expected())
                 return agreement.check_model(results, expected, self.contestants)
             agreement.check_among(results, self.contestants)

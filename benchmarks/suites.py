@@ -122,7 +122,16 @@ def _traffic_suites() -> dict[str, Suite]:
         ("torch-traffic", "inductor-traffic"),
     )
     rows = (Comparison(f"Traffic: {stream.name}", (stream,), *contestants) for stream in streams)
-    return {"traffic": Suite(Pace(3, 0), *rows), "traffic-compile": Suite(Pace(3, 0), compiled)}
+    quantised = Comparison(
+        f"Traffic: {traffic.QUANTISED_SENTENCES.name} / ONNX Runtime",
+        (traffic.QUANTISED_SENTENCES,),
+        "dnnlpy-int8-traffic",
+        ("onnxruntime-int8-traffic",),
+    )
+    return {
+        "traffic": Suite(Pace(3, 0), *rows, quantised),
+        "traffic-compile": Suite(Pace(3, 0), compiled),
+    }
 
 
 def _float32_suites() -> dict[str, Suite]:

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,12 @@ Request = dict[str, NDArray[Any]]
 
 _TEXTS = 300
 _IMAGES = 60
+_KEPT = 256  # elements of each result, to compare between the contestants
+_FLOAT32_FILE = "onnx/model.onnx"
+
+
+def kept_part(result: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(result.flat[np.linspace(0, result.size - 1, _KEPT).astype(int)])
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class TextStream:
 
     name: str
     largest_batch: int = 1
-    file: str = "onnx/model.onnx"
+    file: str = _FLOAT32_FILE
     count = 1
     flops = 0
 
@@ -43,6 +49,17 @@ class TextStream:
             ids = rng.integers(1000, 20000, mask.shape) * mask
             requests.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask})
         return requests
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.file != _FLOAT32_FILE
+
+    def expected(self) -> NDArray[Any]:
+        """The kept part of each timed request's result, from the float32 file in ONNX Runtime."""
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(replace(self, file=_FLOAT32_FILE).path())
+        return np.stack([kept_part(session.run(None, each)[0]) for each in self.requests()[1:]])
 
 
 @dataclass(frozen=True)
@@ -74,5 +91,6 @@ Stream = TextStream | ImageStream
 
 SENTENCES = TextStream("MiniLM, one text at a time")
 BATCHES = TextStream("MiniLM, padded batches of 1 to 16", largest_batch=16)
+QUANTISED_SENTENCES = TextStream("MiniLM, dynamic int8", file="onnx/model_quantized.onnx")
 IMAGES = (ImageStream("yolov8n", step=32), ImageStream("resnet50", step=1))
 COMPILED_SENTENCES = TextStream("MiniLM, torch.compile(dynamic=True)")

@@ -88,6 +88,8 @@ CONTESTANTS = {
     "dnnlpy-compile-traffic": _in("traffic:dnnlpy_compiled"),
     "openvino-traffic": _in("traffic:openvino"),
     "onnxruntime-traffic": _in("traffic:onnxruntime", **_NO_TELEMETRY),
+    "dnnlpy-int8-traffic": _in("traffic:dnnlpy", _INT8),
+    "onnxruntime-int8-traffic": _in("traffic:onnxruntime", _INT8, **_NO_TELEMETRY),
     "inductor-traffic": _in("traffic:inductor", TORCHINDUCTOR_FREEZING="1", **_PINNED),
     "torch-traffic": _in("traffic:eager", **_PINNED),
     "opencv": _in("filters:opencv", _FIXED_POINT),

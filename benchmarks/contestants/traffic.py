@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 
 from benchmarks.contestants import Runner
 from benchmarks.first_result import peak_bytes
-from benchmarks.traffic import Request, Stream
+from benchmarks.traffic import Request, Stream, kept_part
 
 Serve = Callable[[Request], Any]  # gives the first result
-
-_KEPT = 256  # elements of each result, to compare between the contestants
 
 
 def _dnnlpy(stream: Stream) -> Serve:
@@ -63,7 +61,7 @@ def _served(start: Callable[[Stream], Serve], stream: Stream) -> tuple[float, in
         began = time.perf_counter()
         result = serve(request)
         seconds += time.perf_counter() - began
-        kept.append(result.flat[np.linspace(0, result.size - 1, _KEPT).astype(int)])
+        kept.append(kept_part(result))
     return seconds, peak_bytes(), np.stack(kept)
 
 
