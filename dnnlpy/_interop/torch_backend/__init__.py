@@ -3,7 +3,7 @@
 AOTAutograd first turns the model into ATen graphs that have no in-place operator, with autocast's
 conversions written out and the gradients derived. So layers can be fused and moved freely.
 `stages` sorts a graph's nodes into pieces, and `writer` translates a piece into our graph, through
-the table in `operators`, for each new set of shapes.
+the table in `operators`, once for each class of shapes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
