@@ -318,3 +318,9 @@ def test_refusals_at_load(op, inputs, options, message):
 def test_invalid_nodes(op, inputs, options, message):
     with pytest.raises(ValueError, match=message):
         run(op, X, *inputs, **options)
+
+
+def test_a_file_need_not_name_the_opset_of_these_operators():
+    model = node("Gelu", X)
+    del model.opset_import[1:]
+    assert_as_oracle(model, X)

@@ -18,7 +18,7 @@ from .operators import OPERATORS
 from .order import FunctionKey, function_key, in_order, label_of, needed, require_depth
 from .ports import port_of
 from .randomness import with_key
-from .schemas import NEWEST_OPSET, Schema, schema_of
+from .schemas import MICROSOFT, NEWEST_OPSET, Schema, schema_of
 from .table import STANDARD, Formal, Operator
 from .tensors import Folders, array_of
 
@@ -213,7 +213,8 @@ def _holding(value: Value) -> Symbol:
 def _look_up(node: NodeProto, opsets: Mapping[str, int]) -> tuple[Operator, Schema]:
     domain, name = _domain(node.domain), node.op_type
     operator = OPERATORS.get((domain, name))
-    opset = opsets.get(domain, 0)
+    # ONNX Runtime's optimiser may leave out the only opset of its own domain.
+    opset = opsets.get(domain, 1 if domain == MICROSOFT else 0)
     if opset < 1 and (operator or domain == STANDARD):
         owner = domain or "ONNX"
         raise ValueError(f"the model names no opset for {owner}'s operators; it may be truncated")
