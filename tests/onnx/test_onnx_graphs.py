@@ -62,7 +62,6 @@ def test_all_that_is_unsupported_is_listed_with_counts():
         ("Add", (noise(3),), {"opset": 6}, "Add in opset 6"),
         ("Gelu", (), {"opset": 18}, "Gelu in opset 18"),
         ("Relu", (), {"opset": 999}, "opset 999"),
-        ("Dropout", (np.float32(0.5), np.True_), {}, "training_mode"),
         ("BatchNormalization", (noise(3),) * 4, {"opset": 9, "outputs": 5}, "training"),
         ("MaxPool", (), {"kernel_shape": [1] * 4}, "4 spatial axes"),
     ],

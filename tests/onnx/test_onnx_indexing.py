@@ -107,7 +107,7 @@ def test_a_scatter_of_nothing_and_into_nothing(where):
 
 def test_a_scatter_keeps_its_sizes_free(device):
     model = free_node("ScatterND", noise(2, 2), ints([0]), noise(1, 2), device=device)
-    for rows, width, count in [(9, 40, 5), (30, 17, 50), (12, 33, 8)]:
+    for rows, width, count in [(40, 50, 35), (90, 37, 60), (61, 43, 88)]:
         inputs = noise(rows, width), indices_below(rows, (count, 1)), noise(count, width)
         np.testing.assert_array_equal(model(*inputs), scattered_slices(*inputs, "none"))
     assert len(model._plans) == 1

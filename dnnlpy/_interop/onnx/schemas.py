@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnx import defs
 
 from ..._problems.errors import UnsupportedError
-from ..._problems.types import BOOL, F32, FLOATS, S32, S64, DType
+from ..._problems.types import BOOL, F32, FLOAT8, FLOATS, S32, S64, DType
 from .signatures import derived_schema
 from .table import OPERATORS, STANDARD
 
@@ -107,10 +107,14 @@ def _source(domain: str, name: str, opset: int) -> defs.OpSchema:
 
 
 def _kind(dtype: DType) -> str:
+    if dtype in FLOAT8:
+        return "float8"
     return "float" if dtype in FLOATS else "bool" if dtype == BOOL else "int"
 
 
 def _kind_of_name(name: str) -> str:
+    if "float8" in name:
+        return "float8"
     return (
         "int" if "int" in name else "float" if "float" in name or "double" in name else name[7:-1]
     )

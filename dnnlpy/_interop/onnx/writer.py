@@ -63,8 +63,13 @@ def _translated(
 
 def _attribute(given: Any, values: dict[Symbol, Value]) -> Any:
     if isinstance(given, Body):
-        return functools.partial(write_body, given, values)
+        return functools.partial(_write_subgraph, given, values)
     return _value(given, values) if isinstance(given, Symbol) else given
+
+
+def _write_subgraph(body: Body, values: dict[Symbol, Value], *inputs: Value) -> tuple[Value, ...]:
+    values.update(zip(body.inputs, inputs, strict=True))
+    return write_body(body, values)
 
 
 def _argument(node: OnnxNode, place: int, value: Value) -> Any:

@@ -231,16 +231,3 @@ def softplus(x: Value) -> Value:
 @operator("Softsign")
 def softsign(x: Value) -> Value:
     return ops.step("div", x, ops.step("add", ops.step("abs", widened(x)), 1))
-
-
-@operator("Dropout")
-def dropout(
-    x: Value,
-    ratio: Value | float | None = None,
-    training_mode: Literal[False] | None = None,
-    *,
-    seed: int = 0,
-    version: int,
-) -> list[Value]:
-    """Outside training nothing is dropped, whatever the ratio and the seed."""
-    return [x, ops.expand(scalar(1, BOOL if version >= 10 else x.dtype), x.shape)]

@@ -4,9 +4,12 @@ from typing import Literal
 
 from ...._graph import ops
 from ...._graph.graph import Value, node_of, scalar
+from ...._problems.errors import UnsupportedError
 from ...._problems.linear_attention import LinearAttention
-from ...._problems.types import F32
-from ..table import operator
+from ...._problems.types import F32, F64, DType
+from ..host import is_step
+from ..nodes import OnnxNode
+from ..table import Subgraph, operator
 from .common import repeated
 
 
@@ -67,3 +70,51 @@ def _by_heads(x: Value, heads: int) -> Value:
     if x.rank != 3 or x.shape[2] % heads:
         raise ValueError(f"an array of shape {x.shape} does not hold {heads} heads for each token")
     return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+
+
+def _check_modifiers(node: OnnxNode) -> None:
+    for name, body in node.bodies.items():
+        if len(body.inputs) != 1 or len(body.outputs) != 1:
+            raise ValueError(f"its {name} must have one input and one output")
+    if is_step(node):
+        raise UnsupportedError("FlexAttention with a modifier that needs a host step")
+
+
+@operator(
+    "FlexAttention",
+    "ai.onnx.preview",
+    since=1,
+    check=_check_modifiers,
+    limits="no loops or shapes that depend on the data in a modifier",
+)
+def flex_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    *,
+    scale: float | None = None,
+    softmax_precision: DType | None = None,
+    score_mod: Subgraph | None = None,
+    prob_mod: Subgraph | None = None,
+) -> Value:
+    if {query.rank, key.rank, value.rank} != {4} or not key.shape[1] or not query.shape[3]:
+        raise ValueError(f"the shapes {query.shape}, {key.shape} and {value.shape} hold no heads")
+    dtype = softmax_precision or (F64 if query.dtype == F64 else F32)
+    wide = F64 if F64 in (dtype, query.dtype) else F32
+    keys, values = (
+        ops.cast(repeated(x, 1, query.shape[1] // key.shape[1]), wide) for x in (key, value)
+    )
+    if not query.shape[:2] == keys.shape[:2] == values.shape[:2]:
+        raise ValueError(f"the heads of {query.shape}, {key.shape} and {value.shape} do not match")
+    products = ops.matmul(ops.cast(query, wide), ops.swap_last_axes(keys))
+    factor = int(query.shape[3]) ** -0.5 if scale is None else scale
+    scores = _modified(ops.cast(ops.step("mul", products, factor), dtype), score_mod)
+    weights = _modified(ops.softmax(scores, -1), prob_mod)
+    return ops.cast(ops.matmul(ops.cast(weights, wide), values), query.dtype)
+
+
+def _modified(x: Value, modifier: Subgraph | None) -> Value:
+    found: Value = modifier(x)[0] if modifier else x
+    if (found.shape, found.dtype) != (x.shape, x.dtype):
+        raise ValueError(f"a modifier makes {found} of {x}, and must keep the shape and the type")
+    return found

@@ -14,10 +14,12 @@ _FUNCTIONS: dict[str, tuple[int, ...]] = {
     "HammingWindow": (0,),
     "HannWindow": (0,),
     "NegativeLogLikelihoodLoss": (),
+    "Pack": (),
     "RotaryEmbedding": (),
     "SoftmaxCrossEntropyLoss": (),
     "SwiGLU": (),
     "ThresholdedRelu": (),
+    "Unpack": (1,),
 }
 OPERATORS.update(
     ((STANDARD, name), Operator(None, host_inputs=places)) for name, places in _FUNCTIONS.items()
