@@ -2,10 +2,13 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from node_cases import node_cases, run_case
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, shape_inference
 from onnx_models import assert_as_oracle, oracle
+from onnxruntime.quantization import quantize_dynamic
+from tolerances import BF16_ROUNDING, F16_ROUNDING, F32_SUM, F64_FUNCTION
 
 import dnnlpy as dn
 
@@ -63,15 +66,15 @@ def layer(op, arrays, constants=WEIGHTS, outputs=None, **attributes):
     return model, *(arrays[name] for name in fed)
 
 
-def assert_close(results, expected, tolerance=2e-5):
+def assert_close(results, expected, tolerance=F32_SUM):
     for result, wanted in zip(results, expected, strict=True):
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
         np.testing.assert_allclose(result.astype(float), wanted.astype(float), tolerance, tolerance)
 
 
-def assert_as_reference(device, model, *inputs, tolerance=2e-5):
+def assert_as_reference(device, model, *inputs):
     expected = dn.load(model, device="reference")(*inputs)
-    assert_close(dn.load(model, device=device)(*inputs), expected, tolerance)
+    assert_close(dn.load(model, device=device)(*inputs), expected)
 
 
 @pytest.mark.parametrize("op", GATES)
@@ -152,7 +155,8 @@ def test_every_height_of_tile_with_unequal_lengths(op, hidden, attributes, devic
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(np.float16, 2**-10), (ml_dtypes.bfloat16, 2**-7), (np.float64, 1e-13)]
+    ("dtype", "tolerance"),
+    [(np.float16, F16_ROUNDING), (ml_dtypes.bfloat16, BF16_ROUNDING), (np.float64, F64_FUNCTION)],
 )
 def test_types(dtype, tolerance, device):
     arrays = arrays_for("LSTM", 6, 3, 9, dtype=dtype)
@@ -216,6 +220,25 @@ def test_steps_and_batch_stay_free(device):
     for steps, batch in [(20, 3), (21, 4), (25, 3), (23, 5), (30, 4)]:
         model(*layer("LSTM", arrays_for("LSTM", steps, batch, 101))[1:])
     assert len(model._plans) <= 2
+
+
+def quantised(model, per_channel, folder):
+    """As ONNX Runtime's own tool writes it."""
+    path = folder / "quantised.onnx"
+    quantize_dynamic(shape_inference.infer_shapes(model), path, per_channel=per_channel)
+    return onnx.load(path)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantised_lstm_is_as_near_to_the_float_one_as_onnx_runtimes(per_channel, tmp_path):
+    arrays = arrays_for("LSTM", 12, 4, 16, directions=2, inputs=24)
+    model, *inputs = layer("LSTM", arrays, direction="bidirectional", activations=["Tanh"] * 6)
+    exact = oracle(model, *inputs)
+    model = quantised(model, per_channel, tmp_path)
+    assert [node.op_type for node in model.graph.node] == ["DynamicQuantizeLSTM"]
+    results = dn.load(model, device="reference")(*inputs)
+    for ours, theirs, wanted in zip(results, oracle(model, *inputs), exact, strict=True):
+        assert np.linalg.norm(ours - wanted) <= np.linalg.norm(theirs - wanted)
 
 
 @pytest.mark.slow

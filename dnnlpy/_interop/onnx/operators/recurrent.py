@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, and ONNX Runtime's LSTM with weights in bytes."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,9 @@ from ...._graph.recurrent import input_products, recur
 from ...._problems.errors import IndexRangeError, UnsupportedError
 from ...._problems.recurrence import USUAL_ACTIVATIONS, Activation, Cell
 from ...._problems.result import require_shape
+from ...._problems.types import DType
+from ..schemas import MICROSOFT
+from ..signatures import Floats, Integers
 from ..table import operator
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -38,7 +41,7 @@ def rnn(
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
-    activations: Sequence[bytes] = (),
+    activations: Sequence[str] = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
@@ -63,7 +66,7 @@ def gru(
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
-    activations: Sequence[bytes] = (),
+    activations: Sequence[str] = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
@@ -89,7 +92,7 @@ def lstm(
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
-    activations: Sequence[bytes] = (),
+    activations: Sequence[str] = (),
     clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
@@ -102,10 +105,56 @@ def lstm(
     return _layer(cells, x, w, r, b, optional | {"P": p}, direction, hidden_size, layout)
 
 
+@operator("DynamicQuantizeLSTM", MICROSOFT, limits="X and the state are not rounded to bytes")
+def quantised_lstm(
+    x: Floats,
+    w: Integers,
+    r: Integers,
+    b: Floats | None,
+    sequence_lens: Integers | None,
+    initial_h: Floats | None,
+    initial_c: Floats | None,
+    p: Floats | None,
+    w_scale: Floats,
+    w_zero_point: Integers,
+    r_scale: Floats,
+    r_zero_point: Integers,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Value]:
+    cell = Cell("lstm", (), clip, input_forget=bool(input_forget))
+    cells = _cells(cell, direction, activations, activation_alpha, activation_beta)
+    w = _real_weights("W", w, w_scale, w_zero_point, x.dtype)
+    r = _real_weights("R", r, r_scale, r_zero_point, x.dtype)
+    optional = {"sequence_lens": sequence_lens, "initial_h": initial_h, "initial_c": initial_c}
+    return _layer(cells, x, w, r, b, optional | {"P": p}, direction, hidden_size, layout=0)
+
+
+def _real_weights(name: str, stored: Value, scale: Value, zero_point: Value, dtype: DType) -> Value:
+    """They are stored transposed, with a scale for each direction or for each of its columns."""
+    if stored.rank != 3:
+        raise ValueError(f"{name} has shape {stored.shape}; it must have 3 axes")
+    directions, _, columns = stored.shape
+
+    def spread(label: str, value: Value) -> Value:
+        if value.shape != (directions,):
+            require_shape(f"{name}_{label}", value.shape, (directions, columns))
+        return ops.reshape(value, (directions, 1, -1))
+
+    real = ops.dequantize(stored, spread("scale", scale), spread("zero_point", zero_point), dtype)
+    return ops.swap_last_axes(real)
+
+
 def _cells(
     cell: Cell,
     direction: Direction,
-    names: Sequence[bytes],
+    names: Sequence[str | bytes],
     alphas: Sequence[float],
     betas: Sequence[float],
 ) -> list[Cell]:
@@ -118,7 +167,8 @@ def _cells(
         raise ValueError(f"activations has {len(names)} names; it must have {count}")
     supplies = iter(alphas), iter(betas)
     found = []
-    for text in (name.decode(errors="replace") for name in names):
+    for name in names:
+        text = name.decode(errors="replace") if isinstance(name, bytes) else name
         if (defaults := _PARAMETERS.get(text.lower())) is None:
             raise UnsupportedError(f"the activation {reprlib.repr(text)}")
         found.append(Activation(text.lower(), *map(next, supplies, defaults)))
