@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .._problems.recurrence import Activation, Cell, RecurrenceProblem
 from ..ir import _dsl as ir
 from ._epilogue import Access
-from ._formulas import evaluate
+from ._gates import activated, clipped
 from ._plan import Tensors, round_up, stride_values
 from ._types import SCALARS
 
@@ -18,15 +18,6 @@ STATE = "state"
 _CELL = _UPDATE_GATE = 2  # the planes after those of the hidden state
 _RESET_STATE = 3
 _PLANES = 4
-_FORMULAS = {
-    "affine": "linear",
-    "elu": "elu",
-    "hardsigmoid": "hardsigmoid",
-    "leakyrelu": "leaky_relu",
-    "relu": "relu",
-    "sigmoid": "logistic",
-    "tanh": "tanh",
-}
 
 
 class CellVariant(NamedTuple):
@@ -205,30 +196,16 @@ class Units:
         return [gate(1, state), state]
 
     def _gate(self, activation: int, x: ir.Expr) -> ir.Expr:
-        x = self.k.let("x", x)
         if self.cell.clip is not None:
-            bound = self.k.argument("clip", self.variant.sums)
-            x = self.k.let(
-                "x", evaluate("clip", x, (), {"alpha": -bound, "beta": bound}.__getitem__)
-            )
+            x = clipped(self.k, x, self.k.argument("clip", self.variant.sums))
         return self._activated(activation, x)
 
     def _activated(self, activation: int, x: ir.Expr) -> ir.Expr:
         def parameter(name: str) -> ir.Expr:
             return self.k.argument(f"{name}{activation}", self.variant.sums)
 
-        match name := self.cell.activations[activation].name:
-            case "scaledtanh":
-                y = parameter("alpha") * evaluate("tanh", parameter("beta") * x, (), parameter)
-            case "softplus":
-                y = evaluate("soft_relu", x, (), lambda _: ir.Const(1, x.type))
-            case "softsign":
-                y = x / (1 + ir.call("fabs", x))
-            case "thresholdedrelu":
-                y = ir.select(x < parameter("alpha"), 0, x)
-            case _:
-                y = evaluate(_FORMULAS[name], x, (), parameter)
-        return self.k.let("gate", y)
+        name = self.cell.activations[activation].name
+        return self.k.let("gate", activated(self.k, name, self.k.let("x", x), parameter))
 
     def _read(self, name: str, place: Sequence[ir.Expr], gate: int = 0) -> ir.Expr:
         """From an input, or 0 if that is absent."""

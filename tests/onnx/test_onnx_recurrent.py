@@ -8,7 +8,7 @@ from node_cases import node_cases, run_case
 from onnx import helper, numpy_helper, shape_inference
 from onnx_models import assert_as_oracle, oracle
 from onnxruntime.quantization import quantize_dynamic
-from tolerances import BF16_ROUNDING, F16_ROUNDING, F32_SUM, F64_FUNCTION
+from tolerances import BF16_ROUNDING, F16_ROUNDING, F32_FUNCTION, F32_SUM, F64_FUNCTION
 
 import dnnlpy as dn
 
@@ -135,10 +135,10 @@ def test_optional_outputs(outputs):
     ("op", "hidden", "attributes"),
     [
         ("LSTM", 21, {"direction": "bidirectional"}),
-        ("LSTM", 101, {"direction": "reverse"}),  # from here on, cores share the hidden units
-        ("GRU", 144, {"linear_before_reset": 1}),
-        ("GRU", 130, {"direction": "reverse"}),
-        ("RNN", 200, {}),
+        ("LSTM", 133, {"direction": "reverse"}),  # from here on, cores share the hidden units
+        ("GRU", 160, {"linear_before_reset": 1}),
+        ("GRU", 150, {"direction": "reverse"}),
+        ("RNN", 260, {}),
     ],
 )
 def test_every_height_of_tile_with_unequal_lengths(op, hidden, attributes, device):
@@ -215,11 +215,34 @@ def test_invalid_attributes(attributes, message):
 
 def test_steps_and_batch_stay_free(device):
     model = dn.load(
-        layer("LSTM", arrays_for("LSTM", 2, 2, 101), direction="reverse")[0], device=device
+        layer("LSTM", arrays_for("LSTM", 2, 2, 133), direction="reverse")[0], device=device
     )
     for steps, batch in [(20, 3), (21, 4), (25, 3), (23, 5), (30, 4)]:
-        model(*layer("LSTM", arrays_for("LSTM", steps, batch, 101))[1:])
+        model(*layer("LSTM", arrays_for("LSTM", steps, batch, 133))[1:])
     assert len(model._plans) <= 2
+
+
+def test_bits_depend_on_neither_the_threads_nor_the_other_rows(device):
+    arrays = without(arrays_for("LSTM", 40, 13, 133), *INPUTS[4:7])
+    model = dn.load(layer("LSTM", arrays)[0], device=device)
+    whole, before = model(arrays["X"])[0], dn.get_num_threads()
+    try:
+        for threads, rows in [(before, 2), (before, 5), (1, 5), (1, 13)]:
+            dn.set_num_threads(threads)
+            np.testing.assert_array_equal(model(arrays["X"][:, :rows])[0], whole[:, :, :rows])
+    finally:
+        dn.set_num_threads(before)
+
+
+def test_the_kernels_tanh_and_sigmoid(device):
+    """They saturate exactly, so that a shut gate lets nothing through in a long sequence."""
+    x = np.float32([*np.linspace(-12, 12, 20001), 1e-30, np.inf, -np.inf, np.nan])
+    arrays = {"X": x.reshape(1, -1, 1), "W": np.ones((2, 1, 1), "f"), "R": np.zeros((2, 1, 1), "f")}
+    model, _ = layer("RNN", arrays, direction="bidirectional", activations=["Tanh", "Sigmoid"])
+    tanh, sigmoid = dn.load(model, device=device)(arrays["X"])[1][..., 0]
+    np.testing.assert_allclose(tanh, np.tanh(x.astype(float)), rtol=F32_FUNCTION)
+    np.testing.assert_allclose(sigmoid, 1 / (1 + np.exp(-x.astype(float))), 0, F32_FUNCTION)
+    assert (*tanh[-3:-1], *sigmoid[-3:-1]) == (1, -1, 1, 0)
 
 
 def quantised(model, per_channel, folder):

@@ -13,7 +13,7 @@ from .kernel import SUMS, kernel
 from .rounds import MAX_ROUNDS
 
 _MAX_ROWS = 24  # of a team, so that its states stay cached beside the weights
-_MIN_PART_BYTES = 2**16  # of weights; a smaller part does not repay meeting the others at each step
+_MIN_PART_BYTES = 2**17  # of weights; a smaller part does not repay meeting the others at each step
 _MAX_PARTS = 8  # each job reads every other's part of the state at each step
 
 
