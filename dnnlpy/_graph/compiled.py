@@ -181,7 +181,9 @@ class BoundGraph(NamedTuple):
 
 def raise_if_set(fault_flags: list[Any]) -> None:
     if fault_flags and fault_flags[0][0]:
-        raise IndexRangeError("an index of a gather or an embedding is out of range")
+        raise IndexRangeError(
+            "an index of a gather or an embedding, or the length of a sequence, is out of range"
+        )
 
 
 def _run_on_reference(

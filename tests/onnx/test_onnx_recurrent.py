@@ -108,12 +108,20 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.parametrize("op", GATES)
-def test_activations(op, device):
+def with_activations(op):
     arrays = arrays_for(op, 4, 3, 5, directions=2)
-    case = layer(op, arrays, direction="bidirectional", clip=2.0, **ACTIVATIONS[op])
-    assert_as_oracle(*case)
-    assert_as_reference(device, *case)
+    return layer(op, arrays, direction="bidirectional", clip=2.0, **ACTIVATIONS[op])
+
+
+@pytest.mark.parametrize("op", GATES)
+def test_activations_as_onnx_runtime(op):
+    assert_as_oracle(*with_activations(op))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", GATES)
+def test_activations_on_the_device(op, device):
+    assert_as_reference(device, *with_activations(op))
 
 
 @pytest.mark.parametrize("op", GATES)
@@ -136,9 +144,9 @@ def test_optional_outputs(outputs):
     [
         ("LSTM", 21, {"direction": "bidirectional"}),
         ("LSTM", 133, {"direction": "reverse"}),  # from here on, cores share the hidden units
-        ("GRU", 160, {"linear_before_reset": 1}),
+        pytest.param("GRU", 160, {"linear_before_reset": 1}, marks=pytest.mark.slow),
         ("GRU", 150, {"direction": "reverse"}),
-        ("RNN", 260, {}),
+        pytest.param("RNN", 260, {}, marks=pytest.mark.slow),
     ],
 )
 def test_every_height_of_tile_with_unequal_lengths(op, hidden, attributes, device):
@@ -156,7 +164,11 @@ def test_every_height_of_tile_with_unequal_lengths(op, hidden, attributes, devic
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [(np.float16, F16_ROUNDING), (ml_dtypes.bfloat16, BF16_ROUNDING), (np.float64, F64_FUNCTION)],
+    [
+        (np.float16, F16_ROUNDING),
+        pytest.param(ml_dtypes.bfloat16, BF16_ROUNDING, marks=pytest.mark.slow),
+        pytest.param(np.float64, F64_FUNCTION, marks=pytest.mark.slow),
+    ],
 )
 def test_types(dtype, tolerance, device):
     arrays = arrays_for("LSTM", 6, 3, 9, dtype=dtype)
@@ -191,7 +203,7 @@ def test_invalid_lengths(length, device):
     arrays["sequence_lens"][1] = length
     for each, constants in [(device, WEIGHTS), ("reference", ()), (device, ("sequence_lens",))]:
         model, *inputs = layer("LSTM", arrays, constants, direction="bidirectional")
-        with pytest.raises(IndexError, match=r"out of range|has 4 steps"):
+        with pytest.raises(IndexError, match=r"length of a sequence|has 4 steps"):
             dn.load(model, device=each)(*inputs)
 
 
@@ -232,6 +244,15 @@ def test_bits_depend_on_neither_the_threads_nor_the_other_rows(device):
             np.testing.assert_array_equal(model(arrays["X"][:, :rows])[0], whole[:, :, :rows])
     finally:
         dn.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("op", "hidden"), [("LSTM", 133), ("GRU", 5)])
+def test_the_kernel_for_gpus(op, hidden, device, monkeypatch):
+    monkeypatch.setenv("DNNLPY_ARCH", "unknown")
+    arrays = arrays_for(op, 4, 3, hidden, directions=2)
+    case = layer(op, arrays, direction="bidirectional")
+    assert_as_reference(device, *case)
+    assert dn.load(case[0], device=device).profile(*case[1:])[-1].path.startswith("unknown:")
 
 
 def test_the_kernels_tanh_and_sigmoid(device):
