@@ -184,6 +184,7 @@ dn_words_at(uint16 i, uint16 a, uint16 b, uint16 c, uint16 d) {
     }
 #define DN_MATH_S64(N) \
     DN_WRAPPING(add, +, N) DN_WRAPPING(sub, -, N) DN_WRAPPING(mul, *, N) \
+    DN_WRAPPING(shift_left, <<, N) DN_WRAPPING(shift_right, >>, N) \
     static inline long##N dn_math_div##N(long##N x, long##N y) { \
         const long##N is_special = (y == 0) | (y == -1); \
         const long##N quotient = x / (is_special ? (long##N)(1) : y); \

@@ -185,19 +185,15 @@ _add, _sub, _mul, _div, _fmod, _power = (
 )
 
 
-def _shift_left(x: ir.Expr, y: ir.Expr) -> ir.Expr:
-    factor = ir.call("rotate", ir.Const(1, x.type), y)
-    return ir.select((y < 0) | (y > 63), 0, _mul(x, factor))
+def _shifted(name: str, x: ir.Expr, y: ir.Expr) -> ir.Expr:
+    """It brings in zeros. OpenCL C would take the distance modulo 64."""
+    return ir.select((y < 0) | (y > 63), 0, _wrapping(name, x, y))
 
 
 def _shift_right(x: ir.Expr, y: ir.Expr) -> ir.Expr:
-    """The bits that a rotation brings in at the top are replaced by the sign."""
-    one = ir.Const(1, x.type)
-    distance = 64 - ir.minimum(ir.maximum(y, 1), 63)
-    kept = _sub(ir.call("rotate", one, distance), one)
-    sign = _neg(_as_number(x < 0, x))
-    shifted = (ir.call("rotate", x, distance) & kept) | _sub(sign, sign & kept)
-    return ir.select(ir.equal(y, 0), x, ir.select((y < 0) | (y > 63), sign, shifted))
+    """A negative number is inverted before and after, so that ones come in."""
+    shifted = _shifted("shift_right", ir.select(x < 0, -1 - x, x), y)
+    return ir.select(x < 0, -1 - shifted, shifted)
 
 
 def _neg(x: ir.Expr) -> ir.Expr:
@@ -223,7 +219,7 @@ _INTEGER: _Formulas = {
     "bit_and": lambda x, y: x & y,
     "bit_or": lambda x, y: x | y,
     "bit_xor": lambda x, y: (x | y) - (x & y),
-    "shift_left": _shift_left,
+    "shift_left": functools.partial(_shifted, "shift_left"),
     "shift_right": _shift_right,
 }
 

@@ -245,7 +245,7 @@ class Speller:
 
     def _to_float(self, text: str, source: Scalar, suffix: str) -> str:
         """A float that rounds to a narrower one just as the value itself would."""
-        if source in (Scalar.F64, Scalar.S32, Scalar.S64):
+        if source in (Scalar.F64, Scalar.S32, Scalar.U32, Scalar.S64, Scalar.U64):
             self._define(f"DN_ROUND_TO_ODD({OPENCL[source]}, {suffix})")
             return f"dn_odd_{OPENCL[source]}{suffix}({text})"
         return text if source is Scalar.F32 else f"convert_float{suffix}({text})"

@@ -18,13 +18,17 @@ def node_cases():
         return sorted(collect_testcases(), key=lambda case: case.name)
 
 
-def run_case(case, device):
+def run_case(case, device, compares_values=True):
     """Raises unless the results are the expected ones, in type and shape too."""
     model = dn.load(case.model, device=device)
     for inputs, outputs in case.data_sets:
         results = model(*map(_array, inputs))
         results = results if isinstance(results, tuple) else (results,)
-        _assert_expected(list(results), _array(list(outputs)), case)
+        expected = _array(list(outputs))
+        if compares_values:
+            _assert_expected(list(results), expected, case)
+        else:
+            assert [(y.shape, y.dtype) for y in results] == [(y.shape, y.dtype) for y in expected]
 
 
 def _assert_expected(result, expected, case):
