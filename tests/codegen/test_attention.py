@@ -52,6 +52,23 @@ def test_a_mask_that_all_queries_share(device, queries):
     np.testing.assert_allclose(found, expected(q, k, v, mask), atol=F32_SUM / 2)
 
 
+@pytest.mark.parametrize("fill", [-1e4, np.finfo(np.float32).min, -np.inf])
+def test_padding_is_skipped_only_where_it_has_no_weight(device, fill):
+    q, k, v = (normal((7, n, 16), seed=seed) for seed, n in enumerate((40, 300, 300)))
+    lengths = np.array([1, 170, 300, 30, 30, 30, 30]).reshape(-1, 1, 1)
+    mask = np.where(np.arange(300) < lengths, 0, fill).astype(np.float32)
+    k[3, 290] = 1e6 * q[3, 35]  # it outweighs a mild mask
+    k[4, 299, 0] = np.nan
+    v[5, 100, 3] = np.inf
+    mask[6, :, :30] = fill  # now all keys are alike
+    q[6] = 0
+    found = dn.attention(*map(placed, (q, k, v, mask)), device=device)
+    wanted = dn.attention(q, k, v, mask, device="reference")
+    assert np.isnan(wanted[4]).all()
+    assert np.isnan(wanted[5, :, 3]).all()
+    np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
+
+
 @pytest.mark.parametrize("queries", [2, 40])
 def test_large_scores_and_hidden_keys(where, queries):
     q, k, v = operands(queries, 600, 16, 16)

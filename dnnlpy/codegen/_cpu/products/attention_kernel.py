@@ -23,6 +23,7 @@ from ..shared.pack import pair
 from ..shared.source import Source, lanes_below
 from ..shared.transpose import transpose
 from .attention_operands import AttentionVariant, Head
+from .attention_padding import Padding
 
 _NARROW_ROWS = 8  # of a tile that is one vector wide
 
@@ -34,22 +35,32 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
     keeps_all = ir.unequal(k.argument("keeps_all"), 0)
     staged_head = k.mutable("staged_head", -1)
     kept_keys = k.mutable("kept_keys", 0)
+    padding = Padding(k, variant)
     with jobs.each_job(k, worker) as job:
         number, panel = jobs.unflatten(k, job, (0, k.argument("panels")))
-        k.assign(kept_keys, ir.select(ir.equal(staged_head, number), kept_keys, 0))
-        k.assign(staged_head, number)
         head = Head(k, variant, worker, number)
+        with k.when(ir.unequal(staged_head, number)):
+            k.assign(staged_head, number)
+            k.assign(kept_keys, 0)
+            padding.find(head)
         stage = QueryPanel(k, variant, head, k.let("first", panel * variant.tile.width))
-        with k.loop("key", stage.key_end, step=k.argument("block")) as first_key:
-            count = k.let(
-                "count", ir.minimum(k.argument("block"), k.argument("key_count") - first_key)
-            )
+        next_key = k.mutable("next_key", 0)
+        end = k.mutable("end", padding.start)
+        with k.repeat_while(next_key < ir.minimum(end, stage.key_end)):
+            first_key = k.let("first_key", next_key)
+            count = k.let("count", ir.minimum(k.argument("block"), end - first_key))
+            k.assign(next_key, first_key + count)
             slot = k.let("slot", ir.select(keeps_all, first_key, 0))
             with k.when(first_key >= kept_keys):
                 stage.stage_keys_and_values(first_key, count, slot)
-                k.assign(kept_keys, ir.select(keeps_all, first_key + count, 0))
-            seen = k.let("seen", ir.minimum(count, stage.key_end - first_key))
-            stage.add_block(first_key, seen, slot)
+                k.assign(kept_keys, ir.select(keeps_all, next_key, 0))
+            stage.add_block(
+                first_key, k.let("seen", ir.minimum(count, stage.key_end - first_key)), slot
+            )
+            if variant.mask:
+                with k.when(ir.equal(next_key, end) & (end < stage.key_end)):
+                    has_weight = padding.has_weight(stage.largest, stage.queries)
+                    k.assign(end, ir.select(has_weight, k.argument("key_count"), end))
         stage.finish()
     return jobs.finish(k, variant.tile.lanes, reserved_regs=min(variant.tile.rows, 8) + 3)
 

@@ -6,7 +6,6 @@ where they lie. While it reads one of the two, it prefetches the other.
 
 import math
 import operator
-from collections.abc import Callable
 
 from ....ir import _dsl as ir
 from ..._attention import masked, reference_score
@@ -15,7 +14,7 @@ from ..._recipe import kernel_writer
 from ..shared import jobs
 from ..shared.source import lanes_below
 from ..shared.transpose import transposed
-from .attention_operands import AttentionVariant, Head
+from .attention_operands import AttentionVariant, Head, across_lanes
 
 _BLOCK = 128  # keys
 _TOGETHER = 4  # keys that share each load of the query, or of the sums
@@ -67,7 +66,7 @@ class _Query:
             scores = k.let("scores", self._scores(key, end))
             k.store(self.scores, key - first, scores)
             k.assign(self.largest, _larger(scores, self.largest))
-        k.assign(self.largest, _across_lanes(k, self.largest, _larger))
+        k.assign(self.largest, ir.broadcast(across_lanes(k, self.largest, _larger), lanes))
         reference = k.let("reference", reference_score(self.largest))
         decay = k.let("decay", quick_exp(earlier - reference))
         part = k.mutable("part", self.zero)
@@ -80,8 +79,7 @@ class _Query:
 
     def finish(self) -> None:
         k, lanes = self.k, self.tile.lanes
-        k.store(self.scores, 0, _across_lanes(k, self.total, operator.add))
-        factor = k.let("factor", self.head.reciprocal(ir.load(self.scores, 0)))
+        factor = k.let("factor", self.head.reciprocal(across_lanes(k, self.total, operator.add)))
         sums, start = self.head.scratch("sums")
         with k.loop("c", self.width, step=lanes) as c:
             self.head.store(self.query, c, ir.load(sums, start + c, lanes), factor)
@@ -143,15 +141,3 @@ class _Query:
 def _larger(score: ir.Expr, largest: ir.Expr) -> ir.Expr:
     """A NaN is passed over here, and spoils the total later."""
     return ir.select(score > largest, score, largest)
-
-
-def _across_lanes(
-    k: ir.Builder, vector: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr]
-) -> ir.Expr:
-    """Combines all the lanes, and gives the result in each."""
-    lanes = vector.type.lanes
-    for distance in (2**i for i in range(lanes.bit_length() - 1)):
-        partners = (ir.index(lane ^ distance) for lane in range(lanes))
-        swapped = k.let("swapped", ir.call("dn_pick", vector, vector, *partners))
-        vector = k.let("combined", combine(swapped, vector))
-    return vector

@@ -1,0 +1,78 @@
+"""Lets attention skip the keys that pad a short text of a batch, where that changes no result.
+
+They are the last keys, and a mask that all queries share hides them. A mask only lowers a score,
+though. So they are skipped only if a bound on their scores shows that each weight is exactly 0,
+and if their values are finite, since 0 times infinity is NaN.
+"""
+
+import math
+
+from ....ir import _dsl as ir
+from ..._attention import masked
+from ..shared.source import Source
+from .attention_operands import AttentionVariant, Head, across_lanes
+
+_NO_WEIGHT = -750.0  # the exponential of less is 0, in float64 too
+
+
+class Padding:
+    """That of the head which a worker last looked at. It is the keys from `start` on."""
+
+    def __init__(self, k: ir.Builder, variant: AttentionVariant) -> None:
+        self._k = k
+        self._variant = variant
+        self._zero = ir.Const(0, ir.Type(variant.tile.scalar))
+        self.start = k.mutable("padding_start", k.argument("key_count"))
+        self._ceiling = k.mutable("ceiling", self._zero)  # of its masked scores, or NaN
+
+    def find(self, head: Head) -> None:
+        k, variant, mask = self._k, self._variant, self._variant.mask
+        if mask is None:
+            return
+        keys, depth = k.argument("key_count"), k.argument("depth")
+        first = k.mutable("first_hidden", keys)
+        highest = k.mutable("highest", ir.Const(-math.inf, self._zero.type))
+        goes_on = k.mutable("goes_on", ir.equal(mask.strides(k)[-2], 0) & (keys > 0))
+        with k.repeat_while(goes_on):
+            entry = head.element(mask, ir.index(0), first - 1)
+            lowering = k.let("lowering", masked(k, self._zero, entry, mask.access.scalar))
+            hides = k.let("hides", lowering < _NO_WEIGHT)
+            with k.when(hides):
+                k.assign(first, first - 1)
+                k.assign(highest, ir.select(lowering > highest, lowering, highest))
+            k.assign(goes_on, hides & (first > 1))
+        # Blocks of keys begin at whole vectors.
+        lanes = variant.tile.lanes
+        k.assign(self.start, ir.minimum(ir.ceil_div(first, lanes) * lanes, keys))
+        with k.when(self.start < keys):
+            query = self._peak(head, variant.queries, ir.index(0), k.argument("query_count"), depth)
+            key = self._peak(head, variant.keys, self.start, keys, depth)
+            value = self._peak(head, variant.values, self.start, keys, k.argument("width"))
+            scale = ir.call("fabs", k.argument("scale", variant.tile.scalar))
+            terms = 2 * ir.cast(depth, variant.tile.scalar)  # doubled, to allow for rounding
+            # Either the query or the sum is scaled, and the bound must overflow if that does.
+            score = query * scale * terms * key + 0 * (query * key * terms)
+            k.assign(self._ceiling, score + highest + 0 * value)
+
+    def has_weight(self, largest: ir.Buffer, queries: ir.Expr) -> ir.Expr:
+        """Whether it may have, beside these queries' largest scores so far."""
+        k = self._k
+        found = k.mutable("has_weight", ir.FALSE)
+        with k.loop("query", queries) as query:
+            is_lost = k.let("is_lost", self._ceiling - ir.load(largest, query) < _NO_WEIGHT)
+            k.assign(found, ir.select(is_lost, found, ir.TRUE))
+        return found
+
+    def _peak(
+        self, head: Head, source: Source, first: ir.Expr, end: ir.Expr, columns: ir.Expr
+    ) -> ir.Expr:
+        """The largest magnitude in these rows. It is not finite if one of them is not."""
+        k, tile = self._k, self._variant.tile
+        # Magnitudes are in the order of their bits, and those of NaN come last.
+        bits = ir.Type(ir.Scalar.S64 if tile.scalar.size == 8 else ir.Scalar.S32, tile.lanes)
+        peaks = k.mutable("peaks", ir.Const(0, bits))
+        head.prefetch(source, first, end, columns)
+        with k.loop("row", end, start=first) as row, k.loop("c", columns, step=tile.lanes) as c:
+            magnitudes = ir.call("fabs", head.read(source, row, c, columns))
+            k.assign(peaks, ir.maximum(peaks, ir.bitcast(magnitudes, bits)))
+        return ir.bitcast(across_lanes(k, peaks, ir.maximum), self._zero.type)
