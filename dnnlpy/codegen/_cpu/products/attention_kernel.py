@@ -54,9 +54,8 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
             with k.when(first_key >= kept_keys):
                 stage.stage_keys_and_values(first_key, count, slot)
                 k.assign(kept_keys, ir.select(keeps_all, next_key, 0))
-            stage.add_block(
-                first_key, k.let("seen", ir.minimum(count, stage.key_end - first_key)), slot
-            )
+            seen = k.let("seen", ir.minimum(count, stage.key_end - first_key))
+            stage.add_block(first_key, seen, slot)
             if variant.mask:
                 with k.when(ir.equal(next_key, end) & (end < stage.key_end)):
                     has_weight = padding.has_weight(stage.largest, stage.queries)
@@ -81,10 +80,10 @@ class QueryPanel:
         self.largest, self.totals, self.decays = (
             k.allocate(name, tile.scalar, tile.width) for name in ("largest", "totals", "decays")
         )
-        for lane in range(0, tile.width, tile.lanes):
-            k.store(self.largest, lane, ir.Const(-math.inf, tile.type))
-            k.store(self.totals, lane, ir.Const(0, tile.type))
-            k.store(self.decays, lane, ir.Const(0, tile.type))
+        for at in range(0, tile.width, tile.lanes):
+            k.store(self.largest, at, ir.Const(-math.inf, tile.type))
+            k.store(self.totals, at, ir.Const(0, tile.type))
+            k.store(self.decays, at, ir.Const(0, tile.type))
         self.words = ir.ceil_div(k.argument("depth"), tile.depth)  # of a query or a key
         self.scale = k.argument("scale", tile.scalar)
         head.prefetch(variant.queries, first, first + self.queries, k.argument("depth"))

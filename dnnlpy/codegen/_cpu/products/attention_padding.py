@@ -16,7 +16,7 @@ _NO_WEIGHT = -750.0  # the exponential of less is 0, in float64 too
 
 
 class Padding:
-    """That of the head which a worker last looked at. It is the keys from `start` on."""
+    """The keys from `start` on, in the head that `find` was last given."""
 
     def __init__(self, k: ir.Builder, variant: AttentionVariant) -> None:
         self._k = k
@@ -55,7 +55,7 @@ class Padding:
             k.assign(self._ceiling, score + highest + 0 * value)
 
     def has_weight(self, largest: ir.Buffer, queries: ir.Expr) -> ir.Expr:
-        """Whether it may have, beside these queries' largest scores so far."""
+        """Whether a padding key may get any weight, given the queries' largest scores so far."""
         k = self._k
         found = k.mutable("has_weight", ir.FALSE)
         with k.loop("query", queries) as query:

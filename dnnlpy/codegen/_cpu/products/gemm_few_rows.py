@@ -4,10 +4,8 @@ One or two tiles then prefetch all of the next step between them. They take its 
 since memory serves several long streams side by side faster than one after another.
 """
 
-from typing import NamedTuple
-
 from ....ir import _dsl as ir
-from ..shared.microkernel import LINE_BYTES, Tile
+from ..shared.microkernel import LINE_BYTES, Prefetch, Tile
 
 STREAMS = 4  # panels in a step
 
@@ -28,14 +26,20 @@ def row_tile(tile: Tile, count: ir.Expr, is_first: ir.Expr) -> tuple[ir.Expr, ir
     return ir.select(is_first, ir.index(0), short), ir.select(is_full, ir.index(tile.rows), short)
 
 
-class PanelStreams(NamedTuple):
+class PanelStreams(Prefetch):
     """A cursor that visits a step's panels in turn, and passes `rate` more words of each."""
 
-    cursor: ir.Var
-    rate: ir.Expr
     gap: ir.Expr  # from one panel to the next
     first: ir.Expr
     last: ir.Expr  # where the last panel starts
+
+    @classmethod
+    def of(cls, k: ir.Builder, tile: Tile, first: ir.Expr, panels: ir.Expr) -> "PanelStreams":
+        made = cls(k.mutable("ahead", first), k.argument("rate"))
+        made.gap = k.let("gap", k.argument("words") * tile.width)
+        made.first = k.let("first_panel", first)
+        made.last = k.let("last_panel", made.first + (panels - 1) * made.gap)
+        return made
 
     def advance(self, k: ir.Builder, tile: Tile, panels: ir.Buffer) -> None:
         for word in range(0, tile.prefetch_rate(tiles=1), LINE_BYTES // tile.scalar.size):

@@ -208,11 +208,9 @@ class PanelsOfB:
 
     def streams(self, step: GemmStep) -> PanelStreams:
         """As `cursor`, for all the panels of a step together."""
-        k = self._k
-        gap = k.let("gap", k.argument("words") * self._tile.width)
-        first = k.let("first_panel", self.start(step, ir.index(0)))
-        last = k.let("last_panel", first + (step.block.panels - 1) * gap)
-        return PanelStreams(k.mutable("ahead", first), k.argument("rate"), gap, first, last)
+        return PanelStreams.of(
+            self._k, self._tile, self.start(step, ir.index(0)), step.block.panels
+        )
 
     def _compensation(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
         at = self._worker * self._k.argument("compensation_size") + panel * self._tile.width
