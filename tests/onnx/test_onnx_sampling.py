@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from free_models import free_node, port
 from onnx.reference import ReferenceEvaluator
-from onnx_models import assert_as_oracle, floats, ints, noise, oracle
+from onnx_models import assert_as_oracle, assert_node, floats, ints, noise, oracle
 from tolerances import F16_ROUNDING, F32_MODEL, F32_SUM
 
 import dnnlpy as dn
@@ -90,6 +90,13 @@ def test_every_grid_sample_on_the_device(mode, padding, device):
     _sample_wildly(device, mode, padding, 0, (2, 5, 1, 6), "f8")
     _sample_wildly(device, mode, padding, 1, (2, 6, 9, 8), "f4")
     _sample_wildly(device, mode, padding, 1, (2, 267, 3, 2, 5), "f4")
+
+
+@pytest.mark.parametrize("corners", [0, 1])
+@pytest.mark.parametrize("size", [(1, 3, 4, 4), (2, 1, 1, 5), (1, 1, 2, 3, 1), (3, 3, 3, 3, 3)])
+def test_affine_grid(size, corners):
+    theta = noise(size[0], len(size) - 2, len(size) - 1)
+    assert_node("AffineGrid", theta, ints(*size), opset=20, align_corners=corners)
 
 
 def test_integers_are_sampled_as_floats_and_truncated():

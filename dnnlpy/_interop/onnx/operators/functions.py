@@ -4,7 +4,6 @@ from ..table import OPERATORS, STANDARD, Operator
 
 # The places of the inputs whose elements each function's body needs on the host.
 _FUNCTIONS: dict[str, tuple[int, ...]] = {
-    "AffineGrid": (1,),
     "Attention": (),
     "BlackmanWindow": (0,),
     "CausalConvWithState": (),

@@ -7,9 +7,11 @@ import numpy as np
 
 from ...._graph import ops, sampling
 from ...._graph.graph import Value, apply, from_sizes, scalar
+from ...._primitives.arrays import require_room
 from ...._problems import conv
 from ...._problems.sample import MAX_AXES, MAX_DENSE_SAMPLES, Mode, Sample
-from ...._problems.types import FLOATS, S64
+from ...._problems.tensor import Spec
+from ...._problems.types import F64, FLOATS, S64
 from ...._problems.window import Window
 from ..table import Array, operator
 from .common import require_length, unrounded, widened
@@ -31,6 +33,31 @@ def grid_sample(
     kind = _MODES[mode.removeprefix("bi")]
     result = sampling.grid_sample(image, grid, kind, padding_mode, bool(align_corners))
     return ops.cast(result, x.dtype)
+
+
+@operator("AffineGrid", since=20)
+def affine_grid(theta: Value, size: list[int], *, align_corners: Literal[0, 1] = 0) -> Value:
+    """ONNX's own function for it fails on a batch of one."""
+    rank = len(size) - 2
+    if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1) or any(n < 0 for n in size):
+        raise ValueError(f"theta of shape {theta.shape} does not fit a size of {size}")
+    require_room(Spec((size[0], *size[2:], rank), F64))
+    wide = unrounded(theta)
+    *slopes, grid = (
+        ops.reshape(ops.cut(wide, 2, slice(i, i + 1)), (size[0], *[1] * rank, rank))
+        for i in range(rank + 1)
+    )
+    for axis, (extent, slope) in enumerate(zip(size[2:], reversed(slopes), strict=True)):
+        shape = (extent, *[1] * (rank - axis))
+        places = from_sizes(shape, wide.dtype, _pixel_centres, extent, align_corners)
+        grid = ops.step("add", ops.step("mul", slope, places), grid)
+    return ops.cast(grid, theta.dtype)
+
+
+def _pixel_centres(extent: int, align_corners: int) -> Array:
+    """From -1 to 1. An only pixel that is both corners lies at 1, as in ONNX Runtime."""
+    reach = 1 if align_corners else 1 - 1 / max(extent, 1)
+    return np.linspace(reach, -reach, extent)[::-1]
 
 
 @operator("RoiAlign", since=10, limits=f"`sampling_ratio` is at most {MAX_DENSE_SAMPLES}")
