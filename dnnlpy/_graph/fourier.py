@@ -160,7 +160,7 @@ def _chirp_taps(period: int, bins: int, length: int, sign: int) -> NDArray[Any]:
     """The chirp at each distance k - j, modulo the period. It includes the inverse's scale."""
     distances = np.arange(period)
     distances[bins:] -= period
-    return _on_circle(sign * distances**2, 2 * length) / period
+    return np.asarray(_on_circle(sign * distances**2, 2 * length) / period)
 
 
 def _on_circle(steps: NDArray[Any], whole: int) -> NDArray[Any]:

@@ -62,7 +62,7 @@ def _middles(start: Array, span: Array, count: Array, extent: int) -> Array:
     if not step < 0.5:
         first = float(np.fmin(np.fmax(np.floor(-start / step) - 5, 0), count - 1))
         most = 2 * extent + 16
-    numbers = (first + np.arange(np.fmin(np.fmax(count - first, 1), most))).astype(start.dtype)
+    numbers = (first + np.arange(int(np.fmin(np.fmax(count - first, 1), most)))).astype(start.dtype)
     return np.asarray(start + (numbers + 0.5) * span / count)
 
 

@@ -168,7 +168,7 @@ def test_grids_and_deformed_windows_keep_sizes_free(device):
     windows = free_node("DeformConv", [IMAGES, noise(8, 11, 3, 3), offsets], pads=[1] * 4)
     for proto in (grids, windows):
         model = dn.load(proto, device=device)
-        for batch, height, width in ((2, 20, 20), (3, 21, 19), (2, 18, 23)):
+        for batch, height, width in ((3, 21, 19), (2, 20, 20), (2, 18, 23)):
             moves = (
                 _grid(batch, 20, height, 2) if proto is grids else _grid(batch, 18, height, width)
             )

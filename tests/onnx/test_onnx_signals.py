@@ -27,7 +27,7 @@ def _stft(x, step, window):
 
 
 # One product; two factors; a prime factor of its own; a large prime; three factors.
-@pytest.mark.parametrize("length", [1, 2, 15, 400, 2 * 3 * 101, 1009, 4096])
+@pytest.mark.parametrize("length", [1, 2, 15, 400, 2 * 3 * 101, 521, 2050])
 def test_every_kind_of_transform(length):
     kinds = {(0, 0): np.fft.fft, (0, 1): np.fft.rfft, (1, 0): np.fft.ifft, (1, 1): np.fft.irfft}
     for (inverse, onesided), extent in itertools.product(

@@ -34,7 +34,7 @@ SPATIAL: dict[str, Any] = {"check": _check_axes, "limits": "1 to 3 spatial axes"
 def per_axis(name: str, values: Ints, count: int, default: int, least: int) -> list[int]:
     values = values or [default] * count
     require_length(name, values, count)
-    if min(values, default=least) < least:
+    if any(value < least for value in values):
         raise ValueError(f"{name} is {values}; each must be at least {least}")
     return values
 

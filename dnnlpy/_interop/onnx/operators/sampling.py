@@ -81,7 +81,7 @@ def roi_align(
     is_shifted = version >= 16 and coordinate_transformation_mode == "half_pixel"
     corners = ops.step("mul", unrounded(rois), spatial_scale)
     corners = ops.step("sub", corners, 0.5) if is_shifted else corners
-    bins = {}
+    bins: dict[str, Value] = {}
     for axis, parts in enumerate(pooled):
         start, end = _ends(corners, axis)
         length = ops.step("sub", end, start)
@@ -100,7 +100,7 @@ def max_roi_pool(
     require_length("pooled_shape", pooled_shape, 2)
     _require_regions(x, rois, 5, pooled_shape)
     corners = _rounded(ops.step("mul", unrounded(ops.cut(rois, 1, slice(1, 5))), spatial_scale))
-    bins = {}
+    bins: dict[str, Value] = {}
     for axis, parts in enumerate(pooled_shape):
         start, end = _ends(corners, axis)
         length = ops.step("max", ops.step("add", ops.step("sub", end, start), 1), 1)
