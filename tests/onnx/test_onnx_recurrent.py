@@ -274,13 +274,15 @@ def quantised(model, per_channel, folder):
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_a_quantised_lstm_is_as_near_to_the_float_one_as_onnx_runtimes(per_channel, tmp_path):
+def test_a_quantised_lstm_is_as_near_to_the_float_one_as_onnx_runtimes(
+    per_channel, tmp_path, device
+):
     arrays = arrays_for("LSTM", 12, 4, 16, directions=2, inputs=24)
     model, *inputs = layer("LSTM", arrays, direction="bidirectional", activations=["Tanh"] * 6)
     exact = oracle(model, *inputs)
     model = quantised(model, per_channel, tmp_path)
     assert [node.op_type for node in model.graph.node] == ["DynamicQuantizeLSTM"]
-    results = dn.load(model, device="reference")(*inputs)
+    results = dn.load(model, device=device if per_channel else "reference")(*inputs)
     for ours, theirs, wanted in zip(results, oracle(model, *inputs), exact, strict=True):
         assert np.linalg.norm(ours - wanted) <= np.linalg.norm(theirs - wanted)
 

@@ -1,7 +1,7 @@
-"""RNN, GRU and LSTM, and ONNX Runtime's LSTM with weights in bytes."""
+"""RNN, GRU and LSTM."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from ...._graph import ops
@@ -11,9 +11,6 @@ from ...._graph.recurrent import input_products, recur
 from ...._problems.errors import IndexRangeError, UnsupportedError
 from ...._problems.recurrence import USUAL_ACTIVATIONS, Activation, Cell
 from ...._problems.result import require_shape
-from ...._problems.types import DType
-from ..schemas import MICROSOFT
-from ..signatures import Floats, Integers
 from ..table import operator
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -50,9 +47,9 @@ def rnn(
     if len(activations) == 2 and direction != "bidirectional":  # as in the schema's own default
         activations = activations[:1]
     cell = Cell("rnn", (), clip)
-    cells = _cells(cell, direction, activations, activation_alpha, activation_beta)
+    cells = cells_of(cell, direction, activations, activation_alpha, activation_beta)
     optional = {"sequence_lens": sequence_lens, "initial_h": initial_h}
-    return _layer(cells, x, w, r, b, optional, direction, hidden_size, layout)
+    return layer(cells, x, w, r, b, optional, direction, hidden_size, layout)
 
 
 @operator("GRU")
@@ -74,9 +71,9 @@ def gru(
     linear_before_reset: int = 0,
 ) -> list[Value]:
     cell = Cell("gru", (), clip, linear_before_reset=bool(linear_before_reset))
-    cells = _cells(cell, direction, activations, activation_alpha, activation_beta)
+    cells = cells_of(cell, direction, activations, activation_alpha, activation_beta)
     optional = {"sequence_lens": sequence_lens, "initial_h": initial_h}
-    return _layer(cells, x, w, r, b, optional, direction, hidden_size, layout)
+    return layer(cells, x, w, r, b, optional, direction, hidden_size, layout)
 
 
 @operator("LSTM")
@@ -100,58 +97,12 @@ def lstm(
     layout: Literal[0, 1] = 0,
 ) -> list[Value]:
     cell = Cell("lstm", (), clip, input_forget=bool(input_forget))
-    cells = _cells(cell, direction, activations, activation_alpha, activation_beta)
+    cells = cells_of(cell, direction, activations, activation_alpha, activation_beta)
     optional = {"sequence_lens": sequence_lens, "initial_h": initial_h, "initial_c": initial_c}
-    return _layer(cells, x, w, r, b, optional | {"P": p}, direction, hidden_size, layout)
+    return layer(cells, x, w, r, b, optional | {"P": p}, direction, hidden_size, layout)
 
 
-@operator("DynamicQuantizeLSTM", MICROSOFT, limits="X and the state are not rounded to bytes")
-def quantised_lstm(
-    x: Floats,
-    w: Integers,
-    r: Integers,
-    b: Floats | None,
-    sequence_lens: Integers | None,
-    initial_h: Floats | None,
-    initial_c: Floats | None,
-    p: Floats | None,
-    w_scale: Floats,
-    w_zero_point: Integers,
-    r_scale: Floats,
-    r_zero_point: Integers,
-    *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
-) -> list[Value]:
-    cell = Cell("lstm", (), clip, input_forget=bool(input_forget))
-    cells = _cells(cell, direction, activations, activation_alpha, activation_beta)
-    w = _real_weights("W", w, w_scale, w_zero_point, x.dtype)
-    r = _real_weights("R", r, r_scale, r_zero_point, x.dtype)
-    optional = {"sequence_lens": sequence_lens, "initial_h": initial_h, "initial_c": initial_c}
-    return _layer(cells, x, w, r, b, optional | {"P": p}, direction, hidden_size, layout=0)
-
-
-def _real_weights(name: str, stored: Value, scale: Value, zero_point: Value, dtype: DType) -> Value:
-    """They are stored transposed, with a scale for each direction or for each of its columns."""
-    if stored.rank != 3:
-        raise ValueError(f"{name} has shape {stored.shape}; it must have 3 axes")
-    directions, _, columns = stored.shape
-
-    def spread(label: str, value: Value) -> Value:
-        if value.shape != (directions,):
-            require_shape(f"{name}_{label}", value.shape, (directions, columns))
-        return ops.reshape(value, (directions, 1, -1))
-
-    real = ops.dequantize(stored, spread("scale", scale), spread("zero_point", zero_point), dtype)
-    return ops.swap_last_axes(real)
-
-
-def _cells(
+def cells_of(
     cell: Cell,
     direction: Direction,
     names: Sequence[str | bytes],
@@ -176,7 +127,7 @@ def _cells(
     return [cell._replace(activations=part or usual) for part in parts]
 
 
-def _layer(
+def layer(
     cells: list[Cell],
     x: Value,
     w: Value,
@@ -186,10 +137,12 @@ def _layer(
     direction: Direction,
     hidden_size: int | None,
     layout: int,
+    multiply: Callable[[Value, Value], Value] = input_products,
 ) -> list[Value]:
     given = {"W": w, "R": r, "B": b, **optional}
     _check(cells, x, {name: v for name, v in given.items() if v}, hidden_size, layout)
     order = (1, 0, 2) if layout else (0, 1, 2)
+    all_products = multiply(x, w)
 
     def run(cell: Cell, directions: slice, reverse: bool) -> list[Value]:
         def own(name: str, axes: Sequence[int] = (0, 1)) -> Value | None:
@@ -200,7 +153,7 @@ def _layer(
         inputs |= {"peepholes": own("P"), "lengths": given["sequence_lens"]}
         both, half = own("B"), r.shape[1]
         biases = both and (ops.cut(both, 1, slice(half)), ops.cut(both, 1, slice(half, None)))
-        products = input_products(x, ops.cut(w, 0, directions))
+        products = ops.cut(all_products, 2, directions)
         weights = ops.cut(r, 0, directions)
         return recur(
             cell, products, weights, biases, inputs, reverse=reverse, batch_first=bool(layout)
