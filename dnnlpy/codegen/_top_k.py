@@ -6,6 +6,8 @@ entry holds a 32-bit key and an index in one int64, or where these do not fit, o
 """
 
 import math
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ from ._plan import Tensors, stride_values
 _S32, _S64 = ir.Scalar.S32, ir.Scalar.S64
 _SIGNED = {2: ir.Scalar.S16, 4: _S32, 8: _S64}
 _INDICES = 2**32  # how many a packed entry can tell apart
+_GROUPS = 1024  # into which a long row is dealt, to find a floor for its best keys
+_LEAST_FOR_FLOOR = 64  # a smaller heap changes too seldom to repay another pass over the row
 
 
 class TopKVariant(NamedTuple):
@@ -69,11 +73,15 @@ def values_of(tensors: Tensors) -> dict[str, int]:
 def _lane_bits(k: ir.Builder, mask: ir.Expr) -> ir.Expr:
     """As `ir.to_bits`, which would take the lanes out one by one."""
     weights = (ir.Const(1 << lane, ir.Type(_S32)) for lane in range(mask.type.lanes))
-    bits = k.let("bits", ir.select(mask, ir.vector(*weights), 0))
-    while half := bits.type.lanes // 2:
-        low, high = (ir.shuffle(bits, *range(first, first + half)) for first in (0, half))
-        bits = k.let("bits", low | high)
-    return bits
+    return _folded(k, operator.or_, k.let("bits", ir.select(mask, ir.vector(*weights), 0)))
+
+
+def _folded(k: ir.Builder, combine: Callable[..., ir.Expr], x: ir.Expr) -> ir.Expr:
+    """All the lanes, combined into one."""
+    while half := x.type.lanes // 2:
+        low, high = (ir.shuffle(x, *range(first, first + half)) for first in (0, half))
+        x = k.let("folded", combine(low, high))
+    return x
 
 
 class RowHeap:
@@ -103,12 +111,18 @@ class RowHeap:
     def _scan(self, lanes: int) -> None:
         """Few elements beat the root, so a whole vector of them is tested at once."""
         k, length = self.k, self.k.argument("length")
-        worst = k.mutable("worst", self._key_of(self._load("indices", 0)))
+        floor = self._floor(lanes) if lanes > 1 and self.variant.is_packed else None
+
+        def to_beat() -> ir.Expr:
+            root = self._key_of(self._load("indices", 0))
+            return root if floor is None else ir.maximum(root, floor)
+
+        worst = k.mutable("worst", to_beat())
 
         def offer(index: ir.Expr) -> None:
             with k.when(self._key_at(index) > worst):  # a tie goes to the earlier element
                 self._sink(self._entry(index), ir.index(0), self.size)
-                k.assign(worst, self._key_of(self._load("indices", 0)))
+                k.assign(worst, to_beat())
 
         if lanes == 1:
             with k.loop("index", length, self.size) as index:
@@ -128,6 +142,34 @@ class RowHeap:
                 lane = k.let("lane", ir.call("popcount", pending - later - 1))
                 offer(k.let("index", x + lane))
                 k.assign(pending, later)
+
+    def _floor(self, lanes: int) -> ir.Expr:
+        """A key that only elements of no interest fail to exceed. It keeps most out of the heap.
+
+        If the best keys of k groups exceed it, so do k elements. It is found bit by bit.
+        """
+        k, length, words = self.k, self.k.argument("length"), ir.Type(_S32, lanes)
+        floor = k.mutable("floor", _S32.limits[0])
+        suits = (self.size >= _LEAST_FOR_FLOOR) & (2 * self.size <= _GROUPS)
+        with k.when(suits & (length >= 2 * _GROUPS)):
+            best = k.allocate("best", _S32, _GROUPS)
+            with k.loop("x", _GROUPS, step=lanes) as x:
+                k.store(best, x, self._key_at(x, lanes))
+            with k.loop("x", length & -lanes, _GROUPS, lanes) as x:
+                group = k.let("group", x % _GROUPS)
+                k.store(
+                    best, group, ir.maximum(ir.load(best, group, lanes), self._key_at(x, lanes))
+                )
+            step = k.mutable("step", 2**31)
+            with k.repeat_while(step > 0):
+                trial = k.let("trial", ir.cast(floor + step, _S32))
+                counts = k.mutable("counts", ir.Const(0, words))
+                with k.loop("x", _GROUPS, step=lanes, unroll=2) as x:
+                    k.assign(counts, counts + ir.cast(ir.load(best, x, lanes) > trial, _S32))
+                is_passed = _folded(k, operator.add, counts) >= self.size
+                k.assign(floor, ir.select(is_passed, floor + step, floor))
+                k.assign(step, step // 2)
+        return k.let("floor", ir.cast(floor, _S32))
 
     def _sort(self) -> None:
         """Each root in turn gives the result at the place that the heap no longer needs."""

@@ -154,6 +154,8 @@ def with_ties(shape, dtype):
     [
         (np.float32, (2, 1003), 1, 70, 1),
         (np.float32, (2, 300), 1, 300, 1),
+        (np.float32, (2, 5003), 1, 512, 1),
+        (np.int8, (2, 2048), 1, 64, 0),
         (np.float32, (1, 500), 1, 1, 1),
         (np.float32, (37, 24), 1, 5, 1),
         (np.float32, (2, 14, 19), 1, 14, 0),
@@ -168,6 +170,13 @@ def test_top_k_takes_the_earlier_of_ties_and_nan_as_largest(where, dtype, shape,
     values, indices = run("TopK", x, ints(k), axis=axis, largest=largest, outputs=2, device=where)
     np.testing.assert_array_equal(indices, best_of(x, k, axis, largest))
     assert values.tobytes() == np.take_along_axis(x, indices, axis).tobytes()
+
+
+def test_top_k_of_long_rows_that_are_sorted_or_all_equal(device):
+    rising, (low, high) = np.arange(3001), (np.full(3001, n) for n in (-(2**31), 2**31 - 1))
+    x = np.array([rising, -rising, low, high, np.where(rising % 1024 == 5, 1, low)], np.int32)
+    _, indices = run("TopK", x, ints(100), outputs=2, device=device)
+    np.testing.assert_array_equal(indices, best_of(x, 100, 1, True))
 
 
 def test_top_k_of_none_and_of_too_many(where):
