@@ -77,6 +77,17 @@ class Dispatch {
         enqueue(queue, {kernel, {}, {}, scalars, true, {threads, 1, 1}, {1, 1, 1}}, {});
     }
 
+    // With no launch. The runtime's threads have the default floating-point mode, and so must this.
+    void run_here() {
+        on_large_stack([&] {
+            const unsigned callers_mode = _mm_getcsr();
+            _mm_setcsr(DEFAULT_FLOAT_MODE);
+            started = Clock::now();
+            dispatch(this, 0);
+            _mm_setcsr(callers_mode);
+        });
+    }
+
     // Of a timed run that has finished.
     std::vector<double> seconds() const {
         std::vector<double> found;
@@ -104,6 +115,7 @@ class Dispatch {
         Clock::time_point finished;
     };
     static constexpr uint64_t LEFT = uint64_t(1) << 32;
+    static constexpr unsigned DEFAULT_FLOAT_MODE = 0x1f80; // to nearest, with subnormals, no traps
     static constexpr int SPINS_BEFORE_YIELD = 4096;
 
     std::vector<Step> steps;

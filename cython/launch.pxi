@@ -14,6 +14,7 @@ cdef extern from "dispatcher.hpp" namespace "dn" nogil:
     cdef cppclass Dispatch:
         Dispatch(vector[Launch], vector[WorkFunction], vector[size_t], size_t, bint) except +
         void submit(void *, Mutex, void *) except +
+        void run_here() except +
         vector[double] seconds() except +
 
 
@@ -50,8 +51,9 @@ cdef class LaunchList:
     """Kernels with their scalars and ranges bound. A run supplies only arrays, or their addresses.
 
     Each launch is (kernel, slots, offsets, scalars, takes addresses, global size, local size).
-    The slots count a run's arrays, then the array that `arena` returns, and then the `constants`,
+    The slots count a run's arrays, then the memory of the `arena`, and then the `constants`,
     of which the first is the counter. With the kernel `dispatcher`, they all run in its one launch.
+    If each has one worker and the caller waits, they run on its thread, beside other threads' calls.
     Each patch is (launch, kind, place, slot), as in size_tape.hpp.
     """
 
@@ -127,7 +129,8 @@ cdef class LaunchList:
         if self.dispatcher:
             queue.wait()
             return self.submit(pointers, wait=True, is_timed=True).dispatch.seconds()
-        arena = self.add_own_memory(pointers)
+        arena = self.arena and self.arena.for_queue()
+        self.add_own_memory(pointers, arena)
         with nogil:
             seconds = _time_each(handle, queue.lock, self.launches, pointers)
         return seconds
@@ -137,17 +140,17 @@ cdef class LaunchList:
         cdef Block block
         cdef Queue queue = self.queue
         cdef void *handle = queue.queue.get_queue_ref()
-        arena = self.add_own_memory(pointers)
+        if wait and self.dispatcher and self.has_one_worker():
+            return self.run_here(pointers, is_timed)
+        arena = self.arena and self.arena.for_queue()  # held until the launches are queued
+        self.add_own_memory(pointers, arena)
         queue.bound_backlog()
-        if self.dispatcher:
-            run = DispatchedRun.__new__(DispatchedRun)
-            run.held = self.held
-            run.dispatch = new Dispatch(
-                self.launches, self.functions, pointers, self.arguments + 1, is_timed
-            )
+        cdef bint is_dispatched = self.dispatcher and (is_timed or self.launches.size() > 1)
+        if is_dispatched:
+            run = self.dispatched(pointers, is_timed)
         try:
             with nogil:
-                if self.dispatcher:
+                if is_dispatched:
                     run.dispatch.submit(handle, queue.lock, self.dispatcher)
                 else:
                     _submit(handle, queue.lock, self.launches, pointers)
@@ -162,11 +165,35 @@ cdef class LaunchList:
                 queue.wait()
         return run
 
-    cdef add_own_memory(self, vector[size_t] &pointers):
-        """Returns the arena, which the caller must hold until the launches are queued."""
+    cdef DispatchedRun run_here(self, vector[size_t] &pointers, bint is_timed):
+        arena = self.arena and self.arena.borrow()
+        self.add_own_memory(pointers, arena)
+        cdef DispatchedRun run = self.dispatched(pointers, is_timed)
+        if self.queue.submitted > self.queue.finished:  # that work may fill or use these arrays
+            self.queue.wait()
+        with nogil:
+            run.dispatch.run_here()
+        if arena is not None:
+            self.arena.give_back(arena)
+        return run
+
+    cdef bint has_one_worker(self) noexcept:
+        cdef size_t i
+        for i in range(self.launches.size()):
+            if self.launches[i].global_size[0] > 1:
+                return False
+        return True
+
+    cdef DispatchedRun dispatched(self, vector[size_t] &pointers, bint is_timed):
+        cdef DispatchedRun run = DispatchedRun.__new__(DispatchedRun)
+        run.held = self.held
+        run.dispatch = new Dispatch(
+            self.launches, self.functions, pointers, self.arguments + 1, is_timed
+        )
+        return run
+
+    cdef add_own_memory(self, vector[size_t] &pointers, arena):
         if pointers.size() != self.arguments:
             raise ValueError(f"{pointers.size()} arrays were given for {self.arguments} arguments")
-        arena = None if self.arena is None else self.arena()
         pointers.push_back(0 if arena is None else pointer_of(arena))
         pointers.insert(pointers.end(), self.constants.begin(), self.constants.end())
-        return arena

@@ -76,6 +76,10 @@ cdef class Queue:
             block = self.pending.pop(0)
             self.pending_bytes -= block.size
 
+    def count_barrier(self):
+        """A barrier is work that a call on the host's own thread must wait for too."""
+        self.submitted += 1
+
     def copy(self, size_t to, size_t source, size_t size):
         """Copies between any two of host memory and USM, after all queued work, and waits."""
         cdef void *handle = self.queue.get_queue_ref()

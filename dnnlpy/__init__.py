@@ -61,6 +61,7 @@ _LOADED_ON_FIRST_USE = {
     "compile": "_model.function:compile",
     "load": "_load:load",
     "ndimage": "ndimage",
+    "onnxruntime": "onnxruntime",
     "torch": "torch",
     "verify": "verify",
 }

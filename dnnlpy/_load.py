@@ -13,15 +13,23 @@ from ._model.steps import Step
 
 
 def load(
-    source: Any, *, device: Any = None, precision: str = "float32", algorithm: str | None = None
+    source: Any,
+    *,
+    device: Any = None,
+    precision: str = "float32",
+    algorithm: str | None = None,
+    threads: int | None = None,
 ) -> Model:
     """An ONNX model or a program of `torch.export` as a `Model`.
 
     `source` is an `onnx.ModelProto`, an `ExportedProgram`, or the path of an ONNX or .pt2 file.
     Raises `UnsupportedError`, with all that the file has and dnnlpy lacks.
     """
-    settings = Settings.parse(precision, algorithm)
-    ports, main = _read(source)
+    settings = Settings.parse(precision, algorithm, threads)
+    return model_of(*_read(source), device, settings)
+
+
+def model_of(ports: Ports, main: Step, device: Any, settings: Settings) -> Model:
     _check_if_sizes_are_fixed(ports, main)
     return Model(ports, main, device, settings)
 

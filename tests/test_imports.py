@@ -14,7 +14,7 @@ ROOT = Path(dn.__file__).parent
 # A part may import those in later rows.
 ROWS = [
     ["__main__"],
-    ["_cli", "torch"],
+    ["_cli", "torch", "onnxruntime"],
     ["_timing"],
     ["verify"],
     ["__init__"],
@@ -40,7 +40,7 @@ OWNERS = {
     "rich": {"_cli"},
     **{peer: set() for peer in ("dpnp", "scipy", "onnxruntime", "openvino")},
 }
-PUBLIC_MODULES = {"codegen", "ir", "ndimage", "post", "torch", "tuning", "verify"}
+PUBLIC_MODULES = {"codegen", "ir", "ndimage", "onnxruntime", "post", "torch", "tuning", "verify"}
 # Each module's path within the package, such as ("ir", "_expr") or ("ir", "__init__").
 SOURCES = {
     path.relative_to(ROOT).with_suffix("").parts: path
@@ -140,4 +140,4 @@ def test_each_library_stays_with_its_owner():
 
 def test_the_package_shows_only_what_it_exports():
     shown = {name for name in dir(dn) if not name.startswith("_")}
-    assert shown - {"kernels", "ndimage", "torch", "verify"} == set(dn.__all__)
+    assert shown - {"kernels", "ndimage", "onnxruntime", "torch", "verify"} == set(dn.__all__)

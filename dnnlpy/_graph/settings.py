@@ -17,12 +17,14 @@ ALGORITHMS = ("auto", "direct", "fast")
 class Settings(NamedTuple):
     precision: str = "float32"
     algorithm: str = "auto"  # for the convolutions that name none
+    threads: int | None = None  # the most workers of one call
 
     @classmethod
-    def parse(cls, precision: Any, algorithm: Any) -> "Settings":
+    def parse(cls, precision: Any, algorithm: Any, threads: Any = None) -> "Settings":
         precision = arguments.choice("precision", precision, PRECISIONS)
         algorithm = _DEFAULT_ALGORITHMS[precision] if algorithm is None else algorithm
-        return cls(precision, arguments.choice("algorithm", algorithm, ALGORITHMS))
+        threads = None if threads is None else arguments.integer("threads", threads, 1, 2**31 - 1)
+        return cls(precision, arguments.choice("algorithm", algorithm, ALGORITHMS), threads)
 
     def warn_if_no_faster(self, device: Device) -> None:
         if self.precision != "bfloat16":

@@ -118,15 +118,18 @@ def compile(
     device: Any = None,
     precision: str = "float32",
     algorithm: str | None = None,
+    threads: int | None = None,
 ) -> Any:
     """Traces a function of dnnlpy's calls into a `Model`. Without one, it is a decorator.
 
     The function is traced at the first call, and again for each new type or class of shapes. Arrays
     that it takes from outside are constants, copied at the trace.
     """
-    settings = Settings.parse(precision, algorithm)
+    settings = Settings.parse(precision, algorithm, threads)
     if function is None:
-        return functools.partial(compile, device=device, precision=precision, algorithm=algorithm)
+        return functools.partial(
+            compile, device=device, precision=precision, algorithm=algorithm, threads=threads
+        )
     if not callable(function):
         raise TypeError(f"compile takes a function, not {type(function).__name__}")
     return FunctionModel(FunctionSource(function), device, settings)

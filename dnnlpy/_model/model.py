@@ -16,7 +16,7 @@ from .._problems import torch_views
 from .._problems.errors import DeviceError
 from .._problems.tensor import Spec
 from .._runtime import array as usm
-from .._runtime import discovery, loader
+from .._runtime import discovery, loader, threads
 from .._runtime.array import Array
 from .._runtime.kernels import Progress
 from .._runtime.threads import get_num_threads
@@ -126,11 +126,13 @@ class Model:
 
     def _call_for(self, request: Request) -> Call:
         device = arrays.locate(self._device, request.given)
-        key = device and (device.queue, device.target, device._takes_spirv, revision())
+        workers = min(self._settings.threads or get_num_threads(), get_num_threads())
+        with threads.exactly(workers):
+            key = device and (device.queue, device.target, device._takes_spirv, revision())
         place = _place_of(request.example)
         if not isinstance(request.main, Segment):
             place = device if device and not device._reads_host else None
-        call = Call(device, self._settings, key, self.on_build, place)
+        call = Call(device, self._settings, workers, key, self.on_build, place)
         if place is not None:
             return call
         if (latest := self._call) and latest == call:

@@ -14,7 +14,7 @@ from .._primitives.runner import allocator
 from .._problems.tensor import Spec, dense
 from .._problems.types import F32, F64
 from .._runtime import array as usm
-from .._runtime import loader
+from .._runtime import loader, threads
 from .._runtime.array import AnyArray, Array
 from .._sizes import Scope
 from .._sizes.size import MAX_EXTENT
@@ -163,7 +163,8 @@ class Segment:
         }
         counts = sorted(set(shared.values()) - free.keys())
         write = functools.partial(self._written, arguments, shared, call)
-        return with_free_sizes(numbers, free, write, counts)
+        with threads.exactly(call.workers):
+            return with_free_sizes(numbers, free, write, counts)
 
     def _written(
         self, arguments: _Arguments, shared: dict[int, int], call: Call, scope: Scope

@@ -1,11 +1,15 @@
 """A model is a sequence of steps: programs on the device, and between them work on the host."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from .._graph.settings import Settings
 from .._runtime.discovery import Device
 from .._runtime.kernels import Progress
+
+# It is called before each run of a branch or a body, and raises to end the call.
+check_for_stop: ContextVar[Callable[[], None] | None] = ContextVar("check_for_stop", default=None)
 
 
 class Watcher(Protocol):
@@ -21,6 +25,7 @@ class Call(NamedTuple):
 
     device: Device | None
     settings: Settings
+    workers: int
     key: Hashable  # a plan serves only calls with an equal key
     on_build: Progress | None = None
     example: Any = None  # results are allocated as `allocator` does for it
@@ -55,6 +60,8 @@ class Routine:
         self._outputs = outputs
 
     def __call__(self, given: Sequence[Any], call: Call) -> list[Any]:
+        if (check := check_for_stop.get()) is not None:
+            check()
         values = self._constants.copy()
         values.update(zip(self._inputs, given, strict=True))
         for (step, reads, writes), unneeded in self._entries:

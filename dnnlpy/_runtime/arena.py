@@ -1,11 +1,10 @@
 """The one block of memory that holds all of a program's temporaries."""
 
 import bisect
-import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -118,31 +117,54 @@ def require_room(device: Device, size: int) -> None:
         raise MemoryError(f"the temporary arrays need {size} bytes, and there is room for {room}")
 
 
-class _SharedArena:
-    """A device's programs run one after another, so they share the largest arena of them all."""
+class _SharedMemory:
+    """Queued programs run one after another, so they share the largest arena of them all."""
 
-    array: Array | None = None
-
-    def __call__(self) -> Array:
-        assert self.array is not None
-        return self.array
+    def __init__(self) -> None:
+        self.array: Array | None = None
+        self.spares: list[Array] = []  # of runs on callers' own threads, which may overlap
 
 
-# Large programs share a separate arena, which is freed with the last of them.
-_shared: WeakValueDictionary[Hashable, _SharedArena] = WeakValueDictionary()
+# Large programs share separate memory, which is freed with the last of them.
+_shared: WeakValueDictionary[Hashable, _SharedMemory] = WeakValueDictionary()
 _lock = threading.RLock()
 
 
-def arena_for(device: Device, size: int, keeps_large: bool) -> Callable[[], Array]:
-    """The function that gives each run its arena."""
-    is_large = size > MAX_SMALL_ARENA
-    if is_large and not keeps_large:
-        return functools.partial(allocate_bytes, device, size)
-    with _lock:
-        shared = _shared.setdefault((device._stream, is_large), _SharedArena())
-        if shared.array is None or shared.array.size < size:
-            shared.array = allocate_bytes(
-                device, size if is_large else 1 << (size - 1).bit_length()
-            )
-            shared.array._memory.lent = True  # so that it is freed once it has been outgrown
-    return shared
+class Arena:
+    """Gives each run of a program the memory for its temporaries."""
+
+    def __init__(self, device: Device, size: int, keeps_large: bool) -> None:
+        self._device = device
+        self._size = size
+        self.shared: _SharedMemory | None = None
+        if keeps_large or size <= MAX_SMALL_ARENA:
+            with _lock:
+                key = device._stream, size > MAX_SMALL_ARENA
+                self.shared = _shared.setdefault(key, _SharedMemory())
+
+    def for_queue(self) -> Array:
+        if (shared := self.shared) is None:
+            return allocate_bytes(self._device, self._size)
+        array = shared.array
+        if array is None or array.size < self._size:
+            array = shared.array = self._allocated()
+        return array
+
+    def borrow(self) -> Array:
+        """Memory that no other run uses until it is given back."""
+        try:
+            array = self.shared.spares.pop() if self.shared else None
+        except IndexError:
+            array = None
+        return self._allocated() if array is None or array.size < self._size else array
+
+    def give_back(self, array: Array) -> None:
+        if self.shared:
+            self.shared.spares.append(array)
+
+    def _allocated(self) -> Array:
+        size = self._size
+        size = size if size > MAX_SMALL_ARENA else 1 << (size - 1).bit_length()
+        array = allocate_bytes(self._device, size)
+        array._memory.lent = True  # so that it is freed once it has been outgrown
+        return array

@@ -121,17 +121,17 @@ class Program:
         self._launch_counts = [len(placed.launches) for placed in plans]
         self._constant_numbers = pointers.constant_numbers
         self._arena_slot = tape.slot(self.arena_bytes) if tape else 0
-        self._arenas: set[Callable[[], Array]] = set()  # those that it has needed stay allocated
+        self._arenas: set[Any] = set()  # those that it has needed stay allocated
         self._launches: LaunchList = loader.native().LaunchList(
             device._stream.native,
             binder.launches,
             len(arguments),
             pointers.resident,
-            arena.arena_for(device, self.arena_bytes, keeps_large_arena)
+            arena.Arena(device, self.arena_bytes, keeps_large_arena)
             if offsets and not tape
             else None,
             _must_keep_to_one_core(device, target),
-            kernels.dispatcher(device) if len(binder.launches) > 1 and is_callable else None,
+            kernels.dispatcher(device) if binder.launches and is_callable else None,
             binder.patches,
         )
 
@@ -141,8 +141,8 @@ class Program:
         (made.arena_bytes,) = values.whole([self._arena_slot])
         own_arena = None
         if made.arena_bytes:
-            own_arena = arena.arena_for(self.device, made.arena_bytes, keeps_large=True)
-            self._arenas.add(own_arena)
+            own_arena = arena.Arena(self.device, made.arena_bytes, keeps_large=True)
+            self._arenas.add(own_arena.shared)
         numbers = self._constant_numbers
         replaced = {numbers[name]: array for name, array in tables.items() if name in numbers}
         made._launches = self._launches.bound(values, own_arena, replaced)

@@ -3,6 +3,7 @@
 import os
 from collections import ChainMap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -27,14 +28,22 @@ def read(source: str | os.PathLike[str] | ModelProto) -> "OnnxSource":
         return OnnxSource(source, ())
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is {type(source).__name__}; it must be a path or a ModelProto")
-    path = Path(source)
+    return OnnxSource(*opened(Path(source)))
+
+
+def opened(path: Path) -> tuple[ModelProto, Folders]:
+    """The file's message, and where its external data may lie."""
     require_room(Spec((path.stat().st_size,), U8))
+    # Mapping the file spares a copy of the weights. An empty file cannot be mapped.
+    content = np.memmap(path, U8, "r").data if path.stat().st_size else b""
+    return parsed(content, str(path)), (path.parent.resolve(), path.resolve().parent)
+
+
+def parsed(content: Any, name: str) -> ModelProto:
     try:
-        # Mapping the file spares a copy of the weights.
-        model = ModelProto.FromString(np.memmap(path, U8, "r").data)
+        return ModelProto.FromString(content)
     except (DecodeError, ValueError) as error:
-        raise ValueError(f"{path} is truncated, or is not an ONNX model: {error}") from None
-    return OnnxSource(model, (path.parent.resolve(), path.resolve().parent))
+        raise ValueError(f"{name} is truncated, or is not an ONNX model: {error}") from None
 
 
 class OnnxSource:
