@@ -152,7 +152,8 @@ def layer(
         inputs = {"first_hidden": own("initial_h", order), "first_cell": own("initial_c", order)}
         inputs |= {"peepholes": own("P"), "lengths": given["sequence_lens"]}
         both, half = own("B"), r.shape[1]
-        biases = both and (ops.cut(both, 1, slice(half)), ops.cut(both, 1, slice(half, None)))
+        parts = slice(half), slice(half, None)
+        biases = (ops.cut(both, 1, parts[0]), ops.cut(both, 1, parts[1])) if both else None
         products = ops.cut(all_products, 2, directions)
         weights = ops.cut(r, 0, directions)
         return recur(
