@@ -182,7 +182,8 @@ class BoundGraph(NamedTuple):
 def raise_if_set(fault_flags: list[Any]) -> None:
     if fault_flags and fault_flags[0][0]:
         raise IndexRangeError(
-            "an index of a gather or an embedding, or the length of a sequence, is out of range"
+            "an index of a gather, a scatter or an embedding, or the length of a sequence, is out "
+            "of range"
         )
 
 
