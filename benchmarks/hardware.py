@@ -17,6 +17,7 @@ from importlib import metadata
 from pathlib import Path
 
 import dnnlpy as dn
+from benchmarks.amx_rates import has_amx
 from benchmarks.gpu_cases import CASES, require_reference_result
 from benchmarks.gpu_models import SMALL_MODELS, SmallModel
 from benchmarks.networks import alone, resnet50
@@ -119,6 +120,8 @@ def write_report(device: dn.Device, args: argparse.Namespace) -> Report:
         return ["-m", "dnnlpy", verb, where, "--conv", f"--dt={dtypes}", f"--mb={batch}", *layers]
 
     is_cpu = device.arch is dn.Arch.cpu
+    if is_cpu and has_amx(device):
+        report.run("AMX's rates", ["-m", "benchmarks.amx_rates"])
     batch = args.batch or (1 if is_cpu else 16)
     for dtypes in args.types:
         report.run(f"ResNet-50's layers in {dtypes}, checked", command("check", dtypes, 1))

@@ -58,6 +58,11 @@ __attribute__((noinline)) void dn_amx_zero(int *state, int tile) {
     }
 DN_AMX_LOAD(global)
 DN_AMX_LOAD(private)
+static inline void __attribute__((overloadable))
+dn_amx_load(int *state, int tile, long address, long stride) {
+    dn_amx_load(state, tile, (const global void *)address, stride);
+}
+#define dn_amx_stream dn_amx_load
 
 __attribute__((noinline)) void dn_amx_store(int *state, int tile, void *p, long stride) {
     dn_amx_use(state, tile);

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .. import _operations
+from .._problems.chain import ConvChainProblem
 from .._problems.epilogue import PREVIOUS
-from .._problems.problem import Conv, Operation, Problem, Role
+from .._problems.problem import Conv, Gemm, Operation, Problem, Role
 from .._problems.tensor import Spec, Tensor, dense
+from .._problems.types import F32
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target, cpu_features_for
 from .arrays import require_room
@@ -26,7 +28,18 @@ class Binding:
     def wanted_features(self) -> tuple[str, ...]:
         """The CPU's optional features that its products could use."""
         multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
-        return cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
+        features = cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
+        return (*features, "amx_parts") if self._may_split_floats else features
+
+    @property
+    def _may_split_floats(self) -> bool:
+        """Whether AMX could gain on its float32. The first such layer has to wait for a check."""
+        problem = self.problem
+        layers = problem.layers if isinstance(problem, ConvChainProblem) else (problem,)
+        if not any(isinstance(layer, Conv | Gemm) and layer.admits_parts for layer in layers):
+            return False
+        weights = (name for name, role in problem.roles.items() if role is Role.WEIGHTS)
+        return any(self.tensors[name].dtype == F32 for name in weights)
 
     def schedule(self, target: Target, reused: bool) -> Schedule:
         problem = self.problem

@@ -17,6 +17,7 @@ from .types import F32, DType
 from .window import Axis
 
 SMALL_WEIGHT = 64  # two products of such a weight and any byte add up within 16 bits
+_MIN_PARTS_COLUMNS = 32  # fewer cannot repay the splitting of the source
 WINOGRAD_NEEDS = (
     "algorithm='winograd' needs float32 or halves, a layer that is not depthwise, no dilation, "
     "strides of 1 or 2 (only 1 for the gradient of a convolution's source), and a kernel longer "
@@ -99,6 +100,12 @@ class Conv(Problem):
         return is_dense and not self.depthwise and _suits_winograd(self.axes, self.sum_type)
 
     @property
+    def admits_parts(self) -> bool:
+        """Whether operands of float32 may be multiplied as bfloat16 parts."""
+        is_wide = self.out_channels >= _MIN_PARTS_COLUMNS
+        return self.algorithm == "auto" and self.sum_type == F32 and is_wide
+
+    @property
     def multiply_adds(self) -> int:
         taps = math.prod((a.src if self.transposed else a.dst) * a.kernel for a in self.axes)
         return self.batch * self.groups * self.in_channels * self.out_channels * taps
@@ -172,6 +179,10 @@ class Gemm(Problem):
     @property
     def roles(self) -> Mapping[str, Role]:
         return _LAYER_ROLES
+
+    @property
+    def admits_parts(self) -> bool:
+        return self.algorithm != "direct" and self.sum_type == F32 and self.n >= _MIN_PARTS_COLUMNS
 
     @property
     def multiply_adds(self) -> int:

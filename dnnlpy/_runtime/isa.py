@@ -125,16 +125,18 @@ def _has_bf16(device: Device, vector_bytes: int) -> bool:
         return False
 
 
-def _has_amx(device: Device, vector_bytes: int) -> bool:
+def _has_amx(feature: str, device: Device, vector_bytes: int) -> bool:
     """No portable code compiles to it, so its probe is a trial in a child process."""
+    if not amx.is_present():  # then float32 has no use for the other probes
+        return False
     has_the_rest = _has_vnni(device, vector_bytes) and _has_bf16(device, vector_bytes)
-    return has_the_rest and amx.is_usable(device)
+    return has_the_rest and amx.is_usable(device, feature)
 
 
 _PROBES: dict[str, Callable[[Device, int], bool]] = {
     "dp4a": _has_vnni,
     "bf16": _has_bf16,
-    "amx": _has_amx,
+    **{feature: functools.partial(_has_amx, feature) for feature in amx.CHECKS},
 }
 
 

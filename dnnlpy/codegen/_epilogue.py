@@ -21,6 +21,8 @@ _LIGHT = (
     "round_u8", "lookup",
 )  # fmt: skip
 _TABLE_WORDS = 64
+_DST_SCALE, _INVERSE_SCALE = "dst_scale", "1/dst_scale"
+_MODERATE = 2.0**60
 _UNSIGNED = {1: ir.Scalar.U8, 2: ir.Scalar.U16, 4: ir.Scalar.U32}
 
 
@@ -75,6 +77,7 @@ class Fusion(NamedTuple):
     tensors: tuple[Access, ...]  # "dst", if there is one, and the operands
     lane_axis: int
     conversion: Literal["round", "flush", "wrap", "bool"] = "round"
+    held: tuple[tuple[str, ir.Expr], ...] = ()  # inside a kernel, the operands that it has loaded
 
     @classmethod
     def of(cls, epilogue: Epilogue, tensors: Tensors, lane_axis: int) -> "Fusion":
@@ -105,6 +108,21 @@ class Fusion(NamedTuple):
         if in_halves and "bf16" in target.features and self.math is ir.Scalar.F32:
             return self._replace(conversion="flush")
         return self
+
+    def holding_scalars(self, k: ir.Builder, lanes: int) -> "Fusion":
+        """Loads the operands of one element now. The compiler would do so after every store.
+
+        It also inverts the scale of a result of bytes, since AMX would wait for the divisions.
+        """
+        held = {}
+        for access in self.tensors[1:]:
+            if all(stride == 0 for stride in access.strides):
+                value = self._widened(ir.load(access.bind(k)[0], 0))
+                held[access.name] = k.let(access.name, ir.broadcast(value, lanes))
+        is_bytes = self.tensors[0].scalar in (ir.Scalar.U8, ir.Scalar.S8)
+        if _DST_SCALE in held and self.math is ir.Scalar.F32 and is_bytes:
+            held[_INVERSE_SCALE] = k.let("inverse_scale", 1 / held[_DST_SCALE])
+        return self._replace(held=tuple(held.items()))
 
     def offsets(self, k: ir.Builder, position: Sequence[ir.Value]) -> dict[str, ir.Expr]:
         """Where an element of the result, given by all its coordinates, lies in each tensor."""
@@ -178,7 +196,7 @@ class Fusion(NamedTuple):
 
     def run(self, k: ir.Builder, value: ir.Expr, load: Callable[[str], ir.Expr]) -> ir.Expr:
         """The steps alone, for a kernel that has its own way to `load` an operand by its name."""
-        known: dict[str, ir.Expr] = {}
+        known = dict(self.held)
         x = self._widened(value)
         for i, (formula, names) in enumerate(self.steps):
             if formula == "lookup":  # with no name for `x`, which would hide that it is bytes
@@ -190,6 +208,9 @@ class Fusion(NamedTuple):
             for name in names:
                 if name not in known:
                     known[name] = k.let(name, self._widened(load(name)))
+            if (formula, names) == ("div", (_DST_SCALE,)) and _INVERSE_SCALE in known:
+                x = _quotient(k, x, known[_DST_SCALE], known[_INVERSE_SCALE])
+                continue
             parameter = functools.partial(_parameter, k, self.math, i)
             x = evaluate(formula, x, [known[name] for name in names], parameter)
         return x
@@ -213,6 +234,22 @@ class Fusion(NamedTuple):
             exact = value if value.type.scalar.size >= 4 else ir.cast(value, ir.Scalar.F32)
             value = ir.call("trunc", exact)
         return ir.cast(value, self.math)
+
+
+def _quotient(k: ir.Builder, x: ir.Expr, scale: ir.Expr, inverse: ir.Expr) -> ir.Expr:
+    """`x / scale`, with the same bits wherever those could change a byte.
+
+    One correction by the exact remainder rounds it rightly, unless something overflows or
+    underflows (Markstein). So a scale of extreme size takes the real division.
+    """
+    size = ir.call("fabs", ir.shuffle(scale, 0))
+    quotient = k.mutable("quotient", x * inverse)
+    with k.when(k.let("is_moderate", (size > 1 / _MODERATE) & (size < _MODERATE))):
+        corrected = ir.fma(ir.fma(-quotient, scale, x), inverse, quotient)
+        k.assign(quotient, ir.select(ir.call("fabs", quotient) < _MODERATE, corrected, quotient))
+    with k.otherwise():
+        k.assign(quotient, x / scale)
+    return quotient
 
 
 def _parameter(k: ir.Builder, scalar: ir.Scalar, step: int, name: str) -> ir.Expr:

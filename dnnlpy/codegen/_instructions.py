@@ -110,12 +110,14 @@ def _dpas(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar) -> Instruction:
     )  # fmt: skip
 
 
-def _amx(src: ir.Scalar, weights: ir.Scalar, sums: ir.Scalar, spelling: str) -> Instruction:
-    """`_cpu/shared/amx.py` calls it, with the numbers of three registers."""
-    helpers = tuple(f"dn_amx_{name}" for name in ("configure", "release", "zero", "load", "store"))
+def _amx(src: ir.Scalar, weights: ir.Scalar, spelling: str, feature: str = "amx") -> Instruction:
+    """`_cpu/matrix/registers.py` calls it, with the numbers of three registers."""
+    names = ("configure", "release", "zero", "load", "stream", "store")
+    sums, depth = (_F32, 32) if src.is_float else (_S32, 64)
     return Instruction(
-        "amx", "cpu", src, weights, sums, 64 // src.size, spelling, tile=(16, 16), feature="amx",
-        library="cpu_amx.cl", emulation="cpu_amx_emulation.cl", helpers=helpers,
+        feature, "cpu", src, weights, sums, depth, spelling, tile=(16, 16), feature=feature,
+        library="cpu_amx.cl", emulation="cpu_amx_emulation.cl",
+        helpers=tuple(f"dn_amx_{name}" for name in names),
     )  # fmt: skip
 
 
@@ -139,8 +141,10 @@ INSTRUCTIONS = (
         "bf16_pairs", "cpu", _BF16, _BF16, _F32, depth=2, spelling="dn_bf16_dot", feature="bf16",
         library="cpu_bf16.cl", emulation="cpu_bf16_emulation.cl", helpers=(ROUND_TO_BF16,),
     ),
-    _amx(_U8, _S8, _S32, "dn_amx_dot_bytes"),
-    _amx(_BF16, _BF16, _F32, "dn_amx_dot_bf16"),
+    _amx(_U8, _S8, "dn_amx_dot_bytes"),
+    _amx(_BF16, _BF16, "dn_amx_dot_bf16"),
+    # On bfloat16 parts. It is a feature of its own, so that each has a shorter first-use check.
+    _amx(_F32, _F32, "dn_amx_dot_bf16", feature="amx_parts"),
     # Were it unrolled, the compiler would regroup the steps and run out of registers.
     Instruction("pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_pair_dot", unroll=1),
     *(Instruction("fma", "cpu", t, t, t, depth=1, spelling="fma") for t in (_F32, _F64)),
@@ -181,7 +185,7 @@ def matrix_form(vector: Instruction, features: Container[str]) -> Instruction | 
 
 def library_for(function: str, emulated: Container[str]) -> str | None:
     """The file of `kernels/` to include, if `function` spells an instruction that needs one."""
-    for row in INSTRUCTIONS:
-        if function in (row.spelling, *row.helpers) and row.feature:
-            return row.emulation if row.feature in emulated else row.library
-    return None
+    rows = [row for row in INSTRUCTIONS if function in (row.spelling, *row.helpers) and row.feature]
+    if not rows:
+        return None
+    return rows[0].emulation if any(row.feature in emulated for row in rows) else rows[0].library

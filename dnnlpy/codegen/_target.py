@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple, assert_never
 
-from .._problems.types import BF16, BYTES, F16, S8, U8, DType
+from .._problems.types import BF16, BYTES, F16, F32, S8, U8, DType
 from . import _dialects, _instructions
 from ._arch import IDS_WITHOUT_DPAS, IP_RELEASES_WITHOUT_DPAS, Arch, arch_of_ip, ip_release
 from ._types import SCALARS
@@ -21,7 +21,7 @@ CPU_ISAS = {
     "avx2": CpuIsa(32, (), "avx2"),
     "avx512": CpuIsa(64, (), "avx512f"),
     "avx512_bf16": CpuIsa(64, ("dp4a", "bf16"), "avx512_bf16"),
-    "amx": CpuIsa(64, ("dp4a", "bf16", "amx"), "amx_tile"),
+    "amx": CpuIsa(64, ("dp4a", "bf16", "amx", "amx_parts"), "amx_tile"),
 }
 _NAMING_FEATURES = {"amx": "amx", "avx512_bf16": "bf16"}  # the first that a target has names it
 
@@ -126,9 +126,13 @@ class Target:
 
     def for_operands(self, src: DType, weights: DType) -> "Target":
         """Without bfloat16 pairs and AMX if these types cannot use them, for a cost model."""
-        if not (self.more_features or self.dpas) or self.special_instruction(src, weights):
+        if not (self.more_features or self.dpas):
             return self
-        return replace(self, more_features=(), dpas=False)
+        if self.special_instruction(src, weights):
+            kept = tuple(feature for feature in self.more_features if feature != "amx_parts")
+            return replace(self, more_features=kept)
+        in_parts = src == weights == F32 and "amx_parts" in self.more_features
+        return replace(self, more_features=("amx_parts",) * in_parts, dpas=False)
 
     def instruction(self, src: DType, weights: DType) -> str:
         """What tuning keys call the instruction for these types: "mad", "dp4a" or "dpas"."""

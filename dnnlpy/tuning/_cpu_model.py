@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterator
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
-from .._problems.types import BF16, S32
+from .._problems.types import BF16, S8, S32, U8
 from ..codegen._bilinear import Form, is_stable, minimal_filter
-from ..codegen._cpu.convolution import direct
+from ..codegen._cpu.convolution import direct, matrix_costs
+from ..codegen._cpu.convolution.matrix_layout import Runs
 from ..codegen._cpu.shared.jobs import even_part
 from ..codegen._cpu.shared.microkernel import Tile
 from ..codegen._cpu.winograd import planning as winograd
@@ -24,7 +25,8 @@ _MIN_AUTO_CHANNELS = 32
 _DEPTHWISE_ELEMENTS = 7168
 _STREAM = 0.25  # for each byte of weights from beyond the core's caches
 _SHORT_SUMS = 1.15  # Winograd's products have short sums and few rows, and so run slower
-_AMX_GAIN = 4  # over bfloat16 pairs; a guess, since AMX has never been timed
+_PER_CYCLE = 2  # vector multiply-adds
+_MIN_MATRIX_BLOCK = 224  # with fewer pixels, AMX waits for weights that are not cached
 _PACK = 0.3  # for each byte of weights that a single call packs
 _FUSED_BLOCK = 32  # tiles that share each transform of the weights, where the kernel does that
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
@@ -41,7 +43,7 @@ def default(problem: Conv, target: Target, reused: bool) -> Schedule:
     """A single call's tiles follow from its weights alone, so that new sizes build nothing."""
     options = list(_winograd(problem, target, reused))
     if problem.algorithm != "winograd":
-        options.append(_direct(problem, target, reused))
+        options.append(_in_parts(problem, target) or _direct(problem, target, reused))
     if not options:
         raise ValueError(WINOGRAD_NEEDS)
     return min(options, key=lambda schedule: _cost(problem, target, schedule, reused))
@@ -53,19 +55,24 @@ def candidates(problem: Conv, target: Target) -> list[Schedule]:
         others = (Schedule.of("depthwise", block=block, vectors=count) for block, count in shapes)
         return list(dict.fromkeys([_depthwise(problem, target), *others]))
     bases = [*_winograd(problem, target, True), _direct(problem, target, True)]
+    if tile := matrix_costs.tile_in_parts(problem, target):
+        bases.append(Schedule.of("parts", block=_matrix_block(problem, target, tile)))
     bases = sorted(bases, key=lambda schedule: _cost(problem, target, schedule, True))[:4]
     wide = target.vector_bytes >= 64
     tiles = ((6, 4), (7, 4), (8, 3), (12, 2)) if wide else ((6, 2), (4, 3), (5, 2))
     found = list(bases)
     for base in bases:
-        most = direct.MAX_BLOCK if base.algorithm == "direct" else winograd.MAX_BLOCK
+        most = winograd.MAX_BLOCK if base.algorithm == "winograd" else direct.MAX_BLOCK
         blocks = (round(base.get("block") * factor) for factor in (2, 0.5, 4, 0.25))
         found += [base.but(block=min(max(block, 1), most)) for block in blocks]
-        found += [base.but(rows=rows, vectors=vectors) for rows, vectors in tiles]
+        if not _matrix_tile(problem, target, base):
+            found += [base.but(rows=rows, vectors=vectors) for rows, vectors in tiles]
     return [schedule for schedule in dict.fromkeys(found) if applies(problem, target, schedule)]
 
 
 def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
+    if schedule.algorithm == "parts":
+        return matrix_costs.tile_in_parts(problem, target) is not None
     if schedule.algorithm != "winograd":
         return problem.algorithm != "winograd" and problem.depthwise == (
             schedule.algorithm == "depthwise"
@@ -110,7 +117,40 @@ def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     is_narrow = pixel <= 64 or (problem.out_channels <= 32 and taps > 1)
     most = direct.MAX_BLOCK if is_narrow else 112
     block = min(max(target.cache_bytes // 2 // max(pixel, 1), 56), most)
-    return Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
+    schedule = Schedule.of("direct", rows=tile.rows, vectors=tile.vectors, block=block)
+    if matrix_tile := _matrix_tile(problem, target, schedule):
+        return schedule.but(block=_matrix_block(problem, target, matrix_tile))
+    return schedule
+
+
+def _in_parts(problem: Conv, target: Target) -> Schedule | None:
+    """`choose` leaves the target that feature only if the operands are float32."""
+    tile = matrix_costs.faster_tile_in_parts(problem, target)
+    return Schedule.of("parts", block=_matrix_block(problem, target, tile)) if tile else None
+
+
+def _matrix_tile(problem: Conv, target: Target, schedule: Schedule) -> Tile | None:
+    """The tile of AMX, if this schedule runs on it."""
+    if schedule.algorithm == "parts":
+        return matrix_costs.tile_in_parts(problem, target)
+    if schedule.algorithm != "direct" or "amx" not in target.features:
+        return None
+    is_bytes = problem.sum_type == S32
+    instruction = target.special_instruction(*((U8, S8) if is_bytes else (BF16, BF16)))
+    tile = direct.tile_of(problem, target, schedule)
+    if instruction is None or instruction.sums is not tile.scalar:
+        return None
+    tile = tile._replace(instruction=instruction).on_matrix_unit(target)
+    takes_operands = tile.matrix and (is_bytes or direct.takes_pairs(problem))
+    return tile if takes_operands and Runs.of(problem, tile) else None
+
+
+def _matrix_block(problem: Conv, target: Target, tile: Tile) -> int:
+    """The patch takes a quarter of the second-level cache, and two panels lie beside it."""
+    pixel = problem.groups * problem.in_channels * tile.staged.size * tile.stored_parts
+    if not problem.transposed:
+        pixel *= math.prod(min(axis.stride, axis.kernel) for axis in problem.axes)
+    return min(max(target.cache_bytes // 4 // pixel, _MIN_MATRIX_BLOCK), direct.MAX_BLOCK)
 
 
 def _in_pairs(problem: Conv, target: Target) -> bool:
@@ -165,6 +205,12 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
 def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> float:
     if problem.depthwise:
         return 0
+    if tile := _matrix_tile(problem, target, schedule):
+        weights = (
+            problem.in_channels * problem.out_channels * math.prod(a.kernel for a in problem.axes)
+        )
+        packing = 0 if reused else _PACK * weights * tile.staged.size * tile.stored_parts
+        return _PER_CYCLE * matrix_costs.cycles(problem, tile) + packing
     tile = Tile.of(schedule.get("rows"), schedule.get("vectors"), problem.sum_type, target)
     columns = tile.panels(problem.out_channels) * tile.width
     channels = problem.in_channels
@@ -172,7 +218,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         units = problem.batch * math.prod(axis.dst for axis in problem.axes)
         points = stored = math.prod(axis.kernel for axis in problem.axes)
         moved = 0.0
-        slowdown = 1 / _AMX_GAIN if "amx" in target.features else 1.0
+        slowdown = 1.0
         depth = 2 if _in_pairs(problem, target) else 1
     else:
         forms = winograd.forms_of(problem, schedule)

@@ -12,10 +12,11 @@ from ml_dtypes import bfloat16
 from placement import assert_same, normal, placed, whole_numbers
 
 import dnnlpy as dn
+from benchmarks import amx_rates
 from dnnlpy._runtime import amx, machine, threads
 from dnnlpy.verify import _amx_trial
 
-TYPES = pytest.mark.parametrize("types", [(bfloat16, bfloat16), ("int8", "int8")], ids=str)
+TYPES = pytest.mark.parametrize("types", [(bfloat16, bfloat16), ("uint8", "int8")], ids=str)
 
 
 @pytest.fixture
@@ -30,14 +31,29 @@ def check(kind, x, w, **options):
 
 
 @TYPES
-@settings(max_examples=10)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_convolutions(_tiles, types, data):
-    channels = data.draw(st.sampled_from([33, 37, 70]))
-    side = data.draw(st.sampled_from([3, 9, 34]))
-    x = placed(whole_numbers((2, channels, 4, side), types[0]), "channels_last")
-    w = whole_numbers((40, channels, 3, 3), types[1], seed=1)
-    check(dn.Convolution, x, w, stride=data.draw(st.integers(1, 2)), padding=1, algorithm="direct")
+    def draw(*values):
+        return data.draw(st.sampled_from(values))
+
+    channels, groups, taps = draw(64, 80, 128), draw(1, 1, 2), draw(1, 3)
+    shape = draw(1, 3), groups * channels, draw(1, 5), draw(3, 7, 16, 70)
+    x = placed(whole_numbers(shape, types[0]), "channels_last", at_end=draw(False, True))
+    w = whole_numbers((groups * 40, channels, taps, taps), types[1], seed=1)
+    dilation = draw(1, 9)
+    window = {"stride": draw(1, 1, 2), "dilation": dilation, "padding": taps // 2 * dilation}
+    check(dn.Convolution, x, w, groups=groups, algorithm="direct", **window)
+
+
+@pytest.mark.slow
+@TYPES
+@pytest.mark.parametrize("layout", ["plain", "channels_last"])
+@pytest.mark.parametrize("channels", [3, 8])
+def test_first_layers(_tiles, types, layout, channels):
+    x = placed(whole_numbers((2, channels, 19, 21), types[0]), layout)
+    w = whole_numbers((24, channels, 7, 7), types[1], seed=1)
+    check(dn.Convolution, x, w, stride=2, padding=3, algorithm="direct")
 
 
 def test_a_transposed_layer_in_groups_and_planes(_tiles):
@@ -47,31 +63,130 @@ def test_a_transposed_layer_in_groups_and_planes(_tiles):
 
 
 @TYPES
-@settings(max_examples=10)
-@given(m=st.sampled_from([1, 32, 45]), k=st.sampled_from([36, 100, 1100]), at_end=st.booleans())
-def test_products(_tiles, types, m, k, at_end):
-    a = placed(whole_numbers((2, m, k), types[0]), at_end=at_end)
-    check(dn.Brgemm, a, whole_numbers((2, k, 50), types[1], seed=1))
+@settings(max_examples=15)
+@given(
+    terms=st.sampled_from([1, 3]),
+    m=st.sampled_from([1, 16, 45]),
+    k=st.sampled_from([64, 128, 4160]),
+    at_end=st.booleans(),
+)
+def test_products(_tiles, types, terms, m, k, at_end):
+    a = placed(whole_numbers((terms, m, k), types[0]), at_end=at_end)
+    check(dn.Brgemm, a, whole_numbers((terms, k, 40), types[1], seed=1))
+
+
+def test_a_product_of_two_transposed_matrices(_tiles):
+    a, b = (placed(whole_numbers((2, *shape), bfloat16)).mT for shape in ((75, 37), (50, 75)))
+    assert_same(dn.matmul(a, b, device="cpu"), dn.matmul(a, b, device="reference"))
+
+
+def test_a_sum_of_many_rounds_does_not_stall(_tiles):
+    a = np.full((70, 2, 2048), 2**-12, bfloat16)
+    a[:32] = 2**8  # after these, a round adds half a unit in the last place
+    b = np.ones((70, 2048, 16), bfloat16)
+    total = dn.brgemm(a, b, dtype="float32", device="cpu")
+    assert np.all(np.abs(total - (2**24 + 38 / 2)) <= 2)
+
+
+@pytest.mark.parametrize("scale", [3.0, 0.1, 1e-30, 1e30])
+def test_a_scale_divides_exactly(_tiles, scale):
+    """The bias puts the results on both sides of every tie, and past float32's range."""
+    ties = ((np.arange(-128, 128) + 0.5) * scale).astype("f")
+    near = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    bias = np.concatenate([ties, *near, np.float32([3e38, -3e38, np.inf, 1e-44])])
+    a, b = np.zeros((2, 64), "uint8"), np.zeros((64, len(bias)), "int8")
+    op = dn.Matmul(a, b, bias, quant=dn.Quant(dst_scale=scale), dtype="int8", device="cpu")
+    with np.errstate(over="ignore"):
+        expected = np.rint(bias / np.float32(scale)).clip(-128, 127).astype("int8")
+    assert "inverse_scale" in op.source
+    assert_same(op(a)[1], expected)
 
 
 def test_bits_depend_on_no_layout_threads_or_neighbour(_tiles):
     x = normal((2, 40, 37), bfloat16)
     x[1, 0, 20] = np.nan
-    w = normal((64, 40, 1), bfloat16, seed=1)
-    first = dn.conv(placed(x, "channels_last"), w, device="cpu")
-    assert np.isnan(first.astype("f")).sum() == 64
+    w = normal((64, 40, 3), bfloat16, seed=1)
+    first = dn.conv(placed(x, "channels_last"), w, algorithm="direct", device="cpu")
+    assert np.isnan(first.astype("f")).sum() == 3 * 64
     with threads.exactly(32):
-        assert_same(dn.conv(x, w, device="cpu"), first)
+        assert_same(dn.conv(x, w, algorithm="direct", device="cpu"), first)
 
 
-def test_the_trial_passes_in_emulation(_tiles):
-    assert not list(_amx_trial.faults("cpu"))
+def test_sizes_stay_free(_tiles):
+    w, b = whole_numbers((48, 64, 3, 3), bfloat16), whole_numbers((48, 40), bfloat16, most=1)
+
+    def layers(x):
+        return dn.conv(x, w, padding=1, algorithm="direct").transpose(0, 2, 3, 1) @ b
+
+    model = dn.compile(layers, device="cpu")
+    classes = []
+    for batch, height, width in [(2, 9, 10), (3, 11, 12), (2, 10, 13), (3, 12, 9), (2, 13, 11)]:
+        x = placed(whole_numbers((batch, 64, height, width), bfloat16, most=1), "channels_last")
+        assert_same(model(x), dn.compile(layers, device="reference")(x))
+        classes.append(len(model._plans))
+    assert classes[1] == classes[-1]
+
+
+def _error(y, exact):
+    return np.sqrt(np.mean((y - exact) ** 2) / np.mean(exact**2))
+
+
+def _pointwise(x, w, algorithm):
+    op = dn.Convolution(x, w, algorithm=algorithm, device="cpu")
+    exact = dn.conv(x.astype("d"), w.astype("d"), device="reference")
+    return op.path.rpartition(":")[2], op(x), exact
+
+
+@pytest.mark.parametrize(
+    "powers", [(0, 0), (-135, 100), (100, -135), (-70, -70), (120, -4), (60, 58)]
+)
+def test_six_products_are_as_accurate_as_float32(_tiles, powers):
+    x = placed(np.ldexp(normal((1, 256, 12, 12)), powers[0]), "channels_last")
+    w = np.ldexp(normal((256, 256, 1, 1), seed=1), powers[1])
+    (plain_path, plain, exact), (path, y, _) = (_pointwise(x, w, a) for a in ("direct", "auto"))
+    assert (plain_path, path) == ("direct", "direct_bf16x6")
+    assert _error(y, exact) <= _error(plain, exact)
+
+
+@pytest.mark.parametrize(("algorithm", "products", "bits"), [("auto", 6, 21), ("fast", 3, 16)])
+def test_parts_keep_infinities_and_nans_to_their_own_sums(_tiles, algorithm, products, bits):
+    x = placed(normal((1, 256, 12, 12)), "channels_last")
+    w = normal((256, 256, 1, 1), seed=1) / 8
+    path, clean, exact = _pointwise(x, w, algorithm)
+    assert path == f"direct_bf16x{products}" and _error(clean, exact) < 2.0**-bits
+    x[0, 5, 0, :4] = np.inf, -np.inf, np.nan, np.finfo("f").max
+    w[7, 9] = -np.inf
+    _, y, exact = _pointwise(x, w, algorithm)
+    assert_same(y[..., 0, :4], exact[..., 0, :4].astype("f"))
+    assert_same(y[:, 7], exact[:, 7].astype("f"))
+    assert_same(y[:, 8:, 1:], clean[:, 8:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("rows", "algorithm", "path"),
+    [(144, "auto", "brgemm_bf16x6"), (144, "direct", "brgemm"), (12, "auto", "brgemm")],
+)
+def test_a_model_splits_float32_only_where_it_may_and_gains(_tiles, rows, algorithm, path):
+    w = normal((256, 256))
+    model = dn.compile(lambda a: a @ w, algorithm=algorithm, device="cpu")
+    assert [row.path.rpartition(":")[2] for row in model.profile(normal((rows, 256)))] == [path]
+
+
+@pytest.mark.parametrize("feature", amx.CHECKS)
+def test_the_trial_passes_in_emulation(_tiles, feature):
+    assert not list(_amx_trial.faults("cpu", feature))
+
+
+@pytest.mark.slow
+def test_the_rates_are_printed(_tiles):
+    lines = amx_rates.rates(pixels=160, streamed=32, budget=0.01)
+    assert len(lines) == 5 and "nan" not in "".join(lines)
 
 
 @pytest.mark.parametrize(
     ("types", "instruction"), [("--dt=bf16", "tdpbf16ps"), ("--dt=u8:s8:u8", "tdpbusd")]
 )
-def test_built_for_sapphire_rapids_it_multiplies_four_tiles(python, tmp_path, types, instruction):
+def test_built_for_sapphire_rapids_it_has_its_habits(python, tmp_path, types, instruction):
     emit = ["emit", "--arch=cpu", "--isa=amx", "--conv", types, "ic64ih14oc64oh14kh3ph1"]
     source = subprocess.check_output([sys.executable, "-m", "dnnlpy", *emit])
     (tmp_path / "kernels.cl").write_bytes(source)
@@ -80,13 +195,16 @@ def test_built_for_sapphire_rapids_it_multiplies_four_tiles(python, tmp_path, ty
         from dnnlpy._runtime import compiler
         folder = pathlib.Path(r"{tmp_path}")
         device = dn.empty(1, "f", device="cpu").device
-        binary = compiler._compile(device, (folder / "kernels.cl").read_text(), "")
+        binary = compiler._compile(device, (folder / "kernels.cl").read_text(), "-DDN_X86")
         (folder / "kernels.o").write_bytes(binary[binary.index(b"\\x7fELF", 4) :])
     """
     python(script, CL_CONFIG_CPU_TARGET_ARCH="sapphirerapids")
     listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernels.o"], text=True)
     sums = re.findall(rf"{instruction} +%tmm\d,%tmm\d,%tmm(\d)", listing)
-    assert set(sums) == set("0123") and "ldtilecfg" in listing and "tilerelease" in listing
+    assert set(sums) == set("0123")
+    assert all(
+        name in listing for name in ("ldtilecfg", "tileloaddt1", "prefetcht1", "tilerelease")
+    )
 
 
 @pytest.fixture

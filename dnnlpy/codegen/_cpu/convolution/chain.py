@@ -6,18 +6,25 @@ from typing import NamedTuple
 from .... import _sizes as sizes
 from ...._problems.chain import ConvChainProblem, input_name, layer_scope
 from ...._problems.epilogue import PREVIOUS
+from ...._problems.problem import Conv
 from ...._problems.tensor import Tensor
 from ....ir import _dsl as ir
 from ..._plan import Launch, Place, Plan, Tensors, ceil_div
 from ..._schedule import Schedule
 from ..._target import Target
+from ..matrix.registers import SIDE
+from ..matrix.rows import NO_LIMIT
+from ..matrix.steps import row_pitch
 from ..shared.pack import PACKED
 from ..shared.patch import staggered
 from . import depthwise
 from .chain_cuts import ChainCut, applies, best_cut, tile_of
 from .chain_kernel import ChainVariant, kernel
 from .depthwise import DepthwiseLayer
-from .direct import DirectLayer
+from .direct import layer_of
+from .direct_layer import DirectLayer
+from .matrix_costs import faster_tile_in_parts
+from .matrix_layer import MatrixLayer
 
 
 def plan(problem: ConvChainProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -33,7 +40,13 @@ def plan(problem: ConvChainProblem, tensors: Tensors, target: Target, schedule: 
     scratch |= ir.scoped(layer_scope(0), first.scratch(cut.strip))
     if last:
         values |= ir.scoped(layer_scope(2), last.arguments(cut.band))
-        scratch["band"] = layout["band_size"] * last.tensors["src"].dtype.itemsize
+        band_size = layout["band_size"]
+        if isinstance(last, MatrixLayer):  # it may read 16 rows from the last pixel on
+            band_size += SIDE * last.tensors["src"].strides[-1]
+            values["band_size"] = band_size
+            in_place = {"in_place": int(last.can_read_in_place), "last_band": NO_LIMIT}
+            values |= ir.scoped(layer_scope(2), in_place)
+        scratch["band"] = band_size * last.tensors["src"].dtype.itemsize
         scratch |= ir.scoped(layer_scope(2), last.scratch(cut.band))
     variant = ChainVariant(first.variant, middle.variant, last.variant if last else None)
     run = best.launch(kernel(variant), values, target)
@@ -64,10 +77,8 @@ def _layers(
 
     tile = tile_of(problem.layers[0], target)
     strip = between(0, cut.strip[-1], tile.width)
-    band = between(1, cut.band[-1], staggered(problem.layers[1].groups))
-    first = DirectLayer.of(
-        problem.layers[0], problem.arrays_of(0, tensors) | {"dst": strip}, target, tile
-    )
+    band = between(1, cut.band[-1], _band_pixel(problem, target))
+    first = _direct(problem.layers[0], problem.arrays_of(0, tensors) | {"dst": strip}, target)
     middle = DepthwiseLayer.of(
         problem.layers[1],
         {"src": strip, "dst": band} | problem.arrays_of(1, tensors),
@@ -81,7 +92,19 @@ def _layers(
         return _ChainLayers(first, middle, None)
     last = problem.layers[2]
     own = problem.arrays_of(2, tensors) | {"src": band}
-    return _ChainLayers(first, middle, DirectLayer.of(last, own, target, tile_of(last, target)))
+    return _ChainLayers(first, middle, _direct(last, own, target))
+
+
+def _direct(layer: Conv, tensors: Tensors, target: Target) -> DirectLayer:
+    usable = target.for_operands(tensors["src"].dtype, tensors["weights"].dtype)
+    tile = faster_tile_in_parts(layer, usable) or tile_of(layer, target)
+    return layer_of(layer, tensors, target, tile)
+
+
+def _band_pixel(problem: ConvChainProblem, target: Target) -> int:
+    """The elements from one pixel of a band to the next."""
+    channels, size = problem.layers[1].groups, problem.result_of(1).dtype.itemsize
+    return row_pitch(channels * size) // size if "amx" in target.features else staggered(channels)
 
 
 def _buffer_layout(middle: DepthwiseLayer, cut: ChainCut) -> dict[str, int]:

@@ -10,10 +10,13 @@ from ...._problems.types import BF16, F32
 from ..._arch import Arch
 from ..._plan import ceil_div, round_up
 from ..._target import Target
+from ..matrix import steps
 from ..shared import cuts, jobs
 from ..shared.microkernel import Tile
 from . import depthwise
 from .chain_kernel import MAX_STRIP_PIXELS
+from .matrix_costs import faster_tile_in_parts
+from .matrix_layout import Runs
 
 _MAX_COLUMNS = 128  # of a strip
 _MAX_STEM_CHANNELS = 16  # a first layer with more, unless it is 1x1, may be faster by Winograd
@@ -79,6 +82,9 @@ def tile_of(layer: Conv, target: Target) -> Tile:
     Beside the other stages, the compiler spills the sums of a tile that fills the registers.
     """
     tile = Tile.fitting(layer.out_channels, F32, target)
+    if "amx" in target.features or faster_tile_in_parts(layer, target):
+        # A strip is as wide as a panel, and one of AMX is two vectors wide.
+        return tile._replace(rows=8, vectors=2)
     if target.vector_bytes >= 64 and (tile.vectors == 3 or layer.out_channels % 48 == 0):
         return tile._replace(rows=6, vectors=3)
     return tile._replace(rows=5) if tile.vectors == 4 else tile
@@ -165,6 +171,10 @@ def _panels(layer: Conv, target: Target) -> int:
 
 def _product(layer: Conv, target: Target, pixels: int) -> float:
     """The cycles that a direct layer takes for one panel."""
+    if layer.epilogue.dst_type == BF16:  # then so are its operands, as a rule
+        tile = tile_of(layer, target).taking(BF16, target).on_matrix_unit(target)
+        if tile.matrix and (runs := Runs.of(layer, tile)):
+            return steps.panel_cycles(pixels, runs.all_steps)
     words = layer.in_channels * math.prod(axis.kernel for axis in layer.axes) + _EPILOGUE_WORDS
     return cuts.product_cycles(tile_of(layer, target), pixels, words)
 

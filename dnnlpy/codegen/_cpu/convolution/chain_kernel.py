@@ -11,10 +11,12 @@ from typing import NamedTuple
 from ...._problems.chain import layer_scope
 from ....ir import _dsl as ir
 from ..._recipe import kernel_writer
+from ..matrix.registers import tile_registers
 from ..shared import jobs
 from ..shared.walk import Walk, forward_walk, real_span, walks
 from .depthwise_kernel import DepthwiseStage, DepthwiseVariant
-from .direct_kernel import DirectStage, DirectVariant
+from .direct_kernel import stage_of
+from .direct_stage import DirectStage, DirectVariant
 
 MAX_STRIP_PIXELS = 1024
 
@@ -29,11 +31,24 @@ class ChainVariant(NamedTuple):
 def kernel(variant: ChainVariant) -> ir.Kernel:
     k = ir.Builder("conv_chain")
     worker = jobs.worker(k)
-    first = DirectStage(k.scope(layer_scope(0)), variant.first, worker, MAX_STRIP_PIXELS)
-    depthwise = DepthwiseStage(k.scope(layer_scope(1)), variant.depthwise)
-    last = None
-    if variant.last:
-        last = DirectStage(k.scope(layer_scope(2)), variant.last, worker, MAX_STRIP_PIXELS)
+    layers = [layer for layer in (variant.first, variant.last) if layer]
+    with tile_registers(k, any(layer.tile.matrix for layer in layers)) as registers:
+        first = stage_of(
+            k.scope(layer_scope(0)), variant.first, worker, registers, MAX_STRIP_PIXELS
+        )
+        depthwise = DepthwiseStage(k.scope(layer_scope(1)), variant.depthwise)
+        last = None
+        if variant.last:
+            scope = k.scope(layer_scope(2))
+            last = stage_of(scope, variant.last, worker, registers, MAX_STRIP_PIXELS)
+        _each_band(k, first, depthwise, last)
+    return jobs.finish(k, first.tile.lanes, first.tile.reserved_regs, registers is not None)
+
+
+def _each_band(
+    k: ir.Builder, first: DirectStage, depthwise: DepthwiseStage, last: DirectStage | None
+) -> None:
+    worker = first.worker
     images, bands, columns = boxes = depthwise.k.arguments("boxes", 3)
     previous_job = k.mutable("previous_job", -1)
     with jobs.each_job(k, worker) as job:
@@ -46,7 +61,6 @@ def kernel(variant: ChainVariant) -> ir.Kernel:
         _expand_and_filter(first, depthwise, strip, chunk, shift)
         if last:
             _project(last, band, shift)
-    return jobs.finish(k, variant.first.tile.lanes, reserved_regs=variant.first.tile.rows + 5)
 
 
 def _expand_and_filter(
@@ -78,8 +92,7 @@ def _project(last: DirectStage, band: list[Walk], src_shift: ir.Value) -> None:
     """Runs the 1x1 layer on all the channels of one band."""
     box = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in band]
     last.read(box, src_shift)
-    with last.k.loop("panel", last.k.argument("panels")) as panel:
-        last.compute(box, panel)
+    last.compute_panels(box, 0, last.k.argument("panels"))
 
 
 def _band_shift(depthwise: DepthwiseStage, band: list[Walk], start: ir.Expr) -> ir.Expr:

@@ -12,6 +12,7 @@ from . import depthwise, direct, grouped, phases, planar
 _TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
 SPACE: Space = {
     "direct": {**_TILE, "block": range(1, direct.MAX_BLOCK + 1)},
+    "parts": {"block": range(1, direct.MAX_BLOCK + 1)},  # direct, on bfloat16 parts of float32
     "depthwise": {"vectors": range(1, 5), "block": range(1, 2**16)},
     "winograd": {
         **_TILE,
@@ -25,6 +26,8 @@ _CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd":
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     if schedule.algorithm == "winograd" and problem.transposed:
         return _flipped(problem, tensors, target, schedule)
+    if schedule.algorithm == "parts":
+        return direct.plan(problem, tensors, target, schedule)
     if phases.applies(problem, tensors):
         return phases.plan(problem, tensors, target)
     made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)

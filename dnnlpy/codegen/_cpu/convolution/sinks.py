@@ -1,7 +1,8 @@
 """Where the sums of a direct convolution go: through the epilogue, to the result.
 
 A stage calls `locate` for each pixel of a box. Then, for each panel, it calls `prefetch`, `take`
-and `end_tile` for each tile of the microkernel, and at last `end_box`.
+and `end_tile` for each tile of the microkernel, and at last `end_box`. On AMX it calls
+`end_locating` once, and `take_row` for each pixel in place of the three calls for a tile.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Fusion
+from ..matrix.product import prefetch_row
 from ..shared import microkernel as micro
 from ..shared import planes
 from ..shared.microkernel import Tile
@@ -79,6 +81,23 @@ class ChannelSink:
             totals = [ir.load(self.sums, r * tile.width + lane, tile.lanes) for lane in lanes]
             self._store(first + r, totals, columns)
 
+    def end_locating(self, pixels: ir.Expr) -> None:
+        """Gives the spare places after the last pixel those of the next panel's first pixels."""
+        k = self.k
+        distances = self.fusion.along_lanes(k, {}, self.tile.width)
+        with k.loop("spare", self.tile.rows) as spare:
+            for name, table in self.places.items():
+                k.store(table, pixels + spare, ir.load(table, spare) + distances[name])
+
+    def take_row(self, sums: Sequence[ir.Expr], pixel: ir.Expr, columns: Columns) -> None:
+        """It also prefetches for the same row of the next tile, whose lines would each miss."""
+        k = self.k
+        for access in self.fusion.tensors:
+            if access.name in self.places and access.strides[1] == 1:
+                at = ir.load(self.places[access.name], pixel + self.tile.rows) + columns.channel(k)
+                prefetch_row(k, access, at + columns.shift * (access.name == "dst"), self.tile)
+        self._store(pixel, sums, columns)
+
     def end_box(self, box: list[Walk], columns: Columns) -> None:
         """Nothing is left to store."""
 
@@ -118,6 +137,13 @@ class PlaneSink:
 
     def end_tile(self, first: ir.Expr, rows: ir.Expr, columns: Columns) -> None:
         """The sums wait for the rest of the box."""
+
+    def end_locating(self, pixels: ir.Expr) -> None:
+        """It has no table to complete."""
+
+    def take_row(self, sums: Sequence[ir.Expr], pixel: ir.Expr, columns: Columns) -> None:
+        for lane, total in zip(range(0, self.tile.width, self.tile.lanes), sums, strict=True):
+            self.k.store(self.sums, self.start + pixel * self.tile.width + lane, total)
 
     def end_box(self, box: list[Walk], columns: Columns) -> None:
         k = self.k

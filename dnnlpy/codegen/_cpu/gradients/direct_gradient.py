@@ -6,66 +6,70 @@ is one pixel. On bfloat16 a step is that pixel in two images, one from each half
 """
 
 import math
-from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.problem import WeightGradient
-from ...._problems.types import BF16
+from ...._problems.types import BF16, F32
 from ....ir import _dsl as ir
 from ..._epilogue import Access
-from ..._long_sums import BLOCK, BLOCKS_PER_CARRY, carry_stored
+from ..._long_sums import BLOCKS_PER_CARRY
 from ..._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from ..._recipe import kernel_writer
 from ..._target import Target
+from ..matrix.registers import tile_registers
+from ..matrix.steps import MIN_COLUMNS
 from ..shared import jobs
-from ..shared import microkernel as micro
 from ..shared.microkernel import Tile
-from ..shared.pack import pair
-from ..shared.patch import Patch, Stager, staggered
+from ..shared.patch import Patch, staggered
 from ..shared.source import Source
-from ..shared.walk import Lattice, Walk, walks
-from .gradient_slices import SliceBoxes, Slices
-from .weight_sink import WeightSink, order_values
+from ..shared.walk import Lattice
+from .direct_gradient_stage import (
+    MAX_ROWS,
+    PIXELS,
+    DirectGradientStage,
+    DirectGradientVariant,
+    WeightBlock,
+)
+from .gradient_slices import Slices
+from .matrix_gradient_stage import MatrixGradientStage, transposed_words
+from .weight_sink import order_values
 
-_PIXELS = BLOCK  # in a box; this fixes the order of the sums, so it must not depend on the device
 _SLICE_PIXELS = 1024  # a shorter slice spends too much of its time on storing
-_MAX_ROWS = 576
 _MAX_CHANNELS = 128
 _MAX_COLUMNS = 128
 
 
-class _DirectGradientVariant(NamedTuple):
-    rank: int
-    tile: Tile
-    src: Source
-    grad: Source
-    dst: Access
-    patch_planes: bool  # the patch keeps a plane for each channel, as the source does
-    ragged_channels: bool
-    ragged_panels: bool
+def matrix_tile(problem: WeightGradient, tensors: Tensors, target: Target) -> Tile | None:
+    """The tile of AMX, if that takes this gradient."""
+    if not tensors["src"].dtype == tensors["grad"].dtype == BF16 or problem.sum_type != F32:
+        return None
+    tile = Tile.of(0, 0, problem.sum_type, target).taking(BF16, target).on_matrix_unit(target)
+    is_wide = min(problem.in_channels, problem.out_channels) >= MIN_COLUMNS
+    return tile if tile.matrix and is_wide else None
 
 
 def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     if problem.batch > 1 and tensors["src"].dtype == tensors["grad"].dtype == BF16:
         tile = tile.taking(BF16, target)
+    tile = matrix_tile(problem, tensors, target) or tile
     lattice = Lattice.of(ceil_div(problem.batch, tile.depth), problem.axes, False)
-    box = lattice.box(_PIXELS)
+    box = lattice.box(PIXELS)
     kernel = tensors["dst"].shape[3:]
     all_rows = problem.in_channels * math.prod(kernel)
     slices = Slices.of(
         boxes=math.prod(lattice.counts(box)),
         fewest=ceil_div(_SLICE_PIXELS, math.prod(box)),
         jobs=problem.groups
-        * ceil_div(all_rows, _MAX_ROWS)
+        * ceil_div(all_rows, MAX_ROWS)
         * ceil_div(problem.out_channels, _MAX_COLUMNS),
         result=tensors["dst"],
         summed=problem.sum_type,
     )
-    most_channels = min(_MAX_ROWS // math.prod(kernel), _MAX_CHANNELS)
+    most_channels = min(MAX_ROWS // math.prod(kernel), _MAX_CHANNELS)
     channels = jobs.even_part(problem.in_channels, most_channels, tile.lanes)
     channels = min(channels, problem.in_channels)
-    taps = jobs.box_of(kernel, _MAX_ROWS // channels)  # so a job stages only what its taps read
+    taps = jobs.box_of(kernel, MAX_ROWS // channels)  # so a job stages only what its taps read
     counts = [slices.count, problem.groups, ceil_div(problem.in_channels, channels)]
     counts += map(ceil_div, kernel, taps)
     panels = tile.panels(problem.out_channels)
@@ -74,14 +78,17 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     counts.append(ceil_div(panels, chunk))
 
     src = Source.of("src", tensors, 1)
-    variant = _DirectGradientVariant(
+    variant = DirectGradientVariant(
         rank=len(problem.axes),
         tile=tile,
         src=src,
         grad=Source.of("grad", tensors, 1),
         dst=Access.general("dst", slices.dst),
         # A transpose of so few planes would move mostly zeros.
-        patch_planes=not src.is_dense and tensors["src"].strides[-1] == 1 and channels <= 8,
+        patch_planes=not src.is_dense
+        and tensors["src"].strides[-1] == 1
+        and channels <= 8
+        and not tile.matrix,
         ragged_channels=problem.in_channels % tile.lanes != 0,
         ragged_panels=problem.out_channels % tile.width != 0,
     )
@@ -90,9 +97,11 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     rows = channels * math.prod(taps)
     words = {
         "patch": round_up(patch.size * (channels if variant.patch_planes else 1), 64) * tile.depth,
-        "panels": chunk * _PIXELS * tile.width * tile.depth,
+        "panels": chunk * PIXELS * tile.width * tile.depth,
         "partial": chunk * (rows + tile.rows) * tile.width,
     }
+    if tile.matrix:
+        words["transposed"] = transposed_words(rows)
     words["totals"] = words["partial"] * sizes.less(BLOCKS_PER_CARRY, slices.longest)
     values = stride_values({**tensors, "dst": slices.dst}) | order_values(slices.dst)
     values |= lattice.values(box) | patch.values | slices.values
@@ -107,210 +116,15 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
 
 
 @kernel_writer
-def _kernel(variant: _DirectGradientVariant) -> ir.Kernel:
+def _kernel(variant: DirectGradientVariant) -> ir.Kernel:
     k = ir.Builder("weight_gradient")
     worker = jobs.worker(k)
-    stage = _DirectGradientStage(k, variant, worker)
-    with jobs.each_job(k, worker) as job:
-        stage.run(_WeightBlock.of(k, variant, job))
-    return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
-
-
-class _WeightBlock(NamedTuple):
-    """The weights of one job: `channels` by `taps` rows, and `panels` panels of columns."""
-
-    slice: ir.Expr
-    group: ir.Expr
-    first_channel: ir.Expr
-    channels: ir.Expr
-    first_tap: list[ir.Expr]
-    taps: list[ir.Expr]
-    left: ir.Expr  # the first column
-    panels: ir.Expr
-
-    @classmethod
-    def of(cls, k: ir.Builder, variant: _DirectGradientVariant, job: ir.Expr) -> "_WeightBlock":
-        counts = k.arguments("count", variant.rank + 4)
-        number, group, channel_part, *tap_parts, chunk = jobs.unflatten(k, job, counts)
-
-        def span(part: ir.Expr, size: str, total: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-            """The first element of a part and its length, where the argument `size` is the most."""
-            first = k.let("first", part * k.argument(size))
-            return first, k.let("length", ir.minimum(k.argument(size), total - first))
-
-        first_channel, channels = span(channel_part, "channels", k.argument("in_channels"))
-        tap_spans = [
-            span(part, f"taps{i}", k.argument(f"axis_kernel{i + 1}"))
-            for i, part in enumerate(tap_parts)
-        ]
-        first_tap, taps = map(list, zip(*tap_spans, strict=True))
-        width = variant.tile.width
-        first_panel, panels = span(chunk, "chunk", ir.ceil_div(k.argument("out_channels"), width))
-        left = k.let("left", first_panel * width)
-        return cls(number, group, first_channel, channels, first_tap, taps, left, panels)
-
-
-class _DirectGradientStage:
-    def __init__(self, k: ir.Builder, variant: _DirectGradientVariant, worker: ir.Expr) -> None:
-        self.k = k
-        self.variant = variant
-        self.tile = variant.tile
-        self.patch, self.panels, self.partial, self.totals = (
-            k.buffer(name, self.tile.scalar) for name in ("patch", "panels", "partial", "totals")
+    with tile_registers(k, variant.tile.matrix is not None) as registers:
+        stage = (
+            MatrixGradientStage(k, variant, worker, registers)
+            if registers
+            else DirectGradientStage(k, variant, worker)
         )
-        self.start = {
-            name: k.let(f"{name}_start", worker * k.argument(f"{name}_size"))
-            for name in ("patch", "panels", "partial")
-        }
-        # Where each row and each pixel lies in the patch.
-        self.rows = k.allocate("rows", ir.Scalar.S64, _MAX_ROWS + self.tile.rows)
-        self.pixels = k.allocate("pixels", ir.Scalar.S64, _PIXELS)
-        if variant.ragged_panels:  # what lay in the spare columns might be slow to multiply
-            self.clear("panels", self.panels)
-
-    def run(self, block: _WeightBlock) -> None:
-        k = self.k
-        corner = [block.slice, block.group, block.left, block.first_channel, *block.first_tap]
-        sink = WeightSink(k, self.variant.dst, corner, block.channels, block.taps, _MAX_ROWS)
-        self.list_rows(sink)
-        self.clear("partial", self.partial)
-        boxes = SliceBoxes.of(k, block.slice)
-        with k.loop("box", boxes.count) as number:
-            with k.when((number > 0) & ir.equal(number % BLOCKS_PER_CARRY, 0)):
-                self.carry(begun=number > BLOCKS_PER_CARRY)
-            box = walks(k, boxes.first + number, self.variant.rank)
-            pixels = self.list_pixels(box)
-            if self.tile.takes_float_pairs:
-                self.stage_pairs(block, box, pixels)
-            else:
-                self.stage_source(block, box)
-                self.stage_gradient(block, box)
-            self.multiply(block, sink.rows, pixels)
-        self.store(block, sink, has_totals=boxes.count > BLOCKS_PER_CARRY)
-
-    def clear(self, name: str, buffer: ir.Buffer) -> None:
-        with self.k.loop("i", self.k.argument(f"{name}_size"), step=self.tile.lanes) as i:
-            self.k.store(buffer, self.start[name] + i, ir.Const(0, self.tile.type))
-
-    def carry(self, begun: ir.Expr) -> None:
-        lanes = self.tile.lanes
-        with self.k.loop("i", self.k.argument("partial_size"), step=lanes) as i:
-            carry_stored(self.k, self.totals, self.partial, self.start["partial"] + i, lanes, begun)
-
-    def list_rows(self, sink: WeightSink) -> None:
-        k = self.k
-        pitches = [k.argument(f"tap_pitch{i + 1}") for i in range(self.variant.rank)]
-        channel_pitch = k.argument("plane_size") if self.variant.patch_planes else 1
-        with sink.each_row() as (row, channel, tap):
-            at = self.start["patch"] + ir.dot(tap, pitches) + channel * channel_pitch
-            k.store(self.rows, row, at)
-        with k.loop("spare", self.tile.rows) as spare:  # a tile may reach past the last row
-            k.store(self.rows, sink.rows + spare, self.start["patch"])
-
-    def list_pixels(self, box: list[Walk]) -> ir.Expr:
-        """Lists where each pixel lies in the patch, and returns the number of pixels."""
-        k = self.k
-        pixel = k.mutable("pixel", 0)
-        with k.loops("j", [walk.length for walk in box]) as j:
-            k.store(self.pixels, pixel, ir.dot(j, k.arguments("result_pitch", len(box))))
-            k.assign(pixel, pixel + 1)
-        return k.let("pixels", pixel)
-
-    def stage_pairs(self, block: _WeightBlock, box: list[Walk], pixels: ir.Expr) -> None:
-        """Stages the box in both halves of the batch, and joins the two copies in the first."""
-        k = self.k
-        images, *spatial = box
-        patch_half = k.let("patch_half", k.argument("patch_size") // 2)
-        panels_half = k.let("panels_half", k.argument("panels_size") // 2)
-        with k.when(images.src + k.argument("axis_src0") + images.length > k.argument("batch")):
-            self.clear("patch", self.patch)  # the last image of an odd batch is paired with zeros
-            self.clear("panels", self.panels)
-        with k.loop("half", 2) as half:
-            first = k.let("first", images.src + half * k.argument("axis_src0"))
-            count = k.let("count", ir.minimum(images.length, k.argument("batch") - first))
-            own = [images._replace(src=first, dst=first, length=count), *spatial]
-            self.stage_source(block, own, half * patch_half)
-            self.stage_gradient(block, own, half * panels_half)
-        self.join(self.patch, self.start["patch"], patch_half, patch_half)
-        with k.loop("panel", block.panels) as panel:
-            self.join(self.panels, self.panel_at(panel), pixels * self.tile.width, panels_half)
-
-    def join(self, buffer: ir.Buffer, start: ir.Expr, count: ir.Expr, distance: ir.Expr) -> None:
-        lanes = self.tile.lanes
-        with self.k.loop("i", start + count, start=start, step=lanes) as i:
-            words = pair(ir.load(buffer, i, lanes), ir.load(buffer, i + distance, lanes))
-            self.k.store(buffer, i, words)
-
-    def stage_source(self, block: _WeightBlock, box: list[Walk], shift: ir.Value = 0) -> None:
-        """Stages what the block's taps read for the box."""
-        batch, *spatial = box
-        narrowed = [
-            walk._replace(src=walk.src + first * walk.tap_step, taps=taps)
-            for walk, first, taps in zip(spatial, block.first_tap, block.taps, strict=True)
-        ]
-        channel = block.group * self.k.argument("in_channels") + block.first_channel
-        stager = Stager(
-            self.k, self.variant.src, channel, block.channels, self.patch,
-            self.start["patch"] + shift, self.tile.lanes, self.variant.ragged_channels,
-        )  # fmt: skip
-        stage = stager.stage_planes if self.variant.patch_planes else stager.stage
-        stage([batch, *narrowed])
-
-    def stage_gradient(self, block: _WeightBlock, box: list[Walk], shift: ir.Value = 0) -> None:
-        """Packs the box's gradients into panels."""
-        k = self.k
-        tile = self.tile
-        out_channels = k.argument("out_channels")
-        results = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in box]
-        with k.loop("panel", block.panels) as panel:
-            column = k.let("column", block.left + panel * tile.width)
-            Stager(
-                k, self.variant.grad, block.group * out_channels + column,
-                k.let("columns", ir.minimum(tile.width, out_channels - column)), self.panels,
-                self.panel_at(panel) + shift, tile.lanes, self.variant.ragged_panels,
-            ).stage_dense(results, tile.width)  # fmt: skip
-
-    def panel_at(self, panel: ir.Expr) -> ir.Expr:
-        return self.start["panels"] + panel * (_PIXELS * self.tile.width)
-
-    def partial_at(self, panel: ir.Expr, row: ir.Expr) -> ir.Expr:
-        rows = self.k.argument("rows") + self.tile.rows
-        return self.start["partial"] + (panel * rows + row) * self.tile.width
-
-    def multiply(self, block: _WeightBlock, rows: ir.Expr, pixels: ir.Expr) -> None:
-        """Each box is summed from 0 and then added, which keeps long sums accurate."""
-        k = self.k
-        tile = self.tile
-        with (
-            k.loop("panel", block.panels) as panel,
-            micro.row_tiles(k, tile, rows) as (first, height),
-        ):
-
-            def product(count: int) -> None:
-                starts = [k.let("row", ir.load(self.rows, first + r)) for r in range(count)]
-                sums = micro.new_sums(k, tile, count)
-                micro.multiply_add(
-                    k, tile, sums, self.patch, starts, self.panels,
-                    k.let("start", self.panel_at(panel)), pixels,
-                    column=lambda step: ir.load(self.pixels, step),
-                )  # fmt: skip
-                at = k.let("at", self.partial_at(panel, first))
-                micro.add_sums(k, tile, sums, self.partial, at)
-
-            micro.for_height(k, tile, height, product)
-
-    def store(self, block: _WeightBlock, sink: WeightSink, has_totals: ir.Expr) -> None:
-        k = self.k
-        tile = self.tile
-        with k.when(has_totals), k.loop("i", k.argument("partial_size"), step=tile.lanes) as i:
-            at = k.let("at", self.start["partial"] + i)
-            total = ir.load(self.totals, at, tile.lanes) + ir.load(self.partial, at, tile.lanes)
-            k.store(self.partial, at, total)
-        columns = ir.minimum(block.panels * tile.width, k.argument("out_channels") - block.left)
-        with k.loop("column", columns, step=tile.lanes) as column:
-            start = k.let("start", self.partial_at(column // tile.width, ir.index(0)))
-            start = k.let("start", start + column % tile.width)
-            sink.store(
-                column, k.let("count", columns - column), tile.lanes,
-                lambda row: ir.load(self.partial, start + row * tile.width, tile.lanes),
-            )  # fmt: skip
+        with jobs.each_job(k, worker) as job:
+            stage.run(WeightBlock.of(k, variant, job))
+    return jobs.finish(k, variant.tile.lanes, variant.tile.reserved_regs, registers is not None)

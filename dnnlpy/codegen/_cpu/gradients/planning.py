@@ -22,6 +22,8 @@ def plan(problem: WeightGradient, tensors: Tensors, target: Target, schedule: Sc
 def _weights(problem: WeightGradient, tensors: Tensors, target: Target) -> Plan:
     if not tensors["dst"].size:
         return Plan(f"{target.path}:weight_gradient", ())
+    if problem.algorithm != "winograd" and direct_gradient.matrix_tile(problem, tensors, target):
+        return direct_gradient.plan(problem, tensors, target)
     if forms := winograd_gradient.chosen_forms(problem):
         return winograd_gradient.plan(problem, tensors, target, forms)
     if problem.in_channels == problem.out_channels == 1:

@@ -13,6 +13,8 @@ from ..._epilogue import Fusion
 from ..._plan import Plan, Tensors, ceil_div, is_ragged, round_up
 from ..._schedule import Schedule
 from ..._target import Target
+from ..matrix.registers import SIDE
+from ..matrix.steps import beats_vectors
 from ..shared import jobs
 from ..shared.microkernel import LINE_BYTES, Tile
 from ..shared.source import Source
@@ -52,10 +54,18 @@ def _tiles(
     """Those of the keys' product and of the values'."""
     key_tile = value_tile = tile
     if tensors["src"].dtype == tensors["keys"].dtype == BF16:
-        key_tile = tile.taking(BF16, target).on_matrix_unit(target, problem.depth)
+        key_tile = _in_pairs(tile, target, problem.depth)
     if tensors["values"].dtype == tensors["dst"].dtype == BF16:
-        value_tile = tile.taking(BF16, target).on_matrix_unit(target, sizes.typical(problem.keys))
+        value_tile = _in_pairs(tile, target, problem.keys)
     return key_tile, value_tile
+
+
+def _in_pairs(tile: Tile, target: Target, terms: int) -> Tile:
+    tile = tile.taking(BF16, target)
+    if "amx" not in target.features:
+        return tile
+    words = ceil_div(sizes.typical(terms), tile.depth)
+    return tile.on_matrix_unit(target) if beats_vectors(words, ceil_div(words, SIDE)) else tile
 
 
 def _variant(

@@ -10,22 +10,20 @@ weights or values. That rounds the weights to bfloat16, so only a result of that
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 
 from ....ir import _dsl as ir
 from ..._attention import masked, reference_score
 from ..._math import quick_exp
 from ..._recipe import kernel_writer
-from ..shared import amx, jobs
-from ..shared import microkernel as micro
-from ..shared.microkernel import Tile
+from ..matrix.registers import SIDE, TileRegisters
+from ..shared import jobs
 from ..shared.pack import pair
 from ..shared.source import Source, lanes_below
 from ..shared.transpose import transpose
 from .attention_operands import AttentionVariant, Head
 from .attention_padding import Padding
-
-_NARROW_ROWS = 8  # of a tile that is one vector wide
+from .attention_products import PanelProduct
 
 
 @kernel_writer
@@ -36,6 +34,7 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
     staged_head = k.mutable("staged_head", -1)
     kept_keys = k.mutable("kept_keys", 0)
     padding = Padding(k, variant)
+    registers = TileRegisters(k) if variant.tile.matrix or variant.value_tile.matrix else None
     with jobs.each_job(k, worker) as job:
         number, panel = jobs.unflatten(k, job, (0, k.argument("panels")))
         head = Head(k, variant, worker, number)
@@ -43,7 +42,8 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
             k.assign(staged_head, number)
             k.assign(kept_keys, 0)
             padding.find(head)
-        stage = QueryPanel(k, variant, head, k.let("first", panel * variant.tile.width))
+        first = k.let("first", panel * variant.tile.width)
+        stage = QueryPanel(k, variant, head, first, registers)
         next_key = k.mutable("next_key", 0)
         end = k.mutable("end", padding.start)
         with k.repeat_while(next_key < ir.minimum(end, stage.key_end)):
@@ -61,18 +61,28 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
                     has_weight = padding.has_weight(stage.largest, stage.queries)
                     k.assign(end, ir.select(has_weight, k.argument("key_count"), end))
         stage.finish()
-    return jobs.finish(k, variant.tile.lanes, reserved_regs=min(variant.tile.rows, 8) + 3)
+    if registers:
+        registers.release()
+    return jobs.finish(k, variant.tile.lanes, min(variant.tile.rows, 8) + 3, registers is not None)
 
 
 class QueryPanel:
     """The work on the queries from `first` on. Making one stages them, and clears their sums."""
 
-    def __init__(self, k: ir.Builder, variant: AttentionVariant, head: Head, first: ir.Expr):
+    def __init__(
+        self,
+        k: ir.Builder,
+        variant: AttentionVariant,
+        head: Head,
+        first: ir.Expr,
+        registers: TileRegisters | None,
+    ):
         self.k = k
         self.variant = variant
         self.tile = tile = variant.tile
         self.head = head
         self.first = first
+        self.registers = registers
         self.queries = k.let("queries", ir.minimum(tile.width, k.argument("query_count") - first))
         self.key_end: ir.Expr = k.argument("key_count")
         if variant.is_causal:
@@ -116,6 +126,8 @@ class QueryPanel:
                 line = pair(line, second)
             k.store(values, start + step * pitch + c, line)
         if tile.matrix:  # AMX wants the steps of a row side by side
+            with self._spare_steps(steps) as step, k.loop("c", width, step=lanes) as c:
+                k.store(values, start + step * pitch + c, ir.Const(0, tile.type))
             with k.loop("step", steps, step=lanes) as step, k.loop("c", width, step=lanes) as c:
                 square = values, k.let("at", start + step * pitch + c), pitch
                 transpose(k, lanes, square, square)
@@ -156,17 +168,21 @@ class QueryPanel:
         tile = self.tile
         keys, key_start = self._staged("key", slot)
         scores, start = self.head.scratch("scores")
+        pitch = k.argument("key_pitch")
 
         def row(key: ir.Expr) -> ir.Expr:
-            return key_start + ir.minimum(key, count - 1) * k.argument("key_pitch")
+            return key_start + ir.minimum(key, count - 1) * pitch
 
         def take(key: ir.Expr, lane: int, total: ir.Expr) -> None:
             score = total * self.scale if tile.takes_float_pairs else total
             k.store(scores, start + key * tile.width + lane, score)
 
         queries, panel = self.head.scratch("staged_queries")
-        operands = amx.AmxOperands(keys, row, queries, tile.width)
-        self._product(tile, operands, panel, self.words, count, take)
+        is_wide = self.queries > tile.lanes
+        product = PanelProduct(
+            keys, row, count, pitch, None, queries, panel, self.words, is_wide, take
+        )
+        product.run(k, tile, self.registers)
 
     def _mask_and_find_largest(
         self, lane: ir.Expr, first_key: ir.Expr, count: ir.Expr, largest: ir.Var
@@ -232,8 +248,7 @@ class QueryPanel:
         pitch = k.argument("value_pitch")
 
         def row(column: ir.Expr) -> ir.Expr:
-            within = column % tile.lanes  # for AMX, each square has been transposed
-            return value_start + (column - within + within * pitch if tile.matrix else column)
+            return value_start + column
 
         def take(column: ir.Expr, lane: int, total: ir.Expr) -> None:
             at = start + column * tile.width + lane
@@ -241,47 +256,20 @@ class QueryPanel:
             k.store(carried, at, ir.fma(ir.load(carried, at, tile.lanes), decay, total))
 
         weights, panel = self.head.scratch("scores")
-        operands = amx.AmxOperands(values, row, weights, tile.width, lambda step: step * pitch)
         steps = k.let("steps", ir.ceil_div(count, tile.depth))
-        self._product(tile, operands, panel, steps, k.argument("width"), take)
+        if tile.matrix:
+            with self._spare_steps(steps) as step:
+                for lane in range(0, tile.width, tile.lanes):
+                    k.store(weights, panel + step * tile.width + lane, ir.Const(0, tile.type))
+        width, is_wide = k.argument("width"), self.queries > tile.lanes
+        product = PanelProduct(
+            values, row, width, pitch, pitch, weights, panel, steps, is_wide, take
+        )
+        product.run(k, tile, self.registers)
 
-    def _product(
-        self,
-        tile: Tile,
-        operands: amx.AmxOperands,
-        panel: ir.Expr,
-        words: ir.Expr,
-        rows: ir.Expr,
-        take: Callable[[ir.Expr, int, ir.Expr], None],
-    ) -> None:
-        """Multiplies so many rows by the panel. `take` gets a row, a first lane and their sums."""
-        k = self.k
-        a, row, b, pitch, column = operands
-
-        def each_tile(tile: Tile) -> None:
-            with amx.registers(k, tile) as unit, k.loop("row", rows, step=tile.rows) as first:
-                if unit:
-                    own = operands._replace(row=lambda r: row(first + r))
-                    run = amx.AmxRun(ir.index(0), panel, words)
-                    height = ir.minimum(tile.rows, rows - first)
-                    with unit.product(own, lambda: nullcontext(run), height) as (r, (totals,)):
-                        for v, total in enumerate(totals):
-                            take(first + r, v * tile.lanes, total)
-                    return
-                starts = [k.let("row", row(first + r)) for r in range(tile.rows)]
-                sums = micro.new_sums(k, tile, tile.rows)
-                micro.multiply_add(
-                    k, tile, sums, a, starts, b, panel, words, column=column, pitch=ir.index(pitch)
-                )
-                for i, totals in enumerate(sums):
-                    for v, total in enumerate(totals):
-                        take(first + i, v * tile.lanes, total)
-
-        with k.when(self.queries > tile.lanes):
-            each_tile(tile)
-        with k.otherwise():
-            height = tile.rows if tile.matrix else min(_NARROW_ROWS, tile.lanes)
-            each_tile(tile._replace(rows=height, vectors=1))
+    def _spare_steps(self, steps: ir.Expr) -> AbstractContextManager[ir.Expr]:
+        """Loops over those that AMX takes after so many, which must be zeros in both operands."""
+        return self.k.loop("spare", ir.ceil_div(steps, SIDE) * SIDE, start=steps)
 
     def _stage_columns(
         self, name: str, lane: ir.Expr, count: ir.Expr, read: Callable[[ir.Expr, ir.Expr], ir.Expr]

@@ -1,6 +1,7 @@
 """Plans matmul and brgemm: the tile, the cut into jobs, and whether B is packed beforehand.
 
-`gemm_operands.py` reads the two matrices, and `gemm_product.py` multiplies them.
+`gemm_operands.py` reads the two matrices, and `gemm_product.py` multiplies them. AMX has a
+plan of its own, in `matrix_gemm.py`.
 """
 
 import math
@@ -8,21 +9,20 @@ from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.problem import Gemm
-from ...._problems.tensor import Tensor
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
-from ..._epilogue import Fusion, parameter_values
+from ..._epilogue import parameter_values
 from ..._long_sums import BLOCK, BLOCKS_PER_CARRY
-from ..._plan import Plan, Tensors, ceil_div, is_ragged, numbered, round_up, stride_values
+from ..._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from ..._recipe import kernel_writer
 from ..._schedule import REUSED, Schedule
 from ..._target import Target
 from ..shared import jobs, weight_sums
 from ..shared.microkernel import Tile
-from ..shared.pack import Packing, pack
-from ..shared.source import Source
+from ..shared.pack import pack_matrices
 from . import gemm_few_rows as few_rows
-from .gemm_operands import GemmVariant
+from . import matrix_gemm
+from .gemm_blocks import GemmVariant
 from .gemm_product import GemmStage
 
 _MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
@@ -33,7 +33,6 @@ _PACKED_BYTES_PER_ROW = (
 _SMALL_STEP_BYTES = 2**16  # with less, too few panels share the work of finding a tile's rows
 _MIN_OWN_ROWS = 48  # a core with so many can afford to stream all the weights
 _NEAR_CACHES = 8  # an A that would fill so many second-level caches is taken to lie in the third
-_CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
 
 
 class _Cut(NamedTuple):
@@ -48,8 +47,10 @@ class _Cut(NamedTuple):
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     problem, tensors = merge_batch(problem, tensors)
     tile = tile_of(problem, tensors, target)
-    packing, values = _pack(tensors, tile, target) if schedule == REUSED else (None, {})
-    variant = _variant(problem, tensors, tile, target, packed=packing is not None)
+    if on_amx := matrix_gemm.plan(problem, tensors, target, tile, reused=schedule == REUSED):
+        return on_amx
+    packing, values = pack_matrices(tensors, tile, target) if schedule == REUSED else (None, {})
+    variant = GemmVariant.of(problem, tensors, tile, target, packed=packing is not None)
     cut = _cut(problem, tile, target, packed=packing is not None)
     words = ceil_div(problem.k, tile.depth)
     chunks = ceil_div(tile.panels(problem.n), cut.panels)
@@ -79,9 +80,8 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
 
 
 def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
-    n, k = sizes.typical((problem.n, problem.k))
-    tile = Tile.fitting(n, problem.sum_type, target).for_operands(tensors, target)
-    return tile.on_matrix_unit(target, k)
+    n = sizes.typical(problem.n)
+    return Tile.fitting(n, problem.sum_type, target).for_operands(tensors, target)
 
 
 def block_length(words: int) -> int:
@@ -97,32 +97,6 @@ def _kernel(variant: GemmVariant) -> ir.Kernel:
     with jobs.each_job(k, worker) as job:
         stage.run(job, following=ir.minimum(job + 1, k.argument("jobs") - 1))
     return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
-
-
-def _variant(
-    problem: Gemm, tensors: Tensors, tile: Tile, target: Target, packed: bool
-) -> GemmVariant:
-    last_axis = len(tensors["src"].shape) - 1
-    a = Source.of_rows(tensors, last_axis, tile.instruction)
-    b = None if packed else Source.of("weights", tensors, last_axis)
-    row_bytes = tensors["src"].strides[-2] * tile.staged.size
-    crowded = not is_ragged(row_bytes, _CACHE_WAY) and row_bytes != 0
-    dense_columns = tensors["weights"].strides[-2] == 1
-    return GemmVariant(
-        batch_rank=len(problem.batch),
-        summing=problem.terms is not None,
-        picked=tuple(name for name in ("src", "weights") if f"{name}_offsets" in tensors),
-        tile=tile,
-        a=a,
-        b=b,
-        b_by_columns=b is not None and not b.is_dense and dense_columns and tile.scalar.is_float,
-        fusion=Fusion.of(problem.epilogue, tensors, len(problem.batch) + 1).after_products(
-            tensors, target
-        ),
-        staged=crowded or not a.is_ready(tile.staged) or is_ragged(problem.k, tile.depth),
-        ragged_k=is_ragged(problem.k, tile.lanes * (1 + tile.takes_float_pairs)),
-        ragged_n=is_ragged(problem.n, tile.width),
-    )
 
 
 def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
@@ -205,28 +179,3 @@ def _scratch_words(variant: GemmVariant, cut: _Cut) -> dict[str, int]:
         "compensation": columns if tile.instruction.needs_compensation else 0,
         "block": (cut.depth + 1) * columns if variant.b else 0,
     }
-
-
-def _pack(tensors: Tensors, tile: Tile, target: Target) -> tuple[Packing | None, dict[str, int]]:
-    """Packs each distinct matrix of B once, and gives each batch axis's stride among the packed.
-
-    Matrices that are not evenly spaced in memory are left for each launch to pack.
-    """
-    weights = tensors["weights"]
-    *batch, k, n = weights.shape
-    *batch_strides, row_stride, column_stride = weights.strides
-    count = 1
-    spacing = 0
-    steps = [0 for _ in batch]
-    for axis in reversed(range(len(batch))):
-        if batch_strides[axis] == 0:
-            continue
-        spacing = spacing or batch_strides[axis]
-        if batch_strides[axis] != count * spacing:
-            return None, {}
-        steps[axis] = count
-        count *= batch[axis]
-    matrices = Tensor((count, n, k), (spacing, column_stride, row_stride), weights.dtype)
-    packing = pack({**tensors, "weights": matrices}, tile, False, 0, target)
-    size = tile.panels(n) * packing.panel_words * tile.width
-    return packing, numbered("packed_stride", (step * size for step in steps))

@@ -16,7 +16,7 @@ def short_height(tile: Tile) -> int:
 
 def most_rows(tile: Tile) -> int:
     """Few rows fill at most two short tiles."""
-    return 0 if tile.matrix else 2 * short_height(tile)
+    return 2 * short_height(tile)
 
 
 def row_tile(tile: Tile, count: ir.Expr, is_first: ir.Expr) -> tuple[ir.Expr, ir.Expr]:

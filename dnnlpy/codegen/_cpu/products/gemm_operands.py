@@ -1,85 +1,19 @@
 """The two stages that read a matrix product's operands: rows of A, and panels of B."""
 
 import functools
-from typing import NamedTuple
 
 from ....ir import _dsl as ir
-from ..._epilogue import Fusion
 from ..._long_sums import BLOCK
-from ..shared import jobs, weight_sums
 from ..shared import microkernel as micro
-from ..shared.microkernel import LINE_BYTES, Prefetch, Tile
-from ..shared.pack import PACKED, load_words, word
-from ..shared.source import Source, lanes_below
-from ..shared.transpose import transposed
+from ..shared import weight_sums
+from ..shared.microkernel import LINE_BYTES, Prefetch
+from ..shared.pack import PACKED
+from ..shared.source import lanes_below
+from .gemm_blocks import GemmStep, GemmVariant
 from .gemm_few_rows import PanelStreams
+from .gemm_packing import pack_step
 
 _PITCH = BLOCK + 16  # words between staged rows; with a power of two they would share cache sets
-
-
-class GemmVariant(NamedTuple):
-    batch_rank: int
-    summing: bool  # the result is the sum of several products
-    picked: tuple[str, ...]  # which of "src" and "weights" have offsets
-    tile: Tile
-    a: Source
-    b: Source | None  # None where it is packed already
-    b_by_columns: bool  # each column of B is dense, as in the weights of a linear layer
-    fusion: Fusion
-    staged: bool  # the tile reads a copy of A's rows
-    ragged_k: bool
-    ragged_n: bool
-
-
-class GemmBlock(NamedTuple):
-    """The part of the result that a job computes."""
-
-    batch: list[ir.Expr]
-    top: ir.Expr
-    left: ir.Expr
-    rows: ir.Expr
-    panels: ir.Expr
-
-    @classmethod
-    def of(cls, k: ir.Builder, variant: GemmVariant, job: ir.Expr) -> "GemmBlock":
-        *batch, outer, inner = jobs.unflatten(k, job, k.arguments("count", variant.batch_rank + 2))
-        # With packed weights a worker keeps to its rows, which it wrote in a model's layer before.
-        band, chunk = (inner, outer) if variant.b else (outer, inner)
-        top = k.let("top", band * k.argument("rows"))
-        left = k.let("left", chunk * k.argument("panels") * variant.tile.width)
-        rows = k.let("rows", ir.minimum(k.argument("rows"), k.argument("m") - top))
-        remaining = ir.ceil_div(k.argument("n") - left, variant.tile.width)
-        panels = k.let("panels", ir.minimum(k.argument("panels"), remaining))
-        return cls(batch, top, left, rows, panels)
-
-
-class GemmStep(NamedTuple):
-    """A block's way through `words` words of the inner axis, from `first` on, in one product."""
-
-    block: GemmBlock
-    a: list[ir.Expr]  # the batch coordinates of the two matrices
-    b: list[ir.Expr]
-    first: ir.Expr
-    words: ir.Expr
-
-    @classmethod
-    def of(
-        cls, k: ir.Builder, variant: GemmVariant, block: GemmBlock, number: ir.Expr
-    ) -> "GemmStep":
-        """A step past the last has no words."""
-        exists = number < k.argument("steps")
-        term, part = jobs.unflatten(k, number, (0, k.argument("steps_per_term")))
-
-        def matrix(name: str) -> list[ir.Expr]:
-            if name not in variant.picked:
-                return [term] if variant.summing else block.batch
-            offsets = k.buffer(f"{name}_offsets", ir.Scalar.S64)
-            return [k.let("picked", ir.load(offsets, term, mask=exists))]
-
-        first = k.let("first_word", part * k.argument("depth"))
-        words = ir.minimum(k.argument("depth"), k.argument("words") - first)
-        words = k.let("words", ir.select(exists, words, 0))
-        return cls(block, matrix("src"), matrix("weights"), first, words)
 
 
 class RowsOfA:
@@ -163,7 +97,7 @@ class PanelsOfB:
         k = self._k
         tile = self._tile
         if b := self._variant.b:
-            (self._pack_columns if self._variant.b_by_columns else self._pack)(b, step)
+            pack_step(k, self._variant, step, self.buffer, functools.partial(self.start, step))
         if self._zero is None:
             return
         with k.loop("panel", step.block.panels) as panel:
@@ -215,48 +149,3 @@ class PanelsOfB:
     def _compensation(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
         at = self._worker * self._k.argument("compensation_size") + panel * self._tile.width
         return self._k.buffer("compensation", self._tile.scalar), at
-
-    def _pack(self, b: Source, step: GemmStep) -> None:
-        k = self._k
-        tile = self._tile
-        extents = step.words, step.block.panels  # the loops follow the way B lies in memory
-        with k.loops("pack", extents if b.is_dense else extents[::-1]) as pair:
-            w, panel = pair if b.is_dense else reversed(pair)
-            with k.loop("lane", tile.width, step=tile.lanes, unroll=tile.vectors) as lane:
-                column = k.let("column", step.block.left + panel * tile.width + lane)
-                mask = lanes_below(column, tile.lanes, k.argument("n"), self._variant.ragged_n)
-
-                def element(i: int) -> ir.Expr:
-                    row = (step.first + w) * tile.depth + i
-                    inside = row < k.argument("inner") if i and self._variant.ragged_k else ir.TRUE
-                    at = ir.dot([*step.b, row, column], b.strides(k))
-                    return b.read(k, at, tile.type, column, mask, inside)
-
-                to = self.start(step, panel) + w * tile.width + lane
-                k.store(self.buffer, to, word(tile, element))
-
-    def _pack_columns(self, b: Source, step: GemmStep) -> None:
-        """Reads vectors down the columns, and transposes them. A step holds whole vectors."""
-        k = self._k
-        tile = self._tile
-        buffer, strides = b.access.bind(k)
-        with (
-            k.loop("panel", step.block.panels) as panel,
-            k.loop("lane", tile.width, step=tile.lanes) as lane,
-            k.loop("word", step.words, step=tile.lanes) as w,
-        ):
-            column = k.let("column", step.block.left + panel * tile.width + lane)
-            row = k.let("row", (step.first + w) * tile.depth)
-            at = k.let("at", ir.dot([*step.b, 0, column], strides) + row)
-            lines = []
-            for i in range(tile.lanes):
-                real = column + i < k.argument("n") if self._variant.ragged_n else ir.TRUE
-                mask = functools.partial(self._rows_mask, row, real)
-                lines.append(load_words(tile, buffer, at + i * strides[-1], mask))
-            start = k.let("start", self.start(step, panel) + w * tile.width + lane)
-            for i, line in enumerate(transposed(k, lines)):
-                k.store(self.buffer, start + i * tile.width, line)
-
-    def _rows_mask(self, row: ir.Expr, is_real: ir.Expr, skipped: int) -> ir.Expr:
-        inner = self._k.argument("inner")
-        return is_real & lanes_below(row + skipped, self._tile.lanes, inner, self._variant.ragged_k)

@@ -5,16 +5,14 @@ few rows of A at a time stay in the first while those panels stream by. Each ste
 and then added to the block's partial sums, so a long sum stays accurate.
 """
 
-from contextlib import nullcontext
-
 from ....ir import _dsl as ir
 from ..._long_sums import BLOCKS_PER_CARRY, carry_stored
-from ..shared import amx
 from ..shared import microkernel as micro
 from ..shared.source import lanes_below
 from . import gemm_few_rows as few_rows
+from .gemm_blocks import GemmBlock, GemmStep, GemmVariant
 from .gemm_few_rows import PanelStreams
-from .gemm_operands import GemmBlock, GemmStep, GemmVariant, PanelsOfB, RowsOfA
+from .gemm_operands import PanelsOfB, RowsOfA
 
 
 class GemmStage:
@@ -57,10 +55,7 @@ class GemmStage:
         most = 0 if self._variant.b else few_rows.most_rows(tile)
         are_few = k.let("are_few", block.rows <= most) if most else ir.FALSE
         streams = self._b.streams(ahead) if most else None
-        with (
-            amx.registers(k, tile) as registers,
-            micro.row_tiles(k, tile, block.rows) as (first, height),
-        ):
+        with micro.row_tiles(k, tile, block.rows) as (first, height):
             if most:
                 own_first, own_height = few_rows.row_tile(tile, block.rows, ir.equal(first, 0))
                 first = k.let("first_row", ir.select(are_few, own_first, first))
@@ -84,20 +79,9 @@ class GemmStage:
                         ragged=self._variant.ragged_k,
                         prefetch=streams or self._b.cursor(ahead, panel, word),
                     )  # fmt: skip
-                    self._keep(sums, number, last, partial_at, 0)
+                    self._keep(sums, number, last, partial_at)
 
-                if registers:
-                    operands = amx.AmxOperands(
-                        self._a.buffer,
-                        lambda r: self._a.start(step, first, r),
-                        self._b.buffer,
-                        tile.width,
-                    )
-                    run = amx.AmxRun(ir.index(0), self._b.start(step, panel), step.words)
-                    with registers.product(operands, lambda: nullcontext(run), height) as (r, sums):
-                        self._b.compensate(sums, panel)
-                        self._keep(sums, number, last, partial_at, r * tile.width)
-                elif streams:
+                if streams:
                     with k.when(~are_few):
                         micro.for_height(k, tile, height, multiply)
                     for rows in (few_rows.short_height(tile), tile.rows):
@@ -111,17 +95,15 @@ class GemmStage:
                     self._store(block, first, height, left)
             k.assign(fetched, fetched + share)
 
-    def _keep(
-        self, sums: micro.Sums, number: ir.Expr, last: ir.Expr, tile_at: ir.Expr, offset: ir.Value
-    ) -> None:
-        """Adds a step's sums to the partial sums. They lie `offset` past their tile's start."""
+    def _keep(self, sums: micro.Sums, number: ir.Expr, last: ir.Expr, at: ir.Expr) -> None:
+        """Adds a step's sums to the partial sums."""
         k = self._k
         with k.when(number > 0):
-            micro.add_stored(k, self._tile, sums, self._partial, tile_at + offset)
+            micro.add_stored(k, self._tile, sums, self._partial, at)
         with k.when(last):
-            micro.store_sums(k, self._tile, sums, self._finished, offset)
+            micro.store_sums(k, self._tile, sums, self._finished, 0)
         with k.otherwise():
-            micro.store_sums(k, self._tile, sums, self._partial, tile_at + offset)
+            micro.store_sums(k, self._tile, sums, self._partial, at)
 
     def _carry(self, number: ir.Expr, last: ir.Expr, at: ir.Expr, height: ir.Expr) -> None:
         """Carries a tile's partial sums into their totals, and at the end adds those back."""

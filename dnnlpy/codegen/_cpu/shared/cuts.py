@@ -64,11 +64,11 @@ def quickest(cuts: Iterable[JobCut[_T]], target: Target) -> JobCut[_T]:
     return best if best.time(threads) * _MIN_GAIN < first.time(threads) else first
 
 
-def smaller(size: int, least: int = 1) -> Iterator[int]:
-    """`size`, and then ever smaller sizes down to `least`."""
+def smaller(size: int, least: int = 1, eighths: int = 6) -> Iterator[int]:
+    """`size`, and then ever smaller sizes down to `least`, each so many eighths of the last."""
     yield size
     while size > least:
-        size = max(size * 3 // 4, least)
+        size = max(size * eighths // 8, least)
         yield size
 
 
@@ -89,9 +89,7 @@ def sliced(tile: Tile, slices: int) -> Tile:
     """A tile for one slice of the panel. It is taller, where the registers allow."""
     if slices == 1:
         return tile
-    vectors = tile.vectors // slices
-    rows = tile.rows if tile.matrix else min(_SLICE_ROWS, tile.rows * slices)
-    return tile._replace(rows=rows, vectors=vectors)
+    return tile._replace(rows=min(_SLICE_ROWS, tile.rows * slices), vectors=tile.vectors // slices)
 
 
 def product_cycles(tile: Tile, rows: int, words: int) -> float:

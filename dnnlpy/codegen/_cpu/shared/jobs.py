@@ -67,9 +67,10 @@ def flatten(coordinates: Sequence[ir.Value], extents: Sequence[ir.Value]) -> ir.
     return ir.dot(coordinates, [math.prod(extents[i + 1 :]) for i in range(len(extents))])
 
 
-def finish(k: ir.Builder, lanes: int, reserved_regs: int = 0) -> ir.Kernel:
+def finish(k: ir.Builder, lanes: int, reserved_regs: int = 0, feeds_amx: bool = False) -> ir.Kernel:
+    libraries = ("cpu.cl", "cpu_lines.cl") if feeds_amx else ("cpu.cl",)
     return k.finish(
-        vector_lanes=lanes, takes_addresses=True, reserved_regs=reserved_regs, libraries=("cpu.cl",)
+        vector_lanes=lanes, takes_addresses=True, reserved_regs=reserved_regs, libraries=libraries
     )
 
 

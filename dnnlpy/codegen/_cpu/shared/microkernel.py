@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from ...._problems.types import DType
 from ....ir import _dsl as ir
-from ..._instructions import Instruction, general, matrix_form
+from ..._instructions import Instruction, general, matrix_form, special
 from ..._plan import Tensors, ceil_div, round_up
 from ..._target import Target
 from ..._types import SCALARS
+from .parts import PARTS, PRODUCTS
 from .source import zero_byte
 
 LINE_BYTES = 64
-_MIN_MATRIX_RUN = 8  # words; a shorter run would fill a tile register mostly with zeros
 Sums = list[list[ir.Var]]
 
 
@@ -31,7 +31,8 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
     instruction: Instruction
-    matrix: Instruction | None = None  # if set, `amx.py` runs the products, on the same words
+    matrix: Instruction | None = None  # if set, `matrix/` runs the products, on the same words
+    products: int = 1  # if more, so many products of bfloat16 parts stand for one of float32
 
     @classmethod
     def of(cls, rows: int, vectors: int, summed: DType, target: Target) -> "Tile":
@@ -51,26 +52,64 @@ class Tile(NamedTuple):
 
     def for_operands(self, tensors: Tensors, target: Target) -> "Tile":
         """With a faster instruction, if one takes "src" and "weights" as they are stored."""
-        special = target.special_instruction(tensors["src"].dtype, tensors["weights"].dtype)
+        faster = target.special_instruction(tensors["src"].dtype, tensors["weights"].dtype)
         # Compensation can only make up for a zero point that is one value of the source's type.
         compensable = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
-        if special is None or special.sums is not self.scalar:
+        if faster is None or faster.sums is not self.scalar:
             return self
         if compensable and "weight_zero_point" not in tensors:
-            return self._replace(instruction=special)
+            return self._replace(instruction=faster)
         return self
 
     def taking(self, operands: DType, target: Target) -> "Tile":
         """With the target's instruction for two operands of this type, if it has one."""
-        special = target.special_instruction(operands, operands)
-        return self._replace(instruction=special) if special else self
+        faster = target.special_instruction(operands, operands)
+        return self._replace(instruction=faster) if faster else self
 
-    def on_matrix_unit(self, target: Target, run: int) -> "Tile":
-        """With AMX, if the target has it for these operands and `run` elements lie side by side."""
+    def on_matrix_unit(self, target: Target) -> "Tile":
+        """With AMX, if the target has it for this tile's operands."""
         matrix = matrix_form(self.instruction, target.features)
-        if matrix is None or self.lanes != matrix.tile[1] or run < _MIN_MATRIX_RUN * self.depth:
+        if self.matrix or self.depth == 1 or matrix is None or self.lanes != matrix.tile[1]:
             return self
-        return self._replace(rows=2 * matrix.tile[0], matrix=matrix)
+        return self._replace(rows=2 * matrix.tile[0], vectors=2, matrix=matrix)
+
+    @classmethod
+    def in_bfloat16_parts(cls, target: Target, is_coarse: bool) -> "Tile":
+        """For float32 on AMX. Six products are as accurate as its own; three keep 16 digits."""
+        matrix = matrix_form(general("cpu", ir.Scalar.F32), target.features)
+        pairs = special("cpu", ("bf16",), ir.Scalar.BF16, ir.Scalar.BF16)
+        assert matrix is not None and pairs is not None
+        rows, lanes = matrix.tile
+        return cls(2 * rows, 2, lanes, pairs, matrix, products=3 if is_coarse else 6)
+
+    @property
+    def suffix(self) -> str:
+        """What ends the name of a path that multiplies in parts."""
+        return f"_bf16x{self.products}" if self.in_parts else ""
+
+    @property
+    def packed(self) -> "Tile":
+        """The tile for which its weights are packed. AMX takes two such panels at a time."""
+        return self._replace(vectors=1, matrix=None) if self.matrix else self
+
+    @property
+    def matrix_depth(self) -> int:
+        """The elements in a whole step of AMX."""
+        return LINE_BYTES // self.staged.size
+
+    @property
+    def in_parts(self) -> bool:
+        return self.products > 1
+
+    @property
+    def stored_parts(self) -> int:
+        """How many copies of each operand are staged or packed."""
+        return PARTS if self.in_parts else 1
+
+    @property
+    def read_parts(self) -> int:
+        """How many of those its products read."""
+        return 1 + max(part for _, part in PRODUCTS[self.products])
 
     @property
     def width(self) -> int:
@@ -109,6 +148,11 @@ class Tile(NamedTuple):
     def type(self) -> ir.Type:
         return ir.Type(self.scalar, self.lanes)
 
+    @property
+    def reserved_regs(self) -> int:
+        """The general registers that its loop needs, and hoisted values must leave to it."""
+        return 11 if self.matrix else self.rows + 5
+
     def leaves_a_register(self, target: Target) -> bool:
         """Whether one is left after the sums, one step of B and one element of A."""
         return (self.rows + 1) * self.vectors + 1 < (32 if target.vector_bytes >= 64 else 16)
@@ -142,12 +186,8 @@ def row_tiles(k: ir.Builder, tile: Tile, count: ir.Expr) -> Iterator[tuple[ir.Ex
     """Covers `count` rows with tiles of full height and of one less, so that few rows are wasted.
 
     Yields a tile's first row and its height. Only a count too small to be split so leaves the last
-    tile reaching past it. With AMX, every tile but the last is full.
+    tile reaching past it.
     """
-    if tile.matrix:
-        with k.loop("first_row", count, step=tile.rows) as first:
-            yield first, k.let("height", ir.minimum(tile.rows, count - first))
-        return
     tiles = k.let("tiles", ir.ceil_div(count, tile.rows))
     full = k.let("full_tiles", ir.maximum(count - tiles * (tile.rows - 1), 0))
     with k.loop("tile", tiles) as i:

@@ -2,6 +2,7 @@
 
 The layout is [group][panel][segment][word][column], with zeros past the last column. A segment is
 one tap's channels, or for integers in `merged` form a whole row of taps, padded to whole words.
+Weights in bfloat16 parts have one such array for each part.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from ....ir import _dsl as ir
 from ..._plan import Launch, Plan, Tensors, ceil_div, numbered, stride_values
 from ..._recipe import kernel_writer
 from ..._target import Target
-from . import jobs
+from . import jobs, parts
 from .microkernel import Tile
 from .source import Source, lanes_below
 from .transpose import transposed
@@ -30,6 +31,7 @@ class Packing(NamedTuple):
     panel_words: int  # for each column
     size: int
     panels: int  # of all groups
+    part_size: int  # in words
 
     def before(self, plan: Plan) -> Plan:
         return dataclasses.replace(plan, prepare=(self.launch,), packed={PACKED: self.size})
@@ -46,6 +48,17 @@ def word(tile: Tile, element: Callable[[int], ir.Expr]) -> ir.Expr:
     low = [(element(i) & (radix - 1)) * radix**i for i in range(last)]
     word: ir.Expr = functools.reduce(operator.or_, low, element(last) * radix**last)
     return word
+
+
+def store_word(
+    k: ir.Builder, tile: Tile, buffer: ir.Buffer, at: ir.Expr, element: Callable[[int], ir.Expr]
+) -> None:
+    """Stores a `word`. Its parts, if it has any, lie the argument "packed_part_size" apart."""
+    if not tile.in_parts:
+        k.store(buffer, at, word(tile, element))
+        return
+    for i, both in enumerate(zip(*(parts.split(k, element(i)) for i in range(2)), strict=True)):
+        k.store(buffer, at + i * k.argument("packed_part_size"), pair(*both))
 
 
 def pair(first: ir.Expr, second: ir.Expr) -> ir.Expr:
@@ -74,22 +87,31 @@ def as_3d(weights: Tensor) -> Tensor:
 
 
 def pack(
-    tensors: Tensors, tile: Tile, merged: bool, zero_points_per_group: int, target: Target
+    tensors: Tensors,
+    tile: Tile,
+    merged: bool,
+    zero_points_per_group: int,
+    target: Target,
+    least_words: int = 0,
 ) -> Packing:
-    """Packs "weights", whose axes are (groups, out_channels, in_channels, *kernel)."""
+    """Packs "weights", whose axes are (groups, out_channels, in_channels, *kernel).
+
+    Zeros fill each segment up to `least_words`.
+    """
+    tile = tile.packed
     weights = as_3d(tensors["weights"])
     tensors = {**tensors, "weights": weights}
     groups, columns, channels, *kernel = weights.shape
     run_taps = kernel[2] if merged and tile.scalar.is_integer else 1
     segments = math.prod(kernel) // run_taps
-    words = ceil_div(run_taps * channels, tile.depth)
+    words = max(ceil_div(run_taps * channels, tile.depth), least_words)
     source = Source.of("weights", tensors, 1)
     ragged = columns % tile.width != 0
     values = stride_values(tensors) | numbered("segments", (*kernel[:2], kernel[2] // run_taps))
     values |= {"columns": columns, "channels": channels, "run": run_taps * channels}
     values |= {"words": words, "zero_points_per_group": zero_points_per_group}
     fast_taps = _taps_within_channel(weights)
-    whole_words = tile.scalar.is_float and channels % tile.depth == 0
+    whole_words = tile.scalar.is_float and channels == words * tile.depth
     if fast_taps and whole_words and segments * words >= tile.lanes and not source.zero_point:
         writer = _by_squares
         total = segments * channels
@@ -101,12 +123,40 @@ def pack(
         total = words
         part = max(_WORDS_PER_JOB // segments, 1)
     counts = groups, tile.panels(columns), max(ceil_div(total, part), 1)
-    values |= numbered("count", counts) | {"part": part}
+    part_size = groups * counts[1] * segments * words * tile.width
+    values |= numbered("count", counts) | {"part": part, "packed_part_size": part_size}
     run = jobs.launch(
         writer(tile._replace(rows=0), source, ragged), values, math.prod(counts), target
     )
-    size = groups * counts[1] * segments * words * tile.width * tile.scalar.size
-    return Packing(run, segments * words, size, groups * counts[1])
+    size = tile.stored_parts * part_size * tile.scalar.size
+    return Packing(run, segments * words, size, groups * counts[1], part_size)
+
+
+def pack_matrices(
+    tensors: Tensors, tile: Tile, target: Target, least_words: int = 0
+) -> tuple[Packing | None, dict[str, int]]:
+    """Packs each distinct matrix of B once, and gives each batch axis's stride among the packed.
+
+    Matrices that are not evenly spaced in memory are left for each launch to pack.
+    """
+    weights = tensors["weights"]
+    *batch, k, n = weights.shape
+    *batch_strides, row_stride, column_stride = weights.strides
+    count = 1
+    spacing = 0
+    steps = [0 for _ in batch]
+    for axis in reversed(range(len(batch))):
+        if batch_strides[axis] == 0:
+            continue
+        spacing = spacing or batch_strides[axis]
+        if batch_strides[axis] != count * spacing:
+            return None, {}
+        steps[axis] = count
+        count *= batch[axis]
+    matrices = Tensor((count, n, k), (spacing, column_stride, row_stride), weights.dtype)
+    packing = pack({**tensors, "weights": matrices}, tile, False, 0, target, least_words)
+    size = tile.packed.panels(n) * packing.panel_words * tile.packed.width
+    return packing, numbered("packed_stride", (step * size for step in steps))
 
 
 def _taps_within_channel(weights: Tensor) -> int:
@@ -151,9 +201,11 @@ def _by_squares(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
                 channel, tap = jobs.unflatten(k, first, (0, taps))
                 for value in transposed(k, lines):
                     at = k.let("at", to + (tap * channels + channel) // tile.depth * tile.width)
-                    if tile.takes_float_pairs:
-                        value = _into_pair(ir.load(packed, at, tile.lanes), value, channel)
-                    k.store(packed, at, value)
+                    for i, each in enumerate(parts.split(k, value) if tile.in_parts else [value]):
+                        own = at + i * k.argument("packed_part_size") if i else at
+                        if tile.takes_float_pairs:
+                            each = _into_pair(ir.load(packed, own, tile.lanes), each, channel)
+                        k.store(packed, own, each)
                     wraps = k.let("wraps", tap + 1 >= taps)
                     channel = k.let("channel", ir.select(wraps, channel + 1, channel))
                     tap = k.let("tap", ir.select(wraps, 0, tap + 1))
@@ -200,5 +252,5 @@ def _by_words(tile: Tile, weights: Source, ragged: bool) -> ir.Kernel:
                 return weights.read(k, at, tile.type, zero_point, mask, inside)
 
             segment = first_segment + (tap[0] * segments[1] + tap[1]) * segments[2] + tap[2]
-            k.store(packed, (segment * words + w) * tile.width + left + lane, word(tile, element))
+            store_word(k, tile, packed, (segment * words + w) * tile.width + left + lane, element)
     return jobs.finish(k, tile.lanes)

@@ -14,6 +14,8 @@ from .... import _sizes as sizes
 from ...._problems.window import Axis
 from ....ir import _dsl as ir
 from ..._plan import numbered
+from . import parts as bfloat16_parts
+from .microkernel import LINE_BYTES
 from .pack import pair
 from .source import Source, lanes_below, lanes_within
 from .transpose import transpose
@@ -23,7 +25,7 @@ SLACK = 64  # elements after the last pixel, since the last vector of a row is s
 _BYTES = ir.Type(ir.Scalar.U8, 16)
 
 
-class _Layout(NamedTuple):
+class AxisLayout(NamedTuple):
     """One axis of a patch. Each field is a kernel argument, numbered by the axis."""
 
     unfold: int
@@ -41,25 +43,29 @@ class Patch(NamedTuple):
         cls, axes: Sequence[Axis], box: Sequence[int], pixel: int, adjacent_taps: bool = False
     ) -> "Patch":
         """A pixel takes `pixel` elements. With `adjacent_taps`, a row's taps have no gaps."""
-        layouts: list[_Layout] = []
+        layouts: list[AxisLayout] = []
         pitch = pixel
         for i, (axis, count) in reversed(list(enumerate(zip(axes, box, strict=True)))):
             window = (count - 1) * axis.stride + axis.span
             unfolded = count * axis.kernel
             has_gaps = adjacent_taps and i == len(axes) - 1 and axis.span > axis.kernel
             if sizes.typical(unfolded) < sizes.typical(window) or has_gaps:
-                layouts.insert(0, _Layout(1, pitch, axis.kernel * pitch, pitch))
+                layouts.insert(0, AxisLayout(1, pitch, axis.kernel * pitch, pitch))
                 pitch *= unfolded
             else:
                 steps = (
                     sizes.minimum(step, window) * pitch for step in (axis.stride, axis.dilation)
                 )
-                layouts.insert(0, _Layout(0, pitch, *steps))
+                layouts.insert(0, AxisLayout(0, pitch, *steps))
                 pitch *= window
+        return cls.laid_out(layouts, pitch + SLACK)
+
+    @classmethod
+    def laid_out(cls, layouts: Sequence[AxisLayout], size: int) -> "Patch":
         values: dict[str, int] = {}
-        for name in _Layout._fields:
+        for name in AxisLayout._fields:
             values |= numbered(name, (getattr(layout, name) for layout in layouts))
-        return cls(pitch + SLACK, values)
+        return cls(size, values)
 
 
 def staggered(channels: int) -> int:
@@ -79,7 +85,7 @@ class _PatchAxis(NamedTuple):
 
     @classmethod
     def of(cls, k: ir.Builder, i: int, walk: Walk, stride: ir.Expr) -> "_PatchAxis":
-        unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in _Layout._fields[:3])
+        unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in AxisLayout._fields[:3])
         unfolded = ir.unequal(unfold, 0) if i else ir.FALSE
         return cls(walk, stride, unfolded, pitch, result_pitch, k.let("window", walk.window))
 
@@ -95,6 +101,9 @@ class Stager(NamedTuple):
     start: ir.Expr
     lanes: int
     ragged: bool
+    # For AMX: each pixel is filled up with zeros to so many elements, and copied in whole lines.
+    filled: ir.Expr | None = None
+    part_size: ir.Expr | None = None  # float32 is split, into patches that lie so far apart
 
     def stage(self, walks: Sequence[Walk]) -> None:
         """Lays the patch out as the kernel's arguments from `Patch.values` say."""
@@ -142,7 +151,7 @@ class Stager(NamedTuple):
                 k.store(self.patch, to + (x + i) * planes, ir.shuffle(four, *closed_up))
 
     def stage_rgb(self, walks: Sequence[Walk]) -> None:
-        """As `stage`, for three channels of bfloat16 in rows without gaps that are not unfolded.
+        """As `stage`, for three channels of floats in rows without gaps that are not unfolded.
 
         A 0 after each pixel fills its second pair.
         """
@@ -151,7 +160,7 @@ class Stager(NamedTuple):
         *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
         begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
         is_packed = self.source.is_dense
-        read = self._packed_pixels if is_packed else self._planar_pixels
+        copy_pixels = self._copy_packed_pixels if is_packed else self._copy_planar_pixels
         size = 3 if is_packed else 1  # of a pixel, in a row of the source
         with (
             self._places(outer) as (at, to, inside),
@@ -159,31 +168,31 @@ class Stager(NamedTuple):
         ):
 
             def copy(real: ir.Expr) -> None:
-                for i, four in enumerate(read(at + (row.walk.src + x) * size, real)):
-                    k.store(self.patch, to + (x + 4 * i) * 4, four)
+                copy_pixels(at + (row.walk.src + x) * size, to + x * 4, real)
 
             with k.when(inside & (x >= begin) & (x * size + 16 <= end * size)):
                 copy(ir.TRUE)
             with k.otherwise():
                 copy(inside & lanes_within(x * size, 16, begin * size, end * size))
 
-    def _packed_pixels(self, at: ir.Expr, real: ir.Expr) -> list[ir.Expr]:
+    def _copy_packed_pixels(self, at: ir.Expr, to: ir.Expr, real: ir.Expr) -> None:
         stored = ir.load(self.source.access.bind(self.k)[0], at, 16, 1, real)
         picks = (3 * (i // 4) + i % 4 if i % 4 < 3 else 16 for i in range(16))
-        return [ir.call("dn_pick", stored, ir.Const(0, stored.type), *map(ir.index, picks))]
+        self._put(to, ir.call("dn_pick", stored, ir.Const(0, stored.type), *map(ir.index, picks)))
 
-    def _planar_pixels(self, at: ir.Expr, real: ir.Expr) -> list[ir.Expr]:
-        buffer, (_, plane_stride, *_) = self.source.access.bind(self.k)
+    def _copy_planar_pixels(self, at: ir.Expr, to: ir.Expr, real: ir.Expr) -> None:
+        k = self.k
+        buffer, (_, plane_stride, *_) = self.source.access.bind(k)
         planes = (ir.load(buffer, at + i * plane_stride, 16, 1, real) for i in range(3))
-        red, green, blue = (ir.cast(plane, ir.Scalar.F32) for plane in planes)
-        first = self.k.let("first_pairs", pair(red, green))
-        second = self.k.let("second_pairs", pair(blue, ir.Const(0, blue.type)))
-        fours = []
-        for start in range(0, 16, 4):
-            picks = (ir.index(start + i // 2 + i % 2 * 16) for i in range(8))
-            words = ir.call("dn_pick", first, second, *picks, returns=ir.Type(ir.Scalar.F32, 8))
-            fours.append(ir.bitcast(words, ir.Type(buffer.scalar, 16)))
-        return fours
+        colours = [self._parts(ir.cast(plane, ir.Scalar.F32)) for plane in planes]
+        for (offset, red), (_, green), (_, blue) in zip(*colours, strict=True):
+            first = k.let("first_pairs", pair(red, green))
+            second = k.let("second_pairs", pair(blue, ir.Const(0, blue.type)))
+            for start in range(0, 16, 4):
+                picks = (ir.index(start + i // 2 + i % 2 * 16) for i in range(8))
+                words = ir.call("dn_pick", first, second, *picks, returns=ir.Type(ir.Scalar.F32, 8))
+                four = ir.bitcast(words, ir.Type(self.patch.scalar, 16))
+                k.store(self.patch, to + offset + 4 * start, four)
 
     def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
         """Stages walks of one tap with no gaps between pixels, and returns each axis's pitch."""
@@ -216,17 +225,57 @@ class Stager(NamedTuple):
 
     @property
     def _type(self) -> ir.Type:
-        return ir.Type(self.patch.scalar, self.lanes)
+        """In which it reads the source."""
+        return ir.Type(self.patch.scalar if self.part_size is None else ir.Scalar.F32, self.lanes)
+
+    def _parts(self, value: ir.Expr) -> list[tuple[ir.Value, ir.Expr]]:
+        """Each part's offset in the patch, and its value as float32."""
+        if self.part_size is None:
+            return [(0, value)]
+        split = bfloat16_parts.split(self.k, value)
+        return [(i * self.part_size, part) for i, part in enumerate(split)]
+
+    def _put(self, to: ir.Expr, value: ir.Expr, mask: ir.Expr = ir.TRUE) -> None:
+        for offset, part in self._parts(value):
+            stored = part if self.part_size is None else bfloat16_parts.halves(part)
+            self.k.store(self.patch, to + offset, stored, mask=mask)
 
     def _by_pixels(self, axes: Sequence[_PatchAxis]) -> None:
         """Vectors are stored whole and in order, so what spills past a pixel is overwritten."""
         k = self.k
         with self._places(axes) as (at, to, inside), k.group(ir.MASK_GROUP):
-            with k.loop("c", self.channels, step=self.lanes) as c:
-                mask = lanes_below(c, self.lanes, self.channels, self.ragged)
-                channel = self.first_channel + c
-                value = self.source.read(k, at + channel, self._type, channel, mask, inside)
-                k.store(self.patch, to + c, value)
+            self.stage_pixel(at, to, inside)
+
+    def stage_pixel(self, at: ir.Expr, to: ir.Expr, inside: ir.Expr) -> None:
+        """Copies the channels of the pixel at `at`, or zeros unless it lies `inside`."""
+        k = self.k
+        stride = self.source.strides(k)[self.source.lane_axis]
+        copied = self._copy_lines(at + self.first_channel, to, inside)
+        with k.loop("c", self._end, start=copied, step=self.lanes) as c:
+            mask = lanes_below(c, self.lanes, self.channels, self.ragged)
+            channel = self.first_channel + c
+            value = self.source.read(k, at + channel * stride, self._type, channel, mask, inside)
+            self._put(to + c, value)
+
+    @property
+    def _end(self) -> ir.Expr:
+        return self.channels if self.filled is None else self.filled
+
+    def _copy_lines(self, at: ir.Expr, to: ir.Expr, inside: ir.Expr) -> ir.Value:
+        """Copies a real pixel's whole cache lines, if it may. Gives how many elements that is."""
+        k = self.k
+        buffer = self.source.access.bind(k)[0]
+        is_plain = self.source.is_dense and buffer.scalar.size == self.patch.scalar.size
+        if self.filled is None or self.source.zero_point or not is_plain:
+            return 0
+        line = LINE_BYTES // buffer.scalar.size
+        flips = ir.index(
+            0x8080_8080 * (buffer.scalar is not self.patch.scalar)
+        )  # adds 128 to bytes
+        copied = k.let("copied", ir.select(inside, self.channels & -line, 0))
+        with k.loop("c", copied, step=line) as c:
+            k.run("dn_copy_line", ir.address(self.patch, to + c), ir.address(buffer, at + c), flips)
+        return copied
 
     def _by_rows(self, outer: Sequence[_PatchAxis], row: _PatchAxis) -> None:
         """Where pixels have no gaps, a row is padding, one run of the source, and padding."""
@@ -241,7 +290,7 @@ class Stager(NamedTuple):
                 with k.loop("x", high, start=low, step=self.lanes) as x:
                     mask = lanes_below(x, self.lanes, high)
                     value = self.source.read(k, at + x, self._type, 0, mask, real)
-                    k.store(self.patch, to + x, value)
+                    self._put(to + x, value)
 
     def _from_planes(self, outer: Sequence[_PatchAxis], row: _PatchAxis) -> None:
         """Reads squares along the rows, and transposes them. `planes.py` says why."""
@@ -258,7 +307,7 @@ class Stager(NamedTuple):
             stride = step * row.stride
             begin, end = real_span(k, left, step, count, walk.src_extent)
             with (
-                k.loop("c", self.channels, step=lanes) as c,
+                k.loop("c", self._end, step=lanes) as c,
                 self._places(outer) as (at, to, inside),
                 k.loop("j", count, step=lanes) as j,
                 k.group(ir.MASK_GROUP),
@@ -267,7 +316,10 @@ class Stager(NamedTuple):
                 line_start = at + channel * channel_stride
                 at = k.let("at", line_start + left * row.stride + j * stride)
                 real = lanes_within(j, lanes, begin, end)
-                planes = k.let("planes", ir.select(inside, ir.minimum(lanes, self.channels - c), 0))
+                unread = (
+                    self.channels - c if self.filled is None else ir.maximum(self.channels - c, 0)
+                )
+                planes = k.let("planes", ir.select(inside, ir.minimum(lanes, unread), 0))
                 with k.loop("i", planes) as i:
                     line = self.source.load(k, at + i * channel_stride, lanes, stride, real)
                     k.store(square, i * lanes, line)
@@ -276,7 +328,8 @@ class Stager(NamedTuple):
                 transpose(k, lanes, (square, 0, lanes), (square, 0, lanes))
                 # An odd number of halves is followed by a 0, which fills the last pair.
                 padding = self.channels % 2 if self.patch.scalar is ir.Scalar.BF16 else 0
-                mask = lanes_below(c, lanes, self.channels + padding, self.ragged)
+                stored_end = self.channels + padding if self.filled is None else self.filled
+                mask = lanes_below(c, lanes, stored_end, self.ragged)
                 with k.loop("i", ir.minimum(lanes, count - j)) as i:
                     stored = ir.load(square, i * lanes, lanes)
                     held = (j + i >= begin) & (j + i < end)
@@ -290,7 +343,7 @@ class Stager(NamedTuple):
                             own = lanes_below(c, lanes, self.channels, self.ragged)
                             k.assign(stored, ir.load(buffer, pixel, lanes, channel_stride, own))
                     value = self.source.real(k, stored, self._type, channel, mask, inside & held)
-                    k.store(self.patch, to + t * row.pitch + (j + i) * pitch + c, value, mask=mask)
+                    self._put(to + t * row.pitch + (j + i) * pitch + c, value, mask)
 
     @contextmanager
     def _places(self, axes: Sequence[_PatchAxis]) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
