@@ -1,6 +1,7 @@
 """Users' arrays of every kind, taken in as NumPy arrays or `Array`s and handed back in kind."""
 
 import ctypes
+import functools
 import math
 import reprlib
 import sys
@@ -18,6 +19,7 @@ from .._runtime.array import AnyArray, Array
 from .._runtime.machine import memory_bytes
 
 _CACHE_LINE = 64
+_UNALIGNED_BYTES = 4096  # aligning so small an array takes longer than it saves
 _EXACT_IN_FLOAT64 = 2**53  # every integer up to this size
 
 
@@ -151,6 +153,8 @@ def host_allocator(spec: Spec, example: Any = None) -> Callable[[], NDArray[Any]
     dtype = spec.dtype
     size = math.prod(shape) * dtype.itemsize + _CACHE_LINE
     strides = tuple(stride * dtype.itemsize for stride in dense_strides(spec))
+    if size <= _UNALIGNED_BYTES and spec.layout == "plain":
+        return functools.partial(np.empty, shape, dtype)
 
     def allocate() -> NDArray[Any]:
         raw = np.empty(size, types.U8)

@@ -15,12 +15,15 @@ Stamp = tuple[str, int, int, int]
 
 
 def user_path() -> str:
-    return os.path.expanduser(os.environ.get("DNNLPY_TUNING_TABLE") or _default_path())
+    chosen = os.environ.get("DNNLPY_TUNING_TABLE")
+    return os.path.expanduser(chosen) if chosen else _default_path()
 
 
 def user_stamp() -> Stamp | None:
     """Changes whenever the user's table does. None where there is no table."""
     path = user_path()
+    if not os.access(path, os.F_OK):  # every call of a model asks, and an exception is slow
+        return None
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

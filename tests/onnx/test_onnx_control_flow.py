@@ -46,6 +46,22 @@ def test_a_body_is_planned_once_with_its_weights_packed(device):
     assert not any("Transpose" in repr(node.operation) for node in plans[0].graph.nodes())
 
 
+def test_weights_that_a_loop_carries_unchanged_are_constants(device):
+    model = parsed(
+        """(int64 count, float[N,4] x) => (float[N,4] y, float[4,4] same) {
+            y, same = Loop(count, , x, w) <body = step (int64 i, bool c, float[N,4] h, float[4,4] v)
+                                                    => (bool c, float[N,4] n, float[4,4] u) {
+                n = MatMul(h, v)
+                u = Identity(v)
+            }>
+        }""",
+        w=noise(4, 4),
+    )
+    with plans_made() as plans:
+        assert_as_oracle(model, np.array(3), noise(3, 4), device=device)
+    assert [len(plan.graph.inputs) for plan in plans] == [1]
+
+
 @DEVICES
 def test_a_state_that_grows_and_slices_at_the_counter(device):
     model = parsed(

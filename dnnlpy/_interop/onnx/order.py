@@ -56,6 +56,22 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
         raise ValueError(f"the graph has a cycle through {label_of(member)}") from None
 
 
+def invariant_places(body: GraphProto) -> list[int]:
+    """The places of the values that a loop's body passes on unchanged, among its inputs."""
+    sources = {n.output[0]: n.input[0] for n in body.node if _is_identity(n)}
+    places = []
+    for place, (given, result) in enumerate(zip(body.input[2:], body.output[1:], strict=False), 2):
+        name = result.name
+        for _ in range(min(len(sources), MAX_DEPTH)):
+            name = sources.get(name, name)
+        places += [place] * (name == given.name)
+    return places
+
+
+def _is_identity(node: NodeProto) -> bool:
+    return function_key(node) == ("", "Identity", "") and len(node.input) == len(node.output) == 1
+
+
 def require_finite(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) -> None:
     """A few functions that each call the next twice would take for ever to inline."""
     sizes: dict[FunctionKey, int] = {}

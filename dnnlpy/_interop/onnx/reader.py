@@ -15,7 +15,7 @@ from .attributes import attributes_of, require_present, value_of
 from .host import is_step, origin_of_input, trace_origins
 from .nodes import Body, OnnxNode, Origin, Symbol
 from .operators import OPERATORS
-from .order import FunctionKey, function_key, in_order, label_of, needed, require_depth
+from .order import FunctionKey, function_key, in_order, invariant_places, label_of, needed, require_depth
 from .ports import port_of
 from .randomness import with_key
 from .schemas import MICROSOFT, NEWEST_OPSET, Schema, schema_of
@@ -142,7 +142,8 @@ class ModelReader:
         operator, schema = _look_up(proto, names.opsets)
         schema.check_counts([each is not None for each in inputs], len(proto.output))
         require_present(given, schema)
-        attributes = self._attributes(given, operator, schema, names)
+        carried = inputs if schema.key == (STANDARD, "Loop") else []
+        attributes = self._attributes(given, operator, schema, names, carried)
         if attributes is None:
             return Body([], [Symbol() for _ in proto.output])
         if schema.key == (STANDARD, "Constant"):
@@ -169,29 +170,32 @@ class ModelReader:
         operator: Operator,
         schema: Schema,
         names: Namespace,
+        carried: Sequence[Symbol | None],
     ) -> dict[str, Any] | None:
         """None if any of them is not supported."""
         values = {}
         for name, attribute in given.items():
             formal = operator.formals.get(name) if operator.translate else _ANY_VALUE
             with self.noting():
-                values[name] = self._loaded(value_of(name, attribute, schema, formal), names)
+                value = value_of(name, attribute, schema, formal)
+                if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+                    value = array_of(value, self._folders)
+                is_graph = isinstance(value, GraphProto)
+                values[name] = self._subgraph(value, names, carried) if is_graph else value
         return values if len(values) == len(given) else None
 
-    def _loaded(self, value: Any, names: Namespace) -> Any:
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return array_of(value, self._folders)
-        if isinstance(value, GraphProto):
-            return self._subgraph(value, names)
-        return value
-
-    def _subgraph(self, graph: GraphProto, outer: Namespace) -> Body:
+    def _subgraph(
+        self, graph: GraphProto, outer: Namespace, carried: Sequence[Symbol | None]
+    ) -> Body:
+        """`carried` has a loop's inputs. Exporters carry weights too, which stay constants here."""
         names = outer._replace(symbols=outer.symbols.new_child(), depth=outer.depth + 1)
         constants = {each.name for each in graph.initializer}
         ports = {info.name: port_of(info) for info in graph.input if info.name not in constants}
         inputs = tuple(map(input_symbol, ports.values()))
+        places = invariant_places(graph) if len(carried) == len(graph.input) else []
+        invariants = {graph.input[place].name: carried[place] for place in places}
         for name, symbol in zip(ports, inputs, strict=True):
-            names.define(name, symbol)
+            names.define(name, invariants.get(name) or symbol)
         body = self.graph(graph, names)
         own = {*inputs, *(symbol for node in body.nodes for symbol in node.outputs)}
         read = dict.fromkeys([*(each for node in body.nodes for each in node.reads), *body.outputs])
