@@ -1,4 +1,4 @@
-/* The functions of cpu_vnni.cl in portable OpenCL C. */
+/* The functions of cpu_vnni.cl and cpu_small_weights.cl in portable OpenCL C. */
 
 #define DN_EMULATE_VNNI(N) \
     static inline int##N __attribute__((overloadable)) \
@@ -13,3 +13,4 @@
 
 DN_EMULATE_VNNI(8)
 DN_EMULATE_VNNI(16)
+#define dn_small_dot dn_vnni_dot

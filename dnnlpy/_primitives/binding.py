@@ -29,6 +29,8 @@ class Binding:
         """The CPU's optional features that its products could use."""
         multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
         features = cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
+        if isinstance(self.problem, Gemm) and self.problem.small_weights:
+            return (*features, "small_bytes")
         return (*features, "amx_parts") if self._may_split_floats else features
 
     @property

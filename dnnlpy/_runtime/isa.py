@@ -46,6 +46,8 @@ _VPDPWSSD = {
     64: _EVEX % rb"\x48",
     32: _EVEX % rb"\x28" + rb"|\xc4[\xc2\xe2][\x65\x6d\x75\x7d]\x52",
 }
+# vpmaddwd is opcode F5 of map 0F. On 32 bytes it needs AVX2, and has a VEX prefix of either length.
+_VPMADDWD = rb"(\xc5|\xc4[\x41\x61\xc1\xe1])[\x65\x6d\x75\x7d\xe5\xed\xf5\xfd]\xf5"
 _VCVTNEPS2BF16 = rb"\x62[\x72\xf2\xd2\x52]\x7e[\x08\x28\x48]\x72"  # opcode 72 of the same map
 
 
@@ -62,6 +64,9 @@ _EXTENSIONS = {
         "avx512_vnni",
         "cpu_vnni.cl",
         "p[0] = dn_vnni_dot(p[1], p[2], dn_vnni_pair_dot(p[3], p[4], p[0]))",
+    ),
+    "small_bytes": _Extension(
+        "AVX2", "avx2", "cpu_small_weights.cl", "p[0] = dn_small_dot(p[1], p[2], p[0])"
     ),
     "bf16": _Extension(
         "bfloat16",
@@ -82,8 +87,9 @@ def completed(target: Target, device: Device, wanted: Collection[str]) -> Target
     if target.arch is not Arch.cpu or not wanted:
         return target
     promised = CPU_ISAS[target.isa].features if target.isa else ()
-    # Every set of 64 bytes may use VNNI, which changes no result.
-    allowed = wanted if not target.isa else (*promised, *["dp4a"] * (target.vector_bytes >= 64))
+    # These change no result, so every set of their width may use them.
+    exact = "dp4a" if target.vector_bytes >= 64 else "small_bytes"
+    allowed = (*promised, exact) if target.isa else wanted
     candidates = [feature for feature in wanted if feature in allowed]
     present = {each for each in candidates if _has(device, each, target.vector_bytes)}
     emulated = {each for each in candidates if each in promised} - present
@@ -113,6 +119,15 @@ def _has_vnni(device: Device, vector_bytes: int) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
+def _has_small_bytes(device: Device, vector_bytes: int) -> bool:
+    if vector_bytes != 32 or "avx2" not in machine.cpu_features().split():
+        return False
+    if _clang_version(device) not in _CHECKED_CLANGS:
+        return _passes_trial(device, "small_bytes")
+    return _compiles_to(device, _PAIRS, vector_bytes, _VPMADDWD)
+
+
+@functools.lru_cache(maxsize=64)
 def _has_bf16(device: Device, vector_bytes: int) -> bool:
     """A root of halves is rounded by the extension's own conversion, or else by a library."""
     if vector_bytes < 64 or "avx512_bf16" not in machine.cpu_features().split():
@@ -135,6 +150,7 @@ def _has_amx(feature: str, device: Device, vector_bytes: int) -> bool:
 
 _PROBES: dict[str, Callable[[Device, int], bool]] = {
     "dp4a": _has_vnni,
+    "small_bytes": _has_small_bytes,
     "bf16": _has_bf16,
     **{feature: functools.partial(_has_amx, feature) for feature in amx.CHECKS},
 }

@@ -40,6 +40,7 @@ class Instruction:
     helpers: tuple[str, ...] = ()  # the other functions that those two files define
     key: str = "mad"  # its name in tuning keys
     unroll: int = 4  # how many steps of a CPU's inner loop to write out
+    needs_small_weights: bool = False  # it is exact only for weights up to `SMALL_WEIGHT`
 
     def __post_init__(self) -> None:
         rules = {
@@ -136,6 +137,11 @@ INSTRUCTIONS = (
         "vnni_pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_vnni_pair_dot", feature="dp4a",
         library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl",
     ),
+    Instruction(
+        "small_bytes", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_small_dot",
+        feature="small_bytes", library="cpu_small_weights.cl", emulation="cpu_vnni_emulation.cl",
+        unroll=1, needs_small_weights=True,
+    ),
     # Its key is "mad", which is what tables have always called bfloat16 on a CPU.
     Instruction(
         "bf16_pairs", "cpu", _BF16, _BF16, _F32, depth=2, spelling="dn_bf16_dot", feature="bf16",
@@ -163,15 +169,17 @@ def general(processor: Processor, sums: ir.Scalar) -> Instruction:
 
 
 def special(
-    processor: Processor, features: Container[str], src: ir.Scalar, weights: ir.Scalar
-) -> Instruction | None:
+    processor: Processor, features: Container[str], src: ir.Scalar, weights: ir.Scalar,
+    small_weights: bool = False,
+) -> Instruction | None:  # fmt: skip
     """The best instruction that takes these operands as they are stored, if there is one."""
     # The CPU stages a signed source 128 higher, which the compensation then takes off.
     sources = (src, _U8) if processor == "cpu" and src is _S8 else (src,)
     for row in INSTRUCTIONS:
         available = row.processor == processor and row.feature and row.feature in features
         takes_them = row.src in sources and row.weights is weights
-        if available and takes_them and not row.has_own_registers:
+        is_exact = small_weights or not row.needs_small_weights
+        if available and takes_them and is_exact and not row.has_own_registers:
             return row
     return None
 

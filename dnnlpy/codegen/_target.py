@@ -119,10 +119,13 @@ class Target:
         """The features for which portable OpenCL C stands in."""
         return ("dpas",) * self.emulates_dpas + self.more_emulated
 
-    def special_instruction(self, src: DType, weights: DType) -> _instructions.Instruction | None:
+    def special_instruction(
+        self, src: DType, weights: DType, small_weights: bool = False
+    ) -> _instructions.Instruction | None:
         """Its best instruction that takes these operands as they are stored, if it has one."""
         processor: _instructions.Processor = "cpu" if self.arch is Arch.cpu else "gpu"
-        return _instructions.special(processor, self.features, SCALARS[src], SCALARS[weights])
+        operands = SCALARS[src], SCALARS[weights]
+        return _instructions.special(processor, self.features, *operands, small_weights)
 
     def for_operands(self, src: DType, weights: DType) -> "Target":
         """Without bfloat16 pairs and AMX if these types cannot use them, for a cost model."""

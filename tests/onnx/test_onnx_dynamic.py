@@ -1,10 +1,13 @@
 """Dynamic quantisation gives the very bytes of the reference, and its products are exact."""
 
 import numpy as np
+import pytest
 from onnx import helper
-from onnx_models import noise, one_node, oracle
+from onnx_models import noise, one_node, oracle, parsed
 
 import dnnlpy as dn
+from dnnlpy._graph.passes.quantised import layers
+from dnnlpy._runtime import isa
 
 
 def quantiser(rank):
@@ -49,3 +52,30 @@ def test_the_device_gives_what_the_reference_gives(device):
     for name, x in (SOURCES | SPECIAL_SOURCES).items():
         for found, expected in zip(model(x), reference(x), strict=True):
             np.testing.assert_array_equal(found, expected, name, strict=True)
+
+
+def errors_of_products(largest, device):
+    """The largest error in each of a few calls, with weights up to that size."""
+    weights = np.clip(noise(70, 21, dtype=np.int8), -largest, largest)
+    weights[:, :2] = largest, -largest
+    text = """(uint8[rows, 70] x, uint8 zero) => (float[rows, 21] y) {
+        sums = MatMulInteger(x, w, zero)  y = Cast<to = 1>(sums) }"""
+    model = dn.load(parsed(text, w=weights), device=device)
+    for rows, zero in (13, 0), (2, 255), (40, 131):
+        x = noise(rows, 70, dtype=np.uint8)
+        x[0] = 255
+        yield np.abs(model(x, np.array(zero, np.uint8)) - (x.astype(int) - zero) @ weights).max()
+
+
+@pytest.mark.parametrize("largest", [64, 65])
+def test_pairs_of_products_never_saturate(largest, device):
+    """AVX2 adds two products of bytes in 16 bits, which hold 2 * 255 * 64 but not 2 * 255 * 65."""
+    assert not any(errors_of_products(largest, device))
+
+
+def test_small_weights_get_the_instruction_that_would_saturate_on_others(monkeypatch):
+    cpu = dn.empty(1, "f", device="cpu").device
+    if cpu.target.hardware != "cpu:avx2" or isa.completed(cpu.target, cpu, ["dp4a"]).dp4a:
+        pytest.skip("this device has better instructions")
+    monkeypatch.setattr(layers, "SMALL_WEIGHT", 65)
+    assert all(errors_of_products(65, cpu))

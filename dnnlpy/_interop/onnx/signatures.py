@@ -27,7 +27,7 @@ _GIVEN_BY_WRITER = ("version", "outputs")
 _Formal = defs.OpSchema.FormalParameter
 _Option = defs.OpSchema.FormalParameterOption
 _Kind = defs.OpSchema.AttrType
-_ATTRIBUTE_KINDS = {
+_ATTRIBUTE_KINDS: dict[object, _Kind] = {
     int: _Kind.INT,
     float: _Kind.FLOAT,
     str: _Kind.STRING,

@@ -81,7 +81,8 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
 
 def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
     n = sizes.typical(problem.n)
-    return Tile.fitting(n, problem.sum_type, target).for_operands(tensors, target)
+    tile = Tile.fitting(n, problem.sum_type, target)
+    return tile.for_operands(tensors, target, problem.small_weights)
 
 
 def block_length(words: int) -> int:

@@ -50,9 +50,10 @@ class Tile(NamedTuple):
             tiles, key=lambda t: t.panels(columns) * t.width * (1.3 if t.vectors == 1 else 1)
         )
 
-    def for_operands(self, tensors: Tensors, target: Target) -> "Tile":
+    def for_operands(self, tensors: Tensors, target: Target, small_weights: bool = False) -> "Tile":
         """With a faster instruction, if one takes "src" and "weights" as they are stored."""
-        faster = target.special_instruction(tensors["src"].dtype, tensors["weights"].dtype)
+        src, weights = tensors["src"].dtype, tensors["weights"].dtype
+        faster = target.special_instruction(src, weights, small_weights)
         # Compensation can only make up for a zero point that is one value of the source's type.
         compensable = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
         if faster is None or faster.sums is not self.scalar:

@@ -1,0 +1,17 @@
+/* `dn_small_dot` is VNNI's `dn_vnni_dot` in AVX2's instructions, for weights from -64 to 64. The
+   first adds two products in 16 bits and saturates, which 2 * 255 * 64 is too small to do.
+
+   This names the compiler's own functions. `_runtime/isa.py` finds out whether that is safe. */
+
+typedef char dn_bytes __attribute__((ext_vector_type(32)));
+short16 dn_vpmaddubsw(dn_bytes, dn_bytes) __asm("llvm.x86.avx2.pmadd.ub.sw");
+int8 dn_vpmaddwd(short16, short16) __asm("llvm.x86.avx2.pmadd.wd");
+
+static inline int8 __attribute__((overloadable)) dn_small_dot(int8 a, int8 b, int8 sums) {
+    const short16 pairs =
+        dn_vpmaddubsw(__builtin_astype(a, dn_bytes), __builtin_astype(b, dn_bytes));
+    return sums + dn_vpmaddwd(pairs, (short16)(1));
+}
+static inline int16 __attribute__((overloadable)) dn_small_dot(int16 a, int16 b, int16 sums) {
+    return (int16)(dn_small_dot(a.lo, b.lo, sums.lo), dn_small_dot(a.hi, b.hi, sums.hi));
+}
