@@ -53,6 +53,10 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def has_shape_of(self, other: "Value") -> bool:
+        """Ranks go first, since Python would compare the extents of any two, and leave guards."""
+        return self.rank == other.rank and self.shape == other.shape
+
     @property
     def is_known(self) -> bool:
         """Whether it depends on nothing but constants and sizes, so that the host can have it."""

@@ -28,7 +28,7 @@ def _folded(value: Value, is_private: IsPrivate) -> Value | None:
     readings = [(op, *pair) for op in ("add", "mul") for pair in either_way(value, op)]
     readings += [(op, pair[0], pair[1]) for op in ("sub", "div") if (pair := arguments(value, op))]
     for op, layer, operand in readings:
-        if not _is_layer(layer) or not is_private(layer) or layer.shape != value.shape:
+        if not _is_layer(layer) or not is_private(layer) or not layer.has_shape_of(value):
             continue
         assert layer.node is not None
         vector, inputs = _for_each_channel(operand, layer), dict(layer.node.inputs)

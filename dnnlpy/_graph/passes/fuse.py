@@ -91,7 +91,7 @@ def _length(node: Node) -> int:
 def _joins(node: Node, group: _Group) -> bool:
     """Adds the node to the group of all its readers, if it can be computed there."""
     value, last = node.result(), group.maps[0].result()
-    if value.shape != last.shape or _math_type(node) != group.math_type:
+    if not value.has_shape_of(last) or _math_type(node) != group.math_type:
         return False
     if is_plain_map(node) and _stays_exact(node) and group.steps + _length(node) <= _MAX_STEPS:
         group.maps.append(node)

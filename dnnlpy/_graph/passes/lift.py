@@ -21,9 +21,7 @@ def _lifted(value: Value, is_private: IsPrivate) -> Value | None:
     if value.node is None or not is_plain_map(value.node) or not value.size:
         return None
     for trunk in value.node.inputs.values():
-        # Shapes of different ranks are not compared, since that would leave idle guards.
-        is_whole = trunk.rank == value.rank and trunk.shape == value.shape
-        views = _views_of_a_layer(trunk, is_private) if is_whole else []
+        views = _views_of_a_layer(trunk, is_private) if trunk.has_shape_of(value) else []
         if views and (inputs := _before_views(value.node.inputs, views)):
             lifted = apply(value.operation, **inputs)
             for viewed in reversed(views):
