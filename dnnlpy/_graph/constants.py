@@ -49,8 +49,15 @@ class Constants(Mapping[Any, Array]):
         self._target = target
         memories = (storage.memory for node in nodes for storage in node.inputs.values())
         values = dict.fromkeys(memory for memory in memories if isinstance(memory, Value))
-        self.tables = {value: value.table for value in values if value.table}
         self._arrays: dict[Any, Array | None] = {v: None for v in values if v.is_constant}
+        self.tables = {}
+        for value in values:
+            if value.table and (longer := value.table.lengthened()):  # so no call has to make it
+                found = _resident.get(key := (self._device, repr(longer)))
+                found = self.resident_table(longer.array()) if found is None else found
+                self._arrays[value] = _resident[key] = found
+            elif value.table:
+                self.tables[value] = value.table
         if self.tables:
             self._arrays |= dict.fromkeys(self.tables, self.resident_table(np.zeros(1)))
 

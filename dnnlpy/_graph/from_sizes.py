@@ -14,10 +14,12 @@ from .._problems.elementwise import Elementwise
 from .._problems.gather import Gather
 from .._problems.reduce import Reduce
 from .._problems.scatter import Scatter
-from .._problems.types import BOOL, F32, F64, DType
+from .._problems.types import BOOL, F32, F64, S64, DType
 from .views import View
 
 Elements = list[Any]  # of an array, in row-major order; each is a number or a `Size`
+
+_LONGEST_SHARED = 2**14
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,29 @@ class FromSizes:
         with np.errstate(over="ignore"):  # a large size is infinite in float16
             return np.asarray(self.function(*arguments), self.dtype, order="C").reshape(shape)
 
+    def lengthened(self) -> "FromSizes | None":
+        """A table with no free size that begins with this one in every call, if there is one."""
+        if self.function not in (progression, repeated_places):
+            return None
+        count, *others = self.arguments
+        if sizes.is_free(*others) or count > _LONGEST_SHARED:
+            return None
+        shape = (_LONGEST_SHARED, *self.shape[1:])
+        return FromSizes(shape, self.dtype, self.function, (_LONGEST_SHARED, *others))
+
 
 def listed(*elements: Any) -> Sequence[Any]:
     """The `function` of an array whose elements are the arguments."""
     return elements
+
+
+def progression(count: int, start: float, step: float) -> NDArray[Any]:
+    return np.asarray(start + np.arange(count, dtype=S64) * step)
+
+
+def repeated_places(count: int, times: int) -> NDArray[Any]:
+    """The element at each place of an axis in which every element stands so many times."""
+    return np.arange(count) // times
 
 
 def _truncated_quotient(a: int, b: int) -> int:

@@ -29,7 +29,7 @@ from .._problems.tensor import broadcast_shape as broadcast_shape
 from .._problems.types import BOOL, F32, FLOATS, S32, S64, U8, U32, U64, DType
 from .._sizes.size import MAX_EXTENT
 from .evaluate import data_of, elements_of
-from .from_sizes import Elements, folded, listed
+from .from_sizes import Elements, folded, listed, progression
 from .graph import FAULT, SMALL, Value, apply, array_of, constant, from_sizes, scalar
 from .views import Expand, Reshape, Slice, Transpose
 
@@ -134,11 +134,7 @@ def expand(x: Value, shape: Iterable[int]) -> Value:
 def arange(count: int, start: float = 0, step: float = 1, dtype: DType = S64) -> Value:
     """`start + i * step` for each `i` below `count`, in int64 or float64, and then rounded."""
     require_room(Spec((2, count), S64))  # the numbers, and their converted copy
-    return from_sizes((count,), dtype, _progression, count, start, step)
-
-
-def _progression(count: int, start: float, step: float) -> NDArray[Any]:
-    return np.asarray(start + np.arange(count, dtype=S64) * step)
+    return from_sizes((count,), dtype, progression, count, start, step)
 
 
 def unexpanded(x: Value) -> Value:

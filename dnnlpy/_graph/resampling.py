@@ -13,10 +13,12 @@ from .._problems.resize import AxisTables
 from .._problems.tensor import Spec
 from .._problems.types import F32, F64, S32, S64
 from . import ops
+from .from_sizes import repeated_places
 from .graph import Value, from_sizes
 
 _TABLE_ARRAYS = 24  # about as many arrays of an axis's length are alive while its tables are made
 _LONGEST_KEPT = 2**14
+_EXACT_PLACES = 2**22  # float32 holds every place up to here, and the halves between them
 
 
 def resample_by(x: Value, rules: Mapping[int, AxisRule], fill: Value | None = None) -> Value:
@@ -29,6 +31,9 @@ def tables_by(x: Value, rules: Mapping[int, AxisRule]) -> tuple[dict[int, Value]
     indices, weights = {}, {}
     for axis, rule in rules.items():
         require_room(Spec((_TABLE_ARRAYS, rule.extent), F64))
+        if rule.function is _repeating:
+            indices[axis] = from_sizes((rule.extent, 1), S32, repeated_places, *rule.arguments)
+            continue
         taps, has_weights, is_identity = sizes.decided(_form, rule, x.shape[axis])
         if is_identity:
             continue
@@ -38,6 +43,23 @@ def tables_by(x: Value, rules: Mapping[int, AxisRule]) -> tuple[dict[int, Value]
             dtype = F64 if x.dtype in (F64, S32, S64) else F32
             weights[axis] = from_sizes(shape, dtype, _weights, rule)
     return indices, weights
+
+
+def repeating_rule(src: int, dst: int, scale: float | None) -> AxisRule | None:
+    """For nearest upsampling of a free axis by a power of two, whose table is quicker to make.
+
+    With such a factor no coordinate is rounded, so the usual conventions all repeat each element.
+    """
+    if not sizes.is_free(src):
+        return None
+    for factor in (2, 4, 8, 16):
+        if sizes.are_same(dst, factor * src) and scale in (None, factor) and dst <= _EXACT_PLACES:
+            return AxisRule(dst, _repeating, (dst, factor))
+    return None
+
+
+def _repeating(dst: int, factor: int) -> AxisTables:
+    return AxisTables(repeated_places(dst, factor)[:, None])
 
 
 def _tables(rule: AxisRule) -> AxisTables:

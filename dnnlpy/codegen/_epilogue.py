@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from .. import _sizes as sizes
 from .._problems.epilogue import PER_CHANNEL, PREVIOUS, Epilogue
 from .._problems.tensor import Tensor
 from .._problems.types import BF16, BOOL
@@ -49,7 +50,7 @@ class Access(NamedTuple):
         if name == PREVIOUS or any(tensor.strides[axis] for axis in others):
             return access
         # In a result of one row, a residual looks like a bias. It keeps the kernel of many rows.
-        is_one_row = all(tensor.shape[axis] == 1 for axis in others)
+        is_one_row = all(sizes.are_same(tensor.shape[axis], 1) for axis in others)
         if is_one_row and access.strides[lane_axis] != 0 and name not in PER_CHANNEL:
             return access
         strides = (0 if axis in others else s for axis, s in enumerate(access.strides))

@@ -63,11 +63,13 @@ def test_one_plan_serves_every_batch_and_length(device, plans, front_end):
 
 
 def test_training_plans_each_graph_once(device, plans):
-    model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Tanh())
+    layers = nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Upsample(scale_factor=2)
+    model = nn.Sequential(*layers)
     run = torch.compile(model, backend="dnnlpy", dynamic=True, options={"device": device})
     for batch, height, width in [(3, 9, 12), (2, 2, 2), (7, 40, 21), (4, 5, 5)]:
         x = torch.randn(batch, 32, height, width, requires_grad=True)
-        leaves, grad = [x, model[0].weight, model[1].weight], torch.randn_like(x)
+        leaves = [x, model[0].weight, model[1].weight]
+        grad = torch.randn(batch, 32, 2 * height, 2 * width)
         found, expected = (torch.autograd.grad(each(x), leaves, grad) for each in (run, model))
         for pair in zip(found, expected, strict=True):
             assert_matches(*pair)

@@ -135,3 +135,28 @@ def test_a_traced_resize_stays_free(device):
     assert len(traces) == 2
     for n, y in found.items():
         assert_close(y, stretched(noise(1, 2, n, n + 4)))
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "rounding"),
+    [
+        ("asymmetric", "floor"),
+        ("asymmetric", "round_prefer_ceil"),
+        ("half_pixel", "round_prefer_floor"),
+        ("half_pixel", "round_prefer_ceil"),
+        ("half_pixel", "floor"),
+    ],
+)
+def test_nearest_upsampling_of_a_free_axis(device, coordinates, rounding):
+    """Short axes share the start of one long table, and a longer one has its own."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 18]>
+        graph (float[1,1,H,W] x) => (float[1,1,?,?] y) <float[4] scales = {{1, 1, 2, 4}}> {{
+            y = Resize <coordinate_transformation_mode = "{coordinates}",
+                        nearest_mode = "{rounding}"> (x, , scales)
+        }}
+    """)
+    ours, reference = (dn.load(model, device=each) for each in (device, "reference"))
+    for height, width in [(5, 7), (2, 2), (3, 4000), (2, 4096), (2, 4097), (3, 9000)]:
+        x = noise(1, 1, height, width)
+        assert np.array_equal(ours(x), reference(x))

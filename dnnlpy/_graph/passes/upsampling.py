@@ -17,6 +17,7 @@ from ..._problems.resample import Resample
 from ..._problems.types import BF16, F16, F32
 from .. import ops
 from ..evaluate import data_of
+from ..from_sizes import repeated_places
 from ..graph import Graph, Value, apply
 from ..match import holds_for, is_bare
 from ..rewrite import IsPrivate, rewrite
@@ -67,11 +68,14 @@ def _doubles(value: Value) -> bool:
     }
     if value.node.inputs.keys() != {"src", *tables}:
         return False
-    return all(
-        sizes.typical(value[name].size) == 2 * sizes.typical(extent)
-        and holds_for(value[name], _repeats_each_twice, extent)
-        for name, extent in tables.items()
-    )
+    return all(_is_doubling(value[name], extent) for name, extent in tables.items())
+
+
+def _is_doubling(picks: Value, extent: int) -> bool:
+    if picks.table and picks.table.function is repeated_places:
+        return sizes.are_same(picks.table.arguments, (2 * extent, 2))
+    is_twice_as_long = sizes.typical(picks.size) == 2 * sizes.typical(extent)
+    return is_twice_as_long and holds_for(picks, _repeats_each_twice, extent)
 
 
 def _repeats_each_twice(picks: NDArray[Any], extent: int) -> bool:

@@ -15,7 +15,15 @@ from .attributes import attributes_of, require_present, value_of
 from .host import is_step, origin_of_input, trace_origins
 from .nodes import Body, OnnxNode, Origin, Symbol
 from .operators import OPERATORS
-from .order import FunctionKey, function_key, in_order, invariant_places, label_of, needed, require_depth
+from .order import (
+    FunctionKey,
+    function_key,
+    in_order,
+    invariant_places,
+    label_of,
+    needed,
+    require_depth,
+)
 from .ports import port_of
 from .randomness import with_key
 from .schemas import MICROSOFT, NEWEST_OPSET, Schema, schema_of

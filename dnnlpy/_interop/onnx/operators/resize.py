@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .... import _sizes
 from ...._graph import ops
 from ...._graph.graph import Value, scalar
-from ...._graph.resampling import AxisRule, resample_by
+from ...._graph.resampling import AxisRule, repeating_rule, resample_by
 from ...._primitives.arrays import require_room
 from ...._problems.resize import AxisTables, onnx_tables
 from ...._problems.tensor import Spec
@@ -30,6 +30,14 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "
 AspectPolicy = Literal["stretch", "not_larger", "not_smaller"]
 # The new extent of an axis, and its scale unless the node gives that extent as a size.
 Resized = tuple[int, float | None]
+
+# The coordinates and roundings with which upsampling by a whole number repeats each element.
+_REPEATING = (
+    ("asymmetric", "floor"),
+    ("asymmetric", ""),
+    ("half_pixel", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_ceil"),
+)
 _ANTIALIAS_ARRAYS = 48  # of the source's length, while the tables of a shrinking axis are made
 
 
@@ -75,6 +83,10 @@ def resize(
     for i, (axis, (extent, scale)) in enumerate(by_axis.items()):
         region = (roi[i], roi[i + len(chosen)])
         if scale in (None, 1) and _sizes.are_same(extent, x.shape[axis]) and region == (0, 1):
+            continue
+        repeats = mode == "nearest" and (coordinate_transformation_mode, nearest_mode) in _REPEATING
+        if repeats and (rule := repeating_rule(x.shape[axis], extent, scale)):
+            rules[axis] = rule
             continue
         options = coordinate_transformation_mode, nearest_mode, cubic_coeff_a, exclude_outside
         if antialias:

@@ -12,7 +12,7 @@ import numpy as np
 from .... import _sizes as sizes
 from ...._graph import ops, sampling
 from ...._graph.graph import Value, apply
-from ...._graph.resampling import AxisRule, resample_by
+from ...._graph.resampling import AxisRule, repeating_rule, resample_by
 from ...._problems import pool
 from ...._problems.resize import (
     AxisTables,
@@ -63,10 +63,12 @@ def _interpolation(
 ) -> Rules:  # fmt: skip
     kind = mode.removeprefix("bi").removeprefix("tri")
     given = dict(enumerate(scales or (), 2))
-    return {
-        a: AxisRule(dst[a], _tables, (src[a], dst[a], kind, bool(corners), given.get(a), result))
-        for a in range(2, len(src))
-    }
+    rules = {}
+    for a in range(2, len(src)):
+        rule = repeating_rule(src[a], dst[a], given.get(a)) if "nearest" in kind else None
+        arguments = src[a], dst[a], kind, bool(corners), given.get(a), result
+        rules[a] = rule or AxisRule(dst[a], _tables, arguments)
+    return rules
 
 
 def _tables(
