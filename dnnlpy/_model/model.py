@@ -37,6 +37,14 @@ class Request(NamedTuple):
     example: Any  # the results are of its kind
 
 
+class _Checked(NamedTuple):
+    """The latest call on NumPy's arrays, with keys that tell whether the next one is like it."""
+
+    context: Any  # all that decides `call`
+    arguments: Any
+    call: Call
+
+
 class Model:
     """A whole model, from `load` or `compile`. It is thread-safe."""
 
@@ -50,7 +58,7 @@ class Model:
         self._device = device
         self._settings = settings
         self._call: Call | None = None  # the latest on NumPy's arrays
-        self._checked: tuple[Any, Call] | None = None  # with the key of its arguments
+        self._checked: _Checked | None = None
         # If set, it is called with (done, total) after each kernel that a call has to build.
         self.on_build: Progress | None = None
 
@@ -104,19 +112,29 @@ class Model:
         return self._main.plans
 
     def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        """Arguments that are just like the last call's need no second check."""
-        given = list(by_name(self._ports.inputs, positional, named).values())
-        if (checked := self._checked) and checked[0] == self._key_of(given):
-            return run(Request(self._main, given, None), checked[1])
-        request = self._request(positional, named)
-        call = self._call_for(request)
-        are_plain = all(type(each) is np.ndarray for each in given)
-        if call.device and are_plain and all(map(operator.is_, given, request.given)):
-            self._checked = self._key_of(given), call
+        """A short call spends much of its time here, so what the last one found out is reused."""
+        ports = self._ports.inputs
+        given = list(by_name(ports, positional, named).values())
+        if not all(type(each) is np.ndarray for each in given):
+            request = self._request(positional, named)
+            return run(request, self._call_for(request))
+        if checked := self._checked:
+            context, arguments = self._keys_of(given)
+            if (context, arguments) == checked[:2]:
+                return run(Request(self._main, given, None), checked.call)
+        request = Request(self._main, list(map(take_for, ports, given, ports.values())), None)
+        if checked and context == checked.context:
+            call = checked.call
+        elif (call := self._call_for(request)).device:
+            context, arguments = self._keys_of(given)
+        if call.device and all(map(operator.is_, given, request.given)):
+            self._checked = _Checked(context, arguments, call)
         return run(request, call)
 
-    def _key_of(self, given: list[Any]) -> Any:
-        return loader.native().call_key((get_num_threads(), revision()), given, ()), self.on_build
+    def _keys_of(self, given: list[Any]) -> tuple[Any, Any]:
+        call_key = loader.native().call_key
+        context = call_key((get_num_threads(), revision()), (), ()), self.on_build
+        return context, call_key(None, given, ())
 
     def _request(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Request:
         ports = self._ports.inputs

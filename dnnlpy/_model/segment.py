@@ -10,6 +10,7 @@ import numpy as np
 from .._graph.compiled import BoundGraph, CompiledGraph
 from .._graph.graph import SMALL, Graph, Value, array_of, constant
 from .._graph.plans import Plans, input_tensor, with_free_sizes
+from .._primitives.arrays import aligned_allocator
 from .._primitives.runner import allocator
 from .._problems.tensor import Spec, dense
 from .._problems.types import F32, F64
@@ -94,9 +95,11 @@ class Segment:
         bound = self.bind(given, call)
         allocators = result_allocators(bound, call)
         results = [allocate() for allocate in allocators]
-        bound.run(arrays, results)
-        if bound.program and call.example is None and not call.watcher:
-            self._remember(bound, allocators, given, arrays, call)
+        if bound.program and _is_direct(given, call):
+            self._repeat = _Repeat(self._repeat_key(given, arrays, call), bound, allocators)
+            bound.run_directly(arrays, results)
+        else:
+            bound.run(arrays, results)
         return results
 
     def bind(self, given: Sequence[Any], call: Call) -> BoundGraph:
@@ -120,19 +123,6 @@ class Segment:
         self, repeat: _Repeat, given: Sequence[Any], arrays: Sequence[Any], call: Call
     ) -> bool:
         return call is repeat.key[0] and self._repeat_key(given, arrays, call) == repeat.key
-
-    def _remember(
-        self,
-        bound: BoundGraph,
-        allocators: list[Callable[[], AnyArray]],
-        given: Sequence[Any],
-        arrays: Sequence[Any],
-        call: Call,
-    ) -> None:
-        assert bound.program and call.device
-        is_on_host = not any(isinstance(each, Array) for each in given)
-        if is_on_host and call.device._reads_host and not call.device._users_queue:
-            self._repeat = _Repeat(self._repeat_key(given, arrays, call), bound, allocators)
 
     def _sorted(self, given: Sequence[Any]) -> _Arguments:
         arguments = _Arguments({place: given[place] for place in self._on_device}, {}, {})
@@ -207,8 +197,19 @@ class Segment:
         return Graph(tuple(inputs.values()), tuple(outputs))
 
 
+def _is_direct(given: Sequence[Any], call: Call) -> bool:
+    """Whether all arrays are NumPy's and are read in place, with no queue to follow."""
+    device = call.device
+    if not device or call.example is not None or call.watcher:
+        return False
+    is_on_host = not any(isinstance(each, Array) for each in given)
+    return is_on_host and device._reads_host and not device._users_queue
+
+
 def result_allocators(bound: BoundGraph, call: Call) -> list[Callable[[], AnyArray]]:
     """`call.example` may be a device, for results that stay on it."""
+    if call.example is None:
+        return [aligned_allocator(tensor.shape, tensor.dtype) for tensor in bound.outputs]
     specs = [Spec(tensor.shape, tensor.dtype) for tensor in bound.outputs]
     if call.device and call.example is call.device:
         return [functools.partial(usm.allocate, spec, call.device) for spec in specs]

@@ -149,11 +149,18 @@ def host_allocator(spec: Spec, example: Any = None) -> Callable[[], NDArray[Any]
     """
     if torch_views.is_tensor(example):
         return torch_views.allocator(spec)
-    shape = spec.shape
-    dtype = spec.dtype
+    if spec.layout == "plain":
+        return aligned_allocator(spec.shape, spec.dtype)
+    strides = tuple(stride * spec.dtype.itemsize for stride in dense_strides(spec))
+    return aligned_allocator(spec.shape, spec.dtype, strides)
+
+
+def aligned_allocator(
+    shape: tuple[int, ...], dtype: types.DType, strides: tuple[int, ...] | None = None
+) -> Callable[[], NDArray[Any]]:
+    """Makes dense NumPy arrays, which are row-major unless there are `strides`, in bytes."""
     size = math.prod(shape) * dtype.itemsize + _CACHE_LINE
-    strides = tuple(stride * dtype.itemsize for stride in dense_strides(spec))
-    if size <= _UNALIGNED_BYTES and spec.layout == "plain":
+    if size <= _UNALIGNED_BYTES and strides is None:
         return functools.partial(np.empty, shape, dtype)
 
     def allocate() -> NDArray[Any]:

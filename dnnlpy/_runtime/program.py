@@ -4,7 +4,6 @@ Making one takes three steps. A generator *plans* each problem, `pack` prepares 
 and `Program` *builds* the kernels and binds their buffers.
 """
 
-import copy
 import functools
 import itertools
 import operator
@@ -137,7 +136,8 @@ class Program:
 
     def bound(self, values: "SizeValues", tables: Mapping[Any, Array]) -> "Program":
         """The program for one call's sizes. The `tables` replace the constants of those names."""
-        made = copy.copy(self)
+        made = object.__new__(Program)  # `copy.copy` takes several times as long
+        made.__dict__.update(self.__dict__)
         (made.arena_bytes,) = values.whole([self._arena_slot])
         own_arena = None
         if made.arena_bytes:
