@@ -28,6 +28,7 @@ from ._functional.layers import (
 from ._functional.reductions import group_norm, layer_norm, reduce, softmax
 from ._primitives.arrays import asarray, empty
 from ._primitives.objects import Brgemm, Convolution, ConvolutionTranspose, Matmul, Pooling
+from ._primitives.quantized_weights import QuantizedWeights, quantize_weights
 from ._problems.errors import BuildError, DeviceError, FallbackWarning, UnsupportedError
 from ._problems.quant import Quant
 from ._problems.tensor import Spec
@@ -47,13 +48,13 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Arch", "Array", "Brgemm", "BuildError", "Convolution", "ConvolutionTranspose", "Device",
-    "DeviceError", "FallbackWarning", "Matmul", "Model", "Pooling", "Quant", "Spec",
-    "UnsupportedError", "asarray", "attention", "avg_pool", "avg_pool_backward", "brgemm",
+    "DeviceError", "FallbackWarning", "Matmul", "Model", "Pooling", "Quant", "QuantizedWeights",
+    "Spec", "UnsupportedError", "asarray", "attention", "avg_pool", "avg_pool_backward", "brgemm",
     "cache_info", "codegen", "compile", "concat", "conv", "conv_backward_data",
     "conv_backward_weights", "conv_transpose", "conv_transpose_backward_data",
     "conv_transpose_backward_weights", "devices", "elementwise", "empty", "get_num_threads",
     "group_norm", "ir", "layer_norm", "load", "matmul", "max_pool", "max_pool_backward", "post",
-    "reduce", "resize", "set_num_threads", "softmax", "synchronize", "tuning",
+    "quantize_weights", "reduce", "resize", "set_num_threads", "softmax", "synchronize", "tuning",
 ]  # fmt: skip
 
 _LOADED_ON_FIRST_USE = {

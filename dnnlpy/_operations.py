@@ -21,6 +21,7 @@ from ._problems.gather import Gather, GatherProblem
 from ._problems.linear_attention import LinearAttention, LinearAttentionProblem
 from ._problems.problem import Conv, Gemm, Operation, Pool, Problem, WeightGradient
 from ._problems.quantize import DynamicQuantize, QuantizeProblem
+from ._problems.quantized import QuantizedGemm, QuantizedMatmul, TakeColumns
 from ._problems.random import Random, RandomProblem
 from ._problems.recurrence import Recurrence, RecurrenceProblem
 from ._problems.resample import Resample, ResampleProblem
@@ -64,6 +65,15 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     ),
     Gemm: Definition(
         (gemm.Matmul, gemm.Brgemm), "gemm:multiply", "products.thin:plan", "gemm:plan"
+    ),
+    QuantizedGemm: Definition(
+        (QuantizedMatmul,), "quantized:multiply", "quantized.planning:plan", "quantized:plan"
+    ),
+    TakeColumns: Definition(
+        (TakeColumns,),
+        "quantized:take_columns",
+        "quantized.planning:plan_columns",
+        "quantized:plan_columns",
     ),
     Pool: Definition(
         (pool.Forward, pool.Backward), "pool:pool", "pooling.planning:plan", "window:pool"

@@ -15,3 +15,14 @@ static inline int8 __attribute__((overloadable)) dn_small_dot(int8 a, int8 b, in
 static inline int16 __attribute__((overloadable)) dn_small_dot(int16 a, int16 b, int16 sums) {
     return (int16)(dn_small_dot(a.lo, b.lo, sums.lo), dn_small_dot(a.hi, b.hi, sums.hi));
 }
+
+/* The same in two halves, for products so small that many add up in 16 bits. A lane of `sums` holds
+   two such sums. */
+static inline int8 dn_add_pairs(int8 a, int8 b, int8 sums) {
+    const short16 pairs =
+        dn_vpmaddubsw(__builtin_astype(a, dn_bytes), __builtin_astype(b, dn_bytes));
+    return as_int8(as_short16(sums) + pairs);
+}
+static inline int8 dn_widen_pairs(int8 sums, int factor) {
+    return dn_vpmaddwd(as_short16(sums), (short16)((short)factor));
+}

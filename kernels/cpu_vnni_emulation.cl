@@ -14,3 +14,5 @@
 DN_EMULATE_VNNI(8)
 DN_EMULATE_VNNI(16)
 #define dn_small_dot dn_vnni_dot
+#define dn_add_pairs dn_vnni_dot
+#define dn_widen_pairs(sums, factor) ((sums) * (factor))

@@ -107,11 +107,16 @@ def brgemm(
 def matmul(
     a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
+    algorithm: str = "direct",
 ) -> Any:
-    """`a @ b + bias`, broadcast as `numpy.matmul` does."""
+    """`a @ b + bias`, broadcast as `numpy.matmul` does.
+
+    `b` may be `QuantizedWeights`. `algorithm="fast"` may then round `a` to 8 bits in blocks.
+    """
     steps, operands = options.post_op_steps(post_ops)
-    named = {"src": a, **options.weights(b, bias, quant), **operands}
-    return call(options.matmul(steps, dtype=dtype), named, out, device, a)
+    named = {"src": a, **options.matrix(b, bias, quant), **operands}
+    operation = options.matmul(steps, dtype=dtype, algorithm=algorithm, form=options.packed_form(b))
+    return call(operation, named, out, device, a)
 
 
 def conv_backward_data(

@@ -1,8 +1,9 @@
 """Runs nodes on the NumPy reference: to fold constants, and for `device="reference"`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
 
@@ -11,6 +12,15 @@ from .._primitives.runner import ReferenceRunner
 from .from_sizes import Elements, listed
 from .graph import SMALL, Node, Value, nodes_behind
 from .views import View
+
+_released: WeakKeyDictionary[Value, Callable[[], NDArray[Any]]] = WeakKeyDictionary()
+
+
+def release(value: Value, restore: Callable[[], NDArray[Any]]) -> None:
+    """Frees a large constant's array. Should it be needed again, `restore` gives its elements."""
+    if value.node is None and value.data is not None and value.size > SMALL:
+        _released[value] = restore
+        value.data = None
 
 
 def data_of(value: Value) -> NDArray[Any]:
@@ -41,6 +51,8 @@ def evaluate(outputs: Sequence[Value], inputs: Mapping[Value, NDArray[Any]]) -> 
     def read(value: Value) -> NDArray[Any]:
         if value.data is not None:
             return value.data
+        if restore := _released.get(value):
+            return restore().astype(value.dtype, copy=False).reshape(value.shape)
         if value.table is not None:
             return value.table.array()
         reads[value] -= 1

@@ -15,6 +15,7 @@ from .._problems.concat import Concat
 from .._problems.elementwise import Elementwise
 from .._problems.gather import Gather
 from .._problems.gemm import Brgemm, Matmul
+from .._problems.quantized import QuantizedMatmul
 from .._problems.result import Result
 from .._problems.sample import Sample
 from .._problems.tensor import Spec, Tensor, dense, tensor_of
@@ -24,7 +25,7 @@ from .views import Expand, Slice, Transpose, View, Viewed
 
 COPY = Elementwise(Result(None, None), ())
 _SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward)
-_ROW_MAJOR = (Matmul, Brgemm, Attention, Gather, TopK, conv.BackwardWeights)
+_ROW_MAJOR = (Matmul, QuantizedMatmul, Brgemm, Attention, Gather, TopK, conv.BackwardWeights)
 _DENSE_ROWS = {Matmul: ("src",), Attention: ("src", "keys", "values")}  # inputs that need them
 _FEW_CHANNELS = 4  # up to so many, lanes run along the rows of a plain array
 

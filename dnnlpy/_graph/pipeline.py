@@ -13,6 +13,7 @@ from .passes.chains import chain_convolutions
 from .passes.fuse import fuse_chains
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
+from .passes.packed_weights import keep_weights_packed
 from .passes.padding import fold_padding
 from .passes.pixel_shuffle import shuffle_channels_last
 from .passes.precision import narrow_to_bfloat16
@@ -34,6 +35,8 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
     passes: dict[str, Callable[[Graph], Graph]] = {
         # This merges equal nodes, so the later passes can compare values by identity.
         "simplify": simplify,
+        # This comes before any pass that would compute the dequantised matrix.
+        "keep_weights_packed": keep_weights_packed,
         # These come before the patterns, which would absorb the scales of a quantisation.
         "keep_bytes": keep_bytes,
         "sum_bytes": sum_bytes,

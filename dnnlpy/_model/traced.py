@@ -10,10 +10,13 @@ from .. import _sizes as sizes
 from .._graph import ops
 from .._graph.evaluate import data_of
 from .._graph.graph import Value, constant, node_of, scalar
+from .._graph.quantized import Matrix
 from .._graph.resampling import tables_by
 from .._primitives import arrays, dispatch
+from .._primitives.quantized_weights import QuantizedWeights
 from .._problems import arguments, types
 from .._problems.epilogue import PREVIOUS
+from .._problems.packing import is_packed
 from .._problems.problem import Operation
 from .._problems.resize import AxisRule
 from .._problems.types import BOOL, FLOATS, DType
@@ -41,14 +44,14 @@ class Trace:
         copies = self._copies.setdefault(key, [])
         alike = (*copies, *self._earlier.get(key, ()))
         known = next((each for each in alike if _same_bits(data_of(each), array)), None)
-        known = known or constant(np.array(array, order="C"))
+        known = known or constant(array if is_packed(array) else np.array(array, order="C"))
         copies += [known] * (known not in copies)
         return known
 
 
 def _same_bits(a: NDArray[Any], b: NDArray[Any]) -> bool:
     bits = f"u{a.dtype.itemsize}"
-    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+    return a is b or (a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits)))
 
 
 def _binary(op: str, ufunc: np.ufunc, is_reflected: bool = False) -> Callable[..., "Traced"]:
@@ -141,6 +144,9 @@ class Traced(dispatch.Placeholder):
         return self ^ ~np.zeros((), self.dtype)
 
     def __matmul__(self, other: Any) -> "Traced":
+        if isinstance(other, QuantizedWeights):
+            packed = {name: self._trace.value("b", each) for name, each in other._arrays.items()}
+            return self._like(Matrix(other._packing, other.shape, packed).product(self._value))
         return self._product(self, other)
 
     def __rmatmul__(self, other: Any) -> "Traced":

@@ -7,6 +7,7 @@ from .. import _operations
 from .._problems.chain import ConvChainProblem
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Gemm, Operation, Problem, Role
+from .._problems.quantized import QuantizedGemm
 from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import F32
 from ..codegen._schedule import Schedule
@@ -27,6 +28,8 @@ class Binding:
     @property
     def wanted_features(self) -> tuple[str, ...]:
         """The CPU's optional features that its products could use."""
+        if isinstance(self.problem, QuantizedGemm):
+            return ("dp4a", "small_bytes") if self.problem.may_round else ()
         multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
         features = cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
         if isinstance(self.problem, Gemm) and self.problem.small_weights:

@@ -11,6 +11,7 @@ from ..post import PostOp
 from . import arrays, dispatch, options
 from .options import Named
 from .primitive import Primitive, WeightedPrimitive
+from .quantized_weights import QuantizedWeights
 
 
 class Convolution(WeightedPrimitive):
@@ -105,14 +106,40 @@ class Matmul(_MatrixPrimitive):
     def __init__(
         self, a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
         post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
+        algorithm: str = "direct",
     ) -> None:  # fmt: skip
-        self._create(a, options.matmul, {"dtype": dtype}, post_ops, out, device, (b, bias, quant))
+        self._quantized = b if isinstance(b, QuantizedWeights) else None
+        parse = partial(options.matmul, form=options.packed_form(b))
+        keywords = {"dtype": dtype, "algorithm": algorithm}
+        self._create(a, parse, keywords, post_ops, out, device, (b, bias, quant))
+
+    def _layer_arrays(self, w: Any, bias: Any, quant: Any) -> Named:
+        return options.matrix(w, bias, quant)
 
     def __call__(self, src: Any, *operands: Any, out: Any = None, b: Any = None) -> Any:
         """With `b`, this one call multiplies by that."""
         if b is None:
             return super().__call__(src, *operands, out=out)
+        if self._quantized or isinstance(b, QuantizedWeights):
+            raise TypeError("a call's own b cannot be or replace QuantizedWeights; use matmul")
         return self._multiply({"src": src}, b, operands, out, src)
+
+    def set_weights(self, w: Any, bias: Any = None) -> None:
+        """`QuantizedWeights` can be replaced only by others of the same shape, bits and block."""
+        if options.packed_form(w) != options.packed_form(self._quantized):
+            given = w if isinstance(w, QuantizedWeights) else "an array"
+            raise ValueError(f"b is {given}; it must be like {self._quantized or 'an array'}")
+        if self._quantized is None:
+            return super().set_weights(w, bias)
+        bias = self._runner.constants.get("bias") if bias is None else bias
+        self._replace_weights(self._readable(options.matrix(w, bias, None)), None)
+        self._quantized = w
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self._quantized:
+            state["arguments"][1] = self._quantized
+        return state
 
 
 class Brgemm(_MatrixPrimitive):

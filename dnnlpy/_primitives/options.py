@@ -10,7 +10,9 @@ import numpy as np
 
 from .._problems import arguments, conv, gemm, pool, types
 from .._problems.epilogue import PREVIOUS, Step
+from .._problems.packing import Packing
 from .._problems.quant import Quant
+from .._problems.quantized import QuantizedMatmul
 from .._problems.result import Result
 from .._problems.tensor import Spec
 from .._problems.window import Window
@@ -18,6 +20,7 @@ from .._runtime import array as usm
 from .._runtime.array import Array
 from ..post import PostOp
 from . import arrays
+from .quantized_weights import QuantizedWeights
 
 Named = dict[str, Any]
 _Parser = TypeVar("_Parser", bound=Callable[..., Any])
@@ -80,6 +83,20 @@ def weights(w: Any, bias: Any, quant: Any) -> Named:
     if not isinstance(quant, Quant):
         raise TypeError(f"quant must be a dnnlpy.Quant or None, not {quant!r}")
     return named | quant._arrays
+
+
+def matrix(b: Any, bias: Any, quant: Any) -> Named:
+    """As `weights`, for a matmul, whose `b` may be `QuantizedWeights`."""
+    if not isinstance(b, QuantizedWeights):
+        return weights(b, bias, quant)
+    if quant is not None:
+        raise ValueError("quant cannot be given with QuantizedWeights, which hold their own scales")
+    return weights(b, bias, None) | b._arrays
+
+
+def packed_form(b: Any) -> tuple[int, ...]:
+    """The bits, block and shape of `QuantizedWeights`. For an array it is empty."""
+    return (b.bits, b.block, *b.shape) if isinstance(b, QuantizedWeights) else ()
 
 
 def convolution(
@@ -159,8 +176,14 @@ def pool_forward(
 
 
 @_remembered
-def matmul(steps: tuple[Step, ...], dtype: Any) -> gemm.Matmul:
-    return gemm.Matmul(Result.parse(dtype), steps)
+def matmul(
+    steps: tuple[Step, ...], dtype: Any, algorithm: Any = "direct", form: tuple[int, ...] = ()
+) -> gemm.Matmul | QuantizedMatmul:
+    algorithm = arguments.choice("algorithm", algorithm, ("auto", "direct", "fast"))
+    if form:
+        bits, block, k, n = form
+        return QuantizedMatmul(Result.parse(dtype), steps, Packing(bits, block), (k, n), algorithm)
+    return gemm.Matmul(Result.parse(dtype), steps, algorithm=algorithm)
 
 
 @_remembered

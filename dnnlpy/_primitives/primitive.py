@@ -54,7 +54,7 @@ class Primitive:
         self._input_names = ("src", *self._operands)
         self._out = out
         self._keywords = copy.deepcopy(keywords) | {"post_ops": tuple(post_ops)}  # for pickles
-        weights = options.weights(*layer) if layer else {}
+        weights = self._layer_arrays(*layer) if layer else {}
         if layer:
             self._keywords["quant"] = layer[2]
         taken = None if isinstance(src, Spec) else arrays.source(self._label("src"), src)
@@ -69,6 +69,9 @@ class Primitive:
         self._device_name = device
         self._stamp = WeightsStamp()
         self._install({name: given[name] for name in weights}, None)
+
+    def _layer_arrays(self, w: Any, bias: Any, quant: Any) -> Named:
+        return options.weights(w, bias, quant)
 
     def _label(self, name: str) -> str:
         return dispatch.label(name, self._operation.names)
@@ -231,7 +234,10 @@ class WeightedPrimitive(Primitive):
         if self._example.dtype in types.BYTES and old["weights"].dtype in types.BYTES:
             types.require(self._label("weights"), new["weights"].dtype, types.BYTES)
         same_type = new["weights"].dtype == old["weights"].dtype
-        self._install(old | new, self._runner if same_type else None)
+        self._replace_weights(old | new, self._runner if same_type else None)
+
+    def _replace_weights(self, weights: dict[str, AnyArray], previous: Runner | None) -> None:
+        self._install(weights, previous)
         replaced, self._stamp = self._stamp, WeightsStamp()
         replaced.is_current = False
 

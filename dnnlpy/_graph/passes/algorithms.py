@@ -7,6 +7,7 @@ from typing import Any
 from ..._primitives.counting import only_counts
 from ..._problems import conv
 from ..._problems.gemm import Matmul
+from ..._problems.quantized import QuantizedMatmul
 from ..._problems.types import F32
 from ..evaluate import data_of
 from ..graph import Graph, Node, Value, node_of
@@ -32,6 +33,8 @@ def choose_algorithms(graph: Graph, algorithm: str) -> Graph:
 
 
 def _is_linear_layer(node: Node) -> bool:
+    if isinstance(node.operation, QuantizedMatmul):
+        return node.operation.algorithm == "auto"
     if not isinstance(node.operation, Matmul):
         return False
     weights = node.inputs["weights"]

@@ -28,7 +28,7 @@ from .ports import port_of
 from .randomness import with_key
 from .schemas import MICROSOFT, NEWEST_OPSET, Schema, schema_of
 from .table import STANDARD, Formal, Operator
-from .tensors import Folders, array_of
+from .tensors import NIBBLES, Folders, array_of, initializer_of
 
 _ANY_VALUE = Formal(object, None)
 
@@ -100,10 +100,13 @@ class ModelReader:
                 continue
             symbol = Symbol()
             with self.noting():
-                symbol = _holding(constant(array_of(tensor, self._folders)))
+                symbol = _holding(constant(initializer_of(tensor, self._folders)))
             names.define(name, symbol)
         nodes = self._nodes(protos, names)
-        return Body(nodes, [names.output(port.name) for port in graph.output])
+        outputs = [names.output(port.name) for port in graph.output]
+        with self.noting():
+            _refuse_nibbles(outputs)
+        return Body(nodes, outputs)
 
     def function(
         self,
@@ -150,6 +153,7 @@ class ModelReader:
         operator, schema = _look_up(proto, names.opsets)
         schema.check_counts([each is not None for each in inputs], len(proto.output))
         require_present(given, schema)
+        _refuse_nibbles([] if operator.takes_nibbles else inputs)
         carried = inputs if schema.key == (STANDARD, "Loop") else []
         attributes = self._attributes(given, operator, schema, names, carried)
         if attributes is None:
@@ -216,6 +220,12 @@ def input_symbol(port: Port) -> Symbol:
     if type(port) is not Port or port.dtype is None:
         return Symbol(origin=Origin.DATA, is_tensor=False)
     return Symbol(port.dtype, origin=origin_of_input(port))
+
+
+def _refuse_nibbles(symbols: Iterable[Symbol | None]) -> None:
+    for symbol in symbols:
+        if symbol and symbol.constant and symbol.constant.dtype in NIBBLES:
+            raise UnsupportedError(f"the type {symbol.constant.dtype}")
 
 
 def _holding(value: Value) -> Symbol:

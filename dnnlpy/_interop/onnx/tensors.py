@@ -5,12 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from ..._primitives.arrays import require_room
 from ..._problems.errors import UnsupportedError
+from ..._problems.packing import split_bytes
 from ..._problems.tensor import Spec
 from ..._problems.types import ALL, BOOL, S64, U8, DType
 
@@ -21,6 +23,10 @@ Folders = tuple[Path, ...]
 TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in ALL}
 _TYPES: dict[int, DType] = {code: dtype for dtype, code in TYPE_CODES.items()}
 
+# Only initializers may have these types, and only a few operators take them.
+INT4, UINT4 = NIBBLES = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))
+_NIBBLE_TYPES: dict[int, DType] = {TensorProto.INT4: INT4, TensorProto.UINT4: UINT4}
+
 
 def element_type(code: int) -> DType:
     if code in _TYPES:
@@ -29,6 +35,20 @@ def element_type(code: int) -> DType:
         raise ValueError(f"{code} does not name an element type")
     names = {number: name.lower() for name, number in TensorProto.DataType.items()}
     raise UnsupportedError(f"the type {names.get(code, code)}")
+
+
+def initializer_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArray[Any]:
+    """As `array_of`. It also reads integers of 4 bits, of which a file holds two in a byte."""
+    if isinstance(tensor, SparseTensorProto) or tensor.data_type not in _NIBBLE_TYPES:
+        return array_of(tensor, folders)
+    if min(shape := tuple(tensor.dims), default=0) < 0:
+        raise ValueError(f"tensor {tensor.name!r} of shape {shape} has a negative size")
+    size, as_bytes = math.prod(shape), TensorProto()
+    as_bytes.CopyFrom(tensor)
+    as_bytes.data_type = TensorProto.UINT8
+    as_bytes.dims[:] = [-(-size // 2)]
+    codes = split_bytes(array_of(as_bytes, folders), 4)[:size]
+    return codes.view(_NIBBLE_TYPES[tensor.data_type]).reshape(shape)
 
 
 def array_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArray[Any]:

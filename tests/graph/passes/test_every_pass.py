@@ -9,6 +9,7 @@ import fold_cases  # noqa: F401
 import fusion_cases  # noqa: F401
 import memory_cases  # noqa: F401
 import numpy as np
+import packed_cases  # noqa: F401
 import pattern_cases  # noqa: F401
 import precision_cases  # noqa: F401
 import pytest
@@ -17,11 +18,13 @@ from pass_cases import KINDS, cases_of
 from pass_checks import check, pass_names
 
 from dnnlpy._graph import in_place, layout, pipeline
-from dnnlpy._graph.views import View
+from dnnlpy._graph.views import Transpose, View
 from dnnlpy._problems.concat import Concat
+from dnnlpy._problems.quantized import TakeColumns
 
 # The operations that a pass names only in order to leave them alone.
 AVOIDED = {"merge_siblings": {Concat}, "fuse_chains": {Concat}}
+AVOIDED["keep_weights_packed"] = {TakeColumns, Transpose}  # these make a constant
 
 
 def named_operations(pass_name):

@@ -8,16 +8,20 @@ from numpy.lib.array_utils import normalize_axis_index
 from ...._graph import ops
 from ...._graph.evaluate import data_of
 from ...._graph.graph import Value, apply, node_of, scalar
+from ...._graph.quantized import Matrix
 from ...._problems.errors import UnsupportedError
 from ...._problems.gemm import Matmul
 from ...._problems.quantize import DynamicQuantize
-from ...._problems.types import BYTES, F32, FLOAT8, FLOATS, S16, S32, U8, U16, DType
+from ...._problems.types import BF16, BYTES, F16, F32, FLOAT8, FLOATS, S16, S32, U8, U16, DType
 from ..nodes import OnnxNode
 from ..table import operator
+from ..tensors import NIBBLES
 from .common import along, as_scalar, repeated, unrounded
 from .float8 import converted, decoded
 from .layers import SPATIAL, AutoPad, Ints, convolve
+from .matrices import are_constant, matrix_of_integers, widened
 
+_LEAST_PACKED_BLOCK = 8  # shorter ones would be padded
 _OTHER_CODES = (S16, U16, *FLOAT8)  # what QuantizeLinear makes, apart from 8-bit integers
 
 
@@ -87,7 +91,24 @@ def quantize(
     return converted(shifted, zero_point.dtype, bool(saturate))
 
 
-@operator("DequantizeLinear")
+def packed_matrix(
+    x: Value, scale: Value, zero_point: Value | None, axis: int, block_size: int
+) -> Matrix | None:
+    """What a DequantizeLinear's inputs stand for, if they are a constant matrix in blocks."""
+    is_matrix = x.rank == 2 and x.dtype in (*BYTES, *NIBBLES) and scale.dtype in (F32, F16, BF16)
+    if not (is_matrix and are_constant(x, scale, zero_point) and x.size):
+        return None
+    if block_size < _LEAST_PACKED_BLOCK:
+        return None
+    axis = normalize_axis_index(axis, 2)
+    blocks = tuple(-(-n // block_size) if i == axis else n for i, n in enumerate(x.shape))
+    fits = zero_point is None or (zero_point.shape, zero_point.dtype) == (blocks, x.dtype)
+    if scale.shape != blocks or not fits:
+        return None
+    return matrix_of_integers(x, scale, zero_point, axis, block_size)
+
+
+@operator("DequantizeLinear", takes_nibbles=True)
 def dequantize(
     x: Value,
     scale: Value,
@@ -97,10 +118,14 @@ def dequantize(
     block_size: int = 0,
     output_dtype: DType | None = None,
 ) -> Value:
-    require_bytes([x.dtype], (*_OTHER_CODES, S32))
+    require_bytes([x.dtype], (*_OTHER_CODES, *NIBBLES, S32))
     if output_dtype not in (None, *FLOATS):
         raise ValueError(f"output_dtype is {output_dtype}; it must be a float of 16 bits or more")
-    x, scale, zero_point = decoded(x), decoded(scale), zero_point and decoded(zero_point)
+    if matrix := packed_matrix(x, scale, zero_point, axis, block_size):
+        rows = matrix.columns(ops.arange(matrix.shape[1]), output_dtype or scale.dtype)
+        return rows if axis % 2 else ops.swap_last_axes(rows)
+    x, scale = decoded(widened(x)), decoded(widened(scale))
+    zero_point = zero_point and decoded(widened(zero_point))
     return ops.dequantize(
         x,
         _spread(scale, x, axis, block_size, "the scale"),

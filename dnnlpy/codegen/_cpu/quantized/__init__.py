@@ -1,0 +1,1 @@
+"""Products with matrices of few bits, which are read in their packed form."""
