@@ -18,6 +18,8 @@ from .window import Axis
 
 SMALL_WEIGHT = 64  # two products of such a weight and any byte add up within 16 bits
 _MIN_PARTS_COLUMNS = 32  # fewer cannot repay the splitting of the source
+_MAX_WINOGRAD_TAPS = 7
+_MAX_WINOGRAD_TAPS_IN_1D = 16  # a longer filter's transforms would spill most of their values
 WINOGRAD_NEEDS = (
     "algorithm='winograd' needs float32 or halves, a layer that is not depthwise, no dilation, "
     "strides of 1 or 2 (only 1 for the gradient of a convolution's source), and a kernel longer "
@@ -100,6 +102,17 @@ class Conv(Problem):
         return is_dense and not self.depthwise and _suits_winograd(self.axes, self.sum_type)
 
     @property
+    def admits_wide_winograd(self) -> bool:
+        """Whether the CPU may choose Winograd although the filter is dilated, or long and 1D."""
+        longest = _MAX_WINOGRAD_TAPS_IN_1D if len(self.axes) == 1 else _MAX_WINOGRAD_TAPS
+        return (
+            self.sum_type == F32
+            and not (self.transposed or self.depthwise)
+            and all(axis.stride == 1 and axis.kernel <= longest for axis in self.axes)
+            and any(axis.kernel > 1 for axis in self.axes)
+        )
+
+    @property
     def admits_parts(self) -> bool:
         """Whether operands of float32 may be multiplied as bfloat16 parts."""
         is_wide = self.out_channels >= _MIN_PARTS_COLUMNS
@@ -150,7 +163,9 @@ class WeightGradient(Problem):
 def _suits_winograd(axes: tuple[Axis, ...], sum_type: DType) -> bool:
     return (
         sum_type == F32
-        and all(axis.span == axis.kernel <= 7 and axis.stride <= 2 for axis in axes)
+        and all(
+            axis.span == axis.kernel <= _MAX_WINOGRAD_TAPS and axis.stride <= 2 for axis in axes
+        )
         and any(axis.kernel > axis.stride for axis in axes)
     )
 

@@ -1,7 +1,8 @@
 """Minimal filtering along one axis: y = output @ ((weights @ w) * (inputs @ x)).
 
 The matrices come from evaluating polynomials at a few points (Toom-Cook, as Winograd applied it to
-filters). A strided filter is a sum of dense ones, one on each phase of the source.
+filters). A strided filter is a sum of dense ones, one on each phase of the source. So is
+a filter that is too long for the points: it is cut into sections of consecutive taps.
 """
 
 import functools
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from ..ir import _dsl as ir
 
 Matrix = tuple[tuple[Fraction, ...], ...]
-MAX_POINTS = 8  # in one phase; with more, float32 loses too many digits
+MAX_POINTS = 8  # in one dense filter; with more, float32 loses too many digits
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
 MAX_ERROR = 800
@@ -67,6 +68,7 @@ class Bilinear:
 
 
 def is_stable(results: int, taps: int, stride: int) -> bool:
+    """Whether the filter needs no sections."""
     return stride <= taps and results + math.ceil(taps / stride) - 1 <= MAX_POINTS
 
 
@@ -83,20 +85,28 @@ def minimal_filter(results: int, taps: int, stride: int) -> Bilinear:
     span = Form(results, taps, stride).span
     zero = Fraction(0)
 
-    def spread(row: Sequence[Fraction], phase: int, length: int) -> tuple[Fraction, ...]:
-        return tuple(row[i // stride] if i % stride == phase else zero for i in range(length))
+    def spread(row: Sequence[Fraction], first: int, length: int) -> tuple[Fraction, ...]:
+        placed = dict(zip(range(first, length, stride), row, strict=False))
+        return tuple(placed.get(i, zero) for i in range(length))
 
     inputs = []
     weights = []
     columns = []
     for phase in range(stride):
-        for x, w, y in _dense(results, len(range(phase, taps, stride))):
-            inputs.append(spread(x, phase, span))
-            weights.append(spread(w, phase, taps))
-            columns.append(y)
+        for section in _sections(range(phase, taps, stride), results):
+            for x, w, y in _dense(results, len(section)):
+                inputs.append(spread(x, section.start, span))
+                weights.append(spread(w, section.start, taps))
+                columns.append(y)
     while len(weights) > 1 and weights[-1] == weights[-2]:  # a phase with one tap
         weights.pop()
     return Bilinear(tuple(inputs), tuple(weights), tuple(zip(*columns, strict=True)))
+
+
+def _sections(taps: range, results: int) -> list[range]:
+    """The fewest runs of these taps that each need at most `MAX_POINTS`, of even lengths."""
+    count = math.ceil(len(taps) / (MAX_POINTS + 1 - results))
+    return [taps[i * len(taps) // count : (i + 1) * len(taps) // count] for i in range(count)]
 
 
 def _dense(results: int, taps: int) -> Iterator[tuple[list[Fraction], ...]]:

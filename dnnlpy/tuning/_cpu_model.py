@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
 from .._problems.types import BF16, S8, S32, U8
-from ..codegen._bilinear import Form, is_stable, minimal_filter
+from ..codegen._bilinear import MAX_POINTS, Form, is_stable, minimal_filter
 from ..codegen._cpu.convolution import direct, matrix_costs
 from ..codegen._cpu.convolution.matrix_layout import Runs
 from ..codegen._cpu.shared.jobs import even_part
@@ -88,12 +88,13 @@ def _allows_winograd(problem: Conv) -> bool:
     return (
         problem.in_channels <= most
         and min(problem.in_channels, problem.out_channels) >= fewest
-        and problem.admits_winograd
+        and (problem.admits_winograd or problem.admits_wide_winograd)
     )
 
 
 def _is_accurate(problem: Conv, target: Target, forms: tuple[Form, ...]) -> bool:
-    if not all(is_stable(*form) for form in forms):
+    takes_sections = len(forms) == 1 and forms[0].stride == 1 and forms[0].results < MAX_POINTS
+    if not (takes_sections or all(is_stable(*form) for form in forms)):
         return False
     growth = math.prod(minimal_filter(*form).error_growth for form in forms)
     most = _MAX_SCALED_ERROR if winograd.pairs_for(problem, target) else _MAX_ERROR
@@ -173,7 +174,8 @@ def _depthwise(problem: Conv, target: Target) -> Schedule:
 
 
 def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]:
-    if not _allows_winograd(problem):
+    # A single call mostly has plain arrays, whose dilated tiles are slow to gather.
+    if not _allows_winograd(problem) or not (reused or problem.admits_winograd):
         return
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     sizes = [

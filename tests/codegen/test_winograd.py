@@ -11,9 +11,9 @@ from placement import assert_same, normal, placed, results
 from tolerances import F32_MODEL
 
 import dnnlpy as dn
-from dnnlpy.codegen._bilinear import is_stable, minimal_filter
+from dnnlpy.codegen._bilinear import minimal_filter
 
-FORMS = [f for f in itertools.product(range(1, 8), range(1, 8), (1, 2)) if is_stable(*f)]
+FORMS = [f for f in itertools.product(range(1, 8), range(1, 17), (1, 2)) if f[2] <= f[1]]
 
 
 @pytest.fixture
@@ -53,6 +53,28 @@ def test_error_is_under_the_promise(cpu, kernel, stride, groups, size, mean):
     op = dn.Convolution(x, w, bias, algorithm="winograd", device=cpu, **options)
     assert "winograd" in op.path
     assert np.abs(op(x) - expected).max() < F32_MODEL / 2 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dilation", "shapes", "layout"),
+    [
+        ((11,), 5, [(2, 601), (1, 626), (3, 203)], "channels_last"),
+        ((3, 3), (2, 3), [(1, 25, 37), (2, 32, 24)], "plain"),
+    ],
+)
+def test_auto_takes_dilated_and_long_filters(cpu, kernel, dilation, shapes, layout):
+    w = normal((64, 67, *kernel), seed=1)
+    options = {"dilation": dilation, "padding": 4}
+    for batch, *sizes in shapes:
+        x = normal((batch, 67, *sizes))
+        x[0, 3].flat[100] = np.inf  # its tiles are summed directly
+        x = placed(x, layout, at_end=True)
+        op = dn.Convolution(x, w, device=cpu, **options)
+        assert "winograd" in op.path
+        with np.errstate(invalid="ignore"):
+            expected = dn.conv(x, w, device="reference", **options)
+        found = op(x, out=placed(np.full_like(expected, np.nan), layout, at_end=True))
+        np.testing.assert_allclose(found, expected, F32_MODEL, F32_MODEL * w[0].size ** 0.5)
 
 
 @settings(max_examples=25)

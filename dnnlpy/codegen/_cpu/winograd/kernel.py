@@ -50,7 +50,7 @@ def transform_source(block: TileBlock) -> None:
     k = block.k
     scaler = SourceScaler(block) if block.variant.pairs else None
     with block.runs() as run:
-        pitches = None if block.variant.src.is_dense else _stage(block, run)
+        pitches = _stage(block, run) if block.variant.needs_patch else None
         with k.loop("t", run.length) as t:
             corner = block.corner(run, t)
             if pitches is None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import S16
+from ...._problems.window import Axis
 from ..._bilinear import Form
 from ..._epilogue import parameter_values
 from ..._instructions import Instruction
@@ -47,7 +48,15 @@ def is_fused(schedule: Schedule) -> bool:
 def tile_counts(problem: Conv, forms: tuple[Form, ...]) -> list[int]:
     """How many tiles lie along the batch and each axis."""
     pairs = zip(problem.axes, forms, strict=True)
-    return [problem.batch, *(ceil_div(axis.dst, form.results) for axis, form in pairs)]
+    return [problem.batch, *(_tiles_along(axis, form.results) for axis, form in pairs)]
+
+
+def _tiles_along(axis: Axis, results: int) -> int:
+    """With a dilation `d`, a tile's results lie `d` apart, and `d` tiles interleave."""
+    if axis.dilation == 1:
+        return ceil_div(axis.dst, results)
+    stretch = results * axis.dilation
+    return axis.dst // stretch * axis.dilation + sizes.minimum(axis.dst % stretch, axis.dilation)
 
 
 def pairs_for(problem: Conv, target: Target) -> Instruction | None:
@@ -69,6 +78,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         weights_run=WeightTransform.run_of(tensors["weights"]),
         fused=is_fused(schedule),
         pairs=pairs_for(problem, target),
+        dilated=any(axis.dilation > 1 for axis in problem.axes),
     )
     cut = cuts.quickest(_cuts(problem, variant, schedule.get("block")), target)
     layout = _scratch_layout(problem, cut.choice)
@@ -161,7 +171,7 @@ def _arguments(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     tile = variant.tile
     tiles = tile_counts(problem, variant.forms)
     values = numbered("tiles", tiles)
-    for field in ("src", "dst", "before"):
+    for field in ("src", "dst", "before", "dilation"):
         values |= numbered(f"axis_{field}", (getattr(axis, field) for axis in problem.axes))
     packed_width = tile.width * variant.slices
     words = ceil_div(problem.in_channels, variant.product_tile.depth)
@@ -197,7 +207,7 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     if variant.fused:
         values["chunk_size"] = math.prod(variant.stored_points) * (CHUNK + 1) * tile.width
     longest_run = sizes.minimum(block, tile_counts(problem, variant.forms)[-1])
-    if not variant.src.is_dense:
+    if variant.needs_patch:
         values["pixel"] = staggered(pitch)
         values["patch_size"] = math.prod(variant.windows(longest_run)) * values["pixel"]
     if variant.fusion.along_rows:

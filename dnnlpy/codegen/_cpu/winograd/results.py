@@ -168,7 +168,7 @@ class _TileSums(NamedTuple):
         channel = k.let("channel", self._channel)
         counts = self.block.results_within(corner)
         with k.group(ir.MASK_GROUP), k.loops("result", counts) as result:
-            spatial = [first + r for first, r in zip(corner[1:], result, strict=True)]
+            spatial = self.block.stepped(corner[1:], result)
             for lane in self._lanes:
                 offsets = variant.fusion.offsets(k, [corner[0], channel + lane, *spatial])
                 mask = self.block.column_mask(self.column + lane)
@@ -183,10 +183,11 @@ class _TileSums(NamedTuple):
         columns = k.let("columns", ir.minimum(variant.tile.width, left))
         with k.loops("result", counts) as outer:
             result = [*outer, ir.index(0)]
-            spatial = [first + r for first, r in zip(run.corner[1:], result, strict=True)]
+            spatial = self.block.stepped(run.corner[1:], result)
             planes.store_row(
                 k, variant.fusion, variant.tile, self.buffer, k.let("start", self.at(result, 0)),
                 [run.corner[0], self._channel, *spatial], columns, k.let("length", length),
+                self.block.dilations[-1] if variant.dilated else 1,
             )  # fmt: skip
 
     @property

@@ -34,6 +34,12 @@ class WinogradVariant(NamedTuple):
     weights_run: str  # as `WeightTransform.run`
     fused: bool  # it transforms the weights itself, and needs no packed ones
     pairs: Instruction | None = None  # multiplies 16-bit integers, if the products are scaled
+    dilated: bool = False  # a tile's results, and its source's elements, lie a dilation apart
+
+    @property
+    def needs_patch(self) -> bool:
+        """Whether the source is in planes, and neighbouring tiles can share a copy of it."""
+        return not (self.src.is_dense or self.dilated)
 
     @property
     def weight_transform(self) -> WeightTransform:
@@ -69,7 +75,7 @@ class WinogradVariant(NamedTuple):
 
 
 class TileRun(NamedTuple):
-    """Tiles that follow each other along a row."""
+    """Tiles that follow each other along a row. A dilated tile is a run of its own."""
 
     first: ir.Expr  # the first one's number in the block
     length: ir.Expr
@@ -91,6 +97,16 @@ class TileBlock:
         """One for each spatial axis."""
         return self.k.arguments(name, len(self.variant.forms))
 
+    @property
+    def dilations(self) -> list[ir.Expr]:
+        if self.variant.dilated:
+            return self.arguments("axis_dilation")
+        return [ir.index(1)] * len(self.variant.forms)
+
+    def stepped(self, start: list[ir.Expr], steps: list[ir.Expr]) -> list[ir.Expr]:
+        """The spatial coordinates of a tile's result or element, from those of its first one."""
+        return [x + i * d for x, i, d in zip(start, steps, self.dilations, strict=True)]
+
     @contextmanager
     def runs(self) -> Iterator[TileRun]:
         k = self.k
@@ -98,9 +114,11 @@ class TileBlock:
         done = k.mutable("done", 0)
         with k.repeat_while(done < self.count):
             places = jobs.unflatten(k, self.first + done, tiles)
-            pairs = zip(places, [1, *self.variant.results], strict=True)
-            corner = [k.let("corner", at * size) for at, size in pairs]
-            length = k.let("length", ir.minimum(self.count - done, tiles[-1] - places[-1]))
+            parts = zip(places[1:], self.variant.results, self.dilations, strict=True)
+            firsts = [(at - at % d) * size + at % d for at, size, d in parts]
+            corner = [k.let("corner", at) for at in (places[0], *firsts)]
+            in_row = ir.minimum(self.count - done, tiles[-1] - places[-1])
+            length = ir.index(1) if self.variant.dilated else k.let("length", in_row)
             yield TileRun(k.let("first_tile", done), length, corner)
             k.assign(done, done + length)
 
@@ -117,14 +135,15 @@ class TileBlock:
     def results_within(self, corner: list[ir.Expr], tiles: ir.Value = 1) -> list[ir.Expr]:
         """How many results a run of so many tiles has along each axis, within the array."""
         *outer, last = self.variant.results
-        parts = zip([*outer, tiles * last], self.arguments("axis_dst"), corner[1:], strict=True)
-        return [ir.minimum(size, extent - first) for size, extent, first in parts]
+        parts = zip(self.arguments("axis_dst"), corner[1:], self.dilations, strict=True)
+        left = [(extent - first - 1) // d + 1 for extent, first, d in parts]
+        return list(map(ir.minimum, [*outer, tiles * last], left))
 
     def read(self, corner: list[ir.Expr], element: list[ir.Expr], channel: ir.Expr) -> ir.Expr:
         """A vector of channels at one element of a tile's source, which may lie in the padding."""
         k = self.k
         src = self.variant.src
-        spatial = [x + i for x, i in zip(self.origin(corner), element, strict=True)]
+        spatial = self.stepped(self.origin(corner), element)
         spatial, is_real = src.locate(k, spatial, self.arguments("axis_src"))
         position = [corner[0], self.group * k.argument("in_channels") + channel, *spatial]
         at = ir.dot(position, src.strides(k))
