@@ -6,12 +6,13 @@ PIP := $(BIN)/python -m pip install --quiet
 TORCH ?= torch==2.13.0
 # A file name is text: make must not expand it, nor the shell split it.
 override IMAGE := $(value IMAGE)
-# Many programs use a variable called MODEL, so it counts only on make's own command line.
+# Many programs use variables called MODEL and TEXT, so they count only on make's own command line.
 override MODEL := $(if $(filter command line,$(origin MODEL)),$(value MODEL))
-export IMAGE MODEL
+override TEXT := $(if $(filter command line,$(origin TEXT)),$(value TEXT))
+export IMAGE MODEL TEXT
 SOURCES := pyproject.toml setup.py $(wildcard cython/*)
 
-.PHONY: run test lint bench cpu gpu dist check-dist clean
+.PHONY: run ocr speak test lint bench cpu gpu dist check-dist clean
 
 run: $(VENV)/examples.done
 ifeq ($(MODEL),)
@@ -19,6 +20,12 @@ ifeq ($(MODEL),)
 else
 	@$(BIN)/python -m dnnlpy bench "$$MODEL"
 endif
+
+ocr: $(VENV)/libraries.done
+	@$(BIN)/python examples/read_photo.py $(if $(IMAGE),-- "$$IMAGE")
+
+speak: $(VENV)/libraries.done
+	@$(BIN)/python examples/speak.py $(if $(TEXT),-- "$$TEXT")
 
 test: $(VENV)/test.done
 	$(BIN)/python -m pytest --numprocesses=2 $(PYTEST_ARGS)
@@ -28,7 +35,7 @@ lint: $(VENV)/test.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/bench.done
+bench: $(VENV)/bench.done $(VENV)/libraries.done
 	$(BIN)/python -m benchmarks --chart $(SUITES)
 
 cpu gpu: $(VENV)/examples.done
@@ -50,6 +57,15 @@ $(BIN)/python:
 $(VENV)/examples.done: $(SOURCES) | $(BIN)/python
 	@echo "Installing dnnlpy and the CPU device's runtime into $(VENV); this takes a few minutes."
 	$(PIP) --editable ".[examples,onnx]"
+	@touch $@
+
+# These two ask for ONNX Runtime, and RapidOCR for an OpenCV that needs a display. It is pure
+# Python, and runs on later versions than it lists.
+$(VENV)/libraries.done: $(SOURCES) | $(BIN)/python
+	@echo "Installing dnnlpy, the CPU device's runtime, RapidOCR and Piper into $(VENV)."
+	$(PIP) --editable ".[libraries]"
+	$(PIP) --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4
+	$(PIP) --no-deps piper-tts==1.8.0
 	@touch $@
 
 $(VENV)/test.done: $(SOURCES) | $(BIN)/python

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich import box
 from rich.table import Column, Table
 
+from benchmarks.libraries import Library
 from benchmarks.models import Model, TrainingStep
 from benchmarks.results import Results, Score, Timing
 from benchmarks.suites import SUITES, Suite
@@ -119,7 +120,7 @@ def markdown(suites: Mapping[str, Results]) -> str:
     tables = [_markdown_table(_SUMMARY, (_summary_row(*pair) for pair in scores(suites)))]
     for name, results in suites.items():
         workloads = SUITES[name].workloads
-        if len(workloads) > 1 and isinstance(workloads[0], Model | TrainingStep):
+        if len(workloads) > 1 and isinstance(workloads[0], Model | TrainingStep | Library):
             tables.append(_model_table(name, results))
     machines = dict.fromkeys(results.machine for results in suites.values())
     peaks = dict.fromkeys(f"{r.peak_gflops:.0f}" for r in suites.values() if r.peak_gflops)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from benchmarks import calls, filters, networks, traffic
+from benchmarks.libraries import LIBRARIES
 from benchmarks.models import MODELS, TRAINING_STEPS
 from benchmarks.workloads import Network, Product, Workload
 
@@ -134,6 +135,13 @@ def _traffic_suites() -> dict[str, Suite]:
     }
 
 
+def _library_suites() -> dict[str, Suite]:
+    contestants = "dnnlpy-sessions", ("onnxruntime-sessions",)
+    jobs = tuple(LIBRARIES.values())
+    row = Comparison("Six libraries' sessions / ONNX Runtime", jobs, *contestants, "mean")
+    return {"libraries": Suite(Pace(3, 0), row)}
+
+
 def _float32_suites() -> dict[str, Suite]:
     pointwise = networks.alone(c for c in _RESNET_CONVS if c.kernel == (1, 1))
     dense = networks.alone(c for c in _RESNET_CONVS if c.kernel == (3, 3) and c.stride == (1, 1))
@@ -234,5 +242,6 @@ def _shape_suites() -> dict[str, Suite]:
     return {"thin": Suite(Pace(5, 0.04), thin), "sweep": Suite(Pace(3, 0.012), swept)}
 
 
-SUITES = _model_suites() | _traffic_suites() | _float32_suites() | _narrow_type_suites()
+SUITES = _model_suites() | _traffic_suites() | _library_suites()
+SUITES |= _float32_suites() | _narrow_type_suites()
 SUITES |= _call_suites() | _filter_suites() | _shape_suites()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from benchmarks.calls import FunctionCall
 from benchmarks.filters import ImageFilter
+from benchmarks.libraries import Library
 from benchmarks.models import Model, TrainingStep
 from benchmarks.traffic import Stream
 
@@ -164,4 +165,6 @@ class Product:
         return random_floats(shape), random_floats(shape, seed=1) - 1
 
 
-Workload: TypeAlias = Network | Product | Model | TrainingStep | ImageFilter | FunctionCall | Stream
+Workload: TypeAlias = (
+    Network | Product | Model | TrainingStep | ImageFilter | FunctionCall | Stream | Library
+)

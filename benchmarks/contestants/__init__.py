@@ -49,6 +49,7 @@ _INT8 = 1e-2
 _FIXED_POINT = 1.5e-2  # OpenCV blurs bytes with weights of 8 bits, and can be two levels off
 _GRADIENTS = 2e-2  # a rounding that flips one ReLU or maximum changes a gradient by a whole term
 _LONG_SUMS = 2e-3  # the peers add up millions of terms in float32
+_SPEECH = 5e-3  # a vocoder magnifies the roundings of the layers before it
 _PINNED = {"OMP_PROC_BIND": "true"}
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
@@ -92,6 +93,8 @@ CONTESTANTS = {
     "onnxruntime-int8-traffic": _in("traffic:onnxruntime", _INT8, **_NO_TELEMETRY),
     "inductor-traffic": _in("traffic:inductor", TORCHINDUCTOR_FREEZING="1", **_PINNED),
     "torch-traffic": _in("traffic:eager", **_PINNED),
+    "dnnlpy-sessions": _in("libraries:dnnlpy", _SPEECH),
+    "onnxruntime-sessions": _in("libraries:onnxruntime", _SPEECH, **_NO_TELEMETRY),
     "opencv": _in("filters:opencv", _FIXED_POINT),
     "scipy": _in("filters:scipy"),
     "numpy": _in("baselines:blas"),

@@ -15,6 +15,7 @@ from benchmarks.first_result import peak_bytes
 from benchmarks.traffic import Request, Stream, kept_part
 
 Serve = Callable[[Request], Any]  # gives the first result
+Served = tuple[float, int, NDArray[Any]]  # the seconds, the peak memory, and parts of the results
 
 
 def _dnnlpy(stream: Stream) -> Serve:
@@ -51,8 +52,8 @@ def _pytorch(backend: str | None, _: Stream) -> Serve:
     ].numpy()
 
 
-def _served(start: Callable[[Stream], Serve], stream: Stream) -> tuple[float, int, NDArray[Any]]:
-    """The seconds in all requests but the first, the peak memory, and a part of each result."""
+def _served(start: Callable[[Stream], Serve], stream: Stream) -> Served:
+    """The first request is not timed."""
     serve = start(stream)
     warming, *requests = stream.requests()
     serve(warming)
@@ -66,12 +67,16 @@ def _served(start: Callable[[Stream], Serve], stream: Stream) -> tuple[float, in
 
 
 def _runner(start: Callable[[Stream], Serve], stream: Stream) -> Runner:
+    return in_new_processes(partial(_served, start, stream))
+
+
+def in_new_processes(serve: Callable[[], Served]) -> Runner:
     """The race's first, untimed run leaves the kernels on disk."""
-    runs: list[tuple[float, int, NDArray[Any]]] = []
+    runs: list[Served] = []
 
     def run() -> NDArray[Any]:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            runs.append(process.submit(_served, start, stream).result())
+            runs.append(process.submit(serve).result())
         return runs[-1][2]
 
     return Runner(
