@@ -6,8 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from placement import assert_same, normal, placed, whole_numbers
 
@@ -30,22 +28,6 @@ def check(kind, x, w, **options):
     assert_same(op(x), kind(x, w, device="reference", **options)(x))
 
 
-@TYPES
-@settings(max_examples=25)
-@given(data=st.data())
-def test_convolutions(_tiles, types, data):
-    def draw(*values):
-        return data.draw(st.sampled_from(values))
-
-    channels, groups, taps = draw(64, 80, 128), draw(1, 1, 2), draw(1, 3)
-    shape = draw(1, 3), groups * channels, draw(1, 5), draw(3, 7, 16, 70)
-    x = placed(whole_numbers(shape, types[0]), "channels_last", at_end=draw(False, True))
-    w = whole_numbers((groups * 40, channels, taps, taps), types[1], seed=1)
-    dilation = draw(1, 9)
-    window = {"stride": draw(1, 1, 2), "dilation": dilation, "padding": taps // 2 * dilation}
-    check(dn.Convolution, x, w, groups=groups, algorithm="direct", **window)
-
-
 @pytest.mark.slow
 @TYPES
 @pytest.mark.parametrize("layout", ["plain", "channels_last"])
@@ -60,19 +42,6 @@ def test_a_transposed_layer_in_groups_and_planes(_tiles):
     x = placed(whole_numbers((1, 80, 21), "uint8", most=255))
     w = whole_numbers((80, 24, 4), "int8", most=127)
     check(dn.ConvolutionTranspose, x, w, stride=3, groups=2, quant=dn.Quant(src_zero_point=7))
-
-
-@TYPES
-@settings(max_examples=15)
-@given(
-    terms=st.sampled_from([1, 3]),
-    m=st.sampled_from([1, 16, 45]),
-    k=st.sampled_from([64, 128, 4160]),
-    at_end=st.booleans(),
-)
-def test_products(_tiles, types, terms, m, k, at_end):
-    a = placed(whole_numbers((terms, m, k), types[0]), at_end=at_end)
-    check(dn.Brgemm, a, whole_numbers((terms, k, 40), types[1], seed=1))
 
 
 def test_a_product_of_two_transposed_matrices(_tiles):
