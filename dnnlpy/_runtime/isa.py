@@ -140,6 +140,7 @@ def _has_bf16(device: Device, vector_bytes: int) -> bool:
         return False
 
 
+@functools.lru_cache(maxsize=64)
 def _has_amx(feature: str, device: Device, vector_bytes: int) -> bool:
     """No portable code compiles to it, so its probe is a trial in a child process."""
     if not amx.is_present():  # then float32 has no use for the other probes

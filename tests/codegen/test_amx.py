@@ -44,11 +44,13 @@ def test_a_transposed_layer_in_groups_and_planes(_tiles):
     check(dn.ConvolutionTranspose, x, w, stride=3, groups=2, quant=dn.Quant(src_zero_point=7))
 
 
+@pytest.mark.slow
 def test_a_product_of_two_transposed_matrices(_tiles):
     a, b = (placed(whole_numbers((2, *shape), bfloat16)).mT for shape in ((75, 37), (50, 75)))
     assert_same(dn.matmul(a, b, device="cpu"), dn.matmul(a, b, device="reference"))
 
 
+@pytest.mark.slow
 def test_a_sum_of_many_rounds_does_not_stall(_tiles):
     a = np.full((70, 2, 2048), 2**-12, bfloat16)
     a[:32] = 2**8  # after these, a round adds half a unit in the last place
@@ -79,6 +81,18 @@ def test_bits_depend_on_no_layout_threads_or_neighbour(_tiles):
     assert np.isnan(first.astype("f")).sum() == 3 * 64
     with threads.exactly(32):
         assert_same(dn.conv(x, w, algorithm="direct", device="cpu"), first)
+
+
+@pytest.mark.slow
+def test_many_cores_take_halves_of_panels(_tiles):
+    x = placed(normal((1, 512, 5, 5), bfloat16), "channels_last")
+    op = dn.Convolution(
+        x, normal((72, 512, 3, 3), bfloat16), padding=1, algorithm="direct", device="cpu"
+    )
+    whole = op(x)
+    with threads.exactly(32):
+        assert_same(op(x), whole)
+        assert op.jobs == 5
 
 
 def test_sizes_stay_free(_tiles):
@@ -139,6 +153,24 @@ def test_a_model_splits_float32_only_where_it_may_and_gains(_tiles, rows, algori
     w = normal((256, 256))
     model = dn.compile(lambda a: a @ w, algorithm=algorithm, device="cpu")
     assert [row.path.rpartition(":")[2] for row in model.profile(normal((rows, 256)))] == [path]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", bfloat16])
+def test_a_chain_gives_the_bits_of_its_layers(_tiles, dtype):
+    shapes = (144, 64, 1, 1), (144, 1, 3, 3), (112, 144, 1, 1)
+    weights = [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+    def block(y):
+        for w in weights:
+            y = dn.conv(y, w, padding=w.shape[-1] // 2, groups=y.shape[1] // w.shape[1])
+        return y
+
+    x = placed(normal((1, 64, 56, 56), dtype), "channels_last")
+    model = dn.compile(block, device="cpu")
+    with threads.exactly(1):
+        assert "chain3" in model.profile(x)[0].path
+        assert_same(model(x), block(x))
 
 
 @pytest.mark.parametrize("feature", amx.CHECKS)

@@ -94,7 +94,8 @@ def test_other_vector_widths_and_many_cores(monkeypatch, vector_bytes):
         ((512, 128, 3, 3), 2, "direct", "int8"),
     ],
 )
-def test_slices_of_panels_change_no_bit(weights, groups, algorithm, dtype, wide_vectors):
+def test_slices_of_panels_change_no_bit(weights, groups, algorithm, dtype, monkeypatch):
+    monkeypatch.setenv("DNNLPY_CPU_ISA", "avx512")  # on AMX, so little work is not sliced
     x = placed((20 * normal((1, 256, 9, 9))).astype(dtype), "channels_last")
     w = (20 * normal(weights, seed=1)).astype(dtype)
     if algorithm == "winograd":

@@ -91,5 +91,5 @@ def _cuts(
                     cycles=chunk * layer.panel_cycles(pixels),
                     setup=staging,
                     sharing=chunks,
-                    sliced=layer.variant.slices > 1,
+                    sliced=layer.variant.tile.width < whole.variant.tile.width,
                 )

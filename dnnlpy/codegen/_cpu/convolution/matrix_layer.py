@@ -17,6 +17,7 @@ from ..shared.walk import Lattice
 from .direct_layer import DirectLayer, reads_in_place, variant_of
 from .matrix_layout import Runs, box_of, flat_patch, last_band
 
+_HALF_PANEL_SHARE = 0.7  # of the time of a whole one, since it loads as many rows
 _COPY_CYCLES = 4  # for each cache line
 
 
@@ -39,7 +40,12 @@ class MatrixLayer(DirectLayer):
         return MatrixLayer(problem, tensors, lattice, variant, packing, words, runs)
 
     def slicings(self) -> Iterator[DirectLayer]:
+        """For very many cores, each half is a panel of its own."""
         yield self
+        tile = self.variant.tile._replace(vectors=1)
+        ragged = self.problem.out_channels % tile.width != 0
+        variant = self.variant._replace(tile=tile, ragged_panels=ragged)
+        yield dataclasses.replace(self, variant=variant)
 
     def budgets(self, most: int) -> Iterator[int]:
         """A layer has few jobs, so a number that the cores share evenly must not be passed over."""
@@ -56,7 +62,9 @@ class MatrixLayer(DirectLayer):
             yield jobs.even_part(self.panels, count, min(sharing, count))
 
     def panel_cycles(self, pixels: int) -> float:
-        return steps.panel_cycles(pixels, self.runs.all_steps, self.variant.tile.products)
+        tile = self.variant.tile
+        share = 1 if tile.vectors == 2 else _HALF_PANEL_SHARE
+        return share * steps.panel_cycles(pixels, self.runs.all_steps, tile.products)
 
     def staging_cycles(self, box: tuple[int, ...]) -> int:
         """A source that is read in place takes as long to arrive from other caches."""

@@ -74,7 +74,9 @@ class MatrixStage(DirectStage):
 
         def take(labels: Sequence[ir.Expr], pixel: ir.Expr, sums: list[ir.Expr]) -> None:
             group, first = labels
-            self.sink.take_row(sums, pixel, Columns(group, first, ir.index(shift)))
+            self.sink.take_row(
+                sums[: self.tile.vectors], pixel, Columns(group, first, ir.index(shift))
+            )
 
         operands = Operands(
             self.a,
@@ -100,7 +102,6 @@ class MatrixStage(DirectStage):
         k = self.k
         group, own = self._group_of(panel)
         left, right = self._packed_panels(group, own)
-        following = k.let("following", ir.select(panel + 1 < k.argument("panels"), panel + 1, 0))
         columns = Columns(group, k.let("column", own * self.tile.width), ir.index(shift))
         weights = self._halves(left, right)
         described = Panel(
@@ -109,17 +110,26 @@ class MatrixStage(DirectStage):
             labels=(columns.group, columns.first),
             a_offset=k.let("first_channel", group * k.argument("in_channels")),
             initial=self._initial_sums(weights, (left, right)),
-            following=self._halves(*self._packed_panels(*self._group_of(following))),
+            following=self._following(panel),
             following_words=k.argument("panel_words"),
         )
         product.multiply(described, ends)
         self.sink.end_box(box, columns)
 
+    def _following(self, panel: ir.Expr) -> Halves | None:
+        if self.tile.vectors == 1:  # the next panel is then another worker's
+            return None
+        k = self.k
+        following = k.let("following", ir.select(panel + 1 < k.argument("panels"), panel + 1, 0))
+        return self._halves(*self._packed_panels(*self._group_of(following)))
+
     def _packed_panels(self, group: ir.Expr, own: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The numbers of a panel's two halves, or twice that of its only one."""
         k = self.k
         count = k.argument("packed_group_panels")
-        left = k.let("left", group * count + 2 * own)
+        left = k.let("left", group * count + self.tile.vectors * own)
+        if self.tile.vectors == 1:
+            return left, left
         return left, k.let("right", ir.select(2 * own + 1 < count, left + 1, left))
 
     def _halves(self, left: ir.Expr, right: ir.Expr) -> Halves:
@@ -130,7 +140,7 @@ class MatrixStage(DirectStage):
         """Less the compensation, which so costs the epilogue nothing."""
         if self.zero is None:
             return None
-        initial = self.k.allocate("initial_sums", self.tile.scalar, self.tile.width)
+        initial = self.k.allocate("initial_sums", self.tile.scalar, 2 * SIDE)
         for i, (start, number) in enumerate(zip(weights, numbers, strict=True)):
             ((compensation,),) = self._compensation(start, number * SIDE)
             self.k.store(initial, i * SIDE, 0 - compensation)

@@ -110,7 +110,9 @@ class ChannelSink:
             offsets = self.fusion.along_lanes(k, places, columns.channel(k) + lane)
             offsets["dst"] += columns.shift
             mask = lanes_below(columns.first + lane, tile.lanes, end, self.ragged)
-            self.fusion.store(k, total, offsets, mask)
+            may_be_empty = tile.matrix and self.ragged and lane  # AMX has no narrower tile
+            with k.when(columns.first + lane < end if may_be_empty else ir.TRUE):
+                self.fusion.store(k, total, offsets, mask)
 
 
 class PlaneSink:

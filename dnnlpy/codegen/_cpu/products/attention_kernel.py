@@ -191,6 +191,9 @@ class QueryPanel:
         k, head, tile, mask = self.k, self.head, self.tile, self.variant.mask
         scores, start = head.scratch("scores")
 
+        # A maximum takes four cycles on the CPUs that have AMX, so four of them take turns.
+        others = [k.mutable("largest", largest) for _ in range(3 if tile.matrix else 0)]
+
         def each_key(entry: Callable[[ir.Expr], ir.Expr] | None) -> None:
             with k.loop("key", count, unroll=2) as key:
                 at = k.let("at", start + key * tile.width + lane)
@@ -203,7 +206,12 @@ class QueryPanel:
                 score = k.let("score", score)
                 if mask or self.variant.is_causal:
                     k.store(scores, at, score)
-                k.assign(largest, ir.select(score > largest, score, largest))
+                larger = ir.select(score > largest, score, largest)
+                turned = [*others, k.let("larger", larger) if others else larger]
+                for kept, value in zip([largest, *others], turned, strict=True):
+                    k.assign(kept, value)
+            for other in others:
+                k.assign(largest, ir.select(other > largest, other, largest))
 
         if not mask:
             each_key(None)

@@ -23,7 +23,7 @@ from .gemm_blocks import GemmVariant
 from .matrix_gemm_kernel import MAX_ROWS, kernel
 
 _ROUND_STEPS = 64  # so many round a sum no more often than the vector kernel's blocks do
-_PARTS_ROUND_STEPS = 32
+_PARTS_WORDS = 512  # in a round; a job's three parts of them fill most of the second-level cache
 _MIN_ROWS = 256  # of a job, if there are as many; fewer would wait for their weights
 _MAX_PANELS = 16  # of a job of several rounds, whose partial sums so stay cached
 _MIN_JOB_CYCLES = 2**13
@@ -41,7 +41,11 @@ class _Rounds(NamedTuple):
     @classmethod
     def of(cls, problem: Gemm, tile: Tile) -> "_Rounds":
         words = ceil_div(problem.k, tile.depth)
-        most = SIDE * (_PARTS_ROUND_STEPS if tile.in_parts else _ROUND_STEPS)
+        most = SIDE * _ROUND_STEPS
+        if tile.in_parts:  # beside partial sums, the cache has room for fewer
+            most = sizes.choose(
+                sizes.less(_PARTS_WORDS, words), _PARTS_WORDS * 3 // 4, _PARTS_WORDS
+            )
         depth = jobs.even_part(words, most, SIDE)
         per_term = sizes.maximum(ceil_div(words, depth), 1)
         pieces = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)

@@ -144,4 +144,6 @@ class _MatrixGemmStage:
         for lane, total in totals.items():
             offsets = fusion.offsets(k, [*block.batch, block.top + row, left + lane])
             mask = lanes_below(left + lane, SIDE, k.argument("n"), self._variant.ragged_n)
-            fusion.store(k, total, offsets, mask)
+            is_used = left + lane < k.argument("n") if lane and self._variant.ragged_n else ir.TRUE
+            with k.when(is_used):
+                fusion.store(k, total, offsets, mask)
