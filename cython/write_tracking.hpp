@@ -6,6 +6,7 @@
 // Documentation/admin-guide/mm. The caller holds the GIL.
 #pragma once
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <pthread.h>
@@ -73,6 +74,24 @@ inline Backing backing_of(Pages pages) {
     return Backing::untrackable;
 }
 
+// Linux may leave the buffers of a privileged process's rings out of its count of pinned pages.
+inline bool has_ring_with_buffers() {
+    DIR *descriptors = opendir("/proc/self/fd");
+    if (!descriptors) return true;
+    unsigned long buffers = 0;
+    for (dirent *entry; !buffers && (entry = readdir(descriptors));) {
+        char target[32] = {};
+        if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof target - 1) < 0) continue;
+        if (std::string(target) != "anon_inode:[io_uring]") continue;
+        buffers = 1;  // a ring that is busy does not tell
+        std::ifstream facts(std::string("/proc/self/fdinfo/") + entry->d_name);
+        for (std::string line; std::getline(facts, line);)
+            if (std::sscanf(line.c_str(), "UserBufs: %lu", &buffers) == 1) break;
+    }
+    closedir(descriptors);
+    return buffers != 0;
+}
+
 // io_uring and RDMA write to pinned pages without the page tables. Linux only tells how many such
 // pages there are. Pinning a page that is already protected counts as a write to it.
 inline bool has_pinned_pages() {
@@ -80,7 +99,7 @@ inline bool has_pinned_pages() {
     unsigned long kilobytes = 1;
     for (std::string line; std::getline(status, line);)
         if (std::sscanf(line.c_str(), "VmPin: %lu", &kilobytes) == 1) break;
-    return kilobytes != 0;
+    return kilobytes != 0 || has_ring_with_buffers();
 }
 
 // The page faults of all threads so far.

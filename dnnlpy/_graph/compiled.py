@@ -4,7 +4,7 @@ A call runs the host steps, which make the tables that follow from its sizes, an
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,7 +23,7 @@ from .._runtime.kernels import Progress, load_all
 from .._runtime.program import PlacedPlan, Program
 from .._sizes import Scope
 from .._sizes.tape import Tape
-from ..codegen._plan import Launch, Place
+from ..codegen._plan import Launch, Place, Plan
 from ..codegen._target import Target
 from .constants import Constants, has_constant_weights
 from .evaluate import evaluate
@@ -89,14 +89,10 @@ class CompiledGraph:
         arguments: list[Hashable] = [*self.graph.inputs, *map(Output, range(len(self._outputs)))]
         arguments += [FAULT] * self.may_fault
         temporaries = _temporaries(nodes)
-        bindings = list(map(_binding, nodes))
+        bindings = _bindings(nodes)
         wanted = {feature for binding in bindings for feature in binding.wanted_features}
         target = isa.completed(device.target, device, wanted)
-        self.planned = [
-            PlannedNode(node, binding, _plan(node, binding, target))
-            for node, binding in zip(nodes, bindings, strict=True)
-            if not binding.is_empty
-        ]
+        self.planned = list(_planned(nodes, bindings, target))
         self._work = [
             (binding.results["dst"].shape, binding.problem.multiply_adds)
             for _, binding, _ in self.planned
@@ -207,22 +203,47 @@ def _temporaries(nodes: list[PlacedNode]) -> dict[Hashable, int]:
     return {value: value.size * value.dtype.itemsize for value in temporaries}
 
 
-def _binding(node: PlacedNode) -> Binding:
-    inputs = {name: storage.tensor for name, storage in node.inputs.items()}
-    return bind(node.operation, inputs, [storage.tensor for storage in node.results.values()])
+def _bindings(nodes: list[PlacedNode]) -> list[Binding]:
+    """A network repeats its layers. Those that differ only in their memories share one binding."""
+    known: dict[str, Binding] = {}
+
+    def binding(node: PlacedNode) -> Binding:
+        inputs = {name: storage.tensor for name, storage in node.inputs.items()}
+        outs = [storage.tensor for storage in node.results.values()]
+        kind = type(node.operation)
+        text = sizes.symbolic_text(lambda: repr((kind, node.operation, inputs, outs)))
+        if text not in known:
+            known[text] = bind(node.operation, inputs, outs)
+        return known[text]
+
+    return list(map(binding, nodes))
 
 
-def _plan(node: PlacedNode, binding: Binding, target: Target) -> PlacedPlan:
-    schedule = binding.schedule(target, reused=has_constant_weights(node, binding, target))
+def _planned(
+    nodes: list[PlacedNode], bindings: list[Binding], target: Target
+) -> Iterator[PlannedNode]:
+    """Nodes that share a binding share their plan too, unless only one has constant weights."""
+    plans: dict[tuple[int, bool], Plan] = {}
+    for node, binding in zip(nodes, bindings, strict=True):
+        if binding.is_empty:
+            continue
+        reused = has_constant_weights(node, binding, target)
+        if (key := (id(binding), reused)) not in plans:
+            plans[key] = _plan(binding, target, reused)
+        places = {
+            name: Place(storage.memory, storage.offset * storage.tensor.dtype.itemsize)
+            for name, storage in (node.inputs | node.results).items()
+        }
+        yield PlannedNode(node, binding, PlacedPlan(plans[key], places))
+
+
+def _plan(binding: Binding, target: Target, reused: bool) -> Plan:
+    schedule = binding.schedule(target, reused)
     plan = _operations.plan(binding.problem, binding.tensors, target, schedule)
     if any(sizes.is_free(*each.shape, *each.strides) for each in binding.tensors.values()):
         launches, prepare = (tuple(map(_buildable, runs)) for runs in (plan.launches, plan.prepare))
         plan = dataclasses.replace(plan, launches=launches, prepare=prepare)
-    places = {
-        name: Place(storage.memory, storage.offset * storage.tensor.dtype.itemsize)
-        for name, storage in (node.inputs | node.results).items()
-    }
-    return PlacedPlan(plan, places)
+    return plan
 
 
 def _buildable(launch: Launch) -> Launch:

@@ -20,7 +20,11 @@ def rebuild(graph: Graph, visit: Callable[[Node, Renamed], Value | None]) -> Gra
         return new.get(value, value)
 
     for node in graph.nodes():
-        if (replacement := visit(node, renamed)) is not None:
+        replacement = visit(node, renamed)
+        # Most passes change little. Nodes are copied only so that they follow the new ones.
+        if not new and (replacement is None or replacement is node.result()):
+            continue
+        if replacement is not None:
             new[node.result()] = replacement
             continue
         copy = copy_of(node, renamed)
@@ -37,15 +41,19 @@ def rewrite(graph: Graph, rule: Callable[[Value, IsPrivate], Value | None]) -> G
     """
     old_uses = graph.uses(graph.nodes())
     uses: Counter[Value] = Counter()
+    has_changed = False
 
     def is_private(value: Value) -> bool:
         return uses[value] <= 1
 
     def visit(node: Node, renamed: Renamed) -> Value | None:
+        nonlocal has_changed
         if len(node.results) > 1:
             return None
-        old, value = node.result(), copy_of(node, renamed).result()
+        old = node.result()
+        value = copy_of(node, renamed).result() if has_changed else old
         value = rule(value, is_private) or value
+        has_changed |= value is not old
         assert (value.shape, value.dtype) == (old.shape, old.dtype)
         # Where the rule gave an earlier value, this node has stopped being one of its readers.
         uses[value] += old_uses[old] - (value in uses)

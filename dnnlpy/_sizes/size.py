@@ -99,7 +99,8 @@ class Scope:
 
     def apply(self, op: str, a: Number, b: Number) -> Number:
         """One of `OPERATORS`. Equal expressions are one object, as far as can be seen."""
-        a, b = self._own(a), self._own(b)
+        a = a if type(a) is int else self._own(a)
+        b = b if type(b) is int else self._own(b)
         if type(a) is not Size and type(b) is not Size:
             return OPERATORS[op](a, b)
         key = (op, _key(a), _key(b))
@@ -393,7 +394,7 @@ def _mod(a: Number, b: Number) -> Number:
 
 
 def _is_number(x: Any) -> bool:
-    return isinstance(x, (Size, int, float, np.integer, np.floating))
+    return type(x) in (int, Size) or isinstance(x, (int, float, np.integer, np.floating))
 
 
 def _is_real(x: Number) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from small_layer import BIAS, W, X, assert_equal, convolved, ints
+from tolerances import F32_MODEL
 
 import dnnlpy as dn
 from dnnlpy._primitives import arrays
@@ -12,12 +13,12 @@ pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def test_fifty_sizes_need_few_kernels(python, tmp_path):
-    script = """
+    script = f"""
         import numpy as np, dnnlpy as dn
         w = np.ones((32, 32, 3, 3), "float32")
         for i in range(50):
             y = dn.conv(np.ones((1 + i % 7, 32, 3 + i, 60 - i), "float32"), w, padding=1)
-            assert np.allclose(y[:, :, 1:-1, 1:-1], 288, rtol=F32_MODEL)
+            assert np.allclose(y[:, :, 1:-1, 1:-1], 288, rtol={F32_MODEL})
         print(dn.cache_info().builds)
     """
     assert 1 <= int(python(script, DNNLPY_CACHE_DIR=str(tmp_path)).stdout) <= 6

@@ -1,6 +1,7 @@
 """dnnlpy leaves the process's signal handlers alone, and runs on any of its threads."""
 
 import pytest
+from tolerances import F32_LARGE
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -34,7 +35,7 @@ def test_every_signal_handler_stays(first, python, tmp_path):
 
 
 def test_threads_with_small_stacks_find_the_device_build_and_run(python, tmp_path):
-    script = """
+    script = f"""
     import os, threading
     from concurrent.futures import ThreadPoolExecutor
     import numpy as np, dnnlpy as dn
@@ -44,7 +45,7 @@ def test_threads_with_small_stacks_find_the_device_build_and_run(python, tmp_pat
         x, w = np.ones((1, 64, 24, 24, 24), "f"), np.full((64, 64, 3, 3, 3), 0.5, "f")
         op = dn.Convolution(x, w, padding=1, algorithm="winograd")
         for y in [op(x), op(x), op(dn.asarray(x))]:
-            np.testing.assert_allclose(np.asarray(y)[..., 1:-1, 1:-1, 1:-1], 864, rtol=F32_LARGE)
+            np.testing.assert_allclose(np.asarray(y)[..., 1:-1, 1:-1, 1:-1], 864, rtol={F32_LARGE})
 
     def threads_after_work():
         with ThreadPoolExecutor(2) as pool:
