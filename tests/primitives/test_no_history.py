@@ -118,10 +118,12 @@ def test_what_earlier_calls_left_in_the_arena_is_never_read():
     ]
     for call in calls:
         expected = call()
-        assert arena._shared
-        for shared in arena._shared.values():
-            nans = np.full(shared().size, 0xFF, "uint8")
-            shared().device._stream.copy(shared()._pointer, nans.ctypes.data, nans.size)
+        held = [array for each in arena._shared.values() for array in (each.array, *each.spares)]
+        arenas = [array for array in held if array is not None]
+        assert arenas
+        for array in arenas:
+            nans = np.full(array.size, 0xFF, "uint8")
+            array.device._stream.copy(array._pointer, nans.ctypes.data, nans.size)
         assert call().tobytes() == expected.tobytes()
 
 
