@@ -19,6 +19,7 @@ from ..shared.pack import PACKED
 from ..shared.patch import Stager
 from ..shared.source import Source
 from ..shared.walk import Walk
+from .image_stager import ImageStager
 from .sinks import ChannelSink, PlaneSink
 
 MAX_BLOCK = 512  # pixels in a box
@@ -109,9 +110,9 @@ class DirectStage(abc.ABC):
         """Copies the box's source to this worker's patch, and returns where that starts."""
         stager = self._stager(shift)
         if self.variant.byte_planes:
-            stager.stage_interleaved(box, self.variant.byte_planes)
+            ImageStager(*stager).stage_interleaved(box, self.variant.byte_planes)
         elif self.variant.rgb:
-            stager.stage_rgb(box)
+            ImageStager(*stager).stage_rgb(box)
         elif self.variant.patch_planes:
             stager.stage_planes(box)
         else:

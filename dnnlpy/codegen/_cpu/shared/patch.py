@@ -16,13 +16,11 @@ from ....ir import _dsl as ir
 from ..._plan import numbered
 from . import parts as bfloat16_parts
 from .microkernel import LINE_BYTES
-from .pack import pair
 from .source import Source, lanes_below, lanes_within
 from .transpose import transpose
 from .walk import Walk, real_span
 
 SLACK = 64  # elements after the last pixel, since the last vector of a row is stored whole
-_BYTES = ir.Type(ir.Scalar.U8, 16)
 
 
 class AxisLayout(NamedTuple):
@@ -73,7 +71,7 @@ def staggered(channels: int) -> int:
     return channels + 16 * (channels % 32 == 0)
 
 
-class _PatchAxis(NamedTuple):
+class PatchAxis(NamedTuple):
     """One axis of a box, in the source and in the patch."""
 
     walk: Walk
@@ -84,7 +82,7 @@ class _PatchAxis(NamedTuple):
     window: ir.Expr
 
     @classmethod
-    def of(cls, k: ir.Builder, i: int, walk: Walk, stride: ir.Expr) -> "_PatchAxis":
+    def of(cls, k: ir.Builder, i: int, walk: Walk, stride: ir.Expr) -> "PatchAxis":
         unfold, pitch, result_pitch = (k.argument(f"{name}{i}") for name in AxisLayout._fields[:3])
         unfolded = ir.unequal(unfold, 0) if i else ir.FALSE
         return cls(walk, stride, unfolded, pitch, result_pitch, k.let("window", walk.window))
@@ -108,7 +106,7 @@ class Stager(NamedTuple):
     def stage(self, walks: Sequence[Walk]) -> None:
         """Lays the patch out as the kernel's arguments from `Patch.values` say."""
         parts = enumerate(zip(walks, self._strides, strict=True))
-        self._copy(*(_PatchAxis.of(self.k, i, walk, stride) for i, (walk, stride) in parts))
+        self._copy(*(PatchAxis.of(self.k, i, walk, stride) for i, (walk, stride) in parts))
 
     def stage_planes(self, walks: Sequence[Walk]) -> None:
         """Stages each channel as an image of its own, the argument "plane_size" after the last."""
@@ -120,80 +118,6 @@ class Stager(NamedTuple):
             to = k.let("to", self.start + c * k.argument("plane_size"))
             Stager(k, plane, at, ir.index(1), self.patch, to, self.lanes, ragged=True).stage(walks)
 
-    def stage_interleaved(self, walks: Sequence[Walk], planes: int) -> None:
-        """As `stage`, for up to four planes of bytes whose rows are dense, and are not unfolded.
-
-        A vector of words takes a pixel in each. Every four of them are closed up and stored.
-        """
-        k = self.k
-        parts = enumerate(zip(walks, self._strides, strict=True))
-        *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
-        buffer, (_, plane_stride, *_) = self.source.access.bind(k)
-        begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
-        used = [4 * pixel + plane for pixel in range(4) for plane in range(planes)]
-        closed_up = used + [0] * (16 - len(used))
-        with self._places(outer) as (at, to, inside), k.loop("x", row.window, step=16) as x:
-            words = k.mutable("words", ir.Const(0, ir.Type(ir.Scalar.U32, 16)))
-
-            def interleave(real: ir.Expr) -> None:
-                for plane in range(planes):
-                    first = at + plane * plane_stride + row.walk.src + x
-                    stored = ir.load(buffer, first, 16, 1, real)
-                    staged = self.source.real(k, stored, _BYTES, 0, ir.TRUE, real)
-                    k.assign(words, words | ir.cast(staged, ir.Scalar.U32) * 256**plane)
-
-            with k.when(inside & (x >= begin) & (x + 16 <= end)):
-                interleave(ir.TRUE)
-            with k.otherwise():
-                interleave(inside & lanes_within(x, 16, begin, end))
-            for i in range(0, 16, 4):
-                four = ir.bitcast(ir.shuffle(words, *range(i, i + 4)), _BYTES)
-                k.store(self.patch, to + (x + i) * planes, ir.shuffle(four, *closed_up))
-
-    def stage_rgb(self, walks: Sequence[Walk]) -> None:
-        """As `stage`, for three channels of floats in rows without gaps that are not unfolded.
-
-        A 0 after each pixel fills its second pair.
-        """
-        k = self.k
-        parts = enumerate(zip(walks, self._strides, strict=True))
-        *outer, row = (_PatchAxis.of(k, i, walk, stride) for i, (walk, stride) in parts)
-        begin, end = real_span(k, row.walk.src, 1, row.window, row.walk.src_extent)
-        is_packed = self.source.is_dense
-        copy_pixels = self._copy_packed_pixels if is_packed else self._copy_planar_pixels
-        size = 3 if is_packed else 1  # of a pixel, in a row of the source
-        with (
-            self._places(outer) as (at, to, inside),
-            k.loop("x", row.window, step=4 if is_packed else 16) as x,
-        ):
-
-            def copy(real: ir.Expr) -> None:
-                copy_pixels(at + (row.walk.src + x) * size, to + x * 4, real)
-
-            with k.when(inside & (x >= begin) & (x * size + 16 <= end * size)):
-                copy(ir.TRUE)
-            with k.otherwise():
-                copy(inside & lanes_within(x * size, 16, begin * size, end * size))
-
-    def _copy_packed_pixels(self, at: ir.Expr, to: ir.Expr, real: ir.Expr) -> None:
-        stored = ir.load(self.source.access.bind(self.k)[0], at, 16, 1, real)
-        picks = (3 * (i // 4) + i % 4 if i % 4 < 3 else 16 for i in range(16))
-        self._put(to, ir.call("dn_pick", stored, ir.Const(0, stored.type), *map(ir.index, picks)))
-
-    def _copy_planar_pixels(self, at: ir.Expr, to: ir.Expr, real: ir.Expr) -> None:
-        k = self.k
-        buffer, (_, plane_stride, *_) = self.source.access.bind(k)
-        planes = (ir.load(buffer, at + i * plane_stride, 16, 1, real) for i in range(3))
-        colours = [self._parts(ir.cast(plane, ir.Scalar.F32)) for plane in planes]
-        for (offset, red), (_, green), (_, blue) in zip(*colours, strict=True):
-            first = k.let("first_pairs", pair(red, green))
-            second = k.let("second_pairs", pair(blue, ir.Const(0, blue.type)))
-            for start in range(0, 16, 4):
-                picks = (ir.index(start + i // 2 + i % 2 * 16) for i in range(8))
-                words = ir.call("dn_pick", first, second, *picks, returns=ir.Type(ir.Scalar.F32, 8))
-                four = ir.bitcast(words, ir.Type(self.patch.scalar, 16))
-                k.store(self.patch, to + offset + 4 * start, four)
-
     def stage_dense(self, walks: Sequence[Walk], pixel: ir.Value) -> list[ir.Expr]:
         """Stages walks of one tap with no gaps between pixels, and returns each axis's pitch."""
         pitches = [ir.index(pixel)]
@@ -201,7 +125,7 @@ class Stager(NamedTuple):
             pitches.insert(0, self.k.let("pitch", pitches[0] * walk.length))
         parts = zip(walks, self._strides, pitches, strict=True)
         self._copy(
-            *(_PatchAxis(w, stride, ir.FALSE, pitch, pitch, w.length) for w, stride, pitch in parts)
+            *(PatchAxis(w, stride, ir.FALSE, pitch, pitch, w.length) for w, stride, pitch in parts)
         )
         return pitches
 
@@ -210,7 +134,7 @@ class Stager(NamedTuple):
         batch, _, *spatial = self.source.strides(self.k)
         return [batch, *spatial]
 
-    def _copy(self, *axes: _PatchAxis) -> None:
+    def _copy(self, *axes: PatchAxis) -> None:
         k = self.k
         *outer, row = axes
         if not self.source.is_dense:
@@ -240,7 +164,7 @@ class Stager(NamedTuple):
             stored = part if self.part_size is None else bfloat16_parts.halves(part)
             self.k.store(self.patch, to + offset, stored, mask=mask)
 
-    def _by_pixels(self, axes: Sequence[_PatchAxis]) -> None:
+    def _by_pixels(self, axes: Sequence[PatchAxis]) -> None:
         """Vectors are stored whole and in order, so what spills past a pixel is overwritten."""
         k = self.k
         with self._places(axes) as (at, to, inside), k.group(ir.MASK_GROUP):
@@ -277,7 +201,7 @@ class Stager(NamedTuple):
             k.run("dn_copy_line", ir.address(self.patch, to + c), ir.address(buffer, at + c), flips)
         return copied
 
-    def _by_rows(self, outer: Sequence[_PatchAxis], row: _PatchAxis) -> None:
+    def _by_rows(self, outer: Sequence[PatchAxis], row: PatchAxis) -> None:
         """Where pixels have no gaps, a row is padding, one run of the source, and padding."""
         k = self.k
         walk = row.walk
@@ -292,7 +216,7 @@ class Stager(NamedTuple):
                     value = self.source.read(k, at + x, self._type, 0, mask, real)
                     self._put(to + x, value)
 
-    def _from_planes(self, outer: Sequence[_PatchAxis], row: _PatchAxis) -> None:
+    def _from_planes(self, outer: Sequence[PatchAxis], row: PatchAxis) -> None:
         """Reads squares along the rows, and transposes them. `planes.py` says why."""
         k = self.k
         lanes = self.lanes
@@ -346,7 +270,7 @@ class Stager(NamedTuple):
                     self._put(to + t * row.pitch + (j + i) * pitch + c, value, mask)
 
     @contextmanager
-    def _places(self, axes: Sequence[_PatchAxis]) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
+    def _places(self, axes: Sequence[PatchAxis]) -> Iterator[tuple[ir.Expr, ir.Expr, ir.Expr]]:
         """Loops over these axes. Gives the offsets in source and patch, and false in padding."""
         k = self.k
         at = ir.index(0)
