@@ -20,6 +20,13 @@ namespace dn {
 
 using WorkFunction = void (*)(const void *arguments, long worker);
 
+// Only a run this short may be quicker on one thread with no launch than on all threads.
+constexpr double SHORT_RUN_SECONDS = 50e-6;
+
+inline double seconds_now() {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 // A kernel that is launched with a second dimension only stores the address of its work function.
 inline std::vector<WorkFunction> work_functions(void *queue, const std::vector<Launch> &launches) {
     std::map<void *, WorkFunction> found;

@@ -9,6 +9,8 @@ from dnnlpy._runtime.array import Array
 cdef extern from "dispatcher.hpp" namespace "dn" nogil:
     ctypedef void *WorkFunction
 
+    const double SHORT_RUN_SECONDS
+    double seconds_now()
     vector[WorkFunction] work_functions(void *, vector[Launch]) except +
 
     cdef cppclass Dispatch:
@@ -53,7 +55,7 @@ cdef class LaunchList:
     Each launch is (kernel, slots, offsets, scalars, takes addresses, global size, local size).
     The slots count a run's arrays, then the memory of the `arena`, and then the `constants`,
     of which the first is the counter. With the kernel `dispatcher`, they all run in its one launch.
-    If each has one worker and the caller waits, they run on its thread, beside other threads' calls.
+    If the caller waits, and they are short or have one worker each, they run on its own thread.
     Each patch is (launch, kind, place, slot), as in size_tape.hpp.
     """
 
@@ -66,7 +68,11 @@ cdef class LaunchList:
     cdef void *dispatcher
     cdef vector[WorkFunction] functions
     cdef vector[Patch] patches
+    cdef double seconds_queued, seconds_here  # the quickest runs so far. 0 is for none here
     cdef list held  # the kernels and constants that are known above only by their addresses
+
+    def __cinit__(self):
+        self.seconds_queued = SHORT_RUN_SECONDS
 
     def __init__(
         self, Queue queue not None, launches, size_t arguments, list constants, arena,
@@ -136,12 +142,26 @@ cdef class LaunchList:
         return seconds
 
     cdef DispatchedRun submit(self, vector[size_t] &pointers, bint wait, bint is_timed=False):
+        """Tries a run that was short on the calling thread, and keeps to the quicker way."""
+        if not (wait and self.dispatcher):
+            return self.queue_up(pointers, wait, is_timed)
+        if self.has_one_worker():
+            return self.run_here(pointers, is_timed)
+        cdef bint is_here = self.seconds_here <= self.seconds_queued < SHORT_RUN_SECONDS
+        cdef double start = seconds_now()
+        run = self.run_here(pointers, is_timed) if is_here else self.queue_up(pointers, True, is_timed)
+        cdef double seconds = seconds_now() - start
+        if not is_here:
+            self.seconds_queued = min(seconds, self.seconds_queued)
+        elif not self.seconds_here or seconds < self.seconds_here:
+            self.seconds_here = seconds
+        return run
+
+    cdef DispatchedRun queue_up(self, vector[size_t] &pointers, bint wait, bint is_timed):
         cdef DispatchedRun run = None
         cdef Block block
         cdef Queue queue = self.queue
         cdef void *handle = queue.queue.get_queue_ref()
-        if wait and self.dispatcher and self.has_one_worker():
-            return self.run_here(pointers, is_timed)
         arena = self.arena and self.arena.for_queue()  # held until the launches are queued
         self.add_own_memory(pointers, arena)
         queue.bound_backlog()

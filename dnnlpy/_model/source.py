@@ -22,19 +22,16 @@ class Port(NamedTuple):
 class SequencePort(Port):
     """A list of arrays, each of which has this shape and type."""
 
-    __slots__ = ()
-
 
 class OptionalPort(Port):
     """An array, or None."""
 
-    __slots__ = ()
 
-
-class OptionalSequencePort(OptionalPort, SequencePort):
+class OptionalSequencePort(SequencePort):
     """A list of arrays, or None."""
 
-    __slots__ = ()
+
+OPTIONAL_PORTS = OptionalPort, OptionalSequencePort
 
 
 class Ports(Protocol):
@@ -66,7 +63,7 @@ def by_name(
             raise TypeError(f"the model has no input {name!r}; its inputs are {listed}")
         if name in given:
             raise TypeError(f"the input {name!r} is given both by position and by name")
-    given = {name: None for name in ports if isinstance(ports[name], OptionalPort)} | given
+    given = {name: None for name in ports if isinstance(ports[name], OPTIONAL_PORTS)} | given
     given |= named
     if missing := [name for name in ports if name not in given]:
         raise TypeError(f"the input {missing[0]!r} is missing; the model's inputs are {listed}")
@@ -89,7 +86,7 @@ def take(name: str, obj: Any, dtype: DType | None) -> AnyArray:
 
 def take_for(name: str, obj: Any, port: Port) -> Any:
     """As `take`, for what the port holds, and with its shape checked."""
-    if obj is None and isinstance(port, OptionalPort):
+    if obj is None and isinstance(port, OPTIONAL_PORTS):
         return None
     if isinstance(port, SequencePort):
         if not isinstance(obj, list | tuple):

@@ -135,7 +135,7 @@ def _dtype(element_type: Any) -> np.dtype[Any]:
 def _at_address(address: int, shape: Sequence[int], element_type: Any) -> Any:
     dtype = _dtype(element_type)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 def _fill(bound: Any, data: Any, name: str) -> Any:

@@ -66,7 +66,7 @@ class Description:
         )
         for tensor in _tensors(graph):
             for name in _DATA_FIELDS if math.prod(tensor.dims) > SMALL else ():
-                tensor.ClearField(name)  # type: ignore[arg-type]
+                tensor.ClearField(name)
         self._outline: bytes = model.SerializeToString()
 
     @functools.cached_property

@@ -70,7 +70,7 @@ class InferenceSession:
         model = self._model
         if input_feed.keys() != self._input_names:
             model, input_feed = self._model_for(input_feed)
-        token = check_for_stop.set(run_options and run_options._raise_if_terminated)
+        token = check_for_stop.set(run_options._raise_if_terminated if run_options else None)
         try:
             if run_options:
                 run_options._raise_if_terminated()

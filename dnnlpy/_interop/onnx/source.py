@@ -41,7 +41,8 @@ def opened(path: Path) -> tuple[ModelProto, Folders]:
 
 def parsed(content: Any, name: str) -> ModelProto:
     try:
-        return ModelProto.FromString(content)
+        model: ModelProto = ModelProto.FromString(content)
+        return model
     except (DecodeError, ValueError) as error:
         raise ValueError(f"{name} is truncated, or is not an ONNX model: {error}") from None
 
