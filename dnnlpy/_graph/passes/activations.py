@@ -1,11 +1,11 @@
-"""Recognises GELU and SiLU that an exporter wrote out in pieces."""
+"""Recognises GELU, SiLU and hard swish that an exporter wrote out in pieces."""
 
 import math
 
 from ..._problems.types import F32, F64
 from .. import ops
 from ..graph import Graph, Value
-from ..match import arguments, either_way, is_about, power_of, scaled, shifted
+from ..match import arguments, either_way, is_about, only_step, power_of, scaled, shifted
 from ..rewrite import IsPrivate, rewrite
 
 
@@ -29,6 +29,8 @@ def _activation(value: Value, _: IsPrivate) -> Value | None:
                 return ops.step("swish", x, alpha=alpha)
         if coefficient == 0.5 and (op := _gelu_gated_by(gate, x)):
             return ops.step(op, x)
+        if line := _hard_gate_of(gate, coefficient, x):
+            return ops.step("hardswish", x, alpha=line[0], beta=line[1])
     return None
 
 
@@ -59,6 +61,21 @@ def _gelu_gated_by(gate: Value, x: Value) -> str | None:
             )
             if constants and linear is x and power_of(cube, 3) is x:
                 return "gelu_tanh"
+    return None
+
+
+def _hard_gate_of(gate: Value, coefficient: float, x: Value) -> tuple[float, float] | None:
+    """`a` and `b` such that `coefficient * gate` is `clip(a * x + b, 0, 1)`."""
+    clipped, factor = scaled(gate)
+    factor *= coefficient
+    if (step := only_step(clipped)) is None:
+        return None
+    if (found := arguments(clipped, "hardsigmoid")) and found[0] is x and factor == 1:
+        return step.alpha, step.beta
+    if (found := arguments(clipped, "clip")) and step.alpha == 0 and factor > 0:
+        base, shift = shifted(found[0]) or (None, math.nan)
+        if base is x and math.isfinite(shift) and is_about(step.beta * factor, 1, x):
+            return factor, shift * factor
     return None
 
 

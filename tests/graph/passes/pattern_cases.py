@@ -156,7 +156,14 @@ def group_norms(draw, rank, groups, miss):
     return Case(build, [draw.array((4,) * rank, dtype)], not miss)
 
 
-KINDS["recognise_activations"] = {"swish", "gelu_erf", "gelu_tanh", "float32", "float64"}
+KINDS["recognise_activations"] = {
+    "swish",
+    "hardswish",
+    "gelu_erf",
+    "gelu_tanh",
+    "float32",
+    "float64",
+}
 HALVINGS = {
     "x": lambda x, gate, half: step("mul", step("mul", x, half), gate),
     "gate": lambda x, gate, half: step("mul", step("mul", gate, half), x),
@@ -206,6 +213,37 @@ def gelus(draw, curve, halving, miss, dtype):
         return HALVINGS[halving](x, gate, 0.25 if miss == "half" else 0.5)
 
     return Case(build, [activation_input(draw, dtype)], not miss)
+
+
+@family(
+    "recognise_activations",
+    division=("gate", "last"),
+    miss=(None, "floor", "ceiling", "sign", "argument"),
+    dtype=FLOATS,
+)
+def hard_swishes(draw, division, miss, dtype):
+    shift, top = draw.pick((3, 6), (1, 4))
+    bounds = {"alpha": -(miss == "floor"), "beta": 5 if miss == "ceiling" else top}
+    divisor = -top if miss == "sign" else top
+
+    def build(x, y):
+        gate = step("clip", step("add", y if miss == "argument" else x, shift), **bounds)
+        if division == "gate":
+            return step("mul", step("div", gate, divisor), x)
+        return step("div", step("mul", x, gate), divisor)
+
+    arrays = [(3 * activation_input(draw, dtype)).astype(dtype) for _ in range(2)]
+    return Case(build, arrays, dtype in WIDE and not miss)
+
+
+@family("recognise_activations", factor=(1, 0.5), other=NO_YES)
+def products_with_a_hard_sigmoid(draw, factor, other):
+    def build(x, y):
+        gate = step("hardsigmoid", y if other else x, alpha=0.2, beta=0.5)
+        return step("mul", x, gate if factor == 1 else step("mul", gate, factor))
+
+    arrays = [3 * activation_input(draw, F32) for _ in range(2)]
+    return Case(build, arrays, factor == 1 and not other)
 
 
 KINDS["recognise_softmax"] = {"softmax", "log", "div", *FLOAT_NAMES}
