@@ -2,11 +2,14 @@
 
 import numpy as np
 from fusion_cases import CUBE, LAYERS, SAME
+from packed_cases import matrix
 from pass_cases import KINDS, NO_YES, RANKS, Case, convolution, family, pooling, product
 
 from dnnlpy._graph import ops
 from dnnlpy._graph.graph import apply, constant
+from dnnlpy._graph.indexing import top_k
 from dnnlpy._graph.ops import step
+from dnnlpy._graph.sampling import grid_sample
 from dnnlpy._problems import conv
 from dnnlpy._problems.types import BF16, F16, F32
 
@@ -68,6 +71,18 @@ def channels_last_between_layers(draw, rank, last, is_channels_last):
     if is_channels_last:
         x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
     return Case(build, [x], last == "conv")
+
+
+@family("lay_out", kind=("top_k", "sample", "packed_product"))
+def results_written_into_the_output(draw, kind):
+    grid = constant(np.linspace(-1.2, 1.2, 24, dtype=F32).reshape(1, 3, 4, 2))
+    columns = matrix(draw, 16, 7).columns(ops.arange(7), F32)
+    build = {
+        "top_k": lambda x: top_k(x, 3, -1),
+        "sample": lambda x: grid_sample(x, grid, "linear", "zeros", align_corners=False),
+        "packed_product": lambda x: product(x, ops.swap_last_axes(columns)),
+    }
+    return Case(build[kind], [draw.array((1, 2, 5, 16))])
 
 
 @family("lay_out", stride=(1, 2))

@@ -19,7 +19,9 @@ from tolerances import BF16_MODEL, F32_LARGE
 
 from dnnlpy._graph import ops
 from dnnlpy._graph.graph import apply, constant, node_of, scalar
+from dnnlpy._graph.indexing import scatter
 from dnnlpy._graph.ops import step
+from dnnlpy._graph.sampling import grid_sample
 from dnnlpy._problems.attention import Attention
 from dnnlpy._problems.gemm import Brgemm
 from dnnlpy._problems.norm import LayerNorm
@@ -62,6 +64,24 @@ READERS = {name: LAYERS[name] for name in ("max_pool", "avg_pool", "softmax", "l
     ),
     "scan": lambda y, w: apply(Scan(1), src=y),
 }
+
+
+@family("narrow_to_bfloat16", reader=("sample", "scatter"))
+def places_and_sums_that_stay_wide(draw, reader):
+    """bfloat16 holds neither these coordinates, nor a sum of so many updates."""
+    first, last = (draw.constant(shape) for shape in ((8, 8), (8, 8)))
+    places = constant(np.linspace(0.5, 1, 16, dtype=F32).reshape(1, 1, 8, 2))
+    rows = constant(np.zeros((600, 1, 1), np.int64))
+
+    def build(x):
+        y = step("abs", product(x, first))
+        if reader == "scatter":
+            return product(scatter(ops.cut(y, 0, slice(2)), rows, y, 0, "add"), last)
+        grid = step("mul", places, ops.reduce(step("tanh", step("abs", x)), "max", [0, 1]))
+        image = ops.reshape(y, (1, 1, 600, 8))
+        return product(grid_sample(image, grid, "linear", "border", align_corners=True), last)
+
+    return Case(build, [draw.array((600, 8))], tolerance=TOLERANCE)
 
 
 @family("narrow_to_bfloat16", reader=READERS, dtype=(F32, F64, F16))

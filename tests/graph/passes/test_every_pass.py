@@ -21,9 +21,10 @@ from dnnlpy._graph import in_place, layout, pipeline
 from dnnlpy._graph.views import Transpose, View
 from dnnlpy._problems.concat import Concat
 from dnnlpy._problems.quantized import TakeColumns
+from dnnlpy._problems.scatter import Scatter
 
 # The operations that a pass names only in order to leave them alone.
-AVOIDED = {"merge_siblings": {Concat}, "fuse_chains": {Concat}}
+AVOIDED = {"merge_siblings": {Concat}, "fuse_chains": {Concat}, "narrow_to_bfloat16": {Scatter}}
 AVOIDED["keep_weights_packed"] = {TakeColumns, Transpose}  # these make a constant
 
 
