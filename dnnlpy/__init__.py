@@ -43,23 +43,28 @@ from .codegen._arch import Arch
 if _typing.TYPE_CHECKING:
     from ._load import load
     from ._model.function import compile
+    from ._model.generate import generate
     from ._model.model import Model
+    from ._model.stream import Stream
 
 __version__ = "0.1.0"
 __all__ = [
     "Arch", "Array", "Brgemm", "BuildError", "Convolution", "ConvolutionTranspose", "Device",
     "DeviceError", "FallbackWarning", "Matmul", "Model", "Pooling", "Quant", "QuantizedWeights",
-    "Spec", "UnsupportedError", "asarray", "attention", "avg_pool", "avg_pool_backward", "brgemm",
-    "cache_info", "codegen", "compile", "concat", "conv", "conv_backward_data",
+    "Spec", "Stream", "UnsupportedError", "asarray", "attention", "avg_pool", "avg_pool_backward",
+    "brgemm", "cache_info", "codegen", "compile", "concat", "conv", "conv_backward_data",
     "conv_backward_weights", "conv_transpose", "conv_transpose_backward_data",
-    "conv_transpose_backward_weights", "devices", "elementwise", "empty", "get_num_threads",
-    "group_norm", "ir", "layer_norm", "load", "matmul", "max_pool", "max_pool_backward", "post",
-    "quantize_weights", "reduce", "resize", "set_num_threads", "softmax", "synchronize", "tuning",
+    "conv_transpose_backward_weights", "devices", "elementwise", "empty", "generate",
+    "get_num_threads", "group_norm", "ir", "layer_norm", "load", "matmul", "max_pool",
+    "max_pool_backward", "post", "quantize_weights", "reduce", "resize", "set_num_threads",
+    "softmax", "synchronize", "tuning",
 ]  # fmt: skip
 
 _LOADED_ON_FIRST_USE = {
     "Model": "_model.model:Model",
+    "Stream": "_model.stream:Stream",
     "compile": "_model.function:compile",
+    "generate": "_model.generate:generate",
     "load": "_load:load",
     "ndimage": "ndimage",
     "onnxruntime": "onnxruntime",

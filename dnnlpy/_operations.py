@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._problems import conv, gemm, norm, pool, reduce
+from ._problems.append import Append
 from ._problems.attention import Attention, AttentionProblem
 from ._problems.chain import ConvChain, ConvChainProblem
 from ._problems.concat import Concat, ConcatProblem
@@ -96,6 +97,7 @@ DEFINITIONS: dict[type[Problem], Definition] = {
     ScatterProblem: Definition(
         (Scatter,), "scatter:scatter", "maps.scatter:plan", "serial:plan_scatter"
     ),
+    Append: Definition((Append,), "append:append", "maps.append:plan", "serial:plan_append"),
     TopKProblem: Definition((TopK,), "top_k:top_k", "maps.top_k:plan", "serial:plan_top_k"),
     RandomProblem: Definition((Random,), "random:draw", "maps.random:plan", "serial:plan_random"),
     ResampleProblem: Definition(

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import dnnlpy as dn
 
-from . import bench, cache, check, devices, emit, tune
+from . import bench, cache, check, devices, emit, generate, tune
 from .common import printable
 
-_COMMANDS = (devices, check, bench, tune, emit, cache)
+_COMMANDS = (devices, check, bench, tune, emit, generate, cache)
 _BAD_INPUT = 2
 
 

@@ -4,7 +4,7 @@ A call runs the host steps, which make the tables that follow from its sizes, an
 """
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -50,7 +50,7 @@ class CompiledGraph:
     """`outputs` gives each result's geometry. One that is None takes the layout that is quickest.
 
     Its free sizes are those of `scope`. With no device there are none, and the graph runs on the
-    reference as it was written, but for its precision.
+    reference as it was written, but for its precision. `lay_out` explains `shared`.
     """
 
     def __init__(
@@ -62,6 +62,7 @@ class CompiledGraph:
         settings: Settings,
         on_build: Progress | None = None,
         scope: Scope | None = None,
+        shared: Mapping[Value, int] | None = None,
     ) -> None:
         for value in graph.outputs:
             require_room(Spec(value.shape, value.dtype))
@@ -77,7 +78,7 @@ class CompiledGraph:
             self.may_fault = any(FAULT in node.inputs.values() for node in graph.nodes())
             return
         wanted = [out and tensor_of(*out) for out in outputs]
-        nodes, chosen = lay_out(optimise(graph, settings, device.target), inputs, wanted)
+        nodes, chosen = lay_out(optimise(graph, settings, device.target), inputs, wanted, shared)
         self._outputs = [out or tensor for out, tensor in zip(outputs, chosen, strict=True)]
         self._tape = Tape(scope) if scope and scope.extents else None
         self._program = self._built(list(overwrite_inputs(nodes)), device, on_build)

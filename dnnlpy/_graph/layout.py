@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import _sizes as sizes
 from .._problems import conv, pool
+from .._problems.append import Append
 from .._problems.attention import Attention
 from .._problems.chain import ConvChain
 from .._problems.concat import Concat
@@ -25,7 +26,16 @@ from .views import Expand, Slice, Transpose, View, Viewed
 
 COPY = Elementwise(Result(None, None), ())
 _SPATIAL = (conv.Forward, ConvChain, conv.BackwardData, pool.Forward, pool.Backward)
-_ROW_MAJOR = (Matmul, QuantizedMatmul, Brgemm, Attention, Gather, TopK, conv.BackwardWeights)
+_ROW_MAJOR = (
+    Matmul,
+    QuantizedMatmul,
+    Brgemm,
+    Attention,
+    Append,
+    Gather,
+    TopK,
+    conv.BackwardWeights,
+)
 _DENSE_ROWS = {Matmul: ("src",), Attention: ("src", "keys", "values")}  # inputs that need them
 _FEW_CHANNELS = 4  # up to so many, lanes run along the rows of a plain array
 
@@ -55,14 +65,19 @@ class PlacedNode(NamedTuple):
 
 
 def lay_out(
-    graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor | None]
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None],
+    shared: Mapping[Value, int] | None = None,
 ) -> tuple[list[PlacedNode], list[Tensor]]:
     """The placed nodes, and each output's geometry.
 
-    An output that is given as None takes the layout that suits the node which writes it.
+    An output that is given as None takes the layout that suits the node which writes it. An input
+    that is `shared` lies at the start of the output with that number, so it is not copied there.
     """
     nodes = graph.nodes()
     given = {v: Storage(v, t) for v, t in zip(graph.inputs, inputs, strict=True)}
+    given |= {v: given[v]._replace(memory=Output(i)) for v, i in (shared or {}).items()}
     given[FAULT] = Storage(FAULT, _plain(FAULT))
     natural = _natural_layouts(nodes, given)
     tensors = [
@@ -182,6 +197,9 @@ class _Placer:
         else:
             inputs = {name: self._input(node, name) for name in node.inputs}
             results = {name: self._storages[node.result(name)] for name in node.results}
+            if isinstance(node.operation, Append):
+                past = node.inputs["src"]
+                inputs["src"] = self.move(past, _part_of(results["dst"], past, (0,) * past.rank))
             self.placed.append(PlacedNode(node.operation, inputs, results))
 
     def move(self, value: Value, to: Storage) -> Storage:
@@ -228,10 +246,14 @@ def _is_free_concat(node: Node) -> bool:
 def _parts(concat: Node, whole: Storage) -> Iterator[tuple[Value, Storage]]:
     axis, starts = concat.operation.axis, [0] * len(whole.tensor.shape)
     for part in concat.inputs.values():
-        storage = whole.viewed(Slice(part.shape, tuple(starts), (1,) * part.rank))
-        assert storage is not None
-        yield part, storage
+        yield part, _part_of(whole, part, tuple(starts))
         starts[axis] += part.shape[axis]
+
+
+def _part_of(whole: Storage, part: Value, starts: tuple[int, ...]) -> Storage:
+    storage = whole.viewed(Slice(part.shape, starts, (1,) * part.rank))
+    assert storage is not None
+    return storage
 
 
 def _fresh(value: Value, tensor: Tensor) -> Storage:

@@ -11,6 +11,7 @@ from .passes.algorithms import choose_algorithms
 from .passes.attention import recognise_attention
 from .passes.chains import chain_convolutions
 from .passes.fuse import fuse_chains
+from .passes.grouped_heads import share_grouped_heads
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
 from .passes.packed_weights import keep_weights_packed
@@ -48,6 +49,7 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         "recognise_activations": recognise_activations,
         "recognise_softmax": recognise_softmax,
         "recognise_attention": recognise_attention,
+        "share_grouped_heads": share_grouped_heads,
         "fold_padding": fold_padding,
         # This looks for weights that are all -1, 0 or 1, so it runs before any are scaled.
         "choose_algorithms": partial(choose_algorithms, algorithm=settings.algorithm),

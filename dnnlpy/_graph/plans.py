@@ -70,6 +70,7 @@ def with_free_sizes(
     free: Mapping[int, bool],
     write: Callable[[Scope], Callable[[], CompiledGraph]],
     counts: Sequence[int] = (),
+    has_one_scale: bool = False,
 ) -> CompiledGraph:
     """Plans with as many of the `free` extents and `counts` as can stay so. `Scope` explains them.
 
@@ -78,7 +79,7 @@ def with_free_sizes(
     """
     free = {place: is_batch for place, is_batch in free.items() if numbers[place] > 1}
     while True:
-        scope = Scope(numbers, free, counts)
+        scope = Scope(numbers, free, counts, has_one_scale)
         try:
             try:
                 compile_graph = write(scope)

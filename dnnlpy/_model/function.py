@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _sizes as sizes
 from .._graph.graph import Value
@@ -82,6 +82,9 @@ class FunctionModel(Model):
         super().__init__(source, _segment(source, {}), device, settings)
         self._source = source
         self._segments: dict[tuple[tuple[str, bool], ...], Segment] = {}
+
+    def stateful(self, carry: Mapping[str, str] | None = None) -> NoReturn:
+        raise TypeError("a traced function states no ports, so only a loaded model can have state")
 
     def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         request = self._request(positional, named)

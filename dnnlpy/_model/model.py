@@ -11,22 +11,19 @@ from .._graph.plans import Plans
 from .._graph.settings import Settings
 from .._graph.text import graph_text
 from .._primitives import arrays, dispatch
-from .._primitives.runner import allocator
-from .._problems import torch_views
 from .._problems.errors import DeviceError
-from .._problems.tensor import Spec
-from .._runtime import array as usm
 from .._runtime import discovery, loader, threads
-from .._runtime.array import Array
 from .._runtime.kernels import Progress
 from .._runtime.threads import get_num_threads
 from ..codegen._arch import Arch
 from ..codegen._target import Target
 from ..tuning._choose import revision
 from .profile import Profile, Profiler
+from .results import own_copy, place_of
 from .segment import Segment
 from .source import Ports, by_name, take_for
 from .steps import Call, Step, Watcher
+from .stream import Stream
 
 
 class Request(NamedTuple):
@@ -59,6 +56,7 @@ class Model:
         self._settings = settings
         self._call: Call | None = None  # the latest on NumPy's arrays
         self._checked: _Checked | None = None
+        self._derived: dict[Any, Any] = {}  # what its streams and generations share
         # If set, it is called with (done, total) after each kernel that a call has to build.
         self.on_build: Progress | None = None
 
@@ -76,6 +74,17 @@ class Model:
         """One new array, or a tuple of several, of the same kind as the first argument."""
         results = self._results(inputs, named)
         return tuple(results) if len(results) > 1 else results[0]
+
+    def stateful(self, carry: Mapping[str, str] | None = None) -> Stream:
+        """A stream of calls, in which each output that `carry` names feeds that input in the next.
+
+        By default, `present.*` feed `past_key_values.*`. Streams share the weights and the plans.
+        """
+
+        def call_for(given: list[Any], example: Any) -> Call:
+            return self._call_for(Request(self._main, given, example))
+
+        return Stream(self._ports, self._main, call_for, self._derived, carry)
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each launch on these inputs. The result prints as a table."""
@@ -147,7 +156,7 @@ class Model:
         workers = min(self._settings.threads or get_num_threads(), get_num_threads())
         with threads.exactly(workers):
             key = device and (device.queue, device.target, device._takes_spirv, revision())
-        place = _place_of(request.example)
+        place = place_of(request.example)
         if not isinstance(request.main, Segment):
             place = device if device and not device._reads_host else None
         call = Call(device, self._settings, workers, key, self.on_build, place)
@@ -167,35 +176,11 @@ def run(request: Request, call: Call) -> Sequence[Any]:
     main, given, example = request
     results = main(given, call)
     if not isinstance(main, Segment):
-        return [_own_copy(result, example) for result in results]
+        return [own_copy(result, example) for result in results]
     if call.example is None:
         return results
     converted = dispatch.in_kind(example, results)
     return converted if isinstance(converted, tuple) else [converted]
-
-
-def _place_of(example: Any) -> Any:
-    """What `allocator` needs to make results of its kind. None stands for NumPy's arrays."""
-    if example is None or isinstance(example, list | tuple):
-        return None
-    array = arrays.view("the first argument", example)
-    return (
-        array if isinstance(array, Array) else example if torch_views.is_tensor(example) else None
-    )
-
-
-def _own_copy(result: Any, example: Any) -> Any:
-    """What several steps give may be an input, a constant or a view."""
-    if result is None:
-        return None
-    if isinstance(result, list):
-        return [_own_copy(each, example) for each in result]
-    copy = allocator(Spec(result.shape, result.dtype), _place_of(example))()
-    if isinstance(copy, Array):
-        usm.overwrite(copy, np.asarray(result))
-    else:
-        copy[...] = np.asarray(result)
-    return dispatch.in_kind(example, [copy])
 
 
 class _GraphTexts:

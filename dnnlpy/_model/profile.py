@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .._graph.text import operators
 from .._primitives.peak import measure_peak
-from .segment import Segment, result_allocators
+from .segment import Segment, result_allocator
 from .steps import Call
 
 
@@ -51,7 +51,7 @@ class Profiler:
             return
         assert bound.program
         inputs = [each for place, each in enumerate(given) if place not in segment.on_host]
-        results = [allocate() for allocate in result_allocators(bound, call)]
+        results = [result_allocator(tensor, call)() for tensor in bound.outputs]
         bound.run(inputs, results)
         times = bound.program.time_each([*inputs, *results, *bound.fault_flags()])
         peak = measure_peak(bound.program.device) * 1e9

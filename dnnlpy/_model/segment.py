@@ -12,7 +12,7 @@ from .._graph.graph import SMALL, Graph, Value, array_of, constant
 from .._graph.plans import Plans, input_tensor, with_free_sizes
 from .._primitives.arrays import aligned_allocator
 from .._primitives.runner import allocator
-from .._problems.tensor import Spec, dense
+from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import F32, F64
 from .._runtime import array as usm
 from .._runtime import loader, threads
@@ -65,7 +65,8 @@ class Segment:
     """`write` takes a `Value` for each argument that is an array, and gives the results.
 
     The arguments at the places `on_host` decide shapes, or are no arrays. `inputs` and `outputs`
-    tell which axes are free, and are shared with the steps before and after this one.
+    tell which axes are free, and are shared with the steps before and after this one. `Scope`
+    explains `has_one_scale`.
     """
 
     def __init__(
@@ -74,11 +75,13 @@ class Segment:
         inputs: Sequence[Extents],
         outputs: Sequence[Extents] = (),
         on_host: Collection[int] = (),
+        has_one_scale: bool = False,
     ) -> None:
         self.write = write
         self.on_host = sorted(on_host)
         self.plans = Plans()
-        self._inputs = inputs
+        self.inputs = inputs
+        self._has_one_scale = has_one_scale
         self._outputs = outputs
         self._on_device = [place for place in range(len(inputs)) if place not in on_host]
         self._repeat: _Repeat | None = None
@@ -93,19 +96,19 @@ class Segment:
         if call.watcher:
             call.watcher.segment(self, given, call)
         bound = self.bind(given, call)
-        allocators = result_allocators(bound, call)
+        allocators = [result_allocator(tensor, call) for tensor in bound.outputs]
         results = [allocate() for allocate in allocators]
-        if bound.program and _is_direct(given, call):
+        if bound.program and is_direct(given, call):
             self._repeat = _Repeat(self._repeat_key(given, arrays, call), bound, allocators)
             bound.run_directly(arrays, results)
         else:
             bound.run(arrays, results)
         return results
 
-    def bind(self, given: Sequence[Any], call: Call) -> BoundGraph:
-        """It runs on the arguments that are not `on_host`."""
+    def bind(self, given: Sequence[Any], call: Call, more: tuple[int, ...] = ()) -> BoundGraph:
+        """It runs on the arguments that are not `on_host`. `more` follows their numbers."""
         arguments = self._sorted(given)
-        key, numbers = (call.key, arguments.key()), arguments.numbers()
+        key, numbers = (call.key, arguments.key()), arguments.numbers() + more
         plan = functools.partial(self._plan, arguments, numbers, call)
         return self.plans.find(key, numbers) or self.plans.add(key, numbers, plan)
 
@@ -139,7 +142,7 @@ class Segment:
         if call.device and not len(self.plans):
             call.settings.warn_if_no_faster(call.device)
         starts = arguments.starts()
-        axes = {i: self._inputs[i].note(array.shape) for i, array in arguments.arrays.items()}
+        axes = {i: self.inputs[i].note(array.shape) for i, array in arguments.arrays.items()}
         axes |= {i: list(range(array.size)) for i, array in arguments.counts.items()}
         shared = shared_sizes(
             [(starts[i] + axis, axis, numbers[starts[i] + axis]) for axis in axes[i]]
@@ -154,7 +157,7 @@ class Segment:
         counts = sorted(set(shared.values()) - free.keys())
         write = functools.partial(self._written, arguments, shared, call)
         with threads.exactly(call.workers):
-            return with_free_sizes(numbers, free, write, counts)
+            return with_free_sizes(numbers, free, write, counts, self._has_one_scale)
 
     def _written(
         self, arguments: _Arguments, shared: dict[int, int], call: Call, scope: Scope
@@ -176,6 +179,11 @@ class Segment:
             for at, element in enumerate(elements, starts[i]):
                 scope.expect(at, element)
             known[i] = array_of(elements, array.shape, array.dtype)
+        return self._compiler(inputs, known, call, scope)
+
+    def _compiler(
+        self, inputs: dict[int, Tensor], known: dict[int, Any], call: Call, scope: Scope
+    ) -> Callable[[], CompiledGraph]:
         graph = self._graph({i: Value(t.shape, t.dtype) for i, t in inputs.items()}, known)
 
         def compiled() -> CompiledGraph:
@@ -197,7 +205,7 @@ class Segment:
         return Graph(tuple(inputs.values()), tuple(outputs))
 
 
-def _is_direct(given: Sequence[Any], call: Call) -> bool:
+def is_direct(given: Sequence[Any], call: Call) -> bool:
     """Whether all arrays are NumPy's and are read in place, with no queue to follow."""
     device = call.device
     if not device or call.example is not None or call.watcher:
@@ -206,14 +214,14 @@ def _is_direct(given: Sequence[Any], call: Call) -> bool:
     return is_on_host and device._reads_host and not device._users_queue
 
 
-def result_allocators(bound: BoundGraph, call: Call) -> list[Callable[[], AnyArray]]:
+def result_allocator(tensor: Tensor, call: Call) -> Callable[[], AnyArray]:
     """`call.example` may be a device, for results that stay on it."""
     if call.example is None:
-        return [aligned_allocator(tensor.shape, tensor.dtype) for tensor in bound.outputs]
-    specs = [Spec(tensor.shape, tensor.dtype) for tensor in bound.outputs]
+        return aligned_allocator(tensor.shape, tensor.dtype)
+    spec = Spec(tensor.shape, tensor.dtype)
     if call.device and call.example is call.device:
-        return [functools.partial(usm.allocate, spec, call.device) for spec in specs]
-    return [allocator(spec, call.example) for spec in specs]
+        return functools.partial(usm.allocate, spec, call.device)
+    return allocator(spec, call.example)
 
 
 def _holds_counts(value: Any) -> bool:

@@ -9,7 +9,9 @@ from .epilogue import Chain, Epilogue, fuse, operand_views
 from .problem import Description, Problem, Role
 from .result import Result
 from .tensor import Spec, Tensor, broadcast_shape
-from .types import BOOL, F32, F64, FLOATS, DType
+from .types import BOOL, F32, F64, FLOATS, S32, DType
+
+FOR_EACH_HEAD = {"offsets": (S32,), "lengths": (S32,), "sinks": FLOATS}  # with their types
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,11 @@ class AttentionProblem(Problem):
     "src" is (*batch, queries, depth), "keys" (*batch, keys, depth), "values" (*batch, keys, width)
     and "dst" (*batch, queries, width). The optional "mask" is (*batch, queries, keys). A boolean
     one replaces the score by `hidden_score` where it is false. `is_causal` replaces it by -inf for
-    each key past the query's own number.
+    each key past the query's position, and a `window` for all but so many keys up to that position.
+    A `soft_cap` first turns each score into `soft_cap * tanh(score / soft_cap)`. Either may be 0.
+
+    These optional inputs are (*batch, 1, 1). Query `i` has the position `i + offsets`. Keys from
+    number `lengths` on are not read. `sinks` is the score of one more key, whose value is 0.
 
     A row's softmax is undefined if all its scores are -inf, or one is NaN or +inf. Its weights are
     then NaN if `undefined_rows` is "nan", and 0 if it is "zero". With "masked_zero" they are 0 in
@@ -37,6 +43,8 @@ class AttentionProblem(Problem):
     hidden_score: float
     sum_type: DType
     epilogue: Epilogue
+    window: int = 0
+    soft_cap: float = 0.0
 
     @property
     def roles(self) -> Mapping[str, Role]:
@@ -55,6 +63,8 @@ class Attention:
     is_causal: bool
     undefined_rows: str = "masked_zero"
     hidden_score: float = -math.inf
+    window: int = 0
+    soft_cap: float = 0.0
 
     keeps_types = True  # a boolean mask must not become one that is added
 
@@ -87,12 +97,16 @@ class Attention:
         if "mask" in inputs:
             types.require("mask", inputs["mask"].dtype, (BOOL, *FLOATS))
             views["mask"] = inputs["mask"].broadcast((*batch, queries, keys), "mask")
+        for name, allowed in FOR_EACH_HEAD.items():
+            if name in inputs:
+                types.require(name, inputs[name].dtype, allowed)
+                views[name] = inputs[name].broadcast((*batch, 1, 1), name)
         shape = (*batch, queries, width)
         summed = F64 if q.dtype == F64 else F32
         epilogue = fuse(inputs, self.post_ops, summed, self.result.type(inputs, q.dtype))
         views |= operand_views(epilogue, inputs, shape, channel_axis=len(shape) - 1)
         problem = AttentionProblem(
             batch, queries, keys, depth, width, self.scale, self.is_causal, self.undefined_rows,
-            self.hidden_score, summed, epilogue,
+            self.hidden_score, summed, epilogue, self.window, self.soft_cap,
         )  # fmt: skip
         return Description(problem, views, {"dst": Spec(shape, epilogue.dst_type)})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .._problems.attention import AttentionProblem
+from .._problems.attention import FOR_EACH_HEAD, AttentionProblem
 from .._problems.types import BOOL
 from .epilogue import store
 from .rounding import Array, widen
@@ -13,20 +13,27 @@ from .windows import blocks
 
 def attention(problem: AttentionProblem, arrays: Mapping[str, Array]) -> None:
     for batch in np.ndindex(problem.batch):
-        keys, values = (widen(arrays[name][batch], problem.sum_type) for name in ("keys", "values"))
+        own = {name: arrays[name][batch].item() for name in FOR_EACH_HEAD if name in arrays}
+        read = slice(max(own.get("lengths", problem.keys), 0))
+        keys, values = (widen(arrays[n][batch][read], problem.sum_type) for n in ("keys", "values"))
         for (rows,) in blocks((problem.queries,), problem.keys):
             scores = problem.scale * widen(arrays["src"][batch][rows], problem.sum_type) @ keys.T
+            if problem.soft_cap:
+                scores = problem.soft_cap * np.tanh(scores / problem.soft_cap)
             if "mask" in arrays:
-                mask = arrays["mask"][batch][rows]
+                mask = arrays["mask"][batch][rows, read]
                 if mask.dtype == BOOL:
                     scores = np.where(mask, scores, problem.hidden_score)
                 else:
                     scores += mask
+            positions = np.arange(rows.start, rows.stop)[:, None] + own.get("offsets", 0)
             if problem.is_causal:
-                scores[
-                    np.arange(rows.start, rows.stop)[:, None] < np.arange(problem.keys)
-                ] = -np.inf
-            sums = _softmax(scores, problem.undefined_rows) @ values
+                scores[positions < np.arange(len(keys))] = -np.inf
+            if problem.window:
+                scores[positions - problem.window >= np.arange(len(keys))] = -np.inf
+            if "sinks" in own:
+                scores = np.pad(scores, ((0, 0), (0, 1)), constant_values=own["sinks"])
+            sums = _softmax(scores, problem.undefined_rows)[:, : len(keys)] @ values
             block = (*(slice(i, i + 1) for i in batch), rows, slice(None))
             store(problem.epilogue, sums.reshape((1,) * len(batch) + sums.shape), arrays, block)
 

@@ -21,6 +21,7 @@ _MAX_TERMS = 64  # a longer product is not multiplied out
 # Up to each limit on the largest free size, the size that tiles and algorithms are chosen for:
 # that of a sentence or an icon, of a photo, and of a recording.
 _SCALES = ((128, 64), (4096, 352), (MAX_EXTENT, 32768))
+_ONE_SCALE = ((MAX_EXTENT, 352),)
 _BATCH_SCALES = ((32, 4), (MAX_EXTENT, 256))
 
 _shows_names: ContextVar[bool] = ContextVar("shows_names", default=False)
@@ -34,11 +35,16 @@ class Scope:
     """
 
     def __init__(
-        self, numbers: Sequence[Any], free: Mapping[int, bool], counts: Sequence[int] = ()
+        self,
+        numbers: Sequence[Any],
+        free: Mapping[int, bool],
+        counts: Sequence[int] = (),
+        has_one_scale: bool = False,
     ) -> None:
         """`free` has the place of each free extent among the numbers, and whether it is a batch.
 
-        `counts` has the places of other free numbers, which may be 0, negative or not whole.
+        `counts` has the places of other free numbers, which may be 0, negative or not whole. With
+        `has_one_scale`, typical sizes but the batch's are the same for every call.
         """
         self.numbers = numbers
         self.is_open = True  # once the plan is made, its sizes act as their examples
@@ -51,13 +57,14 @@ class Scope:
         # By a number's place: sizes whose largest lies above one bound, and within another.
         self._scales: dict[int, tuple[list[Size], int, int]] = {}
         self._scaled: set[int] = set()  # the serials whose typical values are guarded
-        for kind, scales in ((True, _BATCH_SCALES), (False, _SCALES)):
+        others = _ONE_SCALE if has_one_scale else _SCALES
+        for kind, scales in ((True, _BATCH_SCALES), (False, others)):
             self._add_free([place for place in free if free[place] == kind], 2, scales)
         for place in counts:
             if _is_real(numbers[place]):
                 self.extents[place] = self.given(place, -MAX_EXTENT, 1.0)
             else:
-                self._add_free([place], -MAX_EXTENT, _SCALES)
+                self._add_free([place], -MAX_EXTENT, others)
 
     def _add_free(self, places: list[int], low: int, scales: Sequence[tuple[int, int]]) -> None:
         largest = max((self.numbers[place] for place in places), default=0)

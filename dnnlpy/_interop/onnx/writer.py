@@ -58,6 +58,8 @@ def _translated(
     arguments = [value and _argument(node, place, value) for place, value in enumerate(inputs)]
     attributes = {name: _attribute(each, values) for name, each in node.attributes.items()}
     result = node.operator.translate(*arguments, **attributes, **node.extra_arguments)
+    if result is NotImplemented:
+        return _expanded(node, inputs, values)
     return [result] if isinstance(result, Value) else result
 
 

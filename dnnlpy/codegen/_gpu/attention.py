@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..._problems.attention import AttentionProblem
 from ...ir import _dsl as ir
-from .._attention import attention_values, divisor, masked, reference_score
+from .._attention import Rules, Sight, attention_values, divisor, masked, reference_score
 from .._epilogue import Access, Fusion
 from .._math import quick_exp
 from .._plan import Plan, Tensors, ceil_div
@@ -31,7 +31,7 @@ _PITCH = _BLOCK + RUN  # spreads transposing stores over the banks of local memo
 class GpuAttentionVariant(NamedTuple):
     sums: ir.Scalar
     inputs: tuple[Access, ...]
-    is_causal: bool
+    rules: Rules
     undefined_rows: str
     fusion: Fusion
     index_type: ir.Scalar
@@ -45,7 +45,7 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
     variant = GpuAttentionVariant(
         SCALARS[problem.sum_type],
         tuple(Access.of(name, tensors[name], last) for name in names),
-        problem.is_causal,
+        Rules.of(problem, tensors),
         problem.undefined_rows,
         Fusion.of(problem.epilogue, tensors, last),
         index_type(tensors),
@@ -63,15 +63,12 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
 def _kernel(variant: GpuAttentionVariant) -> ir.Kernel:
     k = ir.Builder("attention", variant.index_type)
     band = _QueryBand(k, variant)
-    four = ir.Type(variant.sums, RUN)
-    largest = k.mutable("largest", ir.Const(-math.inf, four))
-    total = k.mutable("total", ir.Const(0, four))
+    largest = k.mutable("largest", ir.broadcast(band.sight.largest, RUN))
+    total = k.mutable("total", ir.broadcast(band.sight.total, RUN))
     sums = band.new_sums()
-    end: ir.Expr = k.argument("key_count")
-    if variant.is_causal:
-        end = ir.minimum(end, band.first_query + _BLOCK)
+    start, end = band.sight.start(band.first_query), band.sight.end(band.first_query + _BLOCK - 1)
 
-    with k.loop("first_key", end, step=_BLOCK) as first_key:
+    with k.loop("first_key", end, start, step=_BLOCK) as first_key:
         scores = band.scores(first_key)
         earlier = k.let("earlier", largest)
         k.assign(largest, band.largest(scores, earlier))
@@ -103,6 +100,8 @@ class _QueryBand:
         extents += [Divisor.argument(k, "bands"), Divisor.argument(k, "parts")]
         *self.batch, band, part = unravel(k, work_item(k, "group_id"), extents[1:])
         self.first_query = k.let("first_query", band * _BLOCK)
+        self.sight = Sight(k, variant.rules, self.batch, variant.sums)
+        self.queries = k.argument("query_count")
         self.columns = _SIDE * variant.lanes
         self.first_column = k.let("first_column", part * self.columns)
         self.item = work_item(k, "local_id")
@@ -133,9 +132,9 @@ class _QueryBand:
             with self._each_cell(_BLOCK) as (row, i):
                 is_real = first + i < k.argument("depth")
                 query = self._read(
-                    queries, self.first_query + row, first + i, "query_count", is_real
+                    queries, self.first_query + row, first + i, self.queries, is_real
                 )
-                key = self._read(keys, first_key + row, first + i, "key_count", is_real)
+                key = self._read(keys, first_key + row, first + i, self.sight.keys, is_real)
                 k.store(self.staged, i * _PITCH + row, ir.select(is_real, query * scale, 0))
                 k.store(self.staged, (_BLOCK + i) * _PITCH + row, key)
             k.run("dn_barrier")
@@ -171,7 +170,9 @@ class _QueryBand:
         with self._each_cell(self.columns) as (key, column):
             at = self.first_column + column
             is_real = at < k.argument("width")
-            value = self._read(self.variant.inputs[2], first_key + key, at, "key_count", is_real)
+            value = self._read(
+                self.variant.inputs[2], first_key + key, at, self.sight.keys, is_real
+            )
             k.store(self.staged, key * self.columns + column, value)
         k.run("dn_barrier")
         total = k.mutable("total", ir.Const(0, weights[0].type))
@@ -191,13 +192,13 @@ class _QueryBand:
         query = k.let("query", self.first_query + self.y + row)
         column = k.let("column", self.first_column + self.x * variant.lanes)
         inside = ir.ramp(column, variant.lanes) < k.argument("width")
-        with k.when(query < k.argument("query_count")):
+        with k.when(query < self.queries):
             k.assign(sums, sums / divisor(total, variant.undefined_rows))
             if variant.undefined_rows == "zero":
                 with k.when(ir.unequal(total, total)):  # the sum is 0, unless a value is not finite
                     k.assign(sums, 0)
-                    with k.loop("key", k.argument("key_count")) as key:
-                        values = self._read(variant.inputs[2], key, column, "key_count", inside)
+                    with k.loop("key", self.sight.keys) as key:
+                        values = self._read(variant.inputs[2], key, column, self.sight.keys, inside)
                         k.assign(sums, sums + 0 * values)
             offsets = variant.fusion.offsets(k, [*self.batch, query, column])
             variant.fusion.store(k, sums, offsets, inside)
@@ -206,12 +207,12 @@ class _QueryBand:
         k = self.k
         key = k.let("key", key)
         query = self.first_query + self.y
-        is_real = k.let("is_real", key < k.argument("key_count"))
+        is_real = k.let("is_real", key < self.sight.keys)
+        scores = self.sight.capped(scores)
         for mask in self.variant.inputs[3:]:
-            each = (self._read(mask, query + i, key, "query_count", is_real) for i in range(RUN))
+            each = (self._read(mask, query + i, key, self.queries, is_real) for i in range(RUN))
             scores = masked(k, scores, ir.vector(*each), mask.scalar)
-        if self.variant.is_causal:
-            scores = ir.select(ir.ramp(query, RUN) < key, -math.inf, scores)
+        scores = self.sight.hidden(scores, query, key)
         return k.let("score", ir.select(is_real, scores, -math.inf))
 
     def _block_loop(self, name: str, step: int = 1) -> AbstractContextManager[ir.Expr]:
@@ -229,10 +230,10 @@ class _QueryBand:
             yield k.let("row", row + self.item // columns), k.let("column", self.item % columns)
 
     def _read(
-        self, access: Access, row: ir.Expr, column: ir.Expr, rows: str, mask: ir.Expr
+        self, access: Access, row: ir.Expr, column: ir.Expr, rows: ir.Expr, mask: ir.Expr
     ) -> ir.Expr:
-        """0 where the mask is false, and past as many rows as the argument `rows` says."""
+        """0 where the mask is false, and past so many `rows`."""
         buffer, strides = access.bind(self.k)
         at = ir.dot([*self.batch, row, column], strides)
-        mask = mask & (row < self.k.argument(rows))
+        mask = mask & (row < rows)
         return ir.cast(ir.load(buffer, at, mask.type.lanes, strides[-1], mask), self.variant.sums)

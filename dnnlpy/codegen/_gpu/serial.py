@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from ..._problems.append import Append
 from ..._problems.linear_attention import LinearAttentionProblem
 from ..._problems.random import RUN, RandomProblem
 from ..._problems.scatter import ScatterProblem
 from ..._problems.top_k import TopKProblem
 from ...ir import _dsl as ir
-from .. import _linear_attention, _random, _scatter, _top_k
+from .. import _append, _linear_attention, _random, _scatter, _top_k
 from .._epilogue import Access
 from .._maps import RANK
 from .._plan import Plan, Tensors, ceil_div, numbered
@@ -88,4 +89,21 @@ def _linear_attention_kernel(accesses: tuple[Access, ...], items: int) -> ir.Ker
     with each_element(k) as element:
         *head, column = unravel(k, element, [k.argument(n, low=1) for n in ("heads", "width")])
         _linear_attention.Columns(k, accesses, head, column).run()
+    return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))
+
+
+def plan_append(problem: Append, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    batch, heads, _, width = tensors["rows"].shape
+    recipe = _append_kernel(_append.accesses_of(tensors), element_group(target))
+    launch = launch_each(recipe, _append.values_of(problem, tensors), batch * heads * width)
+    return Plan(f"{target.hardware}:portable:append", (launch,))
+
+
+@kernel_writer
+def _append_kernel(accesses: _append.Accesses, items: int) -> ir.Kernel:
+    k = ir.Builder("append")
+    with each_element(k) as element:
+        *head, column = unravel(k, element, [k.argument(n, low=1) for n in ("heads", "width")])
+        with _append.each_row(k, head[0]) as numbers:
+            _append.copy(k, accesses, head, numbers, column)
     return k.finish(work_group=(items, 1, 1), libraries=(LIBRARY,))

@@ -7,6 +7,7 @@ import sys
 
 import fold_cases  # noqa: F401
 import fusion_cases  # noqa: F401
+import head_cases  # noqa: F401
 import memory_cases  # noqa: F401
 import numpy as np
 import packed_cases  # noqa: F401
@@ -19,6 +20,7 @@ from pass_checks import check, pass_names
 
 from dnnlpy._graph import in_place, layout, pipeline
 from dnnlpy._graph.views import Transpose, View
+from dnnlpy._problems.append import Append
 from dnnlpy._problems.concat import Concat
 from dnnlpy._problems.quantized import TakeColumns
 from dnnlpy._problems.scatter import Scatter
@@ -26,6 +28,7 @@ from dnnlpy._problems.scatter import Scatter
 # The operations that a pass names only in order to leave them alone.
 AVOIDED = {"merge_siblings": {Concat}, "fuse_chains": {Concat}, "narrow_to_bfloat16": {Scatter}}
 AVOIDED["keep_weights_packed"] = {TakeColumns, Transpose}  # these make a constant
+AVOIDED["lay_out"] = {Append}  # its past is copied, unless that is a stream's cache
 
 
 def named_operations(pass_name):

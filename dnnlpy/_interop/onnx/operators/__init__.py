@@ -3,6 +3,7 @@
 from ..table import OPERATORS
 from . import (
     arithmetic,
+    attention,
     attention_variants,
     constants,
     containers,
@@ -31,6 +32,7 @@ from . import (
 __all__ = [
     "OPERATORS",
     "arithmetic",
+    "attention",
     "attention_variants",
     "constants",
     "containers",

@@ -4,7 +4,6 @@ from ..table import OPERATORS, STANDARD, Operator
 
 # The places of the inputs whose elements each function's body needs on the host.
 _FUNCTIONS: dict[str, tuple[int, ...]] = {
-    "Attention": (),
     "BlackmanWindow": (0,),
     "CausalConvWithState": (),
     "CenterCropPad": (1,),
@@ -14,7 +13,6 @@ _FUNCTIONS: dict[str, tuple[int, ...]] = {
     "HannWindow": (0,),
     "NegativeLogLikelihoodLoss": (),
     "Pack": (),
-    "RotaryEmbedding": (),
     "SoftmaxCrossEntropyLoss": (),
     "SwiGLU": (),
     "ThresholdedRelu": (),

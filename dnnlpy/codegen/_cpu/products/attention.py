@@ -8,7 +8,7 @@ import math
 from .... import _sizes as sizes
 from ...._problems.attention import AttentionProblem
 from ...._problems.types import BF16
-from ..._attention import attention_values
+from ..._attention import Rules, attention_values
 from ..._epilogue import Fusion
 from ..._plan import Plan, Tensors, ceil_div, is_ragged, round_up
 from ..._schedule import Schedule
@@ -18,10 +18,13 @@ from ..matrix.steps import beats_vectors
 from ..shared import jobs
 from ..shared.microkernel import LINE_BYTES, Tile
 from ..shared.source import Source
-from . import attention_kernel, attention_query_kernel
+from . import attention_kernel
 from .attention_operands import AttentionVariant
+from .attention_query_kernel import MAX_BLOCK, block_kernel, merge_kernel
 
 _FEW_QUERIES = 3  # so few are quicker one by one than in the lanes of a vector
+_MAX_TEAM = 4  # heads whose queries share each load of a key
+_MANY_KEYS = 1024  # fewer are cut into smaller blocks, which the cores share more evenly
 _MAX_KEYS = 256  # in a block
 _BLOCK_ELEMENTS = 2**16  # of a block's keys and values, which so stay in the second-level cache
 _KEPT_ELEMENTS = 2**20  # up to so many, a worker keeps all blocks staged for the following panels
@@ -29,23 +32,56 @@ _KEPT_ELEMENTS = 2**20  # up to so many, a worker keeps all blocks staged for th
 
 def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     tile = Tile.of(8 if target.vector_bytes >= 64 else 4, 2, problem.sum_type, target)
-    values = attention_values(problem, tensors)
     if sizes.surely(sizes.less(problem.queries, _FEW_QUERIES + 1)):
-        recipe = attention_query_kernel.kernel(_variant(problem, tensors, tile, tile, target))
-        line = LINE_BYTES // tile.scalar.size  # no two workers write the same one
-        words = dict.fromkeys(("sums", "block_sums"), round_up(problem.width, line))
-        words["staged_query"] = round_up(problem.depth, line)
-        jobs_per_head = problem.queries
-    else:
-        variant = _variant(problem, tensors, *_tiles(problem, tensors, tile, target), target)
-        recipe = attention_kernel.kernel(variant)
-        words, blocking = _blocking(problem, variant.tile)
-        values |= blocking
-        jobs_per_head = values["panels"] = ceil_div(problem.queries, tile.width)
+        variant = _variant(problem, tensors, tile, tile, target)
+        return _plan_by_query(problem, tensors, variant, target)
+    variant = _variant(problem, tensors, *_tiles(problem, tensors, tile, target), target)
+    words, blocking = _blocking(problem, variant.tile)
+    values = attention_values(problem, tensors) | blocking
     values |= {f"{name}_size": n for name, n in words.items()}
-    run = jobs.launch(recipe, values, math.prod(problem.batch) * jobs_per_head, target)
+    panels = values["panels"] = ceil_div(problem.queries, tile.width)
+    recipe = attention_kernel.kernel(variant)
+    run = jobs.launch(recipe, values, math.prod(problem.batch) * panels, target)
     scratch = {name: run.groups[0] * size * tile.scalar.size for name, size in words.items()}
     return Plan(f"{target.path}:attention", (run,), scratch)
+
+
+def _plan_by_query(
+    problem: AttentionProblem, tensors: Tensors, variant: AttentionVariant, target: Target
+) -> Plan:
+    """The blocks depend only on the number of keys, so no result depends on the workers."""
+    lanes, size = variant.tile.lanes, variant.tile.scalar.size
+    line = LINE_BYTES // size  # no two workers write the same one
+    group = _heads_that_share_keys(problem, tensors)
+    teams = ceil_div(group, _MAX_TEAM)
+    team = ceil_div(group, teams)
+    vectors = 1
+    if not (variant.ragged or sizes.is_free(problem.width)):
+        vectors = math.gcd(problem.width // lanes, 4 if team < _MAX_TEAM else 2)
+    block = sizes.choose(sizes.less(problem.keys, _MANY_KEYS), MAX_BLOCK // 2, MAX_BLOCK)
+    blocks = sizes.maximum(ceil_div(problem.keys, block), 1)
+    pitch = round_up(round_up(problem.width, lanes) + 2 * lanes, line)
+    words = {"staged_queries": team * round_up(problem.depth, line), "sums": pitch}
+    values = attention_values(problem, tensors) | {f"{n}_size": w for n, w in words.items()}
+    values |= {"group": group, "teams": teams, "block": block, "blocks": blocks, "pitch": pitch}
+    rows = math.prod(problem.batch) * problem.queries
+    block_jobs = rows // group * teams * blocks
+    launches = (
+        jobs.launch(block_kernel(variant, team, vectors), values, block_jobs, target),
+        jobs.launch(merge_kernel(variant), values, rows, target),
+    )
+    workers = jobs.workers_for(rows * blocks, target)
+    scratch = {name: workers * count * size for name, count in words.items()}
+    scratch["parts"] = rows * blocks * pitch * size
+    return Plan(f"{target.path}:attention", launches, scratch)
+
+
+def _heads_that_share_keys(problem: AttentionProblem, tensors: Tensors) -> int:
+    """They are neighbours along the batch's last axis."""
+    if not problem.batch or sizes.is_free(problem.batch[-1]):
+        return 1
+    shared = (tensors[name] for name in ("keys", "values", "offsets", "lengths") if name in tensors)
+    return problem.batch[-1] if all(sizes.are_same(t.strides[-3], 0) for t in shared) else 1
 
 
 def _tiles(
@@ -79,7 +115,7 @@ def _variant(
         Source.of("keys", tensors, last),
         Source.of("values", tensors, last),
         Source.of("mask", tensors, last) if "mask" in tensors else None,
-        problem.is_causal,
+        Rules.of(problem, tensors),
         problem.undefined_rows,
         Fusion.of(problem.epilogue, tensors, last).after_products(tensors, target),
         is_ragged(problem.depth, tile.lanes * tile.depth) or is_ragged(problem.width, tile.lanes),

@@ -19,7 +19,7 @@ from ..._recipe import kernel_writer
 from ..matrix.registers import SIDE, TileRegisters
 from ..shared import jobs
 from ..shared.pack import pair
-from ..shared.source import Source, lanes_below
+from ..shared.source import Source
 from ..shared.transpose import transpose
 from .attention_operands import AttentionVariant, Head
 from .attention_padding import Padding
@@ -32,7 +32,7 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
     worker = jobs.worker(k)
     keeps_all = ir.unequal(k.argument("keeps_all"), 0)
     staged_head = k.mutable("staged_head", -1)
-    kept_keys = k.mutable("kept_keys", 0)
+    kept_from, kept_keys = k.mutable("kept_from", 0), k.mutable("kept_keys", 0)
     padding = Padding(k, variant)
     registers = TileRegisters(k) if variant.tile.matrix or variant.value_tile.matrix else None
     with jobs.each_job(k, worker) as job:
@@ -44,11 +44,17 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
             padding.find(head)
         first = k.let("first", panel * variant.tile.width)
         stage = QueryPanel(k, variant, head, first, registers)
-        next_key = k.mutable("next_key", 0)
+        block = k.argument("block")
+        next_key = k.mutable("next_key", head.sight.start(first) // block * block)
+        if variant.rules.has_window:  # the staged blocks must stay one unbroken run
+            with k.when(next_key < kept_from):
+                k.assign(kept_keys, 0)
+            with k.when(next_key >= kept_keys):
+                k.assign(kept_from, next_key)
         end = k.mutable("end", padding.start)
         with k.repeat_while(next_key < ir.minimum(end, stage.key_end)):
             first_key = k.let("first_key", next_key)
-            count = k.let("count", ir.minimum(k.argument("block"), end - first_key))
+            count = k.let("count", ir.minimum(block, end - first_key))
             k.assign(next_key, first_key + count)
             slot = k.let("slot", ir.select(keeps_all, first_key, 0))
             with k.when(first_key >= kept_keys):
@@ -56,7 +62,7 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
                 k.assign(kept_keys, ir.select(keeps_all, next_key, 0))
             seen = k.let("seen", ir.minimum(count, stage.key_end - first_key))
             stage.add_block(first_key, seen, slot)
-            if variant.mask:
+            if variant.mask and variant.rules.are_plain:
                 with k.when(ir.equal(next_key, end) & (end < stage.key_end)):
                     has_weight = padding.has_weight(stage.largest, stage.queries)
                     k.assign(end, ir.select(has_weight, k.argument("key_count"), end))
@@ -84,15 +90,13 @@ class QueryPanel:
         self.first = first
         self.registers = registers
         self.queries = k.let("queries", ir.minimum(tile.width, k.argument("query_count") - first))
-        self.key_end: ir.Expr = k.argument("key_count")
-        if variant.is_causal:
-            self.key_end = k.let("key_end", ir.minimum(self.key_end, first + self.queries))
+        self.key_end = k.let("key_end", head.sight.end(first + self.queries - 1))
         self.largest, self.totals, self.decays = (
             k.allocate(name, tile.scalar, tile.width) for name in ("largest", "totals", "decays")
         )
         for at in range(0, tile.width, tile.lanes):
-            k.store(self.largest, at, ir.Const(-math.inf, tile.type))
-            k.store(self.totals, at, ir.Const(0, tile.type))
+            k.store(self.largest, at, ir.broadcast(head.sight.largest, tile.lanes))
+            k.store(self.totals, at, ir.broadcast(head.sight.total, tile.lanes))
             k.store(self.decays, at, ir.Const(0, tile.type))
         self.words = ir.ceil_div(k.argument("depth"), tile.depth)  # of a query or a key
         self.scale = k.argument("scale", tile.scalar)
@@ -189,6 +193,7 @@ class QueryPanel:
     ) -> None:
         """A NaN is passed over here, and spoils its row's total later."""
         k, head, tile, mask = self.k, self.head, self.tile, self.variant.mask
+        rules = self.variant.rules
         scores, start = head.scratch("scores")
 
         # A maximum takes four cycles on the CPUs that have AMX, so four of them take turns.
@@ -197,14 +202,11 @@ class QueryPanel:
         def each_key(entry: Callable[[ir.Expr], ir.Expr] | None) -> None:
             with k.loop("key", count, unroll=2) as key:
                 at = k.let("at", start + key * tile.width + lane)
-                score = ir.load(scores, at, tile.lanes)
+                score = head.sight.capped(ir.load(scores, at, tile.lanes))
                 if mask and entry:
                     score = masked(k, score, entry(key), mask.access.scalar)
-                if self.variant.is_causal:
-                    is_early = lanes_below(self.first + lane, tile.lanes, first_key + key)
-                    score = ir.select(is_early, -math.inf, score)
-                score = k.let("score", score)
-                if mask or self.variant.is_causal:
+                score = k.let("score", head.sight.hidden(score, self.first + lane, first_key + key))
+                if mask or rules.is_causal or not rules.are_plain:
                     k.store(scores, at, score)
                 larger = ir.select(score > largest, score, largest)
                 turned = [*others, k.let("larger", larger) if others else larger]

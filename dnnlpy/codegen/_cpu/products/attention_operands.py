@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....ir import _dsl as ir
-from ..._attention import divisor
+from ..._attention import Rules, Sight, divisor
 from ..._epilogue import Fusion
 from ..shared import jobs
 from ..shared.microkernel import LINE_BYTES, Tile
@@ -18,7 +18,7 @@ class AttentionVariant(NamedTuple):
     keys: Source
     values: Source
     mask: Source | None
-    is_causal: bool
+    rules: Rules
     undefined_rows: str
     fusion: Fusion
     ragged: bool  # a key or a value does not fill its last vector
@@ -36,6 +36,7 @@ class Head:
         self._worker = worker
         shape = k.arguments("batch", variant.fusion.lane_axis - 1)
         self._batch = jobs.unflatten(k, number, shape) if shape else []
+        self.sight = Sight(k, variant.rules, self._batch, variant.tile.scalar)
 
     def scratch(self, name: str) -> tuple[ir.Buffer, ir.Expr]:
         """A scratch buffer, and where this worker's part of it starts."""
@@ -70,6 +71,14 @@ class Head:
         with k.loop("row", end, start=first) as row, k.loop("c", columns, step=line) as c:
             k.run("dn_prefetch_far", ir.address(buffer, self._place(source, row, c)))
 
+    def prefetch_vectors(self, source: Source, row: ir.Expr, first: ir.Expr, count: int) -> None:
+        """Asks for a part of one row. Spread over a loop, such requests keep the memory busy."""
+        if source.is_dense:
+            buffer = source.access.bind(self._k)[0]
+            for c in range(0, count * self._tile.lanes, LINE_BYTES // buffer.scalar.size):
+                at = self._place(source, row, first + c)
+                self._k.run("dn_prefetch_far", ir.address(buffer, at))
+
     def reciprocal(self, total: ir.Expr) -> ir.Expr:
         """The factor that turns sums into results, from the total of their weights."""
         return 1 / divisor(total, self._variant.undefined_rows)
@@ -82,7 +91,7 @@ class Head:
         if variant.undefined_rows == "zero":
             with k.when(ir.unequal(factor, factor)):  # the sum is 0, unless a value is not finite
                 k.assign(row, 0)
-                with k.loop("key", k.argument("key_count")) as key:
+                with k.loop("key", self.sight.keys) as key:
                     k.assign(row, row + 0 * self.read(variant.values, key, column, width))
         offsets = variant.fusion.offsets(k, [*self._batch, query, column])
         mask = lanes_below(column, self._tile.lanes, width, variant.ragged)

@@ -27,7 +27,8 @@ class Padding:
 
     def find(self, head: Head) -> None:
         k, variant, mask = self._k, self._variant, self._variant.mask
-        if mask is None:
+        if mask is None or not variant.rules.are_plain:
+            k.assign(self.start, head.sight.keys)
             return
         keys, depth = k.argument("key_count"), k.argument("depth")
         first = k.mutable("first_hidden", keys)

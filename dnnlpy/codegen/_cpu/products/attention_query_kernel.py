@@ -1,11 +1,16 @@
-"""The kernel of attention for very few queries, as in a decoder's step.
+"""The two kernels of attention for very few queries, as in a decoder's step.
 
-A job is one query. The lanes run along the rows of the keys and the values, which are read once,
-where they lie. While it reads one of the two, it prefetches the other.
+In the first, a job takes one block of keys through a softmax of its own. It does so for a *team*:
+one query of each of a few heads that share those keys. The lanes run along the rows of the keys and
+the values, which are read where they lie. While it reads one of the two, it prefetches the other.
+
+Each query gets a *part* from each block: its sums, a vector of its largest score, and a vector that
+adds up to its weights' total. The second kernel merges a query's parts.
 """
 
 import math
 import operator
+from collections.abc import Sequence
 
 from ....ir import _dsl as ir
 from ..._attention import masked, reference_score
@@ -13,129 +18,191 @@ from ..._math import quick_exp
 from ..._recipe import kernel_writer
 from ..shared import jobs
 from ..shared.source import lanes_below
-from ..shared.transpose import transposed
 from .attention_operands import AttentionVariant, Head, across_lanes
 
-_BLOCK = 128  # keys
-_TOGETHER = 4  # keys that share each load of the query, or of the sums
+MAX_BLOCK = 128  # keys
 
 
 @kernel_writer
-def kernel(variant: AttentionVariant) -> ir.Kernel:
+def block_kernel(variant: AttentionVariant, team: int, vectors: int) -> ir.Kernel:
+    """The sums of so many `vectors` of each query's result stay in registers."""
     k = ir.Builder("attention_by_query")
     worker = jobs.worker(k)
+    group, queries = k.argument("group"), k.argument("query_count")
     with jobs.each_job(k, worker) as job:
-        number, query = jobs.unflatten(k, job, (0, k.argument("query_count")))
-        stage = _Query(k, variant, Head(k, variant, worker, number), query)
-        with k.loop("key", stage.key_end, step=_BLOCK) as first:
-            stage.add_block(first, k.let("end", ir.minimum(first + _BLOCK, stage.key_end)))
-        stage.finish()
+        extents = (0, k.argument("blocks"), k.argument("teams"), queries)
+        shared, block, which, query = jobs.unflatten(k, job, extents)
+        # A last team that is short of heads repeats one.
+        members = (ir.minimum(which * team + i, group - 1) for i in range(team))
+        numbers = [k.let("number", shared * group + member) for member in members]
+        heads = [Head(k, variant, worker, number) for number in numbers]
+        sight, size = heads[0].sight, k.argument("block")
+        first = k.let("first", ir.maximum(block * size, sight.start(query)))
+        end = k.let("end", ir.minimum((block + 1) * size, sight.end(query)))
+        with k.when(first < end):
+            parts = [_part(k, number * queries + query, block) for number in numbers]
+            stage = _Block(k, variant, heads, query, first, end)
+            stage.weigh_keys(parts)
+            stage.sum_values(parts, vectors)
     return jobs.finish(k, variant.tile.lanes, reserved_regs=8)
 
 
-class _Query:
-    """The work on one query. Making it stages the query, and clears its sums."""
+@kernel_writer
+def merge_kernel(variant: AttentionVariant) -> ir.Kernel:
+    k = ir.Builder("attention_merge")
+    worker = jobs.worker(k)
+    tile, lanes = variant.tile, variant.tile.lanes
+    parts, width, size = k.buffer("parts", tile.scalar), k.argument("width"), k.argument("block")
+    with jobs.each_job(k, worker) as row:
+        number, query = jobs.unflatten(k, row, (0, k.argument("query_count")))
+        head = Head(k, variant, worker, number)
+        start, end = k.let("start", head.sight.start(query)), k.let("end", head.sight.end(query))
+        first = k.let("first", start // size)
+        stop = k.let("stop", ir.select(start < end, ir.ceil_div(end, size), 0))
+        sink = ir.broadcast(head.sight.largest, lanes)
+        largest = k.mutable("largest", sink)
+        with k.loop("block", stop, first) as block:
+            at = _statistics(k, _part(k, row, block), lanes)
+            k.assign(largest, _larger(ir.load(parts, at, lanes), largest))
+        reference = k.let("reference", reference_score(largest))
+        total = k.mutable("total", quick_exp(sink - reference) * (head.sight.total / lanes))
+        sums, own = head.scratch("sums")
+        with k.loop("c", width, step=lanes) as c:
+            k.store(sums, own + c, ir.Const(0, tile.type))
+        with k.loop("block", stop, first) as block:
+            part = _part(k, row, block)
+            at = _statistics(k, part, lanes)
+            share = k.let("share", quick_exp(ir.load(parts, at, lanes) - reference))
+            k.assign(total, ir.fma(ir.load(parts, at + lanes, lanes), share, total))
+            with k.loop("c", width, step=lanes) as c:
+                line = ir.load(parts, part + c, lanes)
+                k.store(sums, own + c, ir.fma(line, share, ir.load(sums, own + c, lanes)))
+        factor = k.let("factor", head.reciprocal(across_lanes(k, total, operator.add)))
+        with k.loop("c", width, step=lanes) as c:
+            head.store(query, c, ir.load(sums, own + c, lanes), factor)
+    return jobs.finish(k, lanes)
 
-    def __init__(self, k: ir.Builder, variant: AttentionVariant, head: Head, query: ir.Expr):
+
+def _part(k: ir.Builder, row: ir.Expr, block: ir.Expr) -> ir.Expr:
+    return k.let("part", (row * k.argument("blocks") + block) * k.argument("pitch"))
+
+
+def _statistics(k: ir.Builder, part: ir.Expr, lanes: int) -> ir.Expr:
+    """Where a part's largest score lies. Its total follows."""
+    return part + k.argument("pitch") - 2 * lanes
+
+
+class _Block:
+    """A team's work on the keys from `first` to `end`. Making it stages the queries."""
+
+    def __init__(
+        self, k: ir.Builder, variant: AttentionVariant, heads: list[Head], query: ir.Expr,
+        first: ir.Expr, end: ir.Expr,
+    ) -> None:  # fmt: skip
         self.k = k
         self.variant = variant
         self.tile = tile = variant.tile
-        self.head = head
+        self.heads = heads
         self.query = query
+        self.first, self.end = first, end
         self.depth, self.width = k.argument("depth"), k.argument("width")
-        self.key_end: ir.Expr = k.argument("key_count")
-        if variant.is_causal:
-            self.key_end = k.let("key_end", ir.minimum(self.key_end, query + 1))
         self.zero = ir.Const(0, tile.type)
-        self.scores = k.allocate("scores", tile.scalar, _BLOCK)
-        self.largest = k.mutable("largest", ir.Const(-math.inf, tile.type))  # in every lane
-        self.total = k.mutable("total", self.zero)  # each lane has a part
-        staged, start = head.scratch("staged_query")
+        self.parts = k.buffer("parts", tile.scalar)
+        self.scores = [k.allocate("scores", tile.scalar, MAX_BLOCK) for _ in heads]
+        self.staged, start = heads[0].scratch("staged_queries")
+        self.start = k.let("start", start)
         with k.loop("c", self.depth, step=tile.lanes) as c:
-            line = head.read(variant.queries, query, c, self.depth)
-            k.store(staged, start + c, line * k.argument("scale", tile.scalar))
-        for name in ("sums", "block_sums"):
-            sums, start = head.scratch(name)
-            with k.loop("c", self.width, step=tile.lanes) as c:
-                k.store(sums, start + c, self.zero)
+            for i, head in enumerate(heads):
+                line = head.read(variant.queries, query, c, self.depth)
+                k.store(self.staged, self._staged_at(i, c), line * k.argument("scale", tile.scalar))
 
-    def add_block(self, first: ir.Expr, end: ir.Expr) -> None:
-        k, lanes = self.k, self.tile.lanes
-        earlier = k.let("earlier", self.largest)
+    def weigh_keys(self, parts: list[ir.Expr]) -> None:
+        """Leaves the weights in `scores`, and their statistics in the parts."""
+        k, lanes, first, end = self.k, self.tile.lanes, self.first, self.end
+        tops = [k.mutable("largest", ir.Const(-math.inf, self.tile.type)) for _ in self.heads]
         with k.loop("key", end, start=first, step=lanes) as key:
-            scores = k.let("scores", self._scores(key, end))
-            k.store(self.scores, key - first, scores)
-            k.assign(self.largest, _larger(scores, self.largest))
-        k.assign(self.largest, ir.broadcast(across_lanes(k, self.largest, _larger), lanes))
-        reference = k.let("reference", reference_score(self.largest))
-        decay = k.let("decay", quick_exp(earlier - reference))
-        part = k.mutable("part", self.zero)
-        with k.loop("i", end - first, step=lanes) as i:
-            weights = k.let("weights", quick_exp(ir.load(self.scores, i, lanes) - reference))
-            k.store(self.scores, i, weights)
-            k.assign(part, part + weights)
-        k.assign(self.total, ir.fma(self.total, decay, part))
-        self._multiply_values(first, end, decay)
+            for found, scores, top in zip(self._scores(key), self.scores, tops, strict=True):
+                k.store(scores, key - first, found)
+                k.assign(top, _larger(found, top))
+        for scores, top, part in zip(self.scores, tops, parts, strict=True):
+            largest = k.let("largest", ir.broadcast(across_lanes(k, top, _larger), lanes))
+            reference = k.let("reference", reference_score(largest))
+            total = k.mutable("total", self.zero)
+            with k.loop("i", end - first, step=lanes) as i:
+                weights = k.let("weights", quick_exp(ir.load(scores, i, lanes) - reference))
+                k.store(scores, i, weights)
+                k.assign(total, total + weights)
+            k.store(self.parts, _statistics(k, part, lanes), largest)
+            k.store(self.parts, _statistics(k, part, lanes) + lanes, total)
 
-    def finish(self) -> None:
-        k, lanes = self.k, self.tile.lanes
-        factor = k.let("factor", self.head.reciprocal(across_lanes(k, self.total, operator.add)))
-        sums, start = self.head.scratch("sums")
-        with k.loop("c", self.width, step=lanes) as c:
-            self.head.store(self.query, c, ir.load(sums, start + c, lanes), factor)
+    def sum_values(self, parts: list[ir.Expr], vectors: int) -> None:
+        k, head, variant, lanes = self.k, self.heads[0], self.variant, self.tile.lanes
+        last = k.let("last", head.sight.end(self.query) - 1)
+        with k.loop("c", self.width, step=vectors * lanes) as c:
+            sums = [[k.mutable("sum", self.zero) for _ in range(vectors)] for _ in parts]
+            with k.loop("key", self.end, start=self.first) as key:
+                ahead = k.let("ahead", ir.minimum(key + k.argument("block"), last))
+                head.prefetch_vectors(variant.keys, ahead, c, vectors)
+                weights = [k.let("weight", ir.load(s, key - self.first)) for s in self.scores]
+                for v in range(vectors):
+                    line = k.let("line", head.read(variant.values, key, c + v * lanes, self.width))
+                    for weight, own in zip(weights, sums, strict=True):
+                        k.assign(own[v], ir.fma(weight, line, own[v]))
+            for part, own in zip(parts, sums, strict=True):
+                for v, total in enumerate(own):
+                    k.store(self.parts, part + c + v * lanes, total)
 
-    def _scores(self, first: ir.Expr, end: ir.Expr) -> ir.Expr:
-        """Those of a vector of keys. They are -inf from `end` on."""
-        k, head, variant, lanes = self.k, self.head, self.variant, self.tile.lanes
-        staged, start = head.scratch("staged_query")
-        square = k.allocate("square", self.tile.scalar, lanes * lanes)
-        with k.loop("i", lanes, step=_TOGETHER) as i:
-            head.prefetch(
-                variant.values, first + i, ir.minimum(first + i + _TOGETHER, end), self.width
-            )
-            keys = [k.let("key", ir.minimum(first + i + j, end - 1)) for j in range(_TOGETHER)]
-            sums = [k.mutable("sum", self.zero) for _ in keys]
-            with k.loop("c", self.depth, step=lanes) as c:
-                query = k.let("query", ir.load(staged, start + c, lanes))
-                for key, total in zip(keys, sums, strict=True):
-                    line = head.read(variant.keys, key, c, self.depth)
+    def _scores(self, first: ir.Expr) -> list[ir.Expr]:
+        """Each query's, for a vector of keys. They are -inf past the block's end."""
+        k, variant, lanes, end = self.k, self.variant, self.tile.lanes, self.end
+        together = 4 if len(self.heads) <= 2 else 2  # keys that share each load of a query
+        squares = [k.allocate("square", self.tile.scalar, lanes * lanes) for _ in self.heads]
+        with k.loop("i", lanes, step=together) as i:
+            keys = [k.let("key", ir.minimum(first + i + j, end - 1)) for j in range(together)]
+            for square, sums in zip(squares, self._products(keys), strict=True):
+                for j, total in enumerate(sums):
+                    k.store(square, (i + j) * lanes, total)
+        found = []
+        for head, square in zip(self.heads, squares, strict=True):
+            rows = [ir.load(square, i * lanes, lanes) for i in range(lanes)]
+            scores = head.sight.capped(_sums_of_lanes(k, rows))
+            if mask := variant.mask:
+                entries = head.read(mask, self.query, first, end, is_ragged=True)
+                scores = masked(k, scores, entries, mask.access.scalar)
+            is_real = lanes_below(first, lanes, end)
+            found.append(k.let("scores", ir.select(is_real, scores, -math.inf)))
+        return found
+
+    def _products(self, keys: list[ir.Expr]) -> list[list[ir.Var]]:
+        """For each query and key, a vector whose lanes add up to their score."""
+        k, head, lanes = self.k, self.heads[0], self.tile.lanes
+        sums = [[k.mutable("sum", self.zero) for _ in keys] for _ in self.heads]
+        with k.loop("c", self.depth, step=lanes) as c:
+            lines = [k.let("line", head.read(self.variant.keys, n, c, self.depth)) for n in keys]
+            for key in keys:
+                head.prefetch_vectors(self.variant.values, key, c, 1)
+            for i, own in enumerate(sums):
+                query = k.let("query", ir.load(self.staged, self._staged_at(i, c), lanes))
+                for line, total in zip(lines, own, strict=True):
                     k.assign(total, ir.fma(query, line, total))
-            for j, total in enumerate(sums):
-                k.store(square, (i + j) * lanes, total)
-        parts = transposed(k, [ir.load(square, i * lanes, lanes) for i in range(lanes)])
-        scores = sum(parts[1:], start=parts[0])
-        if mask := variant.mask:
-            entries = head.read(mask, self.query, first, end, is_ragged=True)
-            scores = masked(k, scores, entries, mask.access.scalar)
-        return ir.select(lanes_below(first, lanes, end), scores, -math.inf)
+        return sums
 
-    def _multiply_values(self, first: ir.Expr, end: ir.Expr, decay: ir.Expr) -> None:
-        """A block is summed from 0, so that a long sum stays accurate."""
-        k, head, lanes = self.k, self.head, self.tile.lanes
-        parts, part_start = head.scratch("block_sums")
+    def _staged_at(self, member: int, column: ir.Expr) -> ir.Expr:
+        """The team's queries are interleaved, vector by vector."""
+        return self.start + column * len(self.heads) + member * self.tile.lanes
 
-        def add(key: ir.Expr, count: int) -> None:
-            weights = [k.let("weight", ir.load(self.scores, key - first + j)) for j in range(count)]
-            with k.loop("c", self.width, step=lanes) as c:
-                total = ir.load(parts, part_start + c, lanes)
-                for j, weight in enumerate(weights):
-                    line = head.read(self.variant.values, key + j, c, self.width)
-                    total = ir.fma(weight, line, total)
-                k.store(parts, part_start + c, total)
 
-        whole = k.let("whole", end - (end - first) % _TOGETHER)
-        with k.loop("key", whole, start=first, step=_TOGETHER) as key:
-            ahead = k.let("ahead", key + _BLOCK)
-            last = ir.minimum(ahead + _TOGETHER, self.key_end)
-            head.prefetch(self.variant.keys, ahead, last, self.depth)
-            add(key, _TOGETHER)
-        with k.loop("key", end, start=whole) as key:
-            add(key, 1)
-        sums, start = head.scratch("sums")
-        with k.loop("c", self.width, step=lanes) as c:
-            part = ir.load(parts, part_start + c, lanes)
-            k.store(sums, start + c, ir.fma(ir.load(sums, start + c, lanes), decay, part))
-            k.store(parts, part_start + c, self.zero)
+def _sums_of_lanes(k: ir.Builder, vectors: Sequence[ir.Expr]) -> ir.Expr:
+    """Lane `i` gets the sum of vector `i`'s lanes. Each round halves the number of vectors."""
+    lanes = len(vectors)
+    vectors = [k.let("line", vector) for vector in vectors]
+    for size in (2**i for i in range(lanes.bit_length() - 1)):
+        lower = [lane + (lanes - size) * bool(lane & size) for lane in range(lanes)]
+        picks = [[ir.index(lane + shift) for lane in lower] for shift in (0, size)]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        halves = ([ir.call("dn_pick", *pair, *each) for each in picks] for pair in pairs)
+        vectors = [k.let("halved", a + b) for a, b in halves]
+    return vectors[0]
 
 
 def _larger(score: ir.Expr, largest: ir.Expr) -> ir.Expr:

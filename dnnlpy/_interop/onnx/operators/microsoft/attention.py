@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
-from ..... import _sizes as sizes
 from ....._graph import ops
-from ....._graph.graph import Value, apply, scalar
+from ....._graph.graph import Value, apply, array_of, scalar
+from ....._graph.heads import joined, split
 from ....._problems.attention import Attention
 from ....._problems.errors import UnsupportedError
 from ....._problems.result import require_shape
@@ -43,7 +43,7 @@ def _scoring(
     return _Scoring(num_heads, scale, bool(unidirectional), mask_filter_value)
 
 
-def _refusing(inputs: Sequence[str], outputs: int) -> dict[str, Any]:
+def refusing(inputs: Sequence[str], outputs: int) -> dict[str, Any]:
     """The options of an operator whose last optional inputs and outputs are not handled."""
 
     def check(node: OnnxNode) -> None:
@@ -58,7 +58,7 @@ def _refusing(inputs: Sequence[str], outputs: int) -> dict[str, Any]:
     return {"check": check, "limits": "; ".join(limits)}
 
 
-@operator("Attention", MICROSOFT, **_refusing(["past_sequence_length"], 2))
+@operator("Attention", MICROSOFT, **refusing(["past_sequence_length"], 2))
 @with_attributes_of(_scoring)
 def attention(
     x: Floats,
@@ -112,7 +112,7 @@ def quantised_attention(
 
 
 @operator(
-    "MultiHeadAttention", MICROSOFT, **_refusing(["past_sequence_length", "cache_indirection"], 3)
+    "MultiHeadAttention", MICROSOFT, **refusing(["past_sequence_length", "cache_indirection"], 3)
 )
 @with_attributes_of(_scoring)
 def multi_head_attention(
@@ -143,7 +143,7 @@ def multi_head_attention(
         require_shape("bias", bias.shape, (sum(widths),))
         pairs = zip(parts, _parts(bias, widths), strict=True)
         parts = [x if x.rank == 4 else ops.step("add", x, own) for x, own in pairs]
-    q, k, v = (x if x.rank == 4 else _heads(x, scoring.heads) for x in parts)
+    q, k, v = (x if x.rank == 4 else split(x, scoring.heads) for x in parts)
     if (past_key is None) != (past_value is None):
         raise ValueError("it must have both past_key and past_value, or neither")
     past = 0
@@ -179,18 +179,12 @@ def _unpacked(packed: Value, count: int, heads: int) -> list[Value]:
     return [ops.reshape(ops.cut(packed, 3, slice(i, i + 1)), shape) for i in range(count)]
 
 
-def _heads(x: Value, heads: int) -> Value:
-    if x.rank != 3 or x.shape[2] % heads:
-        raise ValueError(f"an array of shape {x.shape} cannot be split into {heads} heads")
-    return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
-
-
 def _self_attention(
     parts: list[Value], scoring: _Scoring, mask: Value | None, bias: Value | None,
     past: Value | None, outputs: int,
 ) -> list[Value]:  # fmt: skip
     """`past` and the second result hold the keys and then the values, along a first axis."""
-    q, k, v = (_heads(x, scoring.heads) for x in parts)
+    q, k, v = (split(x, scoring.heads) for x in parts)
     if past is None and outputs == 1:
         return [_attend(q, k, v, 0, scoring, mask, bias)]
     present = ops.concat([ops.reshape(x, (1, *x.shape)) for x in (k, v)], 0)
@@ -208,28 +202,19 @@ def _attend(
     """The result has its heads joined. The first `past` keys come before the first query."""
     if not q.shape[:2] == k.shape[:2] == v.shape[:2] or not q.shape[3]:
         raise ValueError(f"the heads have shapes {q.shape}, {k.shape} and {v.shape}, which differ")
-    batch, heads, queries, depth = q.shape
+    batch, _, queries, depth = q.shape
     keys = k.shape[2]
     terms = [unrounded(bias)] if bias else []
     if mask:
         visible = _visible(mask, batch, queries, keys, past)
         terms.append(ops.where(visible, scalar(0, F32), scalar(scoring.filter_value, F32)))
-    is_square = sizes.are_same(queries, keys)
-    if scoring.is_causal and not is_square:
-        terms.append(_causal_bias(queries, keys, past))
     added = {"mask": functools.reduce(functools.partial(ops.step, "add"), terms)} if terms else {}
+    is_causal = scoring.is_causal and queries > 1  # as in ONNX Runtime, a lone query sees every key
+    if is_causal and past:
+        added["offsets"] = array_of([past], (), S32)
     scale = scoring.scale or 1 / math.sqrt(depth)
-    operation = Attention(ops.DEFAULT, (), scale, scoring.is_causal and is_square, "nan")
-    result = ops.transpose(apply(operation, src=q, keys=k, values=v, **added), (0, 2, 1, 3))
-    return ops.reshape(result, (batch, queries, heads * v.shape[3]))
-
-
-def _causal_bias(queries: int, keys: int, past: int) -> Value:
-    """As in ONNX Runtime, a lone query sees every key."""
-    first = sizes.choose(sizes.less(1, queries), past, keys)
-    last_seen = ops.reshape(ops.arange(queries, first, dtype=S32), (queries, 1))
-    is_seen = ops.step("le", ops.arange(keys, dtype=S32), last_seen)
-    return ops.where(is_seen, scalar(0, F32), scalar(-math.inf, F32))
+    operation = Attention(ops.DEFAULT, (), scale, is_causal, "nan")
+    return joined(apply(operation, src=q, keys=k, values=v, **added))
 
 
 def _visible(mask: Value, batch: int, queries: int, keys: int, past: int) -> Value:
