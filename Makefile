@@ -12,7 +12,7 @@ override TEXT := $(if $(filter command line,$(origin TEXT)),$(value TEXT))
 export IMAGE MODEL TEXT
 SOURCES := pyproject.toml setup.py $(wildcard cython/*)
 
-.PHONY: run ocr speak test lint bench cpu gpu dist check-dist clean
+.PHONY: run ocr speak chat test lint bench cpu gpu dist check-dist clean
 
 run: $(VENV)/examples.done
 ifeq ($(MODEL),)
@@ -27,6 +27,9 @@ ocr: $(VENV)/libraries.done
 speak: $(VENV)/libraries.done
 	@$(BIN)/python examples/speak.py $(if $(TEXT),-- "$$TEXT")
 
+chat: $(VENV)/chat.done
+	@$(BIN)/python examples/chat.py $(if $(TEXT),-- "$$TEXT")
+
 test: $(VENV)/test.done
 	$(BIN)/python -m pytest --numprocesses=2 $(PYTEST_ARGS)
 
@@ -35,7 +38,7 @@ lint: $(VENV)/test.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/bench.done $(VENV)/libraries.done
+bench: $(VENV)/bench.done $(VENV)/libraries.done $(VENV)/chat.done
 	$(BIN)/python -m benchmarks --chart $(SUITES)
 
 cpu gpu: $(VENV)/examples.done
@@ -66,6 +69,11 @@ $(VENV)/libraries.done: $(SOURCES) | $(BIN)/python
 	$(PIP) --editable ".[libraries]"
 	$(PIP) --no-deps --ignore-requires-python rapidocr-onnxruntime==1.4.4
 	$(PIP) --no-deps piper-tts==1.8.0
+	@touch $@
+
+$(VENV)/chat.done: $(SOURCES) | $(BIN)/python
+	@echo "Installing dnnlpy, the CPU device's runtime and the model's converter into $(VENV)."
+	$(PIP) $(TORCH) --editable ".[chat]"
 	@touch $@
 
 $(VENV)/test.done: $(SOURCES) | $(BIN)/python

@@ -24,7 +24,7 @@ from benchmarks.workloads import Workload
 SAVED = ROOT / "build" / "bench"
 CHART = ROOT / "docs" / "benchmark.svg"
 _PACKAGES = ("dnnlpy", "intel-opencl-rt", "numpy", "torch", "onnxruntime", "openvino")
-_PACKAGES += ("scipy", "opencv-python-headless")
+_PACKAGES += ("scipy", "opencv-python-headless", "onnxruntime-genai")
 
 
 def _parse() -> argparse.Namespace:

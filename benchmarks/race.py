@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks import agreement
 from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.language import Generation
 from benchmarks.libraries import Library
 from benchmarks.models import ROOT, Model
 from benchmarks.results import Timing
@@ -93,7 +94,7 @@ class Race:
     def time(self, work: Workload, names: Sequence[str], pace: Pace) -> Timing:
         if isinstance(work, Model):
             work.export_if_missing()
-        if isinstance(work, Stream | Library):
+        if isinstance(work, Stream | Library | Generation):
             work.path()  # it is made or downloaded once, before the contestants ask for it
         processes = [self._process(name) for name in names]
         for process in processes:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from rich import box
 from rich.table import Column, Table
 
+from benchmarks.language import Generation
 from benchmarks.libraries import Library
 from benchmarks.models import Model, TrainingStep
 from benchmarks.results import Results, Score, Timing
@@ -39,9 +40,12 @@ def _table(title: str, first: str, *others: str) -> Table:
     return Table(first, *columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
 
 
-def _cell(timing: Timing, contestant: str) -> str:
-    """The time, then the error and the peak memory where they are worth a look."""
-    parts = [_milliseconds(timing.fastest([contestant]))]
+def _cell(work: Workload, timing: Timing, contestant: str) -> str:
+    """The time, then the rate, the error and the peak memory where they are worth a look."""
+    parts = [_milliseconds(seconds := timing.fastest([contestant]))]
+    # llama.cpp reads other bytes: its scales and its cache are halves.
+    if seconds and isinstance(work, Generation) and work.written and contestant != "llama.cpp":
+        parts.append(f"{work.bytes_read / seconds / 1e9:.1f} GB/s")
     if (error := timing.errors.get(contestant, 0)) >= _NOTABLE_ERROR:
         parts.append(f"error {error:.2%}")
     if contestant in timing.memory:
@@ -67,7 +71,7 @@ def workload_table(name: str, results: Results) -> Table:
             table.add_row(
                 work.name,
                 str(work.count),
-                *(_cell(timing, contestant) for contestant in timed),
+                *(_cell(work, timing, contestant) for contestant in timed),
                 _ratio(suite, work, timing),
                 f"{work.flops / seconds / 1e9:.0f}" if seconds and work.flops else "",
                 _share(work.flops, seconds, results.peak_gflops) if seconds else "",
@@ -110,7 +114,7 @@ def _model_table(name: str, results: Results) -> str:
     rows = []
     for work in suite.workloads:
         timing = results.timings.get(work.name, Timing({}))
-        cells = (_cell(timing, each) for each in contestants)
+        cells = (_cell(work, timing, each) for each in contestants)
         rows.append([work.name, *cells, _ratio(suite, work, timing)])
     return _markdown_table([f"`{name}`, ms", *contestants, "Ratio"], rows)
 
@@ -120,7 +124,9 @@ def markdown(suites: Mapping[str, Results]) -> str:
     tables = [_markdown_table(_SUMMARY, (_summary_row(*pair) for pair in scores(suites)))]
     for name, results in suites.items():
         workloads = SUITES[name].workloads
-        if len(workloads) > 1 and isinstance(workloads[0], Model | TrainingStep | Library):
+        if len(workloads) > 1 and isinstance(
+            workloads[0], Model | TrainingStep | Library | Generation
+        ):
             tables.append(_model_table(name, results))
     machines = dict.fromkeys(results.machine for results in suites.values())
     peaks = dict.fromkeys(f"{r.peak_gflops:.0f}" for r in suites.values() if r.peak_gflops)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchmarks import calls, filters, networks, traffic
+from benchmarks import calls, filters, language, networks, traffic
 from benchmarks.libraries import LIBRARIES
 from benchmarks.models import MODELS, TRAINING_STEPS
 from benchmarks.workloads import Network, Product, Workload
@@ -142,6 +142,21 @@ def _library_suites() -> dict[str, Suite]:
     return {"libraries": Suite(Pace(3, 0), row)}
 
 
+def _language_suites() -> dict[str, Suite]:
+    ours, peers = "dnnlpy-generate", ("onnxruntime-genai", "llama.cpp")
+    writing = (language.TOKENS, language.LATE_TOKENS)
+    rows = [
+        Comparison(f"SmolLM2, {w.name}", (w,), ours, peers) for w in (language.PROMPT, *writing)
+    ]
+    rows += [
+        Comparison(
+            "SmolLM2, peak memory / onnxruntime-genai", writing[:1], ours, peers[:1], "memory"
+        ),
+        Comparison("SmolLM2, writing / only reading its bytes", writing, ours, ("memory",), "mean"),
+    ]
+    return {"language": Suite(Pace(3, 0), *rows)}
+
+
 def _float32_suites() -> dict[str, Suite]:
     pointwise = networks.alone(c for c in _RESNET_CONVS if c.kernel == (1, 1))
     dense = networks.alone(c for c in _RESNET_CONVS if c.kernel == (3, 3) and c.stride == (1, 1))
@@ -244,4 +259,4 @@ def _shape_suites() -> dict[str, Suite]:
 
 SUITES = _model_suites() | _traffic_suites() | _library_suites()
 SUITES |= _float32_suites() | _narrow_type_suites()
-SUITES |= _call_suites() | _filter_suites() | _shape_suites()
+SUITES |= _call_suites() | _filter_suites() | _shape_suites() | _language_suites()

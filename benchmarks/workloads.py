@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from benchmarks.calls import FunctionCall
 from benchmarks.filters import ImageFilter
+from benchmarks.language import Generation
 from benchmarks.libraries import Library
 from benchmarks.models import Model, TrainingStep
 from benchmarks.traffic import Stream
@@ -166,5 +167,13 @@ class Product:
 
 
 Workload: TypeAlias = (
-    Network | Product | Model | TrainingStep | ImageFilter | FunctionCall | Stream | Library
+    Network
+    | Product
+    | Model
+    | TrainingStep
+    | ImageFilter
+    | FunctionCall
+    | Stream
+    | Library
+    | Generation
 )
