@@ -10,6 +10,7 @@ void dn_tileloaddt1(char, private void *, long) __asm("llvm.x86.tileloaddt164");
 void dn_tilestored(char, private void *, long) __asm("llvm.x86.tilestored64");
 void dn_tdpbf16ps(char, char, char) __asm("llvm.x86.tdpbf16ps");
 void dn_tdpbusd(char, char, char) __asm("llvm.x86.tdpbusd");
+void dn_tdpbsud(char, char, char) __asm("llvm.x86.tdpbsud");
 
 /* The CPU has one address space, and these functions know it as the private one. */
 static inline private void *dn_amx_address(size_t address) { return (private void *)address; }
@@ -23,3 +24,4 @@ static inline private void *dn_amx_address(size_t address) { return (private voi
 #define dn_amx_store(state, tile, p, stride) dn_tilestored(tile, p, stride)
 #define dn_amx_dot_bf16(state, c, a, b) dn_tdpbf16ps(c, a, b)
 #define dn_amx_dot_bytes(state, c, a, b) dn_tdpbusd(c, a, b)
+#define dn_amx_dot_signed_bytes(state, c, a, b) dn_tdpbsud(c, a, b)

@@ -87,8 +87,11 @@ static inline int dn_amx_depth(int *state, int c, int a, int b) {
     return dn_amx_rows(state, b) * DN_AMX_VALID(state);
 }
 
-/* tdpbusd: unsigned bytes of A by signed ones of B. The sums wrap around. */
-__attribute__((noinline)) void dn_amx_dot_bytes(int *state, int c, int a, int b) {
+/* tdpbusd takes unsigned bytes of A and signed ones of B, and tdpbsud the reverse. Sums wrap. */
+#define dn_amx_dot_bytes(state, c, a, b) dn_amx_dot_mixed(state, c, a, b, 255, -1)
+#define dn_amx_dot_signed_bytes(state, c, a, b) dn_amx_dot_mixed(state, c, a, b, -1, 255)
+__attribute__((noinline)) void dn_amx_dot_mixed(
+    int *state, int c, int a, int b, int a_mask, int b_mask) {
     const int depth = dn_amx_depth(state, c, a, b);
     for (int m = 0; m < dn_amx_rows(state, c) * DN_AMX_VALID(state); m++) {
         uint16 sums = as_uint16(vload16(0, DN_AMX_ROW(state, c, m)));
@@ -96,7 +99,8 @@ __attribute__((noinline)) void dn_amx_dot_bytes(int *state, int c, int a, int b)
             const int x = DN_AMX_ROW(state, a, m)[k];
             const int16 y = vload16(0, DN_AMX_ROW(state, b, k));
             for (int low = 0; low < 32; low += 8)
-                sums += as_uint16((x >> low & 255) * (y << (24 - low) >> 24));
+                sums += as_uint16(
+                    (x << (24 - low) >> 24 & a_mask) * (y << (24 - low) >> 24 & b_mask));
         }
         vstore16(as_int16(sums), 0, DN_AMX_ROW(state, c, m));
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._problems import conv, pool
 from .._problems.elementwise import Elementwise
+from .._problems.quantized import QuantizedMatmul
 from .._problems.reduce import Reduce
 from .graph import FAULT, Graph, Value
 from .match import number
@@ -42,6 +43,9 @@ def operators(operation: Any) -> str:
         return " + ".join(after) or "copy"
     if layers := getattr(operation, "layers", ()):
         return " + ".join(map(operators, layers))
+    if isinstance(operation, QuantizedMatmul):
+        before = ["rms_norm"] * (operation.norm_eps is not None)
+        before += [_name(operation)] * bool(operation.paired)
     return " + ".join([*before, _name(operation), *after])
 
 

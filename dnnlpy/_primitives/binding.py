@@ -1,9 +1,11 @@
 """An operation bound to the geometry of one call's arrays: checked once, then run many times."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .. import _operations
+from .. import _sizes as sizes
 from .._problems.chain import ConvChainProblem
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Conv, Gemm, Operation, Problem, Role
@@ -29,7 +31,8 @@ class Binding:
     def wanted_features(self) -> tuple[str, ...]:
         """The CPU's optional features that its products could use."""
         if isinstance(self.problem, QuantizedGemm):
-            return ("dp4a", "small_bytes") if self.problem.may_round else ()
+            has_rows = not sizes.are_same(math.prod(self.problem.rows), 1)
+            return ("dp4a", "small_bytes", *["amx"] * has_rows) if self.problem.may_round else ()
         multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
         features = cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
         if isinstance(self.problem, Gemm) and self.problem.small_weights:

@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from . import types
+from . import huge_pages, types
 from .result import require_shape
 from .tensor import Spec, Tensor, dense
 from .types import BF16, F16, F32, S32, U8
@@ -26,7 +26,6 @@ from .types import BF16, F16, F32, S32, U8
 PANEL = 32
 CODES, SCALES, ZEROS = NAMES = ("weights", "weight_scales", "weight_zeros")
 _TYPES = {CODES: (S32,), SCALES: (BF16, F16, F32), ZEROS: (U8, F32)}  # the smallest first
-_LINE_BYTES = 64
 _LONGEST_GROUP = 32
 
 Array = NDArray[Any]
@@ -152,12 +151,8 @@ def _smallest(array: Array, dtypes: tuple[types.DType, ...]) -> Array:
 def _in_panels(rows: Array) -> Array:
     columns, length = rows.shape
     whole, rest = divmod(columns, PANEL)
-    size = -(-columns // PANEL) * length * PANEL * rows.itemsize
-    memory = np.zeros(size + _LINE_BYTES, U8)
-    start = -memory.ctypes.data % _LINE_BYTES
-    panels = (
-        memory[start : start + size].view(rows.dtype).reshape(whole + bool(rest), length, PANEL)
-    )
+    shape = (whole + bool(rest), length, PANEL)
+    panels = huge_pages.zeros(math.prod(shape) * rows.itemsize).view(rows.dtype).reshape(shape)
     panels[:whole] = rows[: whole * PANEL].reshape(whole, PANEL, length).swapaxes(1, 2)
     panels[whole:, :, :rest] = rows[whole * PANEL :].T
     _packed[id(panels)] = panels

@@ -3,14 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from . import types
 from .epilogue import Chain, Epilogue, fuse, operand_views
-from .packing import Packing
+from .packing import NAMES, Packing
 from .problem import Description, Problem
 from .result import Result, require_shape
 from .tensor import Spec, Tensor
 from .types import F32, FLOATS, S32, S64, DType
+
+_T = TypeVar("_T")
+
+NORM_SCALE = "norm_scale"
+SECOND = "second"  # it starts the names of a second matrix's arrays
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,10 @@ class QuantizedGemm(Problem):
 
     With `may_round`, each `packing.group` elements of a row of "src" may be rounded to signed bytes
     that share a scale.
+
+    Only the CPU takes the last two fields. With `norm_eps`, each row goes through an RMS norm,
+    and is multiplied by the optional `NORM_SCALE` (k,). With `paired`, there is one row, and the
+    epilogue's operand of that name is no array, but the row's product with a second matrix.
     """
 
     rows: tuple[int, ...]
@@ -27,10 +37,12 @@ class QuantizedGemm(Problem):
     packing: Packing
     epilogue: Epilogue
     may_round: bool
+    norm_eps: float | None = None
+    paired: str | None = None
 
     @property
     def multiply_adds(self) -> int:
-        return math.prod(self.rows) * self.n * self.k
+        return math.prod(self.rows) * self.n * self.k * (2 if self.paired else 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class QuantizedMatmul:
     packing: Packing
     shape: tuple[int, int]  # of the matrix
     algorithm: str = "auto"
+    norm_eps: float | None = None  # these two are as in `QuantizedGemm`
+    paired: str | None = None
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -54,10 +68,25 @@ class QuantizedMatmul:
             )
         shape = (*a.shape[:-1], n)
         epilogue = fuse(inputs, self.post_ops, F32, self.result.type(inputs, a.dtype))
-        views = operand_views(epilogue, inputs, shape, channel_axis=len(shape) - 1)
+        computed = {self.paired: Tensor((), (), F32)} if self.paired else {}
+        views = operand_views(epilogue, {**inputs, **computed}, shape, len(shape) - 1)
         views |= {"src": a, **self.packing.views(inputs, k, n)}
-        problem = QuantizedGemm(shape[:-1], n, k, self.packing, epilogue, self.algorithm == "fast")
+        if self.paired:
+            del views[self.paired]
+            second = self.packing.views(second_matrix(inputs), k, n)
+            views |= {f"{SECOND}_{name}": view for name, view in second.items()}
+        if NORM_SCALE in inputs:
+            views[NORM_SCALE] = inputs[NORM_SCALE].broadcast((k,), "the norm's scale")
+        problem = QuantizedGemm(
+            shape[:-1], n, k, self.packing, epilogue, self.algorithm == "fast", self.norm_eps,
+            self.paired,
+        )  # fmt: skip
         return Description(problem, views, {"dst": Spec(shape, epilogue.dst_type)})
+
+
+def second_matrix(named: Mapping[str, _T]) -> dict[str, _T]:
+    """Its arrays, under the names that a first matrix's have."""
+    return {name: named[key] for name in NAMES if (key := f"{SECOND}_{name}") in named}
 
 
 @dataclass(frozen=True)

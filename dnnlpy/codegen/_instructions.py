@@ -149,6 +149,7 @@ INSTRUCTIONS = (
         library="cpu_bf16.cl", emulation="cpu_bf16_emulation.cl", helpers=(ROUND_TO_BF16,),
     ),
     _amx(_U8, _S8, "dn_amx_dot_bytes"),
+    _amx(_S8, _U8, "dn_amx_dot_signed_bytes"),
     _amx(_BF16, _BF16, "dn_amx_dot_bf16"),
     # On bfloat16 parts. It is a feature of its own, so that each has a shorter first-use check.
     _amx(_F32, _F32, "dn_amx_dot_bf16", feature="amx_parts"),

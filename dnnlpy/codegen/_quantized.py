@@ -57,7 +57,8 @@ class PackedMatrix(NamedTuple):
 
 def with_merged_rows(problem: QuantizedGemm, tensors: Tensors) -> dict[str, Tensor]:
     """The source, result and operands, with as few axes of rows as their strides allow."""
-    views = {name: tensors[name] for name in ("src", "dst", *problem.epilogue.operands)}
+    names = ("src", "dst", *problem.epilogue.operands)
+    views = {name: tensors[name] for name in names if name != problem.paired}
     extents: list[int] = []
     strides: dict[str, list[int]] = {name: [] for name in views}
     for axis, extent in reversed(list(enumerate(problem.rows))):

@@ -53,6 +53,12 @@ def _halves_and_bytes(random: np.random.Generator) -> Iterator[_Case]:
     a, b = whole(BF16, 3, 20, 40), whole(BF16, 3, 40, 40)
     yield _Case("brgemm", functools.partial(dn.brgemm, a, b))
 
+    codes = dn.quantize_weights(random.standard_normal((96, 40)), bits=8)
+    a = whole(S8, 45, 96).clip(-127).astype(F32)
+    a[:, ::32] = 127  # so that rounding to bytes changes nothing
+    rounding = functools.partial(dn.matmul, a, codes, algorithm="fast")
+    yield _Case("a product with quantised weights", rounding, tolerance=1e-5)
+
     x, grad = image(BF16, 48, 5, 11), image(BF16, 48, 5, 11)
     gradient = functools.partial(dn.conv_backward_weights, x, grad, (48, 48, 3, 3), padding=1)
     yield _Case("a weight gradient", lambda device: gradient(device=device)[0])

@@ -145,12 +145,15 @@ def test_a_tied_embedding_is_held_once_and_checks_its_indices(device):
     tracemalloc.start()
     try:
         loaded = dn.load(model, device=device)
-        np.testing.assert_allclose(loaded(ids), expected, F32_SUM, F32_SUM)
+        with plans_made() as plans:
+            np.testing.assert_allclose(loaded(ids), expected, F32_SUM, F32_SUM)
         gc.collect()
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 1.3 * k * n * 5 / 8
+    assert held < k * n / 8  # packed matrices lie in memory that is not traced
+    gather, product = (each.node.inputs["weights"] for each in plans[0].planned)
+    assert gather == product
     with pytest.raises(IndexError):
         loaded(np.int64([[3, n, 0, 0]]))
 
@@ -165,6 +168,25 @@ def test_weights_that_were_freed_can_still_be_read():
     ]
     inputs = {"x": (TensorProto.FLOAT, [1, 64])}
     assert_as_oracle(model_of(nodes, inputs, shape=np.int64([32, 32]), **given), noise(1, 64) / 256)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(1, 1), (7, 2)])
+def test_a_gate_takes_in_its_norm(device, rows, launches):
+    k, n = 50, 300
+    sizes = {"K": k, "N": n, "block_size": 16}
+    nodes = [
+        ("SimplifiedLayerNormalization", ["x", "gamma"], "normal", {}),
+        ("MatMulNBits", ["normal", "b", "scales", "zeros"], "gate", sizes),
+        ("MatMulNBits", ["normal", "other", "scales", "zeros"], "up", sizes),
+        ("Tanh", ["gate"], "open", {}),
+        ("Mul", ["open", "up"], "y", {}),
+    ]
+    given = blobs(k, n, 4, 16, "packed") | {"gamma": noise(k)}
+    model = model_of(nodes, {"x": (TensorProto.FLOAT, [rows, k])}, other=~given["b"], **given)
+    with plans_made() as plans:
+        assert_as_oracle(model, noise(rows, k), device=device)
+    if plans[0].device.arch is dn.Arch.cpu:
+        assert operations_of(plans[0]) == ["QuantizedMatmul"] * launches
 
 
 def dequantised_product(dtype, axis, has_zeros, block=16):

@@ -130,7 +130,7 @@ class InBytes(Arithmetic):
         as_integers = ir.Type(S32, lanes)
         # As integers, magnitudes keep their order. A NaN is the largest, and reaches the scale.
         magnitudes = [ir.bitcast(part, as_integers) & 0x7FFF_FFFF for part in parts]
-        largest = k.let("largest", ir.bitcast(_across(k, ir.maximum, magnitudes), ir.Type(F32)))
+        largest = k.let("largest", ir.bitcast(across(k, ir.maximum, magnitudes), ir.Type(F32)))
         largest = k.let("range", ir.select(largest < _LEAST_RANGE, _LEAST_RANGE, largest))
         inverse = k.let("inverse", _LARGEST_BYTE / largest)
         # One mask takes every second code of 4 bits from a word, so the bytes go in that order.
@@ -143,7 +143,7 @@ class InBytes(Arithmetic):
             quads = ir.shuffle(k.let("bytes", ir.cast(rounded[-1], ir.Scalar.S8)), *order)
             k.store(to, at + i * lanes // _QUAD, ir.bitcast(quads, ir.Type(S32, lanes // _QUAD)))
         scale = k.let("scale", largest * (1 / _LARGEST_BYTE))
-        total = ir.cast(_across(k, ir.Expr.__add__, rounded), F32) * scale
+        total = ir.cast(across(k, ir.Expr.__add__, rounded), F32) * scale
         share = total * (-1 if self.matrix.zeros else -packing.middle)
         for i, factor in enumerate((scale, share)):
             k.store(to, at + self.steps + i, ir.bitcast(factor, ir.Type(S32)))
@@ -191,7 +191,7 @@ class InBytePairs(InBytes):
         return functools.reduce(ir.Expr.__add__, widened)
 
 
-def _across(
+def across(
     k: ir.Builder, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], parts: Sequence[ir.Expr]
 ) -> ir.Expr:
     """Combines all lanes of all the vectors."""
