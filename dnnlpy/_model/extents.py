@@ -9,9 +9,10 @@ from .. import _sizes as sizes
 class Extents:
     """What is known of one array's shape. An axis is free once it has varied, or is known to."""
 
-    def __init__(self, declared: Sequence[Any] | None = None, *, are_free: bool = False) -> None:
-        """`are_free` holds for an array of any rank but the `declared` one."""
+    def __init__(self, declared: Sequence[Any] | None = None, *, are_free: bool = False, fixed_axes: Sequence[int] = ()) -> None:
+        """`are_free` holds for any rank but the `declared` one, and all but the `fixed_axes`."""
         self._are_free = are_free
+        self._fixed_axes = fixed_axes
         self._by_rank: dict[int, list[int | None]] = {}
         if declared is not None:
             self._by_rank[len(declared)] = [n if isinstance(n, int) else None for n in declared]
@@ -19,9 +20,11 @@ class Extents:
     def note(self, shape: Sequence[int]) -> list[int]:
         """Gives the free axes. Those along which `shape` has a free size are among them."""
         fixed = [None if sizes.is_free(extent) else extent for extent in shape]
-        seen = self._by_rank.setdefault(
-            len(shape), [None] * len(shape) if self._are_free else fixed
-        )
+        first = [
+            None if self._are_free and axis not in self._fixed_axes else extent
+            for axis, extent in enumerate(fixed)
+        ]
+        seen = self._by_rank.setdefault(len(shape), first)
         seen[:] = [a if a == b else None for a, b in zip(seen, fixed, strict=True)]
         return [axis for axis, extent in enumerate(seen) if extent is None]
 

@@ -55,13 +55,24 @@ def _gelu_gated_by(gate: Value, x: Value) -> str | None:
     if found := arguments(curve, "tanh"):
         polynomial, factor = scaled(found[0])
         for linear, cubic in either_way(polynomial, "add"):
-            cube, weight = scaled(cubic)
+            weight = _cube_factor(cubic, x)
             constants = is_about(factor, math.sqrt(2 / math.pi), x) and is_about(
                 weight, 0.044715, x
             )
-            if constants and linear is x and power_of(cube, 3) is x:
+            if constants and linear is x:
                 return "gelu_tanh"
     return None
+
+
+def _cube_factor(value: Value, x: Value) -> float | None:
+    """`c` such that the value is `c * x ** 3`. It is applied last, or first: `c * x * x * x`."""
+    cube, factor = scaled(value)
+    if power_of(cube, 3) is x:
+        return factor
+    for _ in range(2):
+        value = next((rest for rest, last in either_way(value, "mul") if last is x), x)
+    base, factor = scaled(value)
+    return factor if base is x and value is not x else None
 
 
 def _hard_gate_of(gate: Value, coefficient: float, x: Value) -> tuple[float, float] | None:

@@ -166,7 +166,7 @@ class _Schedule:
         self._host_steps[stage].append(Entry(HostStep(node, routines), reads, node.outputs))
         for output in node.outputs:
             self._stages[output] = _Stages(stage, stage, stage)
-            extents[output] = Extents(are_free=True)
+            extents[output] = Extents(are_free=True, fixed_axes=node.operator.fixed_axes)
 
     def _behind(self, outputs: list[Symbol], stage: int) -> tuple[list[OnnxNode], list[Symbol]]:
         """The nodes of the segment that gives these outputs, in order, and its inputs."""

@@ -13,7 +13,7 @@ def _draw(*, generator: np.random.Generator) -> Array:
     return generator.bit_generator.random_raw(2).view(S64)
 
 
-_DRAW = Operator(_draw, is_host_step=True)
+_DRAW = Operator(_draw, is_host_step=True, fixed_axes=(0,))
 
 
 def with_key(node: OnnxNode) -> list[OnnxNode]:

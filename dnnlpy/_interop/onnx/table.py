@@ -61,6 +61,7 @@ class Operator:
     limits: str = ""  # for the docs: what `check` or the translator refuses
     host_inputs: tuple[int, ...] = ()  # more inputs that the host must know, by their places
     is_host_step: bool = False
+    fixed_axes: tuple[int, ...] = ()  # of a host step's results: those that no data changes
     takes_nibbles: bool = False  # initializers of int4 and uint4
     draws: bool | Callable[[Any], bool] = False  # whether it, or this node of it, is random
 

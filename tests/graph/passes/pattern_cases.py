@@ -6,7 +6,7 @@ import numpy as np
 from pass_cases import KINDS, NO_YES, Case, family
 
 from dnnlpy._graph import ops
-from dnnlpy._graph.graph import apply, scalar
+from dnnlpy._graph.graph import apply, constant, scalar
 from dnnlpy._graph.ops import step
 from dnnlpy._graph.views import Reshape, Transpose
 from dnnlpy._problems.norm import GroupNorm
@@ -169,6 +169,11 @@ HALVINGS = {
     "gate": lambda x, gate, half: step("mul", step("mul", gate, half), x),
     "last": lambda x, gate, half: step("div", step("mul", x, gate), 1 / half),
 }
+CUBICS = {
+    "power": lambda x, c: step("mul", step("power", x, 3), c),
+    "last": lambda x, c: step("mul", step("mul", step("mul", x, x), x), c),
+    "first": lambda x, c: step("mul", x, step("mul", x, step("mul", x, c))),
+}
 
 
 def activation_input(draw, dtype):
@@ -196,7 +201,7 @@ def swishes(draw, alpha, first, dtype, other):
     dtype=WIDE,
 )
 def gelus(draw, curve, halving, miss, dtype):
-    by_power = draw.pick(*NO_YES)
+    cubic = CUBICS[draw.pick(*CUBICS)]
     off = {"factor": 1.001, "sign": -1}.get(miss, 1)
 
     def build(x):
@@ -204,8 +209,7 @@ def gelus(draw, curve, halving, miss, dtype):
         if curve == "erf":
             inner = step("div", argument, math.sqrt(2) * off)
         else:
-            cube = step("power", x, 3) if by_power else step("mul", step("mul", x, x), x)
-            polynomial = step("add", argument, step("mul", cube, 0.044715))
+            polynomial = step("add", argument, cubic(x, 0.044715))
             inner = step("mul", polynomial, math.sqrt(2 / math.pi) * off)
         gate = step("add", step(curve, inner), 2 if miss == "shift" else 1)
         if miss == "broadcast":
@@ -244,6 +248,33 @@ def products_with_a_hard_sigmoid(draw, factor, other):
 
     arrays = [3 * activation_input(draw, F32) for _ in range(2)]
     return Case(build, arrays, factor == 1 and not other)
+
+
+KINDS["gather_one_hots"] = {"eq", "select", "float32", "float16"}
+
+
+@family(
+    "gather_one_hots",
+    form=("cast", "select"),
+    miss=(None, "infinity", "order", "values", "axis", "floats"),
+    dtype=(F32, F16),
+)
+def embeddings(draw, form, miss, dtype):
+    kind = F32 if miss == "floats" else draw.pick(S32, np.dtype("int8"), np.dtype("uint64"))
+    classes = np.arange(4)[:: -1 if miss == "order" else 1].astype(kind)
+    classes = constant(classes[:, None].repeat(4, 1) if miss == "axis" else classes)
+    table = draw.array((4, 3), dtype)
+    table[1, 1] = np.inf if miss == "infinity" else 1
+    order = draw.pick(1, -1)
+
+    def build(indices):
+        test = step("ne" if (miss, form) == ("values", "cast") else "eq", *[indices, classes][::order])
+        off = scalar(0.5 if miss == "values" else 0, dtype)
+        rows = ops.cast(test, dtype) if form == "cast" else ops.where(test, scalar(1, dtype), off)
+        return ops.matmul(rows, constant(table))
+
+    indices = np.array([3, 0, -1, 4, 2, 100, 1, -5]).reshape(2, 4, 1).astype(kind)
+    return Case(build, [indices], not miss, 0)
 
 
 KINDS["recognise_softmax"] = {"softmax", "log", "div", *FLOAT_NAMES}

@@ -13,7 +13,7 @@ from ..table import Array, operator
 _BOXES_AT_ONCE = 128
 
 
-@operator("NonZero", since=9, is_host_step=True)
+@operator("NonZero", since=9, is_host_step=True, fixed_axes=(0,))
 def nonzero(x: Array) -> Array:
     """As in ONNX Runtime, a scalar counts as a vector of one element."""
     is_set = np.atleast_1d(x if x.dtype == BOOL else x != 0)
@@ -44,7 +44,7 @@ def unique(x: Array, *, axis: int | None = None, sorted: Literal[0, 1] = 1) -> t
     return x.take(first, axis), *(each.astype(S64) for each in (first, inverse, counts))
 
 
-@operator("NonMaxSuppression", since=10, is_host_step=True)
+@operator("NonMaxSuppression", since=10, is_host_step=True, fixed_axes=(1,))
 def suppress_overlaps(
     boxes: Array,
     scores: Array,
