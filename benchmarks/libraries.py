@@ -113,7 +113,7 @@ LIBRARIES = {
         Library("silero-vad", library_jobs.silero_vad),
         Library("faster-whisper", library_jobs.faster_whisper, warming=2),
         Library("piper", library_jobs.piper, warming=3),
-        Library("kokoro", library_jobs.kokoro, compared=_finite_samples),
+        Library("kokoro", library_jobs.kokoro, warming=2, compared=_finite_samples),
     )
 }
 

@@ -150,4 +150,4 @@ def kokoro() -> Job:
         feed = {"input_ids": tokens, "style": style, "speed": np.ones(1, np.float32)}
         return session.run(None, feed)[0]
 
-    return Job(speak, [SENTENCES[i] for i in (0, 2, 3, 5)])
+    return Job(speak, [SENTENCES[i] for i in (0, 2, 3, 5, 8)])

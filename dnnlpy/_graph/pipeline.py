@@ -14,6 +14,7 @@ from .passes.fuse import fuse_chains
 from .passes.grouped_heads import share_grouped_heads
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
+from .passes.one_hot import gather_one_hots
 from .passes.packed_products import fuse_into_packed_products
 from .passes.packed_weights import keep_weights_packed
 from .passes.padding import fold_padding
@@ -46,6 +47,7 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         "fold_rescaling": fold_rescaling,
         "spread_dynamic_scales": spread_dynamic_scales,
         # Patterns are matched before fusing, while each elementwise node is a single step.
+        "gather_one_hots": gather_one_hots,
         "recognise_norms": recognise_norms,
         "recognise_activations": recognise_activations,
         "recognise_softmax": recognise_softmax,

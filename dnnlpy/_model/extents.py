@@ -9,7 +9,13 @@ from .. import _sizes as sizes
 class Extents:
     """What is known of one array's shape. An axis is free once it has varied, or is known to."""
 
-    def __init__(self, declared: Sequence[Any] | None = None, *, are_free: bool = False, fixed_axes: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        declared: Sequence[Any] | None = None,
+        *,
+        are_free: bool = False,
+        fixed_axes: Sequence[int] = (),
+    ) -> None:
         """`are_free` holds for any rank but the `declared` one, and all but the `fixed_axes`."""
         self._are_free = are_free
         self._fixed_axes = fixed_axes

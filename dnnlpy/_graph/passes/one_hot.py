@@ -32,7 +32,9 @@ def _gathered(value: Value, _: IsPrivate) -> Value | None:
     # An index that equals no class has a row of zeros.
     table = ops.concat([table, ops.expand(scalar(0, table.dtype), (1, width))], 0)
     indices = ops.cast(indices, S64)
-    rows = ops.where(ops.step("lt", indices, 0), scalar(count, S64), ops.step("min", indices, count))
+    rows = ops.where(
+        ops.step("lt", indices, 0), scalar(count, S64), ops.step("min", indices, count)
+    )
     return ops.expand(ops.gather(table, rows, 0), value.shape)
 
 

@@ -268,7 +268,9 @@ def embeddings(draw, form, miss, dtype):
     order = draw.pick(1, -1)
 
     def build(indices):
-        test = step("ne" if (miss, form) == ("values", "cast") else "eq", *[indices, classes][::order])
+        test = step(
+            "ne" if (miss, form) == ("values", "cast") else "eq", *[indices, classes][::order]
+        )
         off = scalar(0.5 if miss == "values" else 0, dtype)
         rows = ops.cast(test, dtype) if form == "cast" else ops.where(test, scalar(1, dtype), off)
         return ops.matmul(rows, constant(table))
