@@ -14,7 +14,14 @@ from .._problems import arguments, types
 from .._problems.concat import Concat, source_name
 from .._problems.elementwise import Elementwise
 from .._problems.resample import Resample
-from .._problems.resize import AxisRule, AxisTables, Table, torch_coordinate_type, torch_tables
+from .._problems.resize import (
+    AxisRule,
+    AxisTables,
+    Table,
+    area_rule,
+    torch_coordinate_type,
+    torch_tables,
+)
 from .._problems.result import Result, require_spatial
 from .._problems.tensor import Spec
 from .._problems.types import DType
@@ -78,7 +85,11 @@ def resize(
     spatial = range(2, src.ndim)
     if sizes.is_free(*src.shape, *extents):
         rule = (src.shape, shape, mode, aligned, src.dtype)
-        named |= src.tables({a: AxisRule(shape[a], _axis_tables, (a, *rule)) for a in spatial})
+        named |= src.tables({
+            a: area_rule(src.shape[a], shape[a]) if mode == "area"
+            else AxisRule(shape[a], _axis_tables, (a, *rule))
+            for a in spatial if not sizes.are_same(src.shape[a], shape[a])
+        })
     else:
         tables = _cached_inputs if max(*extents, *src.shape[2:]) <= _MAX_CACHED_EXTENT else _inputs
         for axis in (a for a in spatial if src.shape[a] != shape[a]):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .. import _sizes as sizes
@@ -34,7 +35,10 @@ def tables_by(x: Value, rules: Mapping[int, AxisRule]) -> tuple[dict[int, Value]
         if rule.function is _repeating:
             indices[axis] = from_sizes((rule.extent, 1), S32, repeated_places, *rule.arguments)
             continue
-        taps, has_weights, is_identity = sizes.decided(_form, rule, x.shape[axis])
+        if rule.most_taps is None:
+            taps, has_weights, is_identity = sizes.decided(_form, rule, x.shape[axis])
+        else:
+            taps, has_weights, is_identity = rule.most_taps, True, False
         if is_identity:
             continue
         shape = (rule.extent, taps)
@@ -70,7 +74,14 @@ def _tables(rule: AxisRule) -> AxisTables:
 @functools.lru_cache(maxsize=64)
 def _kept(rule: AxisRule) -> AxisTables:
     """A call asks for each rule's form, indices and weights in turn."""
-    return rule.function(*rule.arguments)
+    tables = rule.function(*rule.arguments)
+    if rule.most_taps is None:
+        return tables
+    taps = np.arange(rule.most_taps)
+    count = tables.indices.shape[1]
+    weights = np.zeros((rule.extent, len(taps)))
+    weights[:, :count] = 1 if tables.weights is None else tables.weights
+    return AxisTables(tables.indices[:, np.minimum(taps, count - 1)], weights)
 
 
 def _form(rule: AxisRule, src: int) -> tuple[int, bool, bool]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _sizes as sizes
 from . import arguments
 from .types import F32, F64, S32, S64, DType
 
@@ -61,6 +62,7 @@ class AxisRule(NamedTuple):
     extent: int
     function: Callable[..., AxisTables]
     arguments: tuple[Any, ...]
+    most_taps: int | None = None  # where their number follows free sizes, rows are padded to this
 
 
 def torch_coordinate_type(dst: tuple[int, ...], dtype: DType, channels_last: bool) -> DType | None:
@@ -139,6 +141,11 @@ def onnx_tables(
         if tables.weights is not None:
             tables.weights[outside] = 0
     return tables
+
+
+def area_rule(src: int, dst: int) -> AxisRule:
+    most_taps = (src - 1) // sizes.maximum(dst, 1) + 2 if sizes.is_free(src, dst) else None
+    return AxisRule(dst, area_tables, (src, dst), most_taps)
 
 
 def area_tables(src: int, dst: int) -> AxisTables:

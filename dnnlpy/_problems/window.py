@@ -106,7 +106,9 @@ class Window(NamedTuple):
 
     def mode_for(self, axes: tuple[Axis, ...]) -> str:
         """The padding mode of the problem. Where nothing is padded, all are alike."""
-        if self.padding_mode == "zeros" or all(max(axis.before, axis.after) <= 0 for axis in axes):
+        if self.padding_mode == "zeros":
+            return "zeros"
+        if all(sizes.surely(sizes.less(n, 1)) for a in axes for n in (a.before, a.after)):
             return "zeros"
         if any(axis.src == 0 for axis in axes):
             raise ValueError(f"padding_mode={self.padding_mode!r} cannot extend an empty axis")

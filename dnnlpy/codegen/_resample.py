@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from .. import _sizes as sizes
 from .._problems.resample import ResampleProblem
 from ..ir import _dsl as ir
 from ._epilogue import Access, Fusion, parameter_values
@@ -72,7 +73,8 @@ def sampling_of(
     rank = max(len(axes), _LEAST_RANK)
     views = viewed(_walked(problem, tensors), axes, rank)
     taps = {origin: tensors[f"indices{origin}"].shape[1] for origin in problem.axes}
-    unrolls = math.prod(taps.values()) <= _MAX_UNROLLED_TAPS and set(taps.values()) <= {1, 2, 4}
+    unrolls = not sizes.is_free(*taps.values()) and set(taps.values()) <= {1, 2, 4}
+    unrolls = unrolls and math.prod(taps.values()) <= _MAX_UNROLLED_TAPS
     tables = []
     for axis, (_, _, origin) in enumerate(axes, rank - len(axes)):
         if origin is not None:

@@ -160,3 +160,14 @@ def test_nearest_upsampling_of_a_free_axis(device, coordinates, rounding):
     for height, width in [(5, 7), (2, 2), (3, 4000), (2, 4096), (2, 4097), (3, 9000)]:
         x = noise(1, 1, height, width)
         assert np.array_equal(ours(x), reference(x))
+
+
+def test_adaptive_pooling_has_a_free_number_of_taps(device):
+    def pooled(x):
+        return dn.resize(x, (3, 7), mode="area", device="reference")
+
+    model = dn.compile(pooled, device=device)
+    for height, width in [(5, 6), (40, 33), (3, 7), (2, 2), (128, 9), (17, 127), (6, 14)]:
+        x = noise(1, 2, height, width)
+        assert_close(model(x), pooled(x))
+    assert len(model._plans) == 2

@@ -16,6 +16,7 @@ from ...._graph.resampling import AxisRule, repeating_rule, resample_by
 from ...._problems import pool
 from ...._problems.resize import (
     AxisTables,
+    area_rule,
     area_tables,
     onnx_tables,
     padding_tables,
@@ -145,7 +146,7 @@ def _grid_sample(
 
 def _windows(rank: int, src: Shape, dst: Shape) -> Rules:
     axes = range(len(src) - rank, len(src))
-    return {axis: AxisRule(dst[axis], area_tables, (src[axis], dst[axis])) for axis in axes}
+    return {axis: area_rule(src[axis], dst[axis]) for axis in axes}
 
 
 def _adaptive_pool(kind: str, rank: int, out: Expected, x: Value, _: Any) -> Value:

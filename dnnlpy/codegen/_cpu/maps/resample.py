@@ -39,7 +39,7 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
     src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
-    if shrink.applies(lane_taps, *sizes.typical((src_width, axes[-1].extent)), "fill" in tensors):
+    if shrink.applies(*sizes.typical((lane_taps, src_width, axes[-1].extent)), "fill" in tensors):
         sampling, shape, values = sampling_of(problem, tensors, axes)
         return shrink.plan(sampling, shape, {**values, "src_width": src_width}, lanes, target)
     if lane_taps * lanes > _STAGED_TAPS:  # too many to stage, so each result is a row by itself
@@ -47,8 +47,10 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
         lane_taps = 0
     sampling, shape, values = sampling_of(problem, tensors, axes)
     values = {**values, "src_width": src_width}
-    elements = max(rows.JOB_ELEMENTS * 4 // max(math.prod(taps.values()), 4), lanes)
-    width = jobs.even_part(shape[-1], min(elements, _STAGED_TAPS // max(lane_taps, 1)), lanes)
+    all_taps = sizes.maximum(math.prod(taps.values()), 4)
+    elements = sizes.maximum(rows.JOB_ELEMENTS * 4 // all_taps, lanes)
+    most = sizes.minimum(elements, _STAGED_TAPS // sizes.maximum(lane_taps, 1))
+    width = jobs.even_part(shape[-1], most, lanes)
     box = (*jobs.box_of(shape[:-1], elements // width), width)
     recipe = (_along_lanes if lane_taps else _across_lanes)(sampling, lanes)
     launch = rows.launch(recipe, values, shape, box, target, {})
@@ -57,7 +59,7 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
 
 def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
     """If rows are very short and have few taps, puts the lanes along a long strided axis."""
-    if math.prod(taps.values()) > _FEW_TAPS:
+    if sizes.typical(math.prod(taps.values())) > _FEW_TAPS:
         return axes
     candidates = [*(axis for axis in axes[:-1] if axis.origin is None), axes[-1]]
     chosen = candidates[RESAMPLE_LANES.choose([axis.extent for axis in candidates])]

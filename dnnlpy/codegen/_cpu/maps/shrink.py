@@ -29,7 +29,7 @@ def plan(
     sampling: Sampling, shape: Sequence[int], values: Values, lanes: int, target: Target
 ) -> Plan:
     pitch = round_up(math.floor(values["src_width"]), lanes)
-    source_rows = math.prod(int(values[f"taps{table.origin}"]) for table in sampling.tables[:-1])
+    source_rows = math.floor(math.prod(values[f"taps{t.origin}"] for t in sampling.tables[:-1]))
     box = (*jobs.box_of(shape[:-1], 4 * rows.JOB_ELEMENTS // (pitch * source_rows)), shape[-1])
     run = rows.launch(_kernel(sampling, lanes), {**values, "pitch": pitch}, shape, box, target, {})
     scratch = {"row": run.groups[0] * pitch * sampling.sum_type.size}
