@@ -15,6 +15,7 @@ from .passes.grouped_heads import share_grouped_heads
 from .passes.lift import lift_above_views
 from .passes.norms import recognise_norms
 from .passes.one_hot import gather_one_hots
+from .passes.packed_halves import pack_halves
 from .passes.packed_products import fuse_into_packed_products
 from .passes.packed_weights import keep_weights_packed
 from .passes.padding import fold_padding
@@ -67,6 +68,7 @@ def stages(graph: Graph, settings: Settings, target: Target) -> Iterator[tuple[s
         # This comes after fusing, so that values are rounded only between kernels.
         **({"narrow_to_bfloat16": narrow_to_bfloat16} if settings.precision == "bfloat16" else {}),
         "shuffle_channels_last": shuffle_channels_last,
+        "pack_halves": partial(pack_halves, target=target),
         # No other pass knows the norm or the second matrix inside a product.
         "fuse_into_packed_products": partial(fuse_into_packed_products, target=target),
         # This comes last, because no other pass can match the layers inside a chain.

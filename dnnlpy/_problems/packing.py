@@ -39,7 +39,7 @@ class Format(NamedTuple):
     shortest_group: int  # a block is padded to a multiple of so many codes
 
 
-FORMATS = {2: Format(2, 16), 4: Format(8, 8), 8: Format(128, 8)}  # by the bits of a code
+FORMATS = {2: Format(2, 16), 4: Format(8, 8), 8: Format(128, 8), 16: Format(0, 8)}  # by bits
 
 
 class Packing(NamedTuple):
@@ -47,11 +47,17 @@ class Packing(NamedTuple):
 
     bits: int
     block: int
+    halves: types.DType | None = None  # codes of 16 bits are floats of this type
 
     @classmethod
     def of(cls, bits: int, block: int, depth: int) -> "Packing":
         """A block that is much longer than a column of `depth` codes is shortened."""
         return cls(bits, min(block, -(-max(depth, 1) // _LONGEST_GROUP) * _LONGEST_GROUP))
+
+    @classmethod
+    def of_halves(cls, dtype: types.DType) -> "Packing":
+        """All its scales are 1."""
+        return cls(16, 2 * _LONGEST_GROUP, dtype)
 
     @property
     def middle(self) -> int:
@@ -104,6 +110,13 @@ class Packing(NamedTuple):
             arrays[ZEROS] = _smallest(zeros, _TYPES[ZEROS])
         return {name: _in_panels(array) for name, array in arrays.items()}
 
+    def pack_halves(self, columns: Array) -> dict[str, Array]:
+        """From the matrix's transpose."""
+        count, depth = columns.shape
+        padded = np.zeros((count, self.blocks(depth), self.block), columns.dtype)
+        padded.reshape(count, -1)[:, :depth] = columns
+        return self.pack(padded.view(U8), np.ones(padded.shape[:2], F32), None)
+
     def unpack(self, arrays: Mapping[str, Array], columns: Array) -> tuple[Array, Array, Any]:
         """What `pack` was given, for the columns with these numbers."""
         found = {n: arrays[n][columns // PANEL, :, columns % PANEL] for n in NAMES if n in arrays}
@@ -114,7 +127,8 @@ class Packing(NamedTuple):
     def dequantize(self, arrays: Mapping[str, Array], columns: Array, depth: int) -> Array:
         """Those columns in float32, each as a row."""
         codes, scales, zeros = self.unpack(arrays, columns)
-        values = split_bytes(codes, self.bits)[..., : self.block].astype(F32)
+        codes = split_bytes(codes, self.bits) if self.halves is None else codes.view(self.halves)
+        values = codes[..., : self.block].astype(F32)
         values -= self.middle if zeros is None else zeros[..., None]
         values *= scales.astype(F32)[..., None]
         return values.reshape(len(columns), scales.shape[1] * self.block)[:, :depth]

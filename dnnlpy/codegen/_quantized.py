@@ -49,10 +49,13 @@ class PackedMatrix(NamedTuple):
 
     def codes(self, words: ir.Expr) -> list[ir.Expr]:
         """Each code of the words, as a float."""
-        base = 2**self.packing.bits
-        signed = ir.Type(_S32, words.type.lanes)  # which converts in one instruction
-        fields = ((words // base**i) & (base - 1) for i in range(self.packing.per_word))
-        return [ir.cast(ir.bitcast(field, signed), _F32) for field in fields]
+        base, halves = 2**self.packing.bits, self.packing.halves
+        fields = [(words // base**i) & (base - 1) for i in range(self.packing.per_word)]
+        if halves is not None:
+            fields = [ir.cast(field, ir.Scalar.U16) for field in fields]
+        # Signed integers convert in one instruction.
+        held = ir.Type(_S32 if halves is None else SCALARS[halves], words.type.lanes)
+        return [ir.cast(ir.bitcast(field, held), _F32) for field in fields]
 
 
 def with_merged_rows(problem: QuantizedGemm, tensors: Tensors) -> dict[str, Tensor]:

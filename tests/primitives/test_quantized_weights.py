@@ -147,6 +147,16 @@ def test_a_traced_product_is_one_kernel_with_its_post_ops(device):
     assert len(model.profile(x)) == 1
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_model_streams_halves_for_one_row(device, dtype):
+    b, x = noise(301, 230).astype(dtype), noise(1, 301).astype(dtype)
+    b[7, 3] = np.inf
+    model = dn.compile(lambda a: dn.matmul(a, b, dtype="float32"), device=device)
+    np.testing.assert_allclose(model(x), x.astype(float) @ b.astype(float), F32_SUM, F32_SUM)
+    (row,) = model.profile(x)
+    assert row.path.endswith("quantized_matmul") == row.path.startswith("cpu")
+
+
 @pytest.mark.parametrize(
     "variables",
     [{"DNNLPY_ARCH": "unknown"}, {"DNNLPY_CPU_ISA": "avx512_bf16"}, {"DNNLPY_CPU_ISA": "amx"}],

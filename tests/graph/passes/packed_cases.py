@@ -8,9 +8,10 @@ from dnnlpy._graph import ops
 from dnnlpy._graph.graph import constant
 from dnnlpy._graph.norms import layer_norm
 from dnnlpy._graph.quantized import Matrix
-from dnnlpy._problems.types import F32
+from dnnlpy._problems.types import BF16, F16, F32
 
 KINDS["keep_weights_packed"] = set()
+KINDS["pack_halves"] = {"float16", "bfloat16"}
 KINDS["fuse_into_packed_products"] = {"tanh"}
 
 
@@ -73,3 +74,11 @@ def gate(draw, miss):
 
     shape = (2 if miss == "rows" else 1, 40)
     return Case(build, [draw.array(shape), draw.array(shape)], fires=miss is None)
+
+
+@family("pack_halves", dtype=(F16, BF16), miss=(None, "rows", "small", "float32"))
+def one_row_by_halves(draw, dtype, miss):
+    dtype, depth = F32 if miss == "float32" else dtype, 30 if miss == "small" else 301
+    weights, bias = draw.constant((depth, 230), dtype), draw.constant((230,), dtype)
+    x = draw.array((1, 2 if miss == "rows" else 1, depth), dtype)
+    return Case(lambda a: product(a, weights, bias=bias), [x], fires=miss is None)

@@ -116,15 +116,33 @@ class Group:
         return self._math.unpack(self._math.matrix.words(self._k, at, self._math.lanes), zero)
 
 
-def prefetch(k: ir.Builder, math: Arithmetic, number: ir.Expr, count: ir.Expr) -> None:
-    """Asks for one of the `count` groups of the whole matrix, which are numbered panel by panel."""
-    packing = math.matrix.packing
-    number = k.let("ahead", ir.minimum(number, count - 1))
-    for name, buffer in math.matrix.buffers(k).items():
-        size = packing.group // packing.per_word * PANEL if name == CODES else PANEL
-        first = number if name == CODES else number // (packing.padded_block // packing.group)
-        for line in range(0, size, LINE_BYTES // buffer.scalar.size):
-            k.run("dn_prefetch", ir.address(buffer, first * size + line))
+class Prefetch:
+    """Asks for one group of the matrix. Groups are numbered panel by panel, up to `count`."""
+
+    def __init__(self, k: ir.Builder, math: Arithmetic, number: ir.Expr, count: ir.Expr) -> None:
+        self._k = k
+        self._packing = packing = math.matrix.packing
+        self._words = packing.group // packing.per_word
+        self._buffers = math.matrix.buffers(k)
+        self._number = k.let("ahead", ir.minimum(number, count - 1))
+
+    def factors(self) -> None:
+        block = self._number // (self._packing.padded_block // self._packing.group)
+        for name, buffer in self._buffers.items():
+            if name != CODES:
+                self._across_panel(buffer, block)
+
+    def word(self, word: ir.Value) -> None:
+        self._across_panel(self._buffers[CODES], self._number * self._words + word)
+
+    def whole(self) -> None:
+        self.factors()
+        for word in range(self._words):
+            self.word(word)
+
+    def _across_panel(self, buffer: ir.Buffer, row: ir.Expr) -> None:
+        for line in range(0, PANEL, LINE_BYTES // buffer.scalar.size):
+            self._k.run("dn_prefetch", ir.address(buffer, row * PANEL + line))
 
 
 def new_sums(k: ir.Builder, math: Arithmetic, vectors: int) -> list[list[ir.Var]]:

@@ -12,7 +12,7 @@ from ..._recipe import kernel_writer
 from ..shared import jobs
 from . import operands
 from .arithmetic import F32, Arithmetic
-from .operands import Group, StagedRows, Variant
+from .operands import Group, Prefetch, StagedRows, Variant
 
 STREAMS = 4  # at most; with more, the CPU's own prefetcher loses track
 _AHEAD_WORDS = 8  # of each column
@@ -38,7 +38,7 @@ def row_kernel(variant: Variant, paired: str | None) -> ir.Kernel:
             with k.loop("group", ahead) as group, k.loop("stream", streams) as stream:
                 for scope in scopes:
                     number = (first + stream * turns) * groups + group
-                    operands.prefetch(scope, math, number, panels * groups)
+                    Prefetch(scope, math, number, panels * groups).whole()
             row.stage(0, 1)
             k.assign(is_staged, ir.TRUE)
         for own in totals:
@@ -46,9 +46,9 @@ def row_kernel(variant: Variant, paired: str | None) -> ir.Kernel:
         with k.loop("group", groups) as group, k.loop("stream", streams) as stream:
             panel = k.let("panel", first + stream * turns)
             for scope, own in zip(scopes, totals, strict=True):
-                operands.prefetch(scope, math, panel * groups + group + ahead, panels * groups)
+                later = Prefetch(scope, math, panel * groups + group + ahead, panels * groups)
                 weights = Group(scope, math, panel * PANEL, group, PANEL // math.lanes)
-                _add_group(k, math, row, row.at(0, group), weights, own, stream * PANEL)
+                _add_group(k, math, row, row.at(0, group), weights, later, own, stream * PANEL)
         with k.loop("stream", streams) as stream, k.loop("lane", PANEL, step=math.lanes) as lane:
             found = [k.let("total", ir.load(t, stream * PANEL + lane, math.lanes)) for t in totals]
             fusion = variant.fusion._replace(held=((paired, found[1]),) if paired else ())
@@ -59,12 +59,14 @@ def row_kernel(variant: Variant, paired: str | None) -> ir.Kernel:
 
 def _add_group(
     k: ir.Builder, math: Arithmetic, row: StagedRows, staged: ir.Expr, weights: Group,
-    totals: ir.Buffer, at: ir.Expr,
+    later: Prefetch, totals: ir.Buffer, at: ir.Expr,
 ) -> None:  # fmt: skip
     vectors = range(PANEL // math.lanes)
     zeros = [weights.zero(v) for v in vectors]
     sums = operands.new_sums(k, math, len(vectors))
+    later.factors()
     with k.loop("word", weights.words, unroll=4 if math.steps * math.digits <= 8 else 1) as word:
+        later.word(word)
         for v in vectors:
             steps = weights.steps(word, v, zeros[v])
             for i, digits in enumerate(steps):

@@ -15,7 +15,7 @@ from ..matrix.registers import QUARTERS, SIDE, TileRegisters, tile_registers
 from ..shared import jobs
 from . import operands
 from .arithmetic import F32, Arithmetic
-from .operands import Group, StagedRows, Variant
+from .operands import Group, Prefetch, StagedRows, Variant
 
 _VECTORS = 2
 _WORD_BYTES = 4
@@ -164,7 +164,7 @@ class _Tiles:
         k = self._k
         with k.when(ir.equal(tile, 0)):
             number = (left // PANEL + 1) * self._groups + group
-            operands.prefetch(k, self._math, number, k.argument("panels") * self._groups)
+            Prefetch(k, self._math, number, k.argument("panels") * self._groups).whole()
 
     def _places(self, group: ir.Expr, step: ir.Value, vector: int) -> list[ir.Expr]:
         """Where each digit of a vector of one step is unpacked to."""
