@@ -107,7 +107,7 @@ def brgemm(
 def matmul(
     a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
-    algorithm: str = "direct",
+    algorithm: str = "auto",
 ) -> Any:
     """`a @ b + bias`, broadcast as `numpy.matmul` does.
 

@@ -106,7 +106,7 @@ class Matmul(_MatrixPrimitive):
     def __init__(
         self, a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
         post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
-        algorithm: str = "direct",
+        algorithm: str = "auto",
     ) -> None:  # fmt: skip
         self._quantized = b if isinstance(b, QuantizedWeights) else None
         parse = partial(options.matmul, form=options.packed_form(b))

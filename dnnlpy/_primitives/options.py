@@ -177,13 +177,13 @@ def pool_forward(
 
 @_remembered
 def matmul(
-    steps: tuple[Step, ...], dtype: Any, algorithm: Any = "direct", form: tuple[int, ...] = ()
+    steps: tuple[Step, ...], dtype: Any, algorithm: Any = "auto", form: tuple[int, ...] = ()
 ) -> gemm.Matmul | QuantizedMatmul:
     algorithm = arguments.choice("algorithm", algorithm, ("auto", "direct", "fast"))
     if form:
         bits, block, k, n = form
         return QuantizedMatmul(Result.parse(dtype), steps, Packing(bits, block), (k, n), algorithm)
-    return gemm.Matmul(Result.parse(dtype), steps, algorithm=algorithm)
+    return gemm.Matmul(Result.parse(dtype), steps)
 
 
 @_remembered
