@@ -49,6 +49,7 @@ cdef class DispatchedRun:
 
 
 @cython.final
+@cython.no_gc_clear
 cdef class LaunchList:
     """Kernels with their scalars and ranges bound. A run supplies only arrays, or their addresses.
 
@@ -70,9 +71,15 @@ cdef class LaunchList:
     cdef vector[Patch] patches
     cdef double seconds_queued, seconds_here  # the quickest runs so far. 0 is for none here
     cdef list held  # the kernels and constants that are known above only by their addresses
+    cdef LaunchList origin  # of which this is a bound copy
+    cdef vector[Launch] spare  # from a copy that is gone, and far quicker to patch than to copy
 
     def __cinit__(self):
         self.seconds_queued = SHORT_RUN_SECONDS
+
+    def __dealloc__(self):
+        if self.origin is not None:
+            self.origin.spare.swap(self.launches)
 
     def __init__(
         self, Queue queue not None, launches, size_t arguments, list constants, arena,
@@ -109,7 +116,10 @@ cdef class LaunchList:
         """A copy for one call's sizes, with its own arena, and with the constants of these numbers."""
         cdef LaunchList copy = LaunchList.__new__(LaunchList)
         copy.queue = self.queue
-        copy.launches = self.launches
+        copy.launches.swap(self.spare)
+        if copy.launches.empty():
+            copy.launches = self.launches
+        copy.origin = self
         copy.constants = self.constants
         copy.arguments = self.arguments
         copy.arena = arena

@@ -109,10 +109,12 @@ class CompiledGraph:
     def _close(self, tape: Tape) -> None:
         """Gives a slot to each size that `bind` reads, and hands the tape to the extension."""
         sizes.substituted([self._constants.tables, self._work, tape.scope.assumptions], tape.slot)
-        self._output_slots = [
-            ([*map(tape.slot, shape)], [*map(tape.slot, strides)], dtype)
+        slots = [
+            (tuple(map(tape.slot, shape)), tuple(map(tape.slot, strides)), dtype)
             for shape, strides, dtype in self._outputs
         ]
+        self._output_slots = list(dict.fromkeys(slots))  # a decoder's caches all have the same
+        self._output_kinds = list(map(self._output_slots.index, slots))
         limits = tape.close()
         self._evaluator = loader.native().SizeTape(tape.slots, tape.instructions, limits)
 
@@ -129,10 +131,11 @@ class CompiledGraph:
             value: self._constants.resident_table(self._at(step, values).array())
             for value, step in self._constants.tables.items()
         }
-        outputs = [
+        kinds = [
             Tensor(values.whole(shape), values.whole(strides), dtype)
             for shape, strides, dtype in self._output_slots
         ]
+        outputs = [kinds[kind] for kind in self._output_kinds]
         return BoundGraph(self, self._program.bound(values, tables), outputs, values)
 
     def work_of_nodes(self, bound: "BoundGraph") -> list[tuple[tuple[int, ...], int]]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._runtime import array as usm
 from .._runtime.array import Array
+from .._runtime.threads import get_num_threads
 from .caches import Caches, CachingSegment
 from .results import own_copy
 from .segment import Segment
@@ -49,6 +50,7 @@ class Stream:
         self._outputs = {name: place for name, place in outputs.items() if name not in fed}
         self._lock = threading.Lock()
         self._state: _State | None = None
+        self._latest: tuple[int | None, Call] | None = None  # with its number of threads
         self._plain: list[tuple[int, int]] = []  # the places of the state that is no cache
 
     @property
@@ -74,10 +76,8 @@ class Stream:
         others = {name: take_for(name, obj, self._inputs[name]) for name, obj in given.items()}
         starts = {name: take_for(name, x, self._ports.inputs[name]) for name, x in starts.items()}
         main = self._main
-        call = self._call_for([*others.values(), *starts.values()], example)
-        if call.device and not call.device._reads_host:
-            call = call._replace(example=call.device)
         with self._lock:
+            call = self._call([example, *others.values(), *starts.values()])
             if starts and self._state:
                 raise ValueError(
                     f"the input {next(iter(starts))!r} is carried, so only the first call may name "
@@ -92,6 +92,17 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<dnnlpy.Stream {', '.join(self._inputs)} -> {', '.join(self._outputs)}>"
+
+    def _call(self, arrays: list[Any]) -> Call:
+        """The results are like the first array. Calls on NumPy's arrays nearly always are alike."""
+        threads = get_num_threads() if all(type(each) is np.ndarray for each in arrays) else None
+        if self._state and threads and self._latest and self._latest[0] == threads:
+            return self._latest[1]
+        call = self._call_for(arrays[1:], arrays[0])
+        if call.device and not call.device._reads_host:
+            call = call._replace(example=call.device)
+        self._latest = threads, call
+        return call
 
     def _run(self, state: _State, others: list[Any], call: Call) -> tuple[Sequence[Any], _State]:
         if state.home is not (call.device and call.device._stream):
