@@ -47,12 +47,9 @@ def _agrees_in_float32(prompt: list[int]) -> bool:
         expected = peer.float()(torch.tensor([ids[:-1]])).logits[0].numpy()
     is_same = ids[len(prompt) :] == expected[len(prompt) - 1 :].argmax(1).tolist()
     error = np.abs(_streamed(model, ids[:-1], len(prompt)) - expected).max()
-    largest = np.abs(expected).max()
     print(f"float32: {'the same' if is_same else 'other'} {_WRITTEN} tokens as transformers;")
-    print(
-        f"  logits of up to {largest:.0f} differ by {error:.1e}, or {error / largest:.1e} of that"
-    )
-    return bool(is_same and error <= _LOGITS_ALLOWED * largest)
+    print(f"  logits differ by up to {error:.1e}")
+    return bool(is_same and error <= _LOGITS_ALLOWED)
 
 
 def _agrees_in_4_bits(ids: list[int]) -> bool:

@@ -55,13 +55,12 @@ class Caches(NamedTuple):
             return self.with_room(None, wanted, device).with_room(axis, wanted, device)
         capacity = 0
         if axis is not None:
-            capacity = (
-                wanted[axis] + 1 + (wanted[axis] // 2 + _LEAST_SPARE_ROWS) * self._grows(wanted)
-            )
+            spare = 1 if wanted == self.shape else wanted[axis] // 2 + _LEAST_SPARE_ROWS
+            capacity = wanted[axis] + spare
         shape = self.shape if axis is None else _replaced(wanted, axis, capacity)
         buffers = [usm.allocate(Spec(shape, self.dtype), device) for _ in self.buffers]
         along = axis if self.axis is None else self.axis
-        if along is not None and math.prod(self.shape):
+        if along is not None and 0 not in self.shape:
             for old, new in zip(self.buffers, buffers, strict=True):
                 _copy_rows(old, new, along, self.shape[along])
         return self._replace(buffers=buffers, axis=axis, capacity=capacity)
@@ -69,9 +68,6 @@ class Caches(NamedTuple):
     def only(self, places: Places) -> "Caches":
         by_place = dict(zip(self.places, self.buffers, strict=True))
         return self._replace(places=places, buffers=[by_place[each] for each in places])
-
-    def _grows(self, wanted: Shape) -> bool:
-        return wanted != self.shape
 
 
 class _Fate(NamedTuple):
@@ -99,8 +95,9 @@ class CachingSegment(Segment):
             extents.append(Extents(declared))
         on_host = [i for i, place in enumerate(self._others) if place in main.on_host]
         # Otherwise a generation would stop for a new plan whenever its length changed scale.
-        has_one_scale = any(math.prod(group.shape) for group in groups)
+        has_one_scale = any(0 not in group.shape for group in groups)
         super().__init__(main.write, extents, (), on_host, has_one_scale)
+        self._order: tuple[list[int], list[int]] | None = None
         self._fates: WeakKeyDictionary[CompiledGraph, list[_Fate]] = WeakKeyDictionary()
 
     def run(
@@ -108,8 +105,8 @@ class CachingSegment(Segment):
     ) -> tuple[list[Any], list[Caches]] | None:
         """The results, with caches' buffers among them, and the new caches.
 
-        It may lay out `groups` anew, which changes no element. It gives None once it has split
-        them, since that calls for another segment.
+        It may lay out `groups` anew, which changes no element. It then gives None and runs
+        nothing, since the new groups may call for another segment.
         """
         assert call.device
         others = [given[place] for place in self._others]
@@ -125,20 +122,27 @@ class CachingSegment(Segment):
                 return None
         inputs = [each for i, each in enumerate(others) if i not in self.on_host]
         runs_directly = is_direct(inputs, call)
-        results: list[Any] = [None] * len(bound.outputs)
+        fresh, order = self._order_of_outputs(len(bound.outputs))
+        made = [result_allocator(bound.outputs[place], call)() for place in fresh]
         after = []
         for group, shape in zip(groups, shapes, strict=True):
             inputs += group.buffers
             buffers = group.buffers
             if group.axis is None:
                 buffers = [usm.allocate(Spec(shape, group.dtype), call.device) for _ in buffers]
-            for (_, place), buffer in zip(group.places, buffers, strict=True):
-                results[place] = buffer
+            made += buffers
             after.append(group._replace(buffers=buffers, shape=shape))
-        for place in [place for place, result in enumerate(results) if result is None]:
-            results[place] = result_allocator(bound.outputs[place], call)()
+        results = list(map(made.__getitem__, order))
         (bound.run_directly if runs_directly else bound.run)(inputs, results)
         return results, after
+
+    def _order_of_outputs(self, count: int) -> tuple[list[int], list[int]]:
+        """The outputs that are no caches, and where each output is if the caches follow those."""
+        if self._order is None:
+            cached = [output for places in self._groups for _, output in places]
+            fresh = sorted(set(range(count)).difference(cached))
+            self._order = fresh, np.argsort(fresh + cached).tolist()
+        return self._order
 
     def _bound(self, others: list[Any], groups: list[Caches], call: Call) -> BoundGraph:
         stand_ins = [_stand_in(group.shape, group.dtype) for group in groups]
@@ -167,7 +171,9 @@ class CachingSegment(Segment):
         ]
         shared = {}
         for group, places, axis in fates:
-            for place, output in places if axis is not None else ():
+            if axis is None:
+                continue
+            for place, output in places:
                 shape, _, dtype = outputs[output]
                 # A buffer that is too small binds like a larger one, and so tells what it needs.
                 capacity = sizes.maximum(capacities[group], shape[axis] + 1)

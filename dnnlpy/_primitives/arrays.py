@@ -163,7 +163,7 @@ def aligned_allocator(
     if size <= _UNALIGNED_BYTES and strides is None:
         return functools.partial(np.empty, shape, dtype)
 
-    def allocate() -> NDArray[Any]:
+    def allocate() -> Any:  # a subscripted type would be worked out anew for each allocator
         raw = np.empty(size, types.U8)
         address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # quicker than .ctypes
         return np.ndarray(shape, dtype, raw, -address % _CACHE_LINE, strides)

@@ -72,7 +72,7 @@ class Head:
             k.run("dn_prefetch_far", ir.address(buffer, self._place(source, row, c)))
 
     def prefetch_vectors(self, source: Source, row: ir.Expr, first: ir.Expr, count: int) -> None:
-        """Asks for a part of one row. Spread over a loop, such requests keep the memory busy."""
+        """Asks for what lies `first` elements after a row's start, as a loop may at each turn."""
         if source.is_dense:
             buffer = source.access.bind(self._k)[0]
             for c in range(0, count * self._tile.lanes, LINE_BYTES // buffer.scalar.size):

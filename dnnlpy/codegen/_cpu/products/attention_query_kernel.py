@@ -137,12 +137,15 @@ class _Block:
 
     def sum_values(self, parts: list[ir.Expr], vectors: int) -> None:
         k, head, variant, lanes = self.k, self.heads[0], self.variant, self.tile.lanes
-        last = k.let("last", head.sight.end(self.query) - 1)
+        # Meanwhile the memory is asked for the first half of the next keys. More gains nothing.
+        ahead = k.let(
+            "ahead", ir.select(self.end < head.sight.end(self.query), self.end, self.first)
+        )
         with k.loop("c", self.width, step=vectors * lanes) as c:
             sums = [[k.mutable("sum", self.zero) for _ in range(vectors)] for _ in parts]
             with k.loop("key", self.end, start=self.first) as key:
-                ahead = k.let("ahead", ir.minimum(key + k.argument("block"), last))
-                head.prefetch_vectors(variant.keys, ahead, c, vectors)
+                done = c * k.argument("block") + (key - self.first) * (vectors * lanes)
+                head.prefetch_vectors(variant.keys, ahead, done // 2, max(vectors // 2, 1))
                 weights = [k.let("weight", ir.load(s, key - self.first)) for s in self.scores]
                 for v in range(vectors):
                     line = k.let("line", head.read(variant.values, key, c + v * lanes, self.width))
@@ -177,10 +180,13 @@ class _Block:
         """For each query and key, a vector whose lanes add up to their score."""
         k, head, lanes = self.k, self.heads[0], self.tile.lanes
         sums = [[k.mutable("sum", self.zero) for _ in keys] for _ in self.heads]
+        # The block's values are asked for in a few runs side by side, which memory serves faster.
+        run = k.let("run", (self.end - self.first) // len(keys))
+        place = k.let("place", self.first + (keys[0] - self.first) // len(keys))
         with k.loop("c", self.depth, step=lanes) as c:
             lines = [k.let("line", head.read(self.variant.keys, n, c, self.depth)) for n in keys]
-            for key in keys:
-                head.prefetch_vectors(self.variant.values, key, c, 1)
+            for i in range(len(keys)):
+                head.prefetch_vectors(self.variant.values, place + i * run, c, 1)
             for i, own in enumerate(sums):
                 query = k.let("query", ir.load(self.staged, self._staged_at(i, c), lanes))
                 for line, total in zip(lines, own, strict=True):
