@@ -5,6 +5,7 @@ Most matrices are smaller than a huge page, so they share a slab, which lasts un
 """
 
 import contextlib
+import ctypes
 import mmap
 import sys
 import threading
@@ -54,6 +55,9 @@ def zeros(size: int) -> NDArray[np.uint8]:
 
 def _mapped(size: int) -> tuple[NDArray[np.uint8], int]:
     """New memory, and the place of its first huge page, from which it has `size` bytes."""
+    # Packed arrays replace arrays from malloc, which would keep the pages that those have freed.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
     try:
         mapping = mmap.mmap(-1, size + _PAGE_BYTES, mmap.MAP_PRIVATE)
     except OSError as error:
