@@ -132,4 +132,4 @@ def _seconds_to_load(count):
 
 
 def test_load_time_is_linear_in_the_cuts():
-    assert _seconds_to_load(2_000) < 30 * _seconds_to_load(200)
+    assert _seconds_to_load(1_500) < 30 * _seconds_to_load(150)

@@ -22,7 +22,7 @@ from .host_steps import HostStep
 from .nodes import Body, OnnxNode, Origin, Symbol
 from .writer import write_body
 
-_MAX_REPEATED = 1000  # nodes behind one value, so that the work stays linear in a model's nodes
+_MAX_REPEATED = 200  # nodes behind one value, so that the work stays linear in a model's nodes
 
 
 class _Stages(NamedTuple):
