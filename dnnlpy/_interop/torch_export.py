@@ -55,8 +55,6 @@ def _guards_of(program: ExportedProgram) -> Any:
 
 
 class _ExportSource:
-    host_inputs: frozenset[str] = frozenset()
-
     def __init__(self, program: ExportedProgram, guards: Any) -> None:
         graph, signature = program.graph, program.graph_signature
         specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))

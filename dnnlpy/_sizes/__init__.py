@@ -23,7 +23,8 @@ from .functions import (
     to_float32,
     typical,
 )
-from .size import Scope, Size, symbolic_text
+from .scope import Scope
+from .size import Size, symbolic_text
 
 __all__ = [
     "Scope",

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .operators import OPERATORS
-from .size import Number, Scope, Size, symbolic_text
+from .scope import Scope
+from .size import Number, Size, symbolic_text
 
 _T = TypeVar("_T")
 

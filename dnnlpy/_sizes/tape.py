@@ -3,7 +3,8 @@
 from typing import Any
 
 from .operators import OPERATORS
-from .size import MAX_EXTENT, Number, Scope, Size
+from .scope import Scope
+from .size import MAX_EXTENT, Number, Size
 
 _CODES = {op: code for code, op in enumerate(OPERATORS)}
 
