@@ -69,6 +69,21 @@ def test_padding_is_skipped_only_where_it_has_no_weight(device, fill):
     np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
 
 
+@pytest.mark.parametrize("fill", [-1e4, np.finfo(np.float32).min, -np.inf])
+def test_a_written_out_causal_mask_skips_only_keys_of_no_weight(device, fill):
+    q, k, v = (normal((6, n, 16), seed=seed) for seed, n in enumerate((70, 301, 301)))
+    mask = np.tile(np.where(np.tri(70, 301, 200), 0, fill).astype(np.float32), (6, 1, 1))
+    k[1, 290] = 1e6 * q[1, 35]  # it outweighs a mild mask
+    v[2, 300, 3] = np.inf
+    mask[3, 20], q[3, 20] = fill, 0  # for this query all keys are alike
+    mask[4, 5, 299] = 3
+    mask[5, 5, 299] = np.nan
+    found = dn.attention(*map(placed, (q, k, v, mask)), device=device)
+    wanted = dn.attention(q, k, v, mask, device="reference")
+    assert np.isnan(wanted[2, :, 3]).all()
+    np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
+
+
 @pytest.mark.parametrize("queries", [2, 40])
 def test_large_scores_and_hidden_keys(where, queries):
     q, k, v = operands(queries, 600, 16, 16)

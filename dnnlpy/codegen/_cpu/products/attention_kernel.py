@@ -35,15 +35,9 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
     kept_from, kept_keys = k.mutable("kept_from", 0), k.mutable("kept_keys", 0)
     padding = Padding(k, variant)
     registers = TileRegisters(k) if variant.tile.matrix or variant.value_tile.matrix else None
-    with jobs.each_job(k, worker) as job:
-        number, panel = jobs.unflatten(k, job, (0, k.argument("panels")))
-        head = Head(k, variant, worker, number)
-        with k.when(ir.unequal(staged_head, number)):
-            k.assign(staged_head, number)
-            k.assign(kept_keys, 0)
-            padding.find(head)
-        first = k.let("first", panel * variant.tile.width)
-        stage = QueryPanel(k, variant, head, first, registers)
+
+    def add_blocks(stage: "QueryPanel") -> None:
+        head, first = stage.head, stage.first
         block = k.argument("block")
         next_key = k.mutable("next_key", head.sight.start(first) // block * block)
         if variant.rules.has_window:  # the staged blocks must stay one unbroken run
@@ -66,14 +60,40 @@ def kernel(variant: AttentionVariant) -> ir.Kernel:
                 with k.when(ir.equal(next_key, end) & (end < stage.key_end)):
                     has_weight = padding.has_weight(stage.largest, stage.queries)
                     k.assign(end, ir.select(has_weight, k.argument("key_count"), end))
-        stage.finish()
+
+    with jobs.each_job(k, worker) as job:
+        number, panel = jobs.unflatten(k, job, (0, k.argument("panels")))
+        head = Head(k, variant, worker, number)
+        with k.when(ir.unequal(staged_head, number)):
+            k.assign(staged_head, number)
+            k.assign(kept_keys, 0)
+            padding.find(head)
+        first = k.let("first", panel * variant.tile.width)
+        if variant.mask and variant.rules.are_plain:
+            # If the keys that it has skipped may have some weight after all, it starts again.
+            limit = k.mutable("limit", padding.start_for(head, first, variant.mask))
+            is_open = k.mutable("is_open", ir.TRUE)
+            with k.repeat_while(is_open):
+                add_blocks(stage := QueryPanel(k, variant, head, first, registers, limit))
+                k.assign(is_open, limit < k.argument("key_count"))
+                with k.when(is_open):
+                    k.assign(is_open, padding.has_weight(stage.largest, stage.queries))
+                    k.assign(limit, k.argument("key_count"))
+                with k.when(~is_open):
+                    stage.finish()
+        else:
+            add_blocks(stage := QueryPanel(k, variant, head, first, registers, head.sight.keys))
+            stage.finish()
     if registers:
         registers.release()
     return jobs.finish(k, variant.tile.lanes, min(variant.tile.rows, 8) + 3, registers is not None)
 
 
 class QueryPanel:
-    """The work on the queries from `first` on. Making one stages them, and clears their sums."""
+    """The work on the queries from `first` on. Making one stages them, and clears their sums.
+
+    It takes no more than so many `keys`.
+    """
 
     def __init__(
         self,
@@ -82,6 +102,7 @@ class QueryPanel:
         head: Head,
         first: ir.Expr,
         registers: TileRegisters | None,
+        keys: ir.Expr,
     ):
         self.k = k
         self.variant = variant
@@ -90,7 +111,7 @@ class QueryPanel:
         self.first = first
         self.registers = registers
         self.queries = k.let("queries", ir.minimum(tile.width, k.argument("query_count") - first))
-        self.key_end = k.let("key_end", head.sight.end(first + self.queries - 1))
+        self.key_end = k.let("key_end", ir.minimum(keys, head.sight.end(first + self.queries - 1)))
         self.largest, self.totals, self.decays = (
             k.allocate(name, tile.scalar, tile.width) for name in ("largest", "totals", "decays")
         )
