@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,10 @@ import numpy as np
 
 from benchmarks.contestants import Runner
 from benchmarks.first_result import peak_bytes
-from benchmarks.language import GGUF, Generation, llama_program
+from benchmarks.language import GGUF, PROMPT, Generation, llama_program
 
 _CORES = len(os.sched_getaffinity(0))
+_LONG_RUN = 5  # seconds
 
 
 def _runner(timed: Callable[[], float], memory: Callable[[], int | None] = lambda: None) -> Runner:
@@ -42,9 +44,17 @@ def _loaded(load: Callable[[str], Any], path: Path) -> Any:
     return load(str(path))
 
 
+@functools.cache
+def _build_kernels(folder: Path) -> None:
+    """In another process, since the compiler would count towards the peak memory."""
+    command = [sys.executable, "-m", "dnnlpy", "generate", str(folder), "word " * PROMPT.prompt]
+    subprocess.run([*command, "--max-new-tokens=3"], check=True, capture_output=True)
+
+
 def dnnlpy(work: Generation) -> Runner:
     import dnnlpy as dn
 
+    _build_kernels(work.path())
     model, ids = _loaded(dn.load, work.path() / "model.onnx"), work.ids()
     return _in_process(work, lambda: dn.generate(model, ids, max_new_tokens=work.written + 1))
 
@@ -77,19 +87,19 @@ def genai(work: Generation) -> Runner:
 
 
 def llama_cpp(work: Generation) -> Runner | None:
-    """Its first, untimed run finds out whether flash attention is quicker."""
+    """Its first run finds out whether flash attention is quicker. A long one is not repeated."""
     if (program := llama_program("llama-bench")) is None:
         return None
     command = [program, "-m", str(GGUF), "-t", str(_CORES), "-r", "1", "-o", "json"]
     command += ["-n", str(work.written), "-p", str(0 if work.written else work.prompt)]
     command += ["-d", str(work.prompt if work.written else 0)]
-    choices = "0,1"
+    best: dict[str, Any] = {}
 
     def timed() -> float:
-        nonlocal choices
-        done = subprocess.run([*command, "-fa", choices], check=True, capture_output=True)
-        best = min(json.loads(done.stdout), key=lambda row: row["avg_ns"])
-        choices = str(int(best["flash_attn"]))
+        if best.get("avg_ns", 0) < _LONG_RUN * 1e9:
+            choices = str(int(best["flash_attn"])) if best else "0,1"
+            done = subprocess.run([*command, "-fa", choices], check=True, capture_output=True)
+            best.update(min(json.loads(done.stdout), key=lambda row: row["avg_ns"]))
         return float(best["avg_ns"]) / 1e9
 
     return _runner(timed)
