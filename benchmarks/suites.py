@@ -139,7 +139,7 @@ def _library_suites() -> dict[str, Suite]:
     contestants = "dnnlpy-sessions", ("onnxruntime-sessions",)
     jobs = tuple(LIBRARIES.values())
     row = Comparison("Six libraries' sessions / ONNX Runtime", jobs, *contestants, "mean")
-    return {"libraries": Suite(Pace(3, 0), row)}
+    return {"libraries": Suite(Pace(2, 0), row)}
 
 
 def _language_suites() -> dict[str, Suite]:
