@@ -15,7 +15,7 @@ ALL_RULES = {"local_window_size": 150, "softcap": 1.5, "has_sinks": True, "has_b
 
 def grouped(
     lengths, tokens, past, *, heads=(6, 2), depth=16, room=0, is_packed=True, has_sinks=False,
-    has_bias=False, total=None, **attributes,
+    has_bias=False, total=None, has_positions=False, **attributes,
 ):  # fmt: skip
     """The model and its input. The past is zero where it is padding, as ONNX Runtime leaves it."""
     batch, (count, shared), total = len(lengths), heads, total or past + tokens
@@ -26,7 +26,7 @@ def grouped(
         pasts[:, b, :, max(length - tokens, 0) :] = 0
     rest = [
         *(TABLES if attributes.get("do_rotary") else [None] * 2),
-        None,
+        np.arange(5, 5 + 2 * batch * tokens, 2).reshape(batch, -1) if has_positions else None,
         noise(1, count, tokens, total) if has_bias else None,
         noise(count) if has_sinks else None,
     ]
@@ -50,6 +50,8 @@ STEPS = {
     [
         {"is_packed": False, "scale": 0.4},
         {"do_rotary": 1},
+        {"do_rotary": 1, "has_positions": True},
+        {"causal": 0},
         {"do_rotary": 1, "rotary_interleaved": 1, "depth": 32},
         {"smooth_softmax": 1, "room": 20},
         {"softcap": 0.7, "has_bias": True, "has_sinks": True, "heads": (3, 3)},

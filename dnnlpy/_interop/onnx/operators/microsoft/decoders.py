@@ -103,9 +103,11 @@ def group_query_attention(
             raise ValueError("do_rotary needs the matrices cos_cache and sin_cache")
         if total > (longest := cos_cache.shape[0]):
             raise ValueError(f"{total} tokens are more than the longest context, of {longest}")
-        if position_ids:
-            require_shape("position_ids", position_ids.shape, (batch, tokens))
-        positions = position_ids or _counted_from(starts, tokens)
+        if position_ids and total == tokens:  # a first prompt takes only the first of them
+            positions = _counted_from(ops.cut(ops.reshape(position_ids, [-1]), 0, slice(1)), tokens)
+        else:
+            positions = position_ids or _counted_from(starts, tokens)
+            require_shape("position_ids", positions.shape, (batch, tokens))
         turn = (
             _angles(cos_cache, positions),
             _angles(sin_cache, positions),
