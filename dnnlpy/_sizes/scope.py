@@ -14,8 +14,9 @@ from .size import MAX_EXTENT, UNBOUNDED, Number, Size, example_of, is_real, pinn
 
 _MAX_TERMS = 64  # a longer product is not multiplied out
 # Up to each limit on the largest free size, the size that tiles and algorithms are chosen for:
-# that of a sentence or an icon, of a photo, and of a recording.
-_SCALES = ((128, 64), (4096, 352), (MAX_EXTENT, 32768))
+# that of a text or a photo, and of a recording. Winograd also needs smaller tiles for icons.
+_SCALES = ((4096, 352), (MAX_EXTENT, 32768))
+_IMAGE_SCALES = ((128, 64), *_SCALES)
 _ONE_SCALE = ((MAX_EXTENT, 352),)
 _BATCH_SCALES = ((32, 4), (MAX_EXTENT, 256))
 
@@ -51,8 +52,10 @@ class Scope:
         self._scales: dict[int, tuple[list[Size], int, int]] = {}
         self._scaled: set[int] = set()  # the serials whose typical values are guarded
         others = _ONE_SCALE if has_one_scale else _SCALES
-        for kind, scales in ((True, _BATCH_SCALES), (False, others)):
-            self._add_free([place for place in free if free[place] == kind], 2, scales)
+        lengths = [place for place, is_batch in free.items() if not is_batch]
+        has_image = not has_one_scale and any(place + 1 in lengths for place in lengths)
+        self._add_free([place for place in free if place not in lengths], 2, _BATCH_SCALES)
+        self._add_free(lengths, 2, _IMAGE_SCALES if has_image else others)
         for place in counts:
             if is_real(numbers[place]):
                 self.extents[place] = self.given(place, -MAX_EXTENT, 1.0)
