@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._graph.pipeline import stages
-from .._graph.plans import Plans
 from .._graph.settings import Settings
 from .._graph.text import graph_text
 from .._primitives import arrays, dispatch
@@ -113,12 +112,6 @@ class Model:
             for ports in (self.inputs, self.outputs)
         )
         return f"<dnnlpy.Model {' -> '.join(ends)}>"
-
-    @property
-    def _plans(self) -> Plans:
-        """Of a model that is one segment."""
-        assert isinstance(self._main, Segment)
-        return self._main.plans
 
     def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """A short call spends much of its time here, so what the last one found out is reused."""

@@ -106,7 +106,7 @@ def test_sizes_stay_free(_tiles):
     for batch, height, width in [(2, 9, 10), (3, 11, 12), (2, 10, 13), (3, 12, 9), (2, 13, 11)]:
         x = placed(whole_numbers((batch, 64, height, width), bfloat16, most=1), "channels_last")
         assert_same(model(x), dn.compile(layers, device="reference")(x))
-        classes.append(len(model._plans))
+        classes.append(len(model._main.plans))
     assert classes[1] == classes[-1]
 
 

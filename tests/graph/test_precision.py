@@ -46,7 +46,7 @@ def test_activations_stay_in_halves_from_the_first_layer_to_the_last(monkeypatch
     x = normal(1, 3, 56, 56)
     model, found, expected = both(mobile, x)
     assert 1e-4 < error(found, expected) < 0.01
-    nodes = model._plans._classes[-1].compiled.planned
+    nodes = model._main.plans._classes[-1].compiled.planned
     types = [each.node.results["dst"].tensor.dtype.name for each in nodes]
     assert types == ["bfloat16"] * (len(nodes) - 1) + ["float32"]
     assert any("chain" in each.placed.plan.path for each in nodes)

@@ -110,7 +110,7 @@ def test_a_scatter_keeps_its_sizes_free(device):
     for rows, width, count in [(40, 50, 35), (90, 37, 60), (61, 43, 88)]:
         inputs = noise(rows, width), indices_below(rows, (count, 1)), noise(count, width)
         np.testing.assert_array_equal(model(*inputs), scattered_slices(*inputs, "none"))
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
 
 
 def test_a_scatter_into_a_shape_keeps_its_sizes_free(device):
@@ -121,7 +121,7 @@ def test_a_scatter_into_a_shape_keeps_its_sizes_free(device):
     }"""
     model = dn.load(parsed(text, where=ints([-1]), one=ints(1)), device=device)
     assert [model(noise(n, 4)).shape for n in (5, 9)] == [(5, 1), (9, 1)]
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
 
 
 def test_a_cache_wraps_around_only_in_circular_mode():
@@ -196,7 +196,7 @@ def test_top_k_keeps_k_free(device):
     for length, k in [(500, 40), (700, 333), (601, 77)]:
         x = noise(2, length)
         np.testing.assert_array_equal(model(x, noise(k))[1], best_of(x, k, 1, True))
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
 
 
 def test_reverse_sequence(where):

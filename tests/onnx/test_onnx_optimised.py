@@ -154,7 +154,7 @@ def test_one_plan_serves_every_batch_and_length(kind, tmp_path, device):
     for shape in (3, 7), (2, 19), (5, 33):
         inputs = texts(*shape)
         assert_near(model(*inputs), oracle(proto, *inputs)[0], "bytes" in kind)
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
 
 
 class Samples(quantization.CalibrationDataReader):

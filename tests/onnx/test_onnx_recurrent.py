@@ -231,7 +231,7 @@ def test_steps_and_batch_stay_free(device):
     )
     for steps, batch in [(20, 3), (21, 4), (25, 3), (23, 5), (30, 4)]:
         model(*layer("LSTM", arrays_for("LSTM", steps, batch, 133))[1:])
-    assert len(model._plans) <= 2
+    assert len(model._main.plans) <= 2
 
 
 def test_bits_depend_on_neither_the_threads_nor_the_other_rows(device):

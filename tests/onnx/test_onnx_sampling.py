@@ -126,7 +126,7 @@ def test_roi_align_of_any_number_of_boxes(mode, device):
         np.testing.assert_allclose(
             model(x, rois, images), oracle(proto, x, rois, images)[0], F32_SUM, F32_SUM
         )
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
     assert model(x, rois[:0], images[:0]).shape == (0, 11, 2, 2)
     with pytest.raises(IndexError):
         model(x, rois, images + 1)
@@ -176,7 +176,7 @@ def test_grids_and_deformed_windows_keep_sizes_free(device):
             np.testing.assert_allclose(
                 model(*inputs), oracle(proto, *inputs)[0], F32_MODEL, F32_MODEL
             )
-        assert len(model._plans) == 1
+        assert len(model._main.plans) == 1
 
 
 @pytest.mark.parametrize(

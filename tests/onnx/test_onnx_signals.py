@@ -54,7 +54,7 @@ def test_a_free_length_shares_its_plan(device):
     for length in (700, 701, 997):
         x = noise(2, length, 2)
         _assert_near(model(x), np.fft.fft(_complex(x)))
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
 
 
 @pytest.mark.parametrize(("length", "step"), [(20, 5), (1024, 256)])
@@ -64,7 +64,7 @@ def test_stft_of_signals_of_any_length(length, step, device):
     for shape in ((2, 9000, 1), (3, 9473, 1), (2, 11 * 1024, 1)):
         x = noise(*shape)
         _assert_near(model(x), _stft(x, step, window)[..., : length // 2 + 1])
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
 
 
 @pytest.mark.parametrize(("length", "step"), [(7, 1), (8, 11), (400, 160), (600, 2**62)])

@@ -42,7 +42,7 @@ def test_max_unpool(device):
         x = noise(batch, 2, height, 3)
         indices = np.random.default_rng(0).integers(0, 3 * x.size, x.shape)  # some are equal
         np.testing.assert_array_equal(model(x, indices), oracle(proto, x, indices)[0])
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1
     for wrong in (-1, 10**6):
         with pytest.raises(IndexError):
             model(x, np.full_like(indices, wrong))
@@ -121,4 +121,4 @@ def test_antialiasing_images_of_nearby_sizes(device):
     for extents in ((75, 70), (81, 66), (90, 79)):
         x = noise(1, 3, *extents)
         np.testing.assert_allclose(model(x), oracle(proto, x)[0], F32_SUM, F32_SUM)
-    assert len(model._plans) == 1
+    assert len(model._main.plans) == 1

@@ -60,14 +60,14 @@ def test_a_stream_is_one_class_and_packs_once(device, packings, monkeypatch, arc
     for height, width in np.random.default_rng(0).integers(5, 50, (8, 2)).tolist():
         x = noise(1, 64, height, width)
         assert_close(model(x), reference(x))
-    assert (len(model._plans), len(packings)) == (1, 2)
+    assert (len(model._main.plans), len(packings)) == (1, 2)
 
 
 def test_another_batch_shares_the_packed_weights(device, packings):
     model = wide_network(device)
     for batch in (1, 3, 2, 1, 5):
         model(noise(batch, 64, 8 + batch, 9))
-    assert (len(model._plans), len(packings)) == (2, 2)
+    assert (len(model._main.plans), len(packings)) == (2, 2)
 
 
 def test_memory_does_not_grow_with_the_sizes_seen(device):
@@ -170,4 +170,4 @@ def test_adaptive_pooling_has_a_free_number_of_taps(device):
     for height, width in [(5, 6), (40, 33), (3, 7), (2, 2), (128, 9), (17, 127), (6, 14)]:
         x = noise(1, 2, height, width)
         assert_close(model(x), pooled(x))
-    assert len(model._plans) == 2
+    assert len(model._main.plans) == 2
