@@ -41,9 +41,8 @@ class Generation:
         folder = exported()
         if not GGUF.exists() and (quantize := llama_program("llama-quantize")):
             wide, draft = FOLDER / "f32.gguf", FOLDER / "draft.gguf"
-            # With -P, transformers does not take `kernels/` for a package of its own.
             writer = Path(__file__).parent / "models" / "write_gguf.py"
-            subprocess.run([sys.executable, "-P", writer, NAME, wide], check=True)
+            subprocess.run([sys.executable, writer, NAME, wide], check=True)
             subprocess.run(
                 [quantize, "--pure", wide, draft, "Q4_0"], check=True, capture_output=True
             )

@@ -36,7 +36,6 @@ def _perplexity(logits: NDArray[Any], ids: list[int]) -> float:
 
 
 def _agrees_in_float32(prompt: list[int]) -> bool:
-    sys.path[:] = [each for each in sys.path if each != str(ROOT)]  # it has a folder `kernels`
     import torch
     import transformers
 

@@ -4,8 +4,8 @@ import importlib as _importlib
 import pkgutil as _pkgutil
 import typing as _typing
 
-# Run from a checkout, this folder shadows the installed one, which alone has `kernels`. This comes
-# first, since `_runtime` extends its own path from it.
+# Run from a checkout, this folder shadows the installed one, which alone has the extension. This
+# comes first, since `_runtime` extends its own path from it.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from . import codegen, ir, post, tuning

@@ -18,7 +18,6 @@ def exported(precision: str = "int4") -> Path:
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", NAME]
         command += ["-o", str(draft), "-p", precision, "-e", "cpu", "-c", "downloads"]
         command += ["--extra_options", "hf_token=false"]
-        # In the checkout's root, transformers would take `kernels/` for a package of its own.
         built = subprocess.run(command, cwd=FOLDER, capture_output=True, text=True, check=False)
         if built.returncode:
             sys.exit(f"The model could not be written:\n{built.stderr[-2000:]}")

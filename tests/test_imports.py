@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import importlib.machinery
 import importlib.util
 from pathlib import Path
 
@@ -42,11 +43,7 @@ OWNERS = {
 }
 PUBLIC_MODULES = {"codegen", "ir", "ndimage", "onnxruntime", "post", "torch", "tuning", "verify"}
 # Each module's path within the package, such as ("ir", "_expr") or ("ir", "__init__").
-SOURCES = {
-    path.relative_to(ROOT).with_suffix("").parts: path
-    for path in ROOT.rglob("*.py")
-    if path.parent != ROOT / "kernels"
-}
+SOURCES = {path.relative_to(ROOT).with_suffix("").parts: path for path in ROOT.rglob("*.py")}
 
 
 def imports_of(place, text):
@@ -140,4 +137,13 @@ def test_each_library_stays_with_its_owner():
 
 def test_the_package_shows_only_what_it_exports():
     shown = {name for name in dir(dn) if not name.startswith("_")}
-    assert shown - {"kernels", "ndimage", "onnxruntime", "torch", "verify"} == set(dn.__all__)
+    assert shown - {"ndimage", "onnxruntime", "torch", "verify"} == set(dn.__all__)
+
+
+def test_a_checkout_does_not_hide_the_package_named_kernels(tmp_path):
+    """transformers imports it, and `python -m` puts the current folder first on the path."""
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "__init__.py").touch()
+    path = [str(Path(__file__).parents[1]), str(tmp_path)]
+    found = importlib.machinery.PathFinder.find_spec("kernels", path)
+    assert Path(found.origin).is_relative_to(tmp_path)

@@ -1,7 +1,5 @@
 """Real architectures as PyTorch modules. Three have pretrained weights; the rest are random."""
 
-import os
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -46,10 +44,6 @@ class _OneOutput(nn.Module):
 
 
 def _transformers(name: str) -> Any:
-    # transformers would take this checkout's `kernels` folder for its own package of that name.
-    os.environ["USE_HUB_KERNELS"] = "0"
-    blocked: dict[str, Any] = {"kernels": None}
-    sys.modules.update(blocked)
     return getattr(import_module("transformers"), name)
 
 

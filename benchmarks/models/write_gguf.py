@@ -1,4 +1,4 @@
-"""Writes a Llama for llama-bench: python -P write_gguf.py NAME PATH.
+"""Writes a Llama for llama-bench: python write_gguf.py NAME PATH.
 
 It is only for timing. It has no tokenizer, and its rotary pairs keep the order of transformers.
 """

@@ -7,11 +7,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..codegen._emit import library, program
+from ..codegen._emit import KERNELS, library, program
 from ..codegen._recipe import KernelRecipe
 from ..codegen._signature import KernelSignature
 from ..codegen._target import Target
@@ -135,8 +134,7 @@ def sources_digest() -> str:
     """Of all the files that have a say in a kernel's text."""
     package = Path(__file__).parents[1]
     paths = [p for part in ("_problems", "ir", "codegen") for p in (package / part).rglob("*.py")]
-    libraries = [file for file in files("dnnlpy.kernels").iterdir() if file.name.endswith(".cl")]
     digest = hashlib.sha256()
-    for file in (*sorted(paths), *sorted(libraries, key=str)):
+    for file in (*sorted(paths), *sorted(KERNELS.glob("*.cl"))):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from importlib.resources import files
+from pathlib import Path
 
 from ..ir._expr import Address
 from ..ir._pipeline import optimise
@@ -13,6 +13,10 @@ from ._target import Target
 from ._types import OPENCL
 
 _INDENT = "    "
+_PACKAGE = Path(__file__).parents[1]
+# It is installed inside the package, and lies beside it in a checkout. It has no `__init__.py`,
+# which in a checkout would hide the package `kernels` that transformers imports.
+KERNELS = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels"
 
 
 def program(kernels: Iterable[Kernel], target: Target) -> str:
@@ -29,7 +33,7 @@ def program(kernels: Iterable[Kernel], target: Target) -> str:
 
 @functools.cache
 def library(name: str) -> str:
-    return files("dnnlpy.kernels").joinpath(name).read_text(encoding="utf-8").rstrip()
+    return (KERNELS / name).read_text(encoding="utf-8").rstrip()
 
 
 def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:

@@ -5,9 +5,9 @@ import functools
 import os
 import shutil
 from collections.abc import Iterable
-from importlib.resources import files
 from pathlib import Path
 
+from ..codegen._emit import KERNELS
 from ._key import ConvKey
 from ._table import Entry, Table
 
@@ -46,8 +46,7 @@ def lookup(key: ConvKey, layout: str) -> list[Entry]:
 
 @functools.cache
 def shipped() -> Table:
-    folder = sorted(files("dnnlpy.kernels").iterdir(), key=str)
-    texts = {str(f): f.read_text(encoding="utf-8") for f in folder if f.name.endswith(".table")}
+    texts = {str(f): f.read_text(encoding="utf-8") for f in sorted(KERNELS.glob("*.table"))}
     return Table(entry for name, text in texts.items() for entry in Table.parse(text, name))
 
 

@@ -1,1 +1,0 @@
-"""The OpenCL C library and the tuned tables."""
