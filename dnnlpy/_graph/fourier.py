@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from .. import _sizes as sizes
 from .._primitives.arrays import require_room
+from .._problems.gemm import Matmul
 from .._problems.tensor import Spec
 from .._problems.types import F64
 from . import ops
-from .graph import Value, array_of, from_sizes, scalar
+from .graph import Value, apply, array_of, from_sizes, scalar
 
 _MAX_MATRIX = 2**17  # elements, of a transform that is one product
 _RADIX = 32  # the largest factor to prefer
@@ -47,7 +48,7 @@ def transform(
         if window:
             matrix = ops.step("mul", matrix, ops.reshape(window, (samples, 1, 1, 1)))
         matrix = ops.reshape(matrix, (samples * parts, bins * kept))
-        sums = ops.matmul(ops.reshape(x, (*rows, samples * parts)), matrix)
+        sums = _matmul(ops.reshape(x, (*rows, samples * parts)), matrix)
         return ops.reshape(sums, (*rows, bins, kept))
     planes = ops.transpose(x, [-1, -2, *range(len(rows))])
     if window:
@@ -60,6 +61,11 @@ def transform(
         planes = _by_convolution(planes, length, sign, bins)
     planes = ops.reshape(ops.cut(planes, 0, slice(kept)), (kept, bins, *rows))
     return ops.transpose(planes, [*range(2, x.rank), 1, 0])
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    """In bfloat16, the rounding errors of a spectrum's loud bins would drown its quiet ones."""
+    return apply(Matmul(ops.DEFAULT, (), keeps_precision=True), src=a, weights=b)
 
 
 def _factors(length: int) -> list[int] | None:
@@ -96,7 +102,7 @@ def _product(x: Value, sign: int, bins: int) -> Value:
     parts, length, columns = x.shape
     matrix = _matrix(ops.transpose(x, [2, 1, 0]), length, sign, bins, 2)
     matrix = ops.reshape(ops.transpose(matrix, [3, 2, 1, 0]), (2 * bins, parts * length))
-    return ops.matmul(matrix, ops.reshape(x, (parts * length, columns)))
+    return _matmul(matrix, ops.reshape(x, (parts * length, columns)))
 
 
 def _by_convolution(x: Value, length: int, sign: int, bins: int) -> Value:

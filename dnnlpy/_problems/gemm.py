@@ -44,6 +44,7 @@ def _require_inner(a: Tensor, b: Tensor, inputs: Mapping[str, Tensor]) -> None:
 class Matmul(_ProductOptions):
     small_weights: bool = False  # as in `Gemm`
     algorithm: str = "direct"
+    keeps_precision: bool = False  # even in a model whose layers multiply in bfloat16
 
     def describe(self, inputs: Mapping[str, Tensor]) -> Description:
         a, b = inputs["src"], inputs["weights"]

@@ -15,9 +15,10 @@ from .._problems import types
 from .._problems.errors import UnsupportedError
 from .._problems.filter import Filter, filter_sum_type
 from .._problems.result import Result
-from .._problems.types import DType
+from .._problems.types import F32, FLOATS, DType
 from . import _translate
 from ._arguments import FilterArgumentError, fill_value
+from ._white import within_white
 
 Translation = Callable[..., _translate.Stencil]
 
@@ -172,6 +173,8 @@ def _remembered(
     kind, axes, weights, flipped, is_average = translation(rank, *options)
     operation = Filter(kind, axes, Result(dtype, None), fill_value(cval), flipped, is_average)
     sum_type = filter_sum_type(src, dtype)
+    if is_average and weights is not None and src in FLOATS and dtype == sum_type == F32:
+        weights = within_white(weights, axes)
     return operation, None if weights is None else weights.astype(sum_type), sum_type
 
 

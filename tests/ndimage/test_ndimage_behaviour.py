@@ -43,7 +43,10 @@ def test_an_odd_value_reaches_only_its_own_windows(where, function, odd, size):
         ("cpu", np.uint8(255)),
         ("cpu", np.int16(-32768)),
         ("cpu", np.True_),
+        ("cpu", np.float32(1)),
+        ("cpu", np.float32(255)),
         ("unknown", np.uint8(255)),
+        ("unknown", np.float32(255)),
     ],
 )
 def test_a_blur_of_white_does_not_pass_white(monkeypatch, arch, white):

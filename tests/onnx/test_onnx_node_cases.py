@@ -11,9 +11,9 @@ import dnnlpy as dn
 
 REFUSED_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview.training")
 REFUSED_TYPES = re.compile(r"STRING|COMPLEX\d+|U?INT[24]|FLOAT[46]E.*")
-# Their expected values are draws from NumPy's generator. ONNX leaves the generator open, so only
+# Their expected values are draws from NumPy's global generator, which no node's seed decides. Only
 # the results' types and shapes are compared. `test_onnx_random.py` tests the distributions.
-DRAWN = re.compile(r"test_bernoulli\w*|test_training_dropout(_default)?(_mask)?")
+DRAWN = re.compile(r"test_bernoulli\w*")
 # These expect another implementation's rounding errors, and ours are nearer to the exact result.
 MISSED = {
     # A softmax that rounds to float16 after each step. Two of 192 results are 0.12% away.

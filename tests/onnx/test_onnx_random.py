@@ -64,9 +64,13 @@ def test_multinomial_never_draws_an_impossible_class(where):
         assert scipy.stats.chisquare(counts[weight > 0], expected[weight > 0]).pvalue > UNLIKELY
 
 
-def test_dropout_in_training_scales_what_it_keeps(where):
-    x = noise(80, 70)
-    proto = one_node("Dropout", x, np.float32(0.3), np.True_, outputs=2, seed=1)
-    y, mask = dn.load(proto, device=where)(x)
+@pytest.mark.parametrize("seed", [1, None])
+def test_dropout_in_training_scales_what_it_keeps(where, seed, monkeypatch):
+    x, generator = noise(80, 70), np.random.default_rng(0)
+    monkeypatch.setattr(np.random, "default_rng", lambda _: generator)  # for a node with no seed
+    proto = one_node("Dropout", x, np.float32(0.3), np.True_, outputs=2, seed=seed)
+    model = dn.load(proto, device=where)
+    y, mask = model(x)
+    assert (model(x)[1] != mask).any()
     assert scipy.stats.binomtest(int(mask.sum()), x.size, 0.7).pvalue > UNLIKELY
     np.testing.assert_allclose(y, x * mask / 0.7, F32_ROUNDING)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from free_models import free_node
-from onnx_models import noise, oracle, run_node
+from onnx_models import noise, one_node, oracle, run_node
 from tolerances import F16_ROUNDING, F32_FUNCTION, F64_FUNCTION
 
 import dnnlpy as dn
@@ -101,3 +101,11 @@ def test_mel_filters(arguments):
     model = free_node("MelWeightMatrix", [*arguments[:3], *map(np.float32, arguments[3:])])
     result = dn.load(model, device="reference")()
     np.testing.assert_allclose(result, oracle(model)[0], F32_FUNCTION)
+
+
+@pytest.mark.filterwarnings("ignore:.*bfloat16:RuntimeWarning")
+@pytest.mark.parametrize("length", [64, 1024])
+def test_a_transform_stays_float32_among_layers_of_bfloat16(length, device):
+    x = noise(2, length, 1)
+    model = dn.load(one_node("DFT", x), device=device, precision="bfloat16")
+    _assert_near(model(x), np.fft.fft(_complex(x)))

@@ -122,3 +122,19 @@ def test_antialiasing_images_of_nearby_sizes(device):
         x = noise(1, 3, *extents)
         np.testing.assert_allclose(model(x), oracle(proto, x)[0], F32_SUM, F32_SUM)
     assert len(model._main.plans) == 1
+
+
+@pytest.mark.parametrize(
+    ("p", "dtype", "huge"), [(2, "f4", 1e36), (3, "f4", 1e20), (2, "f8", 1e300)]
+)
+def test_lp_pools_whose_powers_overflow_or_vanish(p, dtype, huge, device):
+    x = noise(1, 4, 8, dtype=dtype)
+    x[0, 0, 0] *= huge
+    x[0, 1] /= huge
+    x[0, 2, :4] = np.inf, 1, huge, -huge
+    x[0, 3] = 0
+    powers = np.abs(x.astype(np.longdouble)) ** p
+    found = run_node("LpPool", x, p=p, kernel_shape=[2], strides=[2], device=device)
+    np.testing.assert_allclose(found, powers.reshape(1, 4, 4, 2).sum(3) ** (1 / p), F32_SUM)
+    found = run_node("GlobalLpPool", x, p=p)
+    np.testing.assert_allclose(found, powers.sum(2, keepdims=True) ** (1 / p), F32_SUM)

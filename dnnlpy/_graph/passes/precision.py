@@ -123,6 +123,7 @@ def _needed_wide(graph: Graph, nodes: list[Node], fills: set[Value]) -> set[Valu
             wide.update(value for name, value in node.inputs.items() if name == "mask")
         elif (
             isinstance(node.operation, Softmax | Scatter)
+            or _keeps_precision(node)
             or any(value in wide or value.dtype != F32 for value in results)
             or any(step.op in _SENSITIVE for step in steps_of(node))
         ):
@@ -136,7 +137,11 @@ def _adds_a_residual(value: Value) -> bool:
 
 
 def _is_layer(node: Node) -> bool:
-    return isinstance(node.operation, _LAYERS)
+    return isinstance(node.operation, _LAYERS) and not _keeps_precision(node)
+
+
+def _keeps_precision(node: Node) -> bool:
+    return isinstance(node.operation, Matmul) and node.operation.keeps_precision
 
 
 def _follows_source(node: Node) -> bool:

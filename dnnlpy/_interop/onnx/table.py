@@ -12,7 +12,9 @@ is refused. The annotations mean this:
 
 The parameter `version` gets the opset in which the operator last changed, and `outputs` the
 number of the node's outputs. With `draws`, the parameter `key` gets two random int64s, which are
-new at each run. A translator that returns `NotImplemented` leaves its node to ONNX's function.
+new at each run. If the node has a seed, a parameter `chances` gets uniform numbers instead, one
+for each element of the first input. A translator that returns `NotImplemented` leaves its node to
+ONNX's function.
 
 A *host step* is no translator, but runs between two programs at each call. It gets NumPy arrays
 for `Array`, lists of arrays for `Tensors`, numbers for `int`, `float` and `bool`, and for `Any`

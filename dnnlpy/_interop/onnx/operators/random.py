@@ -131,13 +131,16 @@ def dropout(
     seed: int = 0,
     version: int,
     key: Value | None = None,
+    chances: Value | None = None,
 ) -> list[Value]:
     """Outside training nothing is dropped, whatever the ratio and the seed."""
-    if not (training_mode and key):
+    if training_mode and key:
+        chances = _chances(key, x.shape, x)
+    if not (training_mode and chances):
         return [x, ops.expand(scalar(1, BOOL if version >= 10 else x.dtype), x.shape)]
     wide = unrounded(x)
     share = as_scalar(ratio, "ratio") if isinstance(ratio, Value) else scalar(0.5, F32)
     share = ops.cast(share, wide.dtype)
-    is_kept = ops.step("ge", _chances(key, x.shape, wide), share)
+    is_kept = ops.step("ge", ops.cast(chances, wide.dtype), share)
     scaled = ops.step("div", wide, ops.step("sub", scalar(1, wide.dtype), share))
     return [ops.cast(ops.where(is_kept, scaled, scalar(0, wide.dtype)), x.dtype), is_kept]

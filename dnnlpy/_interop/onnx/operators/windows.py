@@ -1,6 +1,7 @@
 """Sums of powers over windows, and the operators that undo a window's work."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from ...._primitives.arrays import require_room
 from ...._problems import pool
 from ...._problems.resize import MAX_EXTENT, AxisTables
 from ...._problems.tensor import Spec
-from ...._problems.types import F16, F64, S64
+from ...._problems.types import BOOL, F16, F64, S64
 from ...._problems.window import Axis, Window
 from ..table import operator
 from .common import require_length, widened
@@ -43,29 +44,41 @@ def lp_pool(
     kernel = tuple(per_axis("kernel_shape", kernel_shape, len(kernel_shape), 1, 1))
     window = window_of(x, kernel, auto_pad, pads, strides, dilations, ceil_mode)
     window = padded_to_reach(window, x, kernel) if window.ceil_mode else window
-    means = apply(
-        pool.Forward("avg", kernel, window, True, ops.DEFAULT, (), False), src=_powers(x, p)
-    )
-    return ops.cast(_roots(ops.step("mul", means, math.prod(kernel)), p), x.dtype)
+    averaging = pool.Forward("avg", kernel, window, True, ops.DEFAULT, (), False)
+    return _norms(x, p, lambda each: ops.step("mul", apply(averaging, src=each), math.prod(kernel)))
 
 
 @operator("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    sums = ops.reduce(_powers(x, p), "sum", range(2, x.rank), keepdims=True)
-    return ops.cast(_roots(sums, p), x.dtype)
+    return _norms(x, p, lambda each: ops.reduce(each, "sum", range(2, x.rank), keepdims=True))
 
 
-def _powers(x: Value, p: int) -> Value:
+def _norms(x: Value, p: int, summed: Callable[[Value], Value]) -> Value:
+    """A window whose powers overflow or vanish is summed again, relative to its plane's peak."""
     if p < 1:
         raise ValueError(f"p is {p}; it must be at least 1")
-    if p == 2:
-        return ops.step("square", widened(x))
     magnitudes = ops.step("abs", widened(x))
-    return magnitudes if p == 1 else ops.step("power", magnitudes, p)
+    if p == 1 or not x.size:
+        return ops.cast(summed(magnitudes), x.dtype)
+    least = 2.0 ** (-990 if magnitudes.dtype == F64 else -100)  # of a sum with all its digits
 
+    def raised(base: Value, exponent: float) -> Value:
+        shortcut = {2.0: "square", 0.5: "sqrt"}.get(exponent)
+        return ops.step(shortcut, base) if shortcut else ops.step("power", base, exponent)
 
-def _roots(sums: Value, p: int) -> Value:
-    return sums if p == 1 else ops.step("sqrt", sums) if p == 2 else ops.step("power", sums, 1 / p)
+    def is_accurate(sums: Value) -> Value:
+        return ops.where(ops.step("isinf", sums), scalar(0, BOOL), ops.step("ge", sums, least))
+
+    finite = ops.where(
+        ops.step("lt", magnitudes, math.inf), magnitudes, scalar(0, magnitudes.dtype)
+    )
+    peak = ops.step("max", ops.reduce(finite, "max", range(2, x.rank), keepdims=True), least)
+    top = least ** (-1 / p)  # the peak becomes this, which leaves the most room below it
+    plain = summed(raised(magnitudes, p))
+    scaled = summed(raised(ops.step("mul", ops.step("div", magnitudes, peak), top), p))
+    mended = ops.step("mul", ops.step("div", raised(scaled, 1 / p), top), peak)
+    takes_mended = ops.where(is_accurate(plain), scalar(0, BOOL), is_accurate(scaled))
+    return ops.cast(ops.where(takes_mended, mended, raised(plain, 1 / p)), x.dtype)
 
 
 @operator("LRN")
