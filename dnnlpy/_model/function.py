@@ -3,7 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from .. import _sizes as sizes
 from .._graph.graph import Value
@@ -12,10 +15,15 @@ from .._primitives.stamps import WeightsStamp, noting_stamps
 from .extents import Extents
 from .model import Model, Request, run
 from .segment import Segment
-from .source import Port, take
+from .source import Port, by_name, take
+from .steps import Call
+from .stream import Stream
 from .traced import Trace, Traced
 
 _PLAIN_TYPES = (bool, int, float, str, type(None))
+_UNKNOWN = Port(None, None)
+_ANY_ARRAY = np.zeros(0, np.float32)
+_NO_DEFAULT = inspect.Parameter.empty
 
 
 class FunctionSource:
@@ -25,7 +33,7 @@ class FunctionSource:
         self._function = function
         self._trace: Trace | None = None
         self.signature = inspect.signature(function)
-        self.inputs = dict.fromkeys(self.signature.parameters, Port(None, None))
+        self.inputs = dict.fromkeys(self.signature.parameters, _UNKNOWN)
         self.outputs: dict[str, Port] = {}
         self.stamps: frozenset[WeightsStamp] = frozenset()  # of the objects that it has called
 
@@ -83,19 +91,24 @@ class FunctionModel(Model):
         self._source = source
         self._segments: dict[tuple[tuple[str, bool], ...], Segment] = {}
 
-    def stateful(self, carry: Mapping[str, str] | None = None) -> NoReturn:
-        raise TypeError("a traced function states no ports, so only a loaded model can have state")
+    def stateful(self, carry: Mapping[str, str] | None = None) -> Stream:
+        """The results are named "output0" and so on. A stream's first call names its start."""
+        if not (carry and isinstance(carry, Mapping)):
+            raise TypeError("carry must map results to parameters, as in {'output1': 'state'}")
+        return _FunctionStream(self, carry)
 
     def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         request = self._request(positional, named)
         return run(request, self._call_for(request))
 
     def _request(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Request:
+        return self._request_for(self._source.by_name(positional, named))
+
+    def _request_for(self, given: Mapping[str, Any]) -> Request:
         source = self._source
         if not all(stamp.is_current for stamp in source.stamps):
-            self._segments = {}
+            self._segments, self._derived = {}, {}
             source.stamps = frozenset(stamp for stamp in source.stamps if stamp.is_current)
-        given = source.by_name(positional, named)
         is_plain = {name: type(obj) in _PLAIN_TYPES for name, obj in given.items()}
         taken = [obj if is_plain[name] else take(name, obj, None) for name, obj in given.items()]
         segments, key = self._segments, tuple(is_plain.items())
@@ -103,6 +116,77 @@ class FunctionModel(Model):
             key, _segment(source, is_plain)
         )
         return Request(main, taken, next((given[n] for n in given if not is_plain[n]), None))
+
+
+@dataclass
+class _StreamPorts:
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
+
+class _FunctionStream(Stream):
+    """A function states no ports, so they come from a trace with the start that a call names."""
+
+    def __init__(self, model: FunctionModel, carry: Mapping[str, str]) -> None:
+        self._model = model
+        self._carry = dict(carry)
+        parameters = model._source.signature.parameters.values()
+        self._names = [
+            p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        self._is_traced = False
+        ports = _StreamPorts(dict.fromkeys(self._names, _UNKNOWN), dict.fromkeys(carry, _UNKNOWN))
+
+        def call_for(given: list[Any], example: Any) -> Call:
+            return model._call_for(Request(model._main, given, example))
+
+        super().__init__(ports, model._main, call_for, {}, carry)
+
+    def _others(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], starts: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Any]:
+        if starts or not self._is_traced:
+            self._trace(inputs, named, starts)
+        given = by_name(self._inputs, inputs, named)
+        # The carried inputs only have to count as arrays here.
+        main, taken, _ = self._model._request_for(
+            {name: given.get(name, _ANY_ARRAY) for name in self._ports.inputs}
+        )
+        if main is not self._main:
+            self._connect(self._ports, main, self._model._derived.setdefault(main, {}), self._carry)
+        example = next((obj for obj in given.values() if type(obj) not in _PLAIN_TYPES), None)
+        return dict(
+            zip(given, (taken[place] for place in self._input_places), strict=True)
+        ), example
+
+    def _trace(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], starts: Mapping[str, Any]
+    ) -> None:
+        if missing := self._feeds.keys() - starts.keys():
+            raise ValueError(
+                f"a function does not state the shape and type of {min(missing)!r}; name its start "
+                "in the first call"
+            )
+        others = [name for name in self._names if name not in self._feeds]
+        left_out = set(others[len(inputs) :]) - named.keys()
+        parameters = self._model._source.signature.parameters
+        wanted = [n for n in others if n not in left_out or parameters[n].default is _NO_DEFAULT]
+        given = by_name(dict.fromkeys(wanted, _UNKNOWN), inputs, named)
+        given |= {name: take(name, start, None) for name, start in starts.items()}
+        given = {name: given[name] for name in self._names if name in given}
+        main, taken, _ = self._model._request_for(given)
+        assert isinstance(main, Segment)
+        results = {f"output{i}": value for i, value in enumerate(main.graph(taken).outputs)}
+        ports = _StreamPorts(
+            dict.fromkeys(given, _UNKNOWN), {n: Port(None, x.dtype) for n, x in results.items()}
+        )
+        for output, name in self._carry.items():
+            start = given[name]
+            after = results.get(output, start).shape  # `_connect` refuses an unknown output
+            shape = (n if after[a : a + 1] == (n,) else None for a, n in enumerate(start.shape))
+            ports.inputs[name] = Port(tuple(shape), start.dtype)
+        self._connect(ports, main, self._model._derived.setdefault(main, {}), self._carry)
+        self._is_traced = True
 
 
 def _segment(source: FunctionSource, is_plain: dict[str, bool]) -> Segment:

@@ -100,7 +100,13 @@ class _Decoder:
             )
             for name, dtype in self._types.items()
         }
-        results = self._call(**inputs)
+        try:
+            results = self._call(**inputs)
+        except IndexRangeError as error:  # from an embedding, of either tokens or positions
+            raise IndexRangeError(
+                f"{start + len(ids)} tokens are more than the model's longest context, or an id is "
+                "outside its vocabulary"
+            ) from error
         logits = results[self._place] if isinstance(results, tuple) else results
         return np.asarray(logits.reshape(-1, logits.shape[-1])[-1], np.float32)
 

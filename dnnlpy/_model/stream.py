@@ -37,21 +37,12 @@ class Stream:
         carry: Mapping[str, str] | None,
     ) -> None:
         """All streams of a model share its `segments`, and so share their plans."""
-        self._ports = ports
-        self._main = main
         self._call_for = call_for
-        self._segments = segments
-        self._feeds = carried(ports, carry)
-        inputs, outputs = ({n: i for i, n in enumerate(p)} for p in (ports.inputs, ports.outputs))
-        self._places = {name: (inputs[name], outputs[fed]) for name, fed in self._feeds.items()}
-        self._inputs = {n: port for n, port in ports.inputs.items() if n not in self._feeds}
-        self._input_places = [inputs[name] for name in self._inputs]
-        fed = set(self._feeds.values())
-        self._outputs = {name: place for name, place in outputs.items() if name not in fed}
         self._lock = threading.Lock()
         self._state: _State | None = None
         self._latest: tuple[int | None, Call] | None = None  # with its number of threads
         self._plain: list[tuple[int, int]] = []  # the places of the state that is no cache
+        self._connect(ports, main, segments, carry)
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -71,27 +62,46 @@ class Stream:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """One new array, or a tuple of any other number. A first call may name carried inputs."""
         starts = {name: named.pop(name) for name in [*named] if name in self._feeds}
-        example = next(iter([*inputs, *named.values()]), None)
-        given = by_name(self._inputs, inputs, named)
-        others = {name: take_for(name, obj, self._inputs[name]) for name, obj in given.items()}
-        starts = {name: take_for(name, x, self._ports.inputs[name]) for name, x in starts.items()}
-        main = self._main
         with self._lock:
-            call = self._call([example, *others.values(), *starts.values()])
             if starts and self._state:
                 raise ValueError(
                     f"the input {next(iter(starts))!r} is carried, so only the first call may name "
                     "it; reset the stream first"
                 )
+            others, example = self._others(inputs, named, starts)
+            starts = {n: take_for(n, x, self._ports.inputs[n]) for n, x in starts.items()}
+            call = self._call([example, *others.values(), *starts.values()])
             state = self._state or self._started(others, starts, call)
             results, self._state = self._run(state, [*others.values()], call)
         found = [results[place] for place in self._outputs.values()]
-        if not isinstance(main, Segment) or call.example is not None:
+        if not isinstance(self._main, Segment) or call.example is not None:
             found = [own_copy(result, example) for result in found]
         return found[0] if len(found) == 1 else tuple(found)
 
     def __repr__(self) -> str:
         return f"<dnnlpy.Stream {', '.join(self._inputs)} -> {', '.join(self._outputs)}>"
+
+    def _connect(
+        self, ports: Ports, main: Step, segments: dict[Any, Any], carry: Mapping[str, str] | None
+    ) -> None:
+        self._feeds = carried(ports, carry)
+        self._ports = ports
+        self._main = main
+        self._segments = segments
+        inputs, outputs = ({n: i for i, n in enumerate(p)} for p in (ports.inputs, ports.outputs))
+        self._places = {name: (inputs[name], outputs[fed]) for name, fed in self._feeds.items()}
+        self._inputs = {n: port for n, port in ports.inputs.items() if n not in self._feeds}
+        self._input_places = [inputs[name] for name in self._inputs]
+        fed = set(self._feeds.values())
+        self._outputs = {name: place for name, place in outputs.items() if name not in fed}
+
+    def _others(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], starts: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Any]:
+        """The inputs that are not carried, checked, and the example for the results' kind."""
+        given = by_name(self._inputs, inputs, named)
+        others = {name: take_for(name, obj, self._inputs[name]) for name, obj in given.items()}
+        return others, next(iter([*inputs, *named.values()]), None)
 
     def _call(self, arrays: list[Any]) -> Call:
         """The results are like the first array. Calls on NumPy's arrays nearly always are alike."""

@@ -82,10 +82,9 @@ def decoder(form="grouped", depth=16, **options):
 
     texts = {"input_ids": "tokens", "attention_mask": "total", "position_ids": "tokens"}
     inputs = [port(name, "batch", n, kind=TensorProto.INT64) for name, n in texts.items()]
-    width = "width" if form == "grouped" else depth
-    inputs += [port(name, "batch", shared, "past", width) for name in pasts]
+    inputs += [port(name, "batch", shared, "past", "width") for name in pasts]
     outputs = [port("logits", "batch", "tokens", VOCABULARY)]
-    outputs += [port(name, "batch", shared, "total", width) for name in presents]
+    outputs += [port(name, "batch", shared, "total", "width") for name in presents]
     graph = helper.make_graph(w.nodes, form, inputs, outputs, w.constants)
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)

@@ -98,7 +98,7 @@ def test_rows_past_a_sequences_length_are_not_read():
         (([8], 1, 7), {"total": 9}, "total length is 9"),
         (([701], 1, 700), {"do_rotary": 1}, "longest context, of 700"),
         (([8], 1, 7), {"heads": (5, 2)}, "cannot share"),
-        (([8], 1, 7), {"sliding_window_cache": 1}, "sliding_window_cache"),
+        (([20], 1, 7), {"total": 20, "sliding_window_cache": 1}, "whole of the last call's"),
     ],
 )
 def test_bad_grouped_attention_is_refused(step, options, message):

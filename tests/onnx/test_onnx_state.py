@@ -80,6 +80,12 @@ def test_other_decoders_in_batches(form, depth, options, device):
     assert_close(found, whole_text(model, ids, depth)[0])
 
 
+def test_a_cache_that_may_slide_gives_the_windows_logits():
+    ids, model = text(12), decoder(local_window_size=4, sliding_window_cache=1)
+    found = streamed(dn.load(model, device="reference").stateful(), ids, [2, 3, 9, 10, 11])
+    assert_close(found, whole_text(decoder(local_window_size=4), ids)[0])
+
+
 def test_a_padded_batch_gives_what_each_text_gives_alone():
     ids, stream = text(7, batch=2), loaded("reference").stateful()
     mask = np.int64([[1] * 6, [1] * 3 + [0] * 3])
@@ -169,6 +175,28 @@ def test_states_that_grow_in_different_ways(device):
         np.testing.assert_array_equal(stream(seen[-1]), expected)
 
 
+def test_a_traced_function_has_state_too(device):
+    def history(x, past, total, sign=1):
+        whole = dn.concat([past, x], axis=0)
+        return whole * sign + total, whole, total + x
+
+    model, chunks = dn.compile(history, device=device), noise(80, 1, 4)
+    stream = model.stateful({"output1": "past", "output2": "total"})
+    with pytest.raises(ValueError, match="name its start"):
+        stream(chunks[0])
+    zeros = {"past": np.zeros((0, 4), np.float32), "total": np.zeros((1, 4), np.float32)}
+    for starts in (zeros, {}):
+        for count, chunk in enumerate(chunks):
+            sign = -1 if count > 70 else 1
+            found = stream(chunk, sign=sign, **({} if count else starts))
+            assert_close(found, sign * chunks[: count + 1, 0] + chunks[:count].sum(0))
+        if device != "reference":
+            assert [group.axis for group in stream._state.groups] == [0]
+        stream.reset()
+    with pytest.raises(ValueError, match="no output 'output3'"):
+        model.stateful({"output3": "past"})(chunks[0], past=zeros["past"], total=zeros["total"])
+
+
 @pytest.mark.parametrize(
     ("carry", "message"),
     [
@@ -206,10 +234,11 @@ def test_generate_computes_only_the_last_logits_and_stops(device):
     assert stopped == tokens[: tokens.index(tokens[9]) + 1]
 
 
-def test_generate_raises_past_the_longest_context():
-    tokens = dn.generate(loaded("reference"), text(CONTEXT - 1)[0], max_new_tokens=5)
+@pytest.mark.parametrize("form", ["grouped", "written_out"])
+def test_generate_raises_past_the_longest_context(form):
+    tokens = dn.generate(loaded("reference", form), text(CONTEXT - 1)[0], max_new_tokens=5)
     next(tokens), next(tokens)
-    with pytest.raises(ValueError, match=f"longest context, of {CONTEXT}"):
+    with pytest.raises(ValueError, match=f"{CONTEXT + 1} tokens are more than .*longest context"):
         next(tokens)
 
 

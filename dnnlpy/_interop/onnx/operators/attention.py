@@ -10,7 +10,7 @@ from ...._problems.result import require_shape
 from ...._problems.types import BF16, BOOL, F32, F64, FLOATS, S32
 from ..table import operator
 from ..tensors import TYPE_CODES
-from .common import unrounded
+from .common import concatenated, unrounded
 
 _WIDEST_WINDOW = 2**29  # so that positions stay within 32 bits
 
@@ -51,7 +51,7 @@ def attention(
         for x, count in ((query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads))
     )
     if past_key and past_value:
-        k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
+        k, v = concatenated([past_key, k], 2), concatenated([past_value, v], 2)
     others = {}
     if attn_mask:
         if attn_mask.dtype not in (BOOL, *FLOATS) or attn_mask.shape[-1:] != k.shape[2:3]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from numpy.lib.array_utils import normalize_axis_index
 
+from .... import _sizes as sizes
 from ...._graph import ops
 from ...._graph.evaluate import data_of
 from ...._graph.graph import Value, scalar
@@ -79,3 +80,15 @@ def flipped(x: Value, axis: int) -> Value:
 def require_length(name: str, values: Sequence[object], length: int) -> None:
     if len(values) != length:
         raise ValueError(f"{name} has {len(values)} values; it must have {length}")
+
+
+def concatenated(parts: Sequence[Value], axis: int) -> Value:
+    """A part of length 0 may have any other sizes, since a file may leave a cache's unstated."""
+    axis = normalize_axis_index(axis, parts[0].rank)
+    is_empty = [x.rank == parts[0].rank and sizes.are_same(x.shape[axis], 0) for x in parts]
+    if not all(is_empty):
+        full = parts[is_empty.index(False)].shape
+        shape = (*full[:axis], 0, *full[axis + 1 :])
+        pairs = zip(parts, is_empty, strict=True)
+        parts = [ops.reshape(x, shape) if empty and x.shape != shape else x for x, empty in pairs]
+    return ops.concat(parts, axis)

@@ -10,7 +10,7 @@ from ...._graph import ops
 from ...._graph.graph import Value, scalar
 from ...._problems.types import F32
 from ..table import operator
-from .common import as_scalar, require_length
+from .common import as_scalar, concatenated, require_length
 from .float8 import converted
 
 
@@ -75,7 +75,7 @@ def tile(x: Value, repeats: list[int]) -> Value:
 
 @operator("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    return ops.concat(parts, axis)
+    return concatenated(parts, axis)
 
 
 @operator("Split")

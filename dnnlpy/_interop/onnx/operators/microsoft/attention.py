@@ -17,7 +17,7 @@ from ...nodes import OnnxNode
 from ...schemas import MICROSOFT
 from ...signatures import Floats, Integers, with_attributes_of
 from ...table import operator
-from ..common import require_length, unrounded
+from ..common import concatenated, require_length, unrounded
 from ..quantised import takes_bytes
 from .quantised import integer_matmul_to_float
 
@@ -148,7 +148,7 @@ def multi_head_attention(
         raise ValueError("it must have both past_key and past_value, or neither")
     past = 0
     if past_key and past_value:
-        k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
+        k, v = concatenated([past_key, k], 2), concatenated([past_value, v], 2)
         past = past_key.shape[2]
     return [_attend(q, k, v, past, scoring, key_padding_mask, attention_bias), k, v]
 

@@ -81,12 +81,15 @@ def group_query_attention(
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
     qk_output: Literal[0] = 0,
-    sliding_window_cache: Literal[0] = 0,
+    sliding_window_cache: Literal[0, 1] = 0,
     k_quant_type: Literal["NONE"] = "NONE",
     v_quant_type: Literal["NONE"] = "NONE",
     kv_cache_bit_width: Literal[0] = 0,
 ) -> list[Value]:
-    """Sequence `b` has `seqlens_k[b] + 1` tokens with the new ones, and padding after them."""
+    """Sequence `b` has `seqlens_k[b] + 1` tokens with the new ones, and padding after them.
+
+    `sliding_window_cache` lets a runtime drop the rows before the window. Here they are all kept.
+    """
     q, k, v = _heads_of(query, key, value, num_heads, kv_num_heads)
     batch, _, tokens, depth = q.shape
     total = total_sequence_length
@@ -94,7 +97,10 @@ def group_query_attention(
         raise ValueError("it must have both past_key and past_value, or neither")
     past = past_key.shape[2] if past_key and past_key.rank == 4 else 0
     if not tokens <= total <= min(past + tokens, _MAX_LENGTH):
-        raise ValueError(f"the total length is {total}, with {past} past and {tokens} new tokens")
+        hint = "; pass the whole of the last call's present cache" * sliding_window_cache
+        raise ValueError(
+            f"the total length is {total}, with {past} past and {tokens} new tokens{hint}"
+        )
     starts, lengths = _bounds(seqlens_k, batch, tokens, total)
     q = _normalised(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = _normalised(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
