@@ -58,5 +58,5 @@ def test_on_a_gpu(chosen, arch, choices):
 
 
 def test_an_algorithm_that_does_not_apply_is_still_passed_over(chosen):
-    assert chosen("winograd rows=3", "cpu", 64, 14, dilation=2).algorithm == "direct"
+    assert chosen("winograd rows=3", "cpu", 64, 14, stride=3).algorithm == "direct"
     assert chosen("winograd rows=3", "cpu", 64, 14, algorithm="direct").algorithm == "direct"
