@@ -79,7 +79,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     source = transforms.PaddedSource(src, problem.padding_mode)
     forth = transforms.source_kernel(forms, source, index, items)
     judge = transforms.verdicts_kernel(forms, source, index, items)
-    back = transforms.results_kernel(forms, source, weights, fusion, index, items)
+    back = transforms.results_kernel(forms, source, weights, fusion, index, items, target.sub_group)
 
     launches: list[Launch] = []
     for first in (i * piece for i in range(pieces)):

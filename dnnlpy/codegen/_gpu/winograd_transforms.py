@@ -113,8 +113,15 @@ def verdicts_kernel(forms: Forms, src: PaddedSource, index: ir.Scalar, items: in
 
 @kernel_writer
 def results_kernel(
-    forms: Forms, src: PaddedSource, weights: Access, fusion: Ending, index: ir.Scalar, items: int
+    forms: Forms,
+    src: PaddedSource,
+    weights: Access,
+    fusion: Ending,
+    index: ir.Scalar,
+    items: int,
+    sub_group: int,
 ) -> ir.Kernel:
+    """Without a `sub_group`, Intel's compiler would take a wider one, and spill."""
     k = ir.Builder("winograd_results", index)
     count = math.prod(form.results for form in forms)
     with each_element(k) as element:
@@ -141,7 +148,9 @@ def results_kernel(
             with k.when(~is_finite | ir.equal(verdict, _SPOILED)):
                 k.assign(total, tile.direct_sum(src, weights, number))
             tile.store(fusion, number, total)
-    return k.finish(work_group=(items, 1, 1), reserved_regs=96, libraries=(LIBRARY,))
+    return k.finish(
+        work_group=(items, 1, 1), sub_group=sub_group, reserved_regs=96, libraries=(LIBRARY,)
+    )
 
 
 class _TileChannel(NamedTuple):
