@@ -19,6 +19,7 @@ from .._problems.resize import (
     AxisTables,
     Table,
     area_rule,
+    filter_taps,
     torch_coordinate_type,
     torch_tables,
 )
@@ -87,7 +88,10 @@ def resize(
         rule = (src.shape, shape, mode, aligned, src.dtype)
         named |= src.tables({
             a: area_rule(src.shape[a], shape[a]) if mode == "area"
-            else AxisRule(shape[a], _axis_tables, (a, *rule))
+            else AxisRule(
+                shape[a], _axis_tables, (a, *rule),
+                filter_taps(src.shape[a], shape[a], mode, None, antialias=False),
+            )
             for a in spatial if not sizes.are_same(src.shape[a], shape[a])
         })
     else:

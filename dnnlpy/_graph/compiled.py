@@ -5,7 +5,7 @@ A call runs the host steps, which make the tables that follow from its sizes, an
 
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -36,8 +36,6 @@ from .settings import Settings
 
 if TYPE_CHECKING:
     from .._runtime.native import SizeValues
-
-_T = TypeVar("_T")
 
 
 class PlannedNode(NamedTuple):
@@ -108,7 +106,14 @@ class CompiledGraph:
 
     def _close(self, tape: Tape) -> None:
         """Gives a slot to each size that `bind` reads, and hands the tape to the extension."""
-        sizes.substituted([self._constants.tables, self._work, tape.scope.assumptions], tape.slot)
+        sizes.substituted(self._work, tape.slot)
+        self._assumptions = [
+            (holds, tape.reader(arguments)) for holds, arguments in tape.scope.assumptions.values()
+        ]
+        self._tables = [
+            (value, step, tape.reader((step.shape, step.arguments)))
+            for value, step in self._constants.tables.items()
+        ]
         slots = [
             (tuple(map(tape.slot, shape)), tuple(map(tape.slot, strides)), dtype)
             for shape, strides, dtype in self._outputs
@@ -124,12 +129,11 @@ class CompiledGraph:
             return BoundGraph(self, self._program, self._outputs, None)
         if (values := self._evaluator.evaluate(numbers)) is None:
             return None
-        assumptions = self._tape.scope.assumptions.values()
-        if not all(holds(*self._at(arguments, values)) for holds, arguments in assumptions):
+        if not all(holds(*read(values)) for holds, read in self._assumptions):
             return None
         tables = {
-            value: self._constants.resident_table(self._at(step, values).array())
-            for value, step in self._constants.tables.items()
+            value: self._constants.resident_table(step.array_for(*read(values)))
+            for value, step, read in self._tables
         }
         kinds = [
             Tensor(values.whole(shape), values.whole(strides), dtype)
@@ -140,13 +144,9 @@ class CompiledGraph:
 
     def work_of_nodes(self, bound: "BoundGraph") -> list[tuple[tuple[int, ...], int]]:
         """For each of `planned`, its result's shape and its multiply-adds in that call."""
-        return self._at(self._work, bound.values)
-
-    def _at(self, obj: _T, values: "SizeValues | None") -> _T:
-        if not (self._tape and values):
-            return obj
-        slot = self._tape.slot
-        return sizes.substituted(obj, lambda size: type(size.example)(values.real(slot(size))))
+        if not (self._tape and bound.values):
+            return self._work
+        return list(self._tape.reader(self._work)(bound.values))
 
 
 class BoundGraph(NamedTuple):

@@ -33,7 +33,10 @@ class FromSizes:
 
     def array(self) -> NDArray[Any]:
         """It pins any size that is still free."""
-        shape, arguments = sizes.pinned((self.shape, self.arguments))
+        return self.array_for(*sizes.pinned((self.shape, self.arguments)))
+
+    def array_for(self, shape: tuple[int, ...], arguments: tuple[Any, ...]) -> NDArray[Any]:
+        """Given its shape and arguments with one call's numbers in them."""
         with np.errstate(over="ignore"):  # a large size is infinite in float16
             return np.asarray(self.function(*arguments), self.dtype, order="C").reshape(shape)
 

@@ -75,12 +75,13 @@ def _tables(rule: AxisRule) -> AxisTables:
 def _kept(rule: AxisRule) -> AxisTables:
     """A call asks for each rule's form, indices and weights in turn."""
     tables = rule.function(*rule.arguments)
-    if rule.most_taps is None:
+    count = tables.indices.shape[1]
+    if rule.most_taps is None or (count == rule.most_taps and tables.weights is not None):
         return tables
     taps = np.arange(rule.most_taps)
-    count = tables.indices.shape[1]
+    count = min(count, rule.most_taps)  # any others have weights of 0
     weights = np.zeros((rule.extent, len(taps)))
-    weights[:, :count] = 1 if tables.weights is None else tables.weights
+    weights[:, :count] = 1 if tables.weights is None else tables.weights[:, :count]
     return AxisTables(tables.indices[:, np.minimum(taps, count - 1)], weights)
 
 

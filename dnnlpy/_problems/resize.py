@@ -3,6 +3,7 @@
 Each function is for one axis, which has `src` elements before and `dst` after.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class AxisRule(NamedTuple):
     extent: int
     function: Callable[..., AxisTables]
     arguments: tuple[Any, ...]
-    most_taps: int | None = None  # where their number follows free sizes, rows are padded to this
+    most_taps: int | None = None  # where their number follows free sizes, rows get this many
 
 
 def torch_coordinate_type(dst: tuple[int, ...], dtype: DType, channels_last: bool) -> DType | None:
@@ -125,22 +126,32 @@ def onnx_tables(
     if not dst:
         return AxisTables(np.empty((0, 1), S32))
     # ONNX Runtime's rounding errors decide which element is nearest, and which lies outside.
-    rounded = _float32_coordinates(src, dst, scale, coordinates, roi)
+    rounded = functools.partial(_float32_coordinates, src, dst, scale, coordinates, roi)
     if mode == "nearest":
-        tables = _nearest(_whole(rounded, rounding), src)
+        tables = _nearest(_whole(rounded(), rounding), src)
     else:
         places = _source_coordinates(src, dst, scale, coordinates, roi)
-        if np.array_equal(places, np.arange(src)):
+        if src == dst and np.array_equal(places, np.arange(src)):
             tables = _nearest(places, src)
         else:
             stretch = max(1 / scale if scale else src / dst, 1) if antialias else 1
             tables = _interpolated(places, src, mode, cubic_a, exclude_outside, stretch)
     if coordinates == "tf_crop_and_resize":
-        outside = (rounded < 0) | (rounded > src - 1)
+        outside = (rounded() < 0) | (rounded() > src - 1)
         tables.indices[outside] = -1
         if tables.weights is not None:
             tables.weights[outside] = 0
     return tables
+
+
+def filter_taps(src: int, dst: int, mode: str, scale: float | None, antialias: bool) -> int | None:
+    """The `most_taps` of a linear or cubic resize, where it is known without making the tables."""
+    if mode not in ("linear", "cubic") or not sizes.is_free(src, dst) or src == dst:
+        return None
+    taps = 2 if mode == "linear" else 4
+    if not antialias:
+        return taps
+    return None if scale else sizes.maximum(taps, (taps * src - 1) // sizes.maximum(dst, 1) + 1)
 
 
 def area_rule(src: int, dst: int) -> AxisRule:
@@ -282,6 +293,8 @@ def _interpolated(
 
     The filter is `stretch` times as wide as usual, which antialiases an axis that shrinks.
     """
+    if mode == "linear" and stretch == 1 and not exclude_outside:
+        return _between_neighbours(places, src)
     radius = 1 if mode == "linear" else 2
     first = (
         np.floor(places - radius * stretch) + 1 if stretch > 1 else np.floor(places) - radius + 1
@@ -300,6 +313,16 @@ def _interpolated(
         total = weights.sum(axis=1, keepdims=True)
         weights /= np.where(total, total, 1)
     return AxisTables(np.clip(taps, 0, src - 1).astype(S32), weights)
+
+
+def _between_neighbours(places: Table, src: int) -> AxisTables:
+    """The commonest filter, in few steps, since a call with new sizes waits for its tables."""
+    below = np.floor(places)
+    taps, weights = np.empty((2, len(places), 2))
+    taps[:, 0], taps[:, 1] = below, below + 1
+    weights[:, 1] = places - below
+    weights[:, 0] = 1 - weights[:, 1]
+    return AxisTables(np.minimum(np.maximum(taps, 0), src - 1).astype(S32), weights)
 
 
 def _rounded_up(taps: int) -> int:

@@ -216,7 +216,7 @@ def adopt(host: NDArray[Any], device: Device, copies_small: bool = True) -> Arra
         return upload(host, device)
     memory = loader.native().Memory(device._stream, host, "host", host.nbytes, None)
     memory.lent = True  # so that it is never reused for another array
-    return _array(host.ctypes.data, memory, _in_bytes(_element_view(host)), writable=False)
+    return _array(host.ctypes.data, memory, (host.shape, host.strides, host.dtype), writable=False)
 
 
 def duplicate(array: Array) -> Array:

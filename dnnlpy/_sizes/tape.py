@@ -1,7 +1,9 @@
 """Writes sizes as a list of instructions, which the extension evaluates for each call."""
 
+from collections.abc import Callable
 from typing import Any
 
+from .functions import scope_of, substituted
 from .operators import OPERATORS
 from .scope import Scope
 from .size import MAX_EXTENT, Number, Size
@@ -35,6 +37,28 @@ class Tape:
             else:
                 self._found[size.serial] = self._written(size)
         return self._found[x.serial]
+
+    def reader(self, obj: Any) -> Callable[[Any], Any]:
+        """A function from one call's slots to `obj` with plain numbers for its sizes.
+
+        Tuples are searched for sizes here, so that a call does not have to.
+        """
+        if type(obj) is Size:
+            kind, slot = type(obj.example), self.slot(obj)
+            return lambda values: kind(values.real(slot))
+        if not isinstance(obj, tuple):
+            substituted(obj, self.slot)
+            return lambda values: substituted(obj, lambda size: self.reader(size)(values))
+        readers = [(i, self.reader(part)) for i, part in enumerate(obj) if _has_sizes(part)]
+        make = getattr(type(obj), "_make", tuple)
+
+        def read(values: Any) -> Any:
+            parts = list(obj)
+            for i, read_part in readers:
+                parts[i] = read_part(values)
+            return make(parts)
+
+        return read
 
     def close(self) -> list[tuple[int, float, float]]:
         """Ends the planning, and gives the limits."""
@@ -75,3 +99,9 @@ class Tape:
             self._found[value.hex()] = len(self.slots)
             self.slots.append(value)
         return self._found[value.hex()]
+
+
+def _has_sizes(obj: Any) -> bool:
+    if isinstance(obj, dict):
+        return _has_sizes([*obj.values()])
+    return any(map(_has_sizes, obj)) if isinstance(obj, tuple | list) else bool(scope_of(obj))

@@ -62,6 +62,20 @@ def test_one_plan_serves_every_batch_and_length(device, plans, front_end):
             run(*text(2, 91))
 
 
+@torch.no_grad()
+def test_adaptive_maxima_and_antialiasing_keep_sizes_free(device, plans):
+    def model(x):
+        shrunk = F.interpolate(x, (6, 40), mode="bilinear", antialias=True)
+        return F.adaptive_max_pool2d(x, (3, 5)), shrunk
+
+    run = torch.compile(model, backend="dnnlpy", dynamic=True, options={"device": device})
+    for height, width in [(11, 14), (30, 25), (2, 3), (3, 5), (64, 127)]:
+        x = torch.randn(1, 4, height, width)
+        for pair in zip(run(x), model(x), strict=True):
+            assert_matches(*pair)
+    assert len(plans) == 1
+
+
 def test_training_plans_each_graph_once(device, plans):
     layers = nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Upsample(scale_factor=2)
     model = nn.Sequential(*layers)

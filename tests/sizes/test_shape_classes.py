@@ -162,6 +162,21 @@ def test_nearest_upsampling_of_a_free_axis(device, coordinates, rounding):
         assert np.array_equal(ours(x), reference(x))
 
 
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_an_antialiased_resize_has_a_free_number_of_taps(device, mode):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 18]>
+        graph (float[1,2,H,W] x) => (float[1,2,9,40] y) <int64[4] sizes = {{1, 2, 9, 40}}> {{
+            y = Resize <mode = "{mode}", antialias = 1> (x, , , sizes)
+        }}
+    """)
+    ours, reference = (dn.load(model, device=each) for each in (device, "reference"))
+    for height, width in [(5, 7), (18, 80), (10, 41), (128, 59), (27, 120), (2, 2), (77, 101)]:
+        x = noise(1, 2, height, width)
+        assert_close(ours(x), reference(x))
+    assert len(ours._main.plans) == 1
+
+
 def test_adaptive_pooling_has_a_free_number_of_taps(device):
     def pooled(x):
         return dn.resize(x, (3, 7), mode="area", device="reference")

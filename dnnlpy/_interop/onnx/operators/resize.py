@@ -11,7 +11,7 @@ from ...._graph import ops
 from ...._graph.graph import Value, scalar
 from ...._graph.resampling import AxisRule, repeating_rule, resample_by
 from ...._primitives.arrays import require_room
-from ...._problems.resize import AxisTables, onnx_tables
+from ...._problems.resize import AxisTables, filter_taps, onnx_tables
 from ...._problems.tensor import Spec
 from ...._problems.types import F32, F64, FLOATS
 from ..table import operator
@@ -91,9 +91,9 @@ def resize(
         options = coordinate_transformation_mode, nearest_mode, cubic_coeff_a, exclude_outside
         if antialias:
             require_room(Spec((_ANTIALIAS_ARRAYS, x.shape[axis]), F64))
-        rules[axis] = AxisRule(
-            extent, _tables, (x.shape[axis], extent, mode, scale, region, *options, antialias)
-        )
+        arguments = x.shape[axis], extent, mode, scale, region, *options, antialias
+        taps = filter_taps(x.shape[axis], extent, mode, scale, bool(antialias))
+        rules[axis] = AxisRule(extent, _tables, arguments, taps)
     if antialias and mode != "nearest" and not crops and len(rules) > 1 and x.rank - 1 not in rules:
         return _axis_by_axis(x, rules)
     fill = ops.cast(scalar(extrapolation_value, F32), x.dtype) if crops else None

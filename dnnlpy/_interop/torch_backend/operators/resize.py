@@ -12,12 +12,12 @@ import numpy as np
 from .... import _sizes as sizes
 from ...._graph import ops, sampling
 from ...._graph.graph import Value, apply
-from ...._graph.resampling import AxisRule, repeating_rule, resample_by
+from ...._graph.resampling import AxisRule, repeating_rule, resample_by, tables_by
 from ...._problems import pool
 from ...._problems.resize import (
     AxisTables,
     area_rule,
-    area_tables,
+    filter_taps,
     onnx_tables,
     padding_tables,
     torch_coordinate_type,
@@ -64,11 +64,13 @@ def _interpolation(
 ) -> Rules:  # fmt: skip
     kind = mode.removeprefix("bi").removeprefix("tri")
     given = dict(enumerate(scales or (), 2))
+    result = result if "nearest" in kind else None  # so that more axes share their tables
     rules = {}
     for a in range(2, len(src)):
         rule = repeating_rule(src[a], dst[a], given.get(a)) if "nearest" in kind else None
         arguments = src[a], dst[a], kind, bool(corners), given.get(a), result
-        rules[a] = rule or AxisRule(dst[a], _tables, arguments)
+        taps = filter_taps(src[a], dst[a], kind, given.get(a), antialias=False)
+        rules[a] = rule or AxisRule(dst[a], _tables, arguments, taps)
     return rules
 
 
@@ -113,10 +115,11 @@ def _antialiased(
 ) -> Value:
     require_floats(x)
     require(not corners, "align_corners=False")
-    rules = {
-        axis: AxisRule(out.shape[axis], _wide_tables, (x.shape[axis], out.shape[axis], mode, scale))
-        for axis, scale in enumerate(scales, 2)
-    }
+    rules = {}
+    for axis, scale in enumerate(scales, 2):
+        arguments = x.shape[axis], out.shape[axis], mode, scale
+        taps = filter_taps(*arguments, antialias=True)
+        rules[axis] = AxisRule(out.shape[axis], _wide_tables, arguments, taps)
     return resample_by(x, rules)
 
 
@@ -164,9 +167,8 @@ def _adaptive_pool(kind: str, rank: int, out: Expected, x: Value, _: Any) -> Val
     windows = _windows(rank, x.shape, out.shape)
     if kind == "avg":
         return resample_by(x, windows)
-    for axis, rule in windows.items():  # a short window repeats its last element
-        indices = area_tables(*sizes.pinned(rule.arguments)).indices
-        taps = ops.resample(x, {axis: indices.reshape(-1, 1)})
+    for axis, indices in tables_by(x, windows)[0].items():  # a short window repeats its last tap
+        taps = ops.resample(x, {axis: ops.reshape(indices, (indices.size, 1))})
         split = ops.reshape(taps, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
         x = ops.reduce(split, "max", [axis + 1])
     return x

@@ -25,6 +25,7 @@ from . import shrink
 
 _STAGED_TAPS = 4096  # of all the results in a box's row
 _FEW_TAPS = 4
+_MANY_TAPS = 8
 _MAX_WINDOWS = 12  # indices that span more vectors than this are read lane by lane
 # The staged indices of the taps that read nothing.
 _FILLED = -1
@@ -39,7 +40,7 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
     src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
-    if shrink.applies(*sizes.typical((lane_taps, src_width, axes[-1].extent)), "fill" in tensors):
+    if _shrinks(lane_taps, src_width, axes[-1].extent, "fill" in tensors):
         sampling, shape, values = sampling_of(problem, tensors, axes)
         return shrink.plan(sampling, shape, {**values, "src_width": src_width}, lanes, target)
     if lane_taps * lanes > _STAGED_TAPS:  # too many to stage, so each result is a row by itself
@@ -55,6 +56,14 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     recipe = (_along_lanes if lane_taps else _across_lanes)(sampling, lanes)
     launch = rows.launch(recipe, values, shape, box, target, {})
     return Plan(f"{target.path}:resample", (launch,))
+
+
+def _shrinks(taps: int, src_width: int, dst_width: int, has_fill: bool) -> bool:
+    """A source may be far larger than a typical one. That is worth a class of shapes."""
+    if shrink.applies(*sizes.typical((taps, src_width, dst_width)), has_fill):
+        return True
+    is_wide = sizes.is_free(taps) and taps > _MANY_TAPS
+    return is_wide and shrink.applies(taps, src_width, dst_width, has_fill)
 
 
 def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
