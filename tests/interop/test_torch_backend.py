@@ -202,7 +202,7 @@ def test_every_kind_of_layer(rank):
     assert report.lowered[-2:] == ("linear + batch_norm", "linear + gelu")
 
 
-def test_a_new_size_costs_a_plan_but_no_trace_and_soon_no_build(device, plans):
+def test_a_new_size_costs_no_plan_no_trace_and_no_build(device, plans):
     conv, table = nn.Conv2d(3, 8, 3, padding=1), torch.randn(64, 8)
 
     def model(x):
@@ -217,7 +217,7 @@ def test_a_new_size_costs_a_plan_but_no_trace_and_soon_no_build(device, plans):
     for shape in shapes:
         assert_matches(run(x := torch.randn(shape)), model(x))
     assert [(report.programs, report.kept) for report in reports] == [(1, ())]
-    assert len(plans) == 3
+    assert len(plans) == 1
     builds, _, disk_hits = dn.cache_info()
     assert_matches(run(x := torch.randn(6, 3, 13, 14)), model(x))
     assert dn.cache_info()[::2] == (builds, disk_hits)
