@@ -100,6 +100,7 @@ def test_a_row_gives_the_same_bits_alone_and_among_others(
     found = dn.matmul(a, weights, **options)
     assert_product(found, a, weights, rounds=algorithm == "fast")
     np.testing.assert_array_equal(dn.matmul(a[52], weights, **options), found[52])
+    np.testing.assert_array_equal(dn.matmul(a[5::20], weights, **options), found[5::20])
     a = whole_numbers(7, k)
     assert_product(dn.matmul(a, weights, **options), a, weights)
 

@@ -20,7 +20,7 @@ from ..matrix.registers import SIDE
 from ..shared import jobs
 from .arithmetic import Arithmetic, InBytePairs, InBytes, InFloats
 from .operands import Variant
-from .row_kernel import STREAMS, row_kernel
+from .row_kernel import MAX_ROWS, STREAMS, row_kernel
 from .tile_kernel import Tiling, tile_kernel
 
 _WORD_BYTES = 4
@@ -42,23 +42,25 @@ def plan(problem: QuantizedGemm, tensors: Tensors, target: Target, schedule: Sch
     }
     if NORM_SCALE in tensors:
         values |= stride_values({NORM_SCALE: tensors[NORM_SCALE]})
-    is_one_row = sizes.are_same(math.prod(problem.rows), 1)
-    launch, words = (_one_row if is_one_row else _tiles)(problem, variant, values, target)
+    m = math.prod(problem.rows)
+    is_few = sizes.surely(sizes.less(m, MAX_ROWS + 1))
+    launch, words = (_few_rows if is_few else _tiles)(problem, variant, values, target)
     scratch = {name: launch.groups[0] * size * _WORD_BYTES for name, size in words.items()}
     kind = "quantized_matmul" + "_bytes" * isinstance(variant.arithmetic, InBytes)
     return Plan(f"{target.path}:{kind}", (launch,), scratch)
 
 
-def _one_row(
+def _few_rows(
     problem: QuantizedGemm, variant: Variant, values: dict[str, Any], target: Target
 ) -> tuple[Launch, dict[str, int]]:
     """The launch, and the words of each scratch buffer for one worker."""
     wanted = min(values["panels"], problem.multiply_adds // _JOB_PRODUCTS)
     workers = jobs.workers_for(wanted, target)
     turns = ceil_div(ceil_div(values["panels"], workers), STREAMS // (2 if problem.paired else 1))
-    staged = round_up(values["groups"] * variant.arithmetic.staged_words, _LINE_WORDS)
-    recipe = row_kernel(variant, problem.paired)
-    values = values | {"turns": turns, "staged_size": staged}
+    m = math.prod(problem.rows)
+    staged = round_up(m * values["groups"] * variant.arithmetic.staged_words, _LINE_WORDS)
+    recipe = row_kernel(variant, problem.paired, sizes.are_same(m, 1))
+    values = values | {"m": m, "turns": turns, "staged_size": staged}
     launch = jobs.launch(recipe, values, workers * turns, replace(target, compute_units=workers))
     return launch, {"staged": staged}
 
@@ -66,7 +68,7 @@ def _one_row(
 def _tiles(
     problem: QuantizedGemm, variant: Variant, values: dict[str, Any], target: Target
 ) -> tuple[Launch, dict[str, int]]:
-    """As `_one_row`."""
+    """As `_few_rows`."""
     m, arithmetic = math.prod(problem.rows), variant.arithmetic
     matrix = None
     if isinstance(arithmetic, InBytes) and arithmetic.lanes == SIDE:
