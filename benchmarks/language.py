@@ -55,7 +55,8 @@ def llama_program(name: str) -> str | None:
     """From conda-forge's CPU build if micromamba is at hand, or else from the PATH."""
     if not _LLAMA_CPP.exists() and (micromamba := shutil.which("micromamba")):
         create = [micromamba, "create", "--yes", "--quiet", "--prefix", str(_LLAMA_CPP)]
-        subprocess.run([*create, "--channel", "conda-forge", "llama.cpp=*=cpu*"], check=True)
+        create += ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run([*create, "llama.cpp=*=cpu*"], check=True)
     return shutil.which(name, path=_LLAMA_CPP / "bin") or shutil.which(name)
 
 

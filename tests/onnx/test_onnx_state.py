@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 from decoders import CONTEXT, FORMS, VOCABULARY, decoder, inputs_for, text, whole_text
 from onnx_models import noise, parsed
-from tolerances import F32_MODEL, F32_SUM
+from tolerances import BF16_MODEL, F32_MODEL, F32_SUM
 
 import dnnlpy as dn
 from dnnlpy._cli import main
@@ -57,6 +57,23 @@ def test_tokens_take_one_plan_that_never_copies_a_cache(form, device):
     model, ids = dn.load(decoder(form), device=device), text(300)
     found = streamed(model.stateful(), ids, range(6, 300))
     assert_close(found, whole_text(decoder(form), ids)[0])
+    assert_no_cache_is_copied(model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*bfloat16")
+@pytest.mark.parametrize("form", ["grouped", "written_out"])
+def test_bfloat16_converts_no_cache_for_a_token(form, device):
+    model, ids = dn.load(decoder(form), device=device, precision="bfloat16"), text(12)
+    found, expected = (
+        streamed(model.stateful(), ids, range(6, 12)),
+        whole_text(decoder(form), ids)[0],
+    )
+    assert np.linalg.norm(found - expected) < BF16_MODEL * np.linalg.norm(expected)
+    assert_no_cache_is_copied(model)
+
+
+def assert_no_cache_is_copied(model):
     _, for_tokens = plans_of(model)
     for node in for_tokens.planned:
         written = node.binding.tensors.get("rows") or node.binding.tensors["dst"]

@@ -8,8 +8,11 @@ positions or masks stay float32.
 from collections import defaultdict
 from dataclasses import replace
 
+from ... import _sizes as sizes
 from ..._problems import conv
+from ..._problems.append import Append
 from ..._problems.attention import Attention
+from ..._problems.concat import Concat
 from ..._problems.gemm import Brgemm, Matmul
 from ..._problems.norm import LayerNorm, Softmax
 from ..._problems.reduce import Moments, Reduce, Scan
@@ -62,10 +65,23 @@ def _factors(node: Node) -> list[str]:
     names = [name for name in _FACTORS if name in node.inputs]
     if not _is_layer(node) or any(node.inputs[name].dtype != F32 for name in names):
         return []
+    if _reads_cache_once(node):
+        return []
     depth = node.inputs["src"].shape[-1]
     if isinstance(node.operation, conv.Forward):
         depth = node.inputs["src"].shape[1] // node.operation.groups
     return names if depth >= _MIN_DEPTH else []
+
+
+def _reads_cache_once(node: Node) -> bool:
+    """Whether it is one token's attention to a cache, which is quicker to read than to convert."""
+    if not isinstance(node.operation, Attention):
+        return False
+    keys = node.inputs["keys"]
+    while isinstance(keys.operation, View):
+        keys = keys["src"]
+    is_cache = isinstance(keys.operation, Append | Concat) and keys["src"].node is None
+    return is_cache and sizes.are_same(node.inputs["src"].shape[-2], 1)
 
 
 def _narrow_values(graph: Graph, nodes: list[Node]) -> set[Value]:
