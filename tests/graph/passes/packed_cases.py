@@ -21,6 +21,12 @@ def matrix(draw, depth, count, bits=4):
     return Matrix(weights._packing, weights.shape, arrays)
 
 
+@family("choose_algorithms", algorithm=("auto", "direct"))
+def packed_layers(draw, algorithm):
+    weights = matrix(draw, 40, 7)
+    return Case(weights.product, [draw.array((3, 40))], algorithm != "auto", algorithm=algorithm)
+
+
 @family("keep_weights_packed", bits=(4, 8), rows=((), (3,), (2, 3)), with_bias=NO_YES)
 def product_with_all_columns(draw, bits, rows, with_bias):
     b = ops.swap_last_axes(matrix(draw, 40, 7, bits).columns(ops.arange(7), F32))

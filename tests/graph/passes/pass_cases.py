@@ -30,6 +30,7 @@ class Case(NamedTuple):
     arrays: list  # one for each input
     fires: bool = True  # false for a near miss, which the pass must leave alone
     tolerance: float | None = None  # by default that of the outputs' type; 0 compares the bits
+    algorithm: str = "auto"  # the model's
 
 
 _FAMILIES = defaultdict(list)

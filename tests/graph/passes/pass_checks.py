@@ -40,7 +40,7 @@ def check(pass_name, case):
     if pass_name in MEMORY_PASSES:
         fired, changed = _placed(pass_name, graph, case.arrays)
     else:
-        before, after = _around(pass_name, graph)
+        before, after = _around(pass_name, graph, case.algorithm)
         _compare(_evaluated(after, case.arrays), expected, case.tolerance)
         changed = _missing(before, after) + _missing(after, before)
         fired = bool(changed)
@@ -55,8 +55,8 @@ def _evaluated(graph, arrays):
     return evaluate(graph.outputs, inputs | {FAULT: np.zeros(1, S32)})
 
 
-def _around(pass_name, graph):
-    settings = IN_BFLOAT16 if pass_name == "narrow_to_bfloat16" else Settings()
+def _around(pass_name, graph, algorithm):
+    settings = IN_BFLOAT16 if pass_name == "narrow_to_bfloat16" else Settings("float32", algorithm)
     for name, after in stages(graph, settings, TARGET):
         if name == pass_name:
             return graph, after
