@@ -10,7 +10,7 @@ from typing import Any
 from .._problems.errors import DeviceError, FallbackWarning
 from ..codegen._arch import Arch
 from ..codegen._target import CPU_ISAS, Target, arch_of, target_of
-from . import loader, machine, ocloc, start_up_pages, threads
+from . import loader, machine, ocloc, threads
 from .facts import opencl_twin
 from .stream import Stream, stream_of
 
@@ -156,8 +156,6 @@ def of_queue(queue: Any) -> Device:
 
 @functools.cache
 def own_device(stream: Stream) -> Device:
-    if stream.facts.is_cpu:
-        start_up_pages.release()
     return Device(stream)
 
 
