@@ -160,7 +160,8 @@ def aligned_allocator(
 ) -> Callable[[], NDArray[Any]]:
     """Makes dense NumPy arrays, which are row-major unless there are `strides`, in bytes."""
     size = math.prod(shape) * dtype.itemsize + _CACHE_LINE
-    if size <= _UNALIGNED_BYTES and strides is None:
+    # `np.empty` would give an array with no elements strides of 0, unlike those of its layout.
+    if _CACHE_LINE < size <= _UNALIGNED_BYTES and strides is None:
         return functools.partial(np.empty, shape, dtype)
 
     def allocate() -> Any:  # a subscripted type would be worked out anew for each allocator

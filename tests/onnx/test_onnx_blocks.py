@@ -89,7 +89,7 @@ def test_accuracy_level_4_rounds_the_source_and_keeps_the_rows_free(device):
     model = n_bits(64, 64, accuracy_level=4)
     with plans_made() as plans:
         loaded = dn.load(model, device=device)
-        for rows in (5, 11, 18):
+        for rows in (5, 11, 16):  # AMX has a class of its own for more
             x = noise(1, rows, 64)
             (exact,) = oracle(n_bits(64, 64), x)
             assert np.abs(loaded(x) - exact).max() < BF16_MODEL * np.abs(exact).max()
