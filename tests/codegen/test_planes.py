@@ -99,7 +99,9 @@ def test_a_first_layer_stages_its_few_planes_as_they_are(dtype, kernel, stride):
     x = whole_numbers((2, 3, 37, 150), dtype)
     w = whole_numbers((32, 3, kernel, kernel), seed=1)
     check(dn.conv, x, w, stride=(9, stride), padding=((3, 1), (-1, 20)))
-    assert "plane_size" in dn.Convolution(x, w, stride=stride, device="cpu").source
+    # On AMX, "auto" would split float32 into parts.
+    op = dn.Convolution(x, w, stride=stride, algorithm="direct", device="cpu")
+    assert "plane_size" in op.source
 
 
 def test_a_long_epilogue_on_long_depthwise_rows():
