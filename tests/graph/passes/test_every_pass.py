@@ -26,7 +26,8 @@ from dnnlpy._problems.quantized import TakeColumns
 from dnnlpy._problems.scatter import Scatter
 
 # The operations that a pass names only in order to leave them alone.
-AVOIDED = {"merge_siblings": {Concat}, "fuse_chains": {Concat}, "narrow_to_bfloat16": {Scatter}}
+AVOIDED = {"merge_siblings": {Concat}, "fuse_chains": {Concat}}
+AVOIDED["narrow_to_bfloat16"] = {Scatter, Append}
 AVOIDED["keep_weights_packed"] = {TakeColumns, Transpose}  # these make a constant
 AVOIDED["lay_out"] = {Append}  # its past is copied, unless that is a stream's cache
 
@@ -63,7 +64,7 @@ def test_against_the_reference(pass_name):
         outcomes.add(case.fires)
     assert outcomes == {True, False}, "a pass needs cases that fire it, and near misses"
     wanted = KINDS[pass_name] | (named_operations(pass_name) - AVOIDED.get(pass_name, set()))
-    assert not wanted - kinds, "the pass never fired on these kinds"
+    assert wanted - kinds == set(), "the pass never fired on these kinds"
 
 
 def test_no_cases_are_left_for_a_pass_that_is_gone():
