@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tolerances import F32_MODEL
+from tolerances import F32_MODEL, F32_ROUNDING
 
 import dnnlpy as dn
 
@@ -124,7 +124,8 @@ def check(seed, device):
         expected = dn.compile(RandomFunction(seed), device="reference")(x, other)
         for found, wanted in zip(model(x, other), expected, strict=True):
             assert found.shape == wanted.shape
-            tolerance = F32_MODEL * np.abs(wanted).max(initial=0)
+            # Where all results cancel to 0, only the inputs give the errors a scale.
+            tolerance = F32_MODEL * np.abs(wanted).max(initial=0) or F32_ROUNDING
             np.testing.assert_allclose(found, wanted, F32_MODEL, tolerance, err_msg=f"at {shape}")
 
 
