@@ -39,7 +39,7 @@ LEFT_OUT = ("empty", "new_empty", "max_pool2d_with_indices_backward")
 ONLY_IN_GRAPHS = (
     "empty", "upsample", "interpolate", "convert_element_type", "copy", "fill", "zero.", "detach",
     "_native_batch_norm_legit", "_unsafe_index", "dropout", "_multi_head", "_encoder_layer",
-    "_weight_norm", "as_strided",
+    "_weight_norm", "as_strided", "dnnlpy.",
 )  # fmt: skip
 OTHER_TYPES = (torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 TOLERANCES = {
