@@ -98,7 +98,7 @@ def test_a_call_is_right_or_outside_the_class(program, first, later):
         (lambda n: len(range(n)), [], [39, 41]),
         (lambda n: len(f"{n}") + hash(n), [], [41]),
         (lambda n: int(np.arange(n).sum()), [], [41]),
-        (lambda n: sizes.typical(n) * 0 + n, [2, 128], [129]),
+        (lambda n: sizes.typical(n) * 0 + n, [2, 4096], [4097]),
     ],
 )
 def test_what_each_use_of_a_size_assumes(use, inside, outside):
