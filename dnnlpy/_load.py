@@ -8,7 +8,7 @@ from ._graph.settings import Settings
 from ._model.extents import Extents
 from ._model.model import Model
 from ._model.segment import Segment
-from ._model.source import ModelSource, Ports
+from ._model.source import ModelSource, Ports, writer_of
 from ._model.steps import Step
 
 
@@ -48,10 +48,8 @@ def _read(source: Any) -> tuple[Ports, Step]:
 
 
 def _segment_of(source: ModelSource) -> Segment:
-    def write(given: list[Any]) -> list[Value]:
-        return list(source.write(dict(zip(source.inputs, given, strict=True))).values())
-
-    return Segment(write, [Extents(port.shape, are_free=True) for port in source.inputs.values()])
+    extents = [Extents(port.shape, are_free=True) for port in source.inputs.values()]
+    return Segment(writer_of(source, source.inputs), extents)
 
 
 def _is_exported_from_torch(source: Any) -> bool:

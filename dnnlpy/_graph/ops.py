@@ -24,7 +24,7 @@ from .._problems.norm import Softmax
 from .._problems.reduce import Reduce
 from .._problems.resample import Resample
 from .._problems.result import Result
-from .._problems.tensor import Spec
+from .._problems.tensor import Spec, with_axis
 from .._problems.tensor import broadcast_shape as broadcast_shape
 from .._problems.types import BOOL, F32, FLOATS, S32, S64, U8, U32, U64, DType
 from .._sizes.size import MAX_EXTENT
@@ -97,9 +97,9 @@ def cut(x: Value, axis: int, part: slice) -> Value:
     first, count, step = picked(x.shape[axis], part)
     if sizes.are_same((first, count, step), (0, x.shape[axis], 1)):
         return x
-    shape = _replaced(x.shape, axis, count)
-    starts = _replaced((0,) * x.rank, axis, first)
-    return apply_or_fold(Slice(shape, starts, _replaced((1,) * x.rank, axis, step)), src=x)
+    shape = with_axis(x.shape, axis, count)
+    starts = with_axis((0,) * x.rank, axis, first)
+    return apply_or_fold(Slice(shape, starts, with_axis((1,) * x.rank, axis, step)), src=x)
 
 
 def picked(extent: int, part: slice) -> tuple[int, int, int]:
@@ -310,7 +310,3 @@ def require_in_range(indices: NDArray[Any], lowest: int, extent: int) -> None:
         raise IndexRangeError(
             f"indices from {low} to {high} are out of range for an axis of {extent} elements"
         )
-
-
-def _replaced(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
-    return (*values[:axis], value, *values[axis + 1 :])

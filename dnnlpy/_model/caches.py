@@ -18,7 +18,7 @@ from .._graph.graph import Graph, Value
 from .._graph.match import is_bare
 from .._problems import append
 from .._problems.concat import Concat
-from .._problems.tensor import Spec, Tensor, dense, dense_strides, tensor_of
+from .._problems.tensor import Spec, Tensor, dense, dense_strides, tensor_of, with_axis
 from .._problems.types import DType
 from .._runtime import array as usm
 from .._runtime.array import AnyArray, Array
@@ -57,7 +57,7 @@ class Caches(NamedTuple):
         if axis is not None:
             spare = 1 if wanted == self.shape else wanted[axis] // 2 + _LEAST_SPARE_ROWS
             capacity = wanted[axis] + spare
-        shape = self.shape if axis is None else _replaced(wanted, axis, capacity)
+        shape = self.shape if axis is None else with_axis(wanted, axis, capacity)
         buffers = [usm.allocate(Spec(shape, self.dtype), device) for _ in self.buffers]
         along = axis if self.axis is None else self.axis
         if along is not None and 0 not in self.shape:
@@ -177,7 +177,7 @@ class CachingSegment(Segment):
                 shape, _, dtype = outputs[output]
                 # A buffer that is too small binds like a larger one, and so tells what it needs.
                 capacity = sizes.maximum(capacities[group], shape[axis] + 1)
-                strides = dense_strides(Spec(_replaced(shape, axis, capacity), dtype))
+                strides = dense_strides(Spec(with_axis(shape, axis, capacity), dtype))
                 outputs[output] = tensor_of(shape, strides, dtype)
                 tensors[place] = tensor_of(values[place].shape, strides, dtype)
                 shared[values[place]] = output
@@ -226,7 +226,3 @@ def _copy_rows(old: Array, new: Array, axis: int, length: int) -> None:
     for i in range(math.prod(old.shape[:axis])):
         to, start = (each._pointer + i * each.shape[axis] * row for each in (new, old))
         stream.copy(to, start, length * row)
-
-
-def _replaced(shape: Shape, axis: int, extent: int) -> Shape:
-    return (*shape[:axis], extent, *shape[axis + 1 :])

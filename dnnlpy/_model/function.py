@@ -15,8 +15,7 @@ from .._primitives.stamps import WeightsStamp, noting_stamps
 from .extents import Extents
 from .model import Model, Request, run
 from .segment import Segment
-from .source import Port, by_name, take
-from .steps import Call
+from .source import Port, by_name, take, writer_of
 from .stream import Stream
 from .traced import Trace, Traced
 
@@ -136,11 +135,7 @@ class _FunctionStream(Stream):
         ]
         self._is_traced = False
         ports = _StreamPorts(dict.fromkeys(self._names, _UNKNOWN), dict.fromkeys(carry, _UNKNOWN))
-
-        def call_for(given: list[Any], example: Any) -> Call:
-            return model._call_for(Request(model._main, given, example))
-
-        super().__init__(ports, model._main, call_for, {}, carry)
+        super().__init__(ports, model._main, model._call_for_stream, {}, carry)
 
     def _others(
         self, inputs: Sequence[Any], named: Mapping[str, Any], starts: Mapping[str, Any]
@@ -191,12 +186,8 @@ class _FunctionStream(Stream):
 
 def _segment(source: FunctionSource, is_plain: dict[str, bool]) -> Segment:
     """For calls with arguments of these names."""
-
-    def write(given: list[Any]) -> list[Value]:
-        return list(source.write(dict(zip(is_plain, given, strict=True))).values())
-
     plain = [place for place, each in enumerate(is_plain.values()) if each]
-    return Segment(write, [Extents() for _ in is_plain], on_host=plain)
+    return Segment(writer_of(source, is_plain), [Extents() for _ in is_plain], on_host=plain)
 
 
 def compile(

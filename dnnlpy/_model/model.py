@@ -79,11 +79,7 @@ class Model:
 
         By default, `present.*` feed `past_key_values.*`. Streams share the weights and the plans.
         """
-
-        def call_for(given: list[Any], example: Any) -> Call:
-            return self._call_for(Request(self._main, given, example))
-
-        return Stream(self._ports, self._main, call_for, self._derived, carry)
+        return Stream(self._ports, self._main, self._call_for_stream, self._derived, carry)
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each launch on these inputs. The result prints as a table."""
@@ -159,6 +155,9 @@ class Model:
             return latest  # steps know a repeated call by this very object
         self._call = call
         return call
+
+    def _call_for_stream(self, given: list[Any], example: Any) -> Call:
+        return self._call_for(Request(self._main, given, example))
 
     def _watch(self, request: Request, watcher: Watcher) -> None:
         request.main(request.given, self._call_for(request)._replace(watcher=watcher))

@@ -1,6 +1,6 @@
 """What a front end gives to `Model`, and how a call's arguments are checked against it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -44,6 +44,11 @@ class ModelSource(Ports, Protocol):
 
     def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
         """The graph's outputs, for a `Value` of each input."""
+
+
+def writer_of(source: ModelSource, names: Collection[str]) -> Callable[[list[Any]], list[Value]]:
+    """The source's `write` as a segment takes it, for inputs in the order of these names."""
+    return lambda given: list(source.write(dict(zip(names, given, strict=True))).values())
 
 
 def by_name(

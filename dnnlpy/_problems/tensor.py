@@ -98,6 +98,11 @@ class Spec:
 Spec.__module__ = "dnnlpy"  # pickles name the public place
 
 
+def with_axis(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
+    """A shape, or the like, with another value on one axis."""
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
 def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     """As NumPy's, which takes no free size, and misreports a shape that no memory could hold."""
     rank = max(map(len, shapes))

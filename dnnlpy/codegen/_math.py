@@ -16,6 +16,11 @@ def _function(name: str, built_in: str, x: ir.Expr) -> ir.Expr:
     return library_call(name, x) if x.type.scalar is ir.Scalar.F32 else ir.call(built_in, x)
 
 
+def larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """It gives `b` if either is NaN, so a running maximum in `b` passes over a NaN in `a`."""
+    return ir.select(a > b, a, b)
+
+
 def exp(x: ir.Expr) -> ir.Expr:
     return _function("exp", "exp", x)
 

@@ -11,6 +11,7 @@ import math
 
 from ....ir import _dsl as ir
 from ..._attention import masked
+from ..._math import larger
 from ..shared.source import Source, lanes_below
 from .attention_operands import AttentionVariant, Head, across_lanes
 
@@ -67,9 +68,9 @@ class Padding:
                 entries = head.read(mask, query, key, keys, is_ragged=True)
                 lowering = masked(k, ir.Const(0, tile.type), entries, mask.access.scalar)
                 lowering = k.let("lowering", ir.select(lowering < _NO_WEIGHT, lowering, 0))
-                k.assign(tops, _larger(lowering, tops))
+                k.assign(tops, larger(lowering, tops))
             is_real = lanes_below(key, tile.lanes, keys)
-            top = across_lanes(k, k.let("tops", ir.select(is_real, tops, highest)), _larger)
+            top = across_lanes(k, k.let("tops", ir.select(is_real, tops, highest)), larger)
             with k.when(top < _NO_WEIGHT):
                 k.assign(start, key)
                 k.assign(highest, top)
@@ -116,7 +117,3 @@ class Padding:
             magnitudes = ir.call("fabs", head.read(source, row, c, columns))
             k.assign(peaks, ir.maximum(peaks, ir.bitcast(magnitudes, bits)))
         return ir.bitcast(across_lanes(k, peaks, ir.maximum), self._zero.type)
-
-
-def _larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    return ir.select(a > b, a, b)

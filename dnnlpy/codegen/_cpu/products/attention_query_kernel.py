@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from ....ir import _dsl as ir
 from ..._attention import masked, reference_score
-from ..._math import quick_exp
+from ..._math import larger, quick_exp
 from ..._recipe import kernel_writer
 from ..shared import jobs
 from ..shared.source import lanes_below
@@ -63,7 +63,7 @@ def merge_kernel(variant: AttentionVariant) -> ir.Kernel:
         largest = k.mutable("largest", sink)
         with k.loop("block", stop, first) as block:
             at = _statistics(k, _part(k, row, block), lanes)
-            k.assign(largest, _larger(ir.load(parts, at, lanes), largest))
+            k.assign(largest, larger(ir.load(parts, at, lanes), largest))
         reference = k.let("reference", reference_score(largest))
         total = k.mutable("total", quick_exp(sink - reference) * (head.sight.total / lanes))
         sums, own = head.scratch("sums")
@@ -123,9 +123,9 @@ class _Block:
         with k.loop("key", end, start=first, step=lanes) as key:
             for found, scores, top in zip(self._scores(key), self.scores, tops, strict=True):
                 k.store(scores, key - first, found)
-                k.assign(top, _larger(found, top))
+                k.assign(top, larger(found, top))
         for scores, top, part in zip(self.scores, tops, parts, strict=True):
-            largest = k.let("largest", ir.broadcast(across_lanes(k, top, _larger), lanes))
+            largest = k.let("largest", ir.broadcast(across_lanes(k, top, larger), lanes))
             reference = k.let("reference", reference_score(largest))
             total = k.mutable("total", self.zero)
             with k.loop("i", end - first, step=lanes) as i:
@@ -209,8 +209,3 @@ def _sums_of_lanes(k: ir.Builder, vectors: Sequence[ir.Expr]) -> ir.Expr:
         halves = ([ir.call("dn_pick", *pair, *each) for each in picks] for pair in pairs)
         vectors = [k.let("halved", a + b) for a, b in halves]
     return vectors[0]
-
-
-def _larger(score: ir.Expr, largest: ir.Expr) -> ir.Expr:
-    """A NaN is passed over here, and spoils the total later."""
-    return ir.select(score > largest, score, largest)

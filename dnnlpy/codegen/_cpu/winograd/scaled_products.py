@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from ....ir import _dsl as ir
 from ..._bilinear import Bilinear, Form, minimal_filter
+from ..._math import larger
 from ..._plan import round_up
 from ..._recipe import kernel_writer
 from ..shared import jobs
@@ -194,10 +195,10 @@ def weights_kernel(forms: tuple[Form, ...], tile: Tile) -> ir.Kernel:
             with k.loop("channel", channels) as channel:
                 size = k.let("size", ir.call("fabs", weight(point, channel)))
                 k.assign(squares, ir.fma(size, size, squares))
-                k.assign(peak, _larger(size, peak))
+                k.assign(peak, larger(size, peak))
                 k.assign(sizes, sizes + size)
-            needed = _larger(ir.call("sqrt", squares) / _WEIGHTS_NORM, peak / _NORM)
-            k.assign(scale, _larger(k.let("needed", needed / ir.load(norms, point)), scale))
+            needed = larger(ir.call("sqrt", squares) / _WEIGHTS_NORM, peak / _NORM)
+            k.assign(scale, larger(k.let("needed", needed / ir.load(norms, point)), scale))
         k.store(k.buffer(COLUMN_SCALES, _F32), job * tile.lanes, ir.select(sizes > 0, scale, sizes))
         with k.loop("point", points) as point:
             factor = k.let("factor", 1 / (scale * ir.load(norms, point)))
@@ -251,7 +252,3 @@ def _dither(places: ir.Expr) -> ir.Expr:
 def _rounded(x: ir.Expr) -> ir.Expr:
     """Adding 1.5 * 2^23 leaves the nearest int16 in the low bits."""
     return ir.bitcast(x + 1.5 * 2**23, ir.Type(ir.Scalar.S32, x.type.lanes))
-
-
-def _larger(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    return ir.select(a > b, a, b)
