@@ -14,7 +14,7 @@ from dnnlpy._graph import compiled
 from dnnlpy._graph.constants import has_constant_weights
 from dnnlpy._graph.evaluate import data_of
 from dnnlpy._primitives import arrays
-from dnnlpy._runtime.program import PlacedPlan
+from dnnlpy._runtime.linker import PlacedPlan
 from dnnlpy.codegen._plan import Place
 
 

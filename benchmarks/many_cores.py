@@ -22,7 +22,7 @@ from dnnlpy._problems import conv
 from dnnlpy._problems.result import Result
 from dnnlpy._problems.window import Window
 from dnnlpy._runtime.array import geometry
-from dnnlpy._runtime.program import PlacedPlan, Program, pack
+from dnnlpy._runtime.linker import PlacedPlan, link, pack
 from dnnlpy.codegen._plan import Place, ceil_div
 
 REPEATS = 4  # in one submission
@@ -52,7 +52,7 @@ def one_share(layer: Layer, threads: int) -> tuple[int, float]:
     )
     places |= {name: Place(name) for name in plan.packed}
     placed = PlacedPlan(dataclasses.replace(plan, launches=(share,) * REPEATS), places)
-    program = Program(src.device, target, [placed], ["src", "dst"], constants)
+    program = link(src.device, target, [placed], ["src", "dst"], constants)
 
     def seconds() -> float:
         start = time.perf_counter()

@@ -8,6 +8,7 @@ from .._benchdnn.case import Case
 from .._benchdnn.errors import InputError, Unsupported
 from .._timing.search import Search
 from ..tuning import _store
+from ..tuning._revision import user_path
 from ..tuning._table import parameters_text
 from .common import (
     add_problem_arguments,
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path = _store.user_path()
+    path = user_path()
     if args.export:
         if args.words:
             raise InputError("--export prints a whole table, and takes no problems")

@@ -20,7 +20,8 @@ from .._runtime import isa, loader
 from .._runtime.array import AnyArray, Array
 from .._runtime.discovery import Device
 from .._runtime.kernels import Progress, load_all
-from .._runtime.program import PlacedPlan, Program
+from .._runtime.linker import PlacedPlan, link
+from .._runtime.program import Program
 from .._sizes import Scope
 from .._sizes.tape import Tape
 from ..codegen._plan import Launch, Place, Plan
@@ -100,9 +101,10 @@ class CompiledGraph:
         load_all(device, target, recipes, on_build)
         self._constants = Constants(device, target, nodes)
         plans = [self._constants.with_packed(*each) for each in self.planned]
-        return Program(
-            device, target, plans, arguments, self._constants, temporaries, tape=self._tape
-        )
+        return link(
+            device, target, plans, arguments, self._constants, temporaries, tape=self._tape,
+            tables=self._constants.tables,
+        )  # fmt: skip
 
     def _close(self, tape: Tape) -> None:
         """Gives a slot to each size that `bind` reads, and hands the tape to the extension."""
@@ -131,10 +133,10 @@ class CompiledGraph:
             return None
         if not all(holds(*read(values)) for holds, read in self._assumptions):
             return None
-        tables = {
-            value: self._constants.resident_table(step.array_for(*read(values)))
-            for value, step, read in self._tables
-        }
+        tables = [
+            self._constants.resident_table(step.array_for(*read(values)))
+            for _, step, read in self._tables
+        ]
         kinds = [
             Tensor(values.whole(shape), values.whole(strides), dtype)
             for shape, strides, dtype in self._output_slots

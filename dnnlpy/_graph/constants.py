@@ -15,7 +15,7 @@ from .._runtime import discovery
 from .._runtime.array import Array
 from .._runtime.discovery import Device
 from .._runtime.kernels import load_all
-from .._runtime.program import PlacedPlan, pack
+from .._runtime.linker import PlacedPlan, pack
 from ..codegen._arch import Arch
 from ..codegen._plan import Place, Plan
 from ..codegen._target import Target

@@ -16,7 +16,7 @@ from .._runtime.kernels import Progress
 from .._runtime.threads import get_num_threads
 from ..codegen._arch import Arch
 from ..codegen._target import Target
-from ..tuning._choose import revision
+from ..tuning._revision import revision
 from .profile import Profile, Profiler
 from .results import own_copy, place_of
 from .segment import Segment

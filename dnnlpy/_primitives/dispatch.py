@@ -17,7 +17,7 @@ from ..codegen._arch import Arch
 from ..codegen._emit import program
 from ..codegen._target import Target
 from ..ir._stmt import Kernel
-from ..tuning._choose import revision
+from ..tuning._revision import revision
 from . import arrays
 from .arrays import locate
 from .binding import bind

@@ -9,7 +9,7 @@ from .._problems.types import DType
 from .._runtime import array as usm
 from .._runtime import discovery, isa
 from .._runtime.discovery import Device
-from .._runtime.program import PlacedPlan, Program
+from .._runtime.linker import PlacedPlan, link
 from ..codegen import _peak
 from ..codegen._instructions import matrix_form
 from ..codegen._plan import Launch, Place, Plan
@@ -48,7 +48,7 @@ def _resolved(device: Any) -> Device:
 def _rate(found: Device, target: Target, launch: Launch, operations: int) -> float:
     dst = usm.allocate(Spec(1, "float32"), found)
     placed = PlacedPlan(Plan("peak", (launch,)), {"dst": Place("dst")})
-    program = Program(found, target, [placed], ["dst"])
+    program = link(found, target, [placed], ["dst"])
     times = []
     for _ in range(_REPEATS):
         start = time.perf_counter()

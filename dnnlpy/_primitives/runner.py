@@ -17,7 +17,7 @@ from .._runtime import array as usm
 from .._runtime import compiler, isa, log, threads
 from .._runtime.array import AnyArray, Array, geometry, pointer_of
 from .._runtime.discovery import Device, with_threads
-from .._runtime.program import PlacedPlan, Program, pack
+from .._runtime.linker import PlacedPlan, link, pack
 from ..codegen._arch import Arch
 from ..codegen._plan import Place
 from ..codegen._schedule import Schedule
@@ -171,9 +171,7 @@ class DeviceRunner(Runner):
             self._packed = pack(self.device, target, PlacedPlan(made, places), self.constants)
         constants = self.constants | (self._packed or {})
         placed = PlacedPlan(made, places | {name: Place(name) for name in constants})
-        program = Program(
-            self.device, target, [placed], arguments, constants, keeps_large_arena=False
-        )
+        program = link(self.device, target, [placed], arguments, constants, keeps_large_arena=False)
         return made, program
 
     def _with_shortcut(self, call: PreparedCall, inputs: Arrays, outs: Outs) -> PreparedCall:

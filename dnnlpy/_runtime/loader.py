@@ -6,7 +6,6 @@ import functools
 import importlib
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,19 @@ from .._problems.errors import DeviceError
 forked = False  # whether this process was forked from one that had loaded a driver
 
 
-def _library(distribution: str, name: str) -> Path | None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        # `metadata.files` would check that hundreds of files exist, which slows the import.
-        installed = metadata.distribution(distribution)
-        for line in (installed.read_text("RECORD") or "").splitlines():
-            if (path := line.partition(",")[0]).endswith("/" + name):
-                return Path(str(installed.locate_file(path))).resolve()
+def _cpu_runtime() -> Path | None:
+    """The library that its wheel's RECORD names. `importlib.metadata` would take 40 ms to tell."""
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder or "."):
+                if name.startswith("intel_opencl_rt-") and name.endswith(".dist-info"):
+                    for line in Path(folder, name, "RECORD").read_text("utf-8").splitlines():
+                        if (path := line.partition(",")[0]).endswith("/libintelocl.so"):
+                            return Path(folder, path).resolve()
     return None
 
 
-CPU_RUNTIME = _library("intel-opencl-rt", "libintelocl.so")
+CPU_RUNTIME = _cpu_runtime()
 # OpenCL's loader has no search path of its own, so it finds these only if they are loaded already.
 _NEEDED_BY_OPENCL_LOADER = ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so")
 

@@ -1,13 +1,17 @@
 """What a generator hands to the runtime."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _sizes as sizes
 from .._problems.tensor import Tensor
-from ..ir import _dsl as ir
-from ._recipe import KernelRecipe
+
+if TYPE_CHECKING:
+    from ..ir import _dsl as ir
+    from ._recipe import KernelRecipe
 
 Tensors = Mapping[str, Tensor]
 Values = Mapping[str, int | float]

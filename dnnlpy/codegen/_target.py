@@ -1,12 +1,14 @@
 """What the generators know of a device, and the bridge from what the device says of itself."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, assert_never
+from typing import TYPE_CHECKING, NamedTuple, assert_never
 
 from .._problems.types import BF16, BYTES, F16, F32, S8, U8, DType
-from . import _dialects, _instructions
+from . import _dialects
 from ._arch import IDS_WITHOUT_DPAS, IP_RELEASES_WITHOUT_DPAS, Arch, arch_of_ip, ip_release
-from ._types import SCALARS
+
+if TYPE_CHECKING:
+    from ._instructions import Instruction
 
 DPAS_EXTENSION = "cl_intel_subgroup_matrix_multiply_accumulate"
 
@@ -121,8 +123,11 @@ class Target:
 
     def special_instruction(
         self, src: DType, weights: DType, small_weights: bool = False
-    ) -> _instructions.Instruction | None:
+    ) -> "Instruction | None":
         """Its best instruction that takes these operands as they are stored, if it has one."""
+        from . import _instructions  # these import the IR, which a warm start does without
+        from ._types import SCALARS
+
         processor: _instructions.Processor = "cpu" if self.arch is Arch.cpu else "gpu"
         operands = SCALARS[src], SCALARS[weights]
         return _instructions.special(processor, self.features, *operands, small_weights)

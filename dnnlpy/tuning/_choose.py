@@ -1,8 +1,7 @@
 """A convolution's key, and its schedule: from the tables, or else from the cost model."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -13,7 +12,7 @@ from ..codegen._arch import Arch
 from ..codegen._plan import Tensors
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
-from . import _store
+from . import _revision, _store
 from ._key import DECONV, TYPE_NAMES, ConvKey
 from ._table import space_of
 
@@ -28,7 +27,6 @@ class Request(NamedTuple):
 
 
 Chooser = Callable[[Request], Schedule]
-_chooser: ContextVar[Chooser | None] = ContextVar("chooser", default=None)
 
 
 class CostModel(Protocol):
@@ -56,7 +54,8 @@ def choose(problem: Conv, tensors: Tensors, target: Target, reused: bool) -> Sch
         problem = replace(problem, batch=1)
     if sizes.scope_of((problem, tensors["src"])):
         problem, tensors = sizes.typical((problem, dict(tensors)))
-    return (_chooser.get() or tuned_or_modelled)(Request(problem, tensors, target, reused))
+    chooser: Chooser = _revision.chooser.get() or tuned_or_modelled
+    return chooser(Request(problem, tensors, target, reused))
 
 
 def tuned_or_modelled(request: Request) -> Schedule:
@@ -78,19 +77,14 @@ def tuned_or_modelled(request: Request) -> Schedule:
     return default
 
 
-def revision() -> Hashable:
-    """Changes whenever `choose` may answer otherwise. A cache of its answers is keyed by this."""
-    return _chooser.get() or _store.user_stamp()
-
-
 @contextmanager
 def choosing_by(chooser: Chooser) -> Iterator[None]:
     """Within this context, `chooser` schedules every convolution that this thread plans."""
-    token = _chooser.set(chooser)
+    token = _revision.chooser.set(chooser)
     try:
         yield
     finally:
-        _chooser.reset(token)
+        _revision.chooser.reset(token)
 
 
 def forcing(schedule: Schedule) -> AbstractContextManager[None]:

@@ -9,26 +9,8 @@ from pathlib import Path
 
 from ..codegen._emit import KERNELS
 from ._key import ConvKey
+from ._revision import Stamp, user_stamp
 from ._table import Entry, Table
-
-Stamp = tuple[str, int, int, int]
-
-
-def user_path() -> str:
-    chosen = os.environ.get("DNNLPY_TUNING_TABLE")
-    return os.path.expanduser(chosen) if chosen else _default_path()
-
-
-def user_stamp() -> Stamp | None:
-    """Changes whenever the user's table does. None where there is no table."""
-    path = user_path()
-    if not os.access(path, os.F_OK):  # every call of a model asks, and an exception is slow
-        return None
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return path, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def lookup(key: ConvKey, layout: str) -> list[Entry]:
@@ -91,13 +73,6 @@ def save(path: str | Path, entries: Iterable[Entry], removing: Iterable[Entry] =
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-@functools.cache
-def _default_path() -> str:
-    import platformdirs
-
-    return os.path.join(platformdirs.user_config_dir("dnnlpy"), "tuning.table")
 
 
 @functools.lru_cache(maxsize=1)

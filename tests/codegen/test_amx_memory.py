@@ -17,7 +17,7 @@ from dnnlpy._problems.window import Window
 from dnnlpy._runtime import isa, threads
 from dnnlpy._runtime.array import geometry
 from dnnlpy._runtime.discovery import with_threads
-from dnnlpy._runtime.program import PlacedPlan, Program
+from dnnlpy._runtime.linker import PlacedPlan, link
 from dnnlpy.codegen._plan import Place, Plan
 
 TYPES = pytest.mark.parametrize("types", [(bfloat16, bfloat16), ("uint8", "int8")], ids=str)
@@ -44,7 +44,7 @@ def run_guarded(operation, reused=True, **inputs):
     arrays["dst"] = np.zeros_like(expected)
     launches = Plan(made.path, made.prepare + made.launches)
     places = {name: Place(name) for name in arrays}
-    program = Program(device, target, [PlacedPlan(launches, places)], list(arrays))
+    program = link(device, target, [PlacedPlan(launches, places)], list(arrays))
     program.run(list(arrays.values()), wait=True)
     assert_same(arrays["dst"], expected)
 

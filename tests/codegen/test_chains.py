@@ -18,7 +18,7 @@ from dnnlpy._problems.epilogue import Step
 from dnnlpy._problems.result import Result
 from dnnlpy._problems.window import Window
 from dnnlpy._runtime.array import geometry
-from dnnlpy._runtime.program import PlacedPlan, Program
+from dnnlpy._runtime.linker import PlacedPlan, link
 from dnnlpy.codegen._arch import Arch
 from dnnlpy.codegen._cpu.convolution.chain_cuts import chain_length
 from dnnlpy.codegen._plan import Place
@@ -68,7 +68,7 @@ def check(x, layers, threads=2, layout="channels_last", **changes):
     target = dataclasses.replace(device.target, compute_units=threads, **changes)
     plan = _operations.plan(binding.problem, binding.tensors, target, None)
     names = [*arrays, "dst"]
-    program = Program(device, target, [PlacedPlan(plan, {n: Place(n) for n in names})], names)
+    program = link(device, target, [PlacedPlan(plan, {n: Place(n) for n in names})], names)
     program.run_on(list(arrays.values()), [out])
     assert_same(out, expected)
     return plan

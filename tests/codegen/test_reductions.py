@@ -18,7 +18,7 @@ from dnnlpy._problems.norm import GroupNorm, LayerNorm
 from dnnlpy._problems.reduce import Moments, Reduce, Scan
 from dnnlpy._problems.result import Result
 from dnnlpy._runtime.array import geometry
-from dnnlpy._runtime.program import PlacedPlan, Program
+from dnnlpy._runtime.linker import PlacedPlan, link
 from dnnlpy.codegen._plan import Place
 from dnnlpy.codegen._schedule import ONCE
 
@@ -274,7 +274,7 @@ def test_a_graph_may_normalise_in_place(device, shape):
     binding = bind(operation, {"src": geometry(x)}, [geometry(x)])
     made = plan(binding.problem, binding.tensors, x.device.target, ONCE)
     both = PlacedPlan(made, dict.fromkeys(("src", "dst"), Place("x")))
-    Program(x.device, x.device.target, [both], ["x"]).run([x], wait=True)
+    link(x.device, x.device.target, [both], ["x"]).run([x], wait=True)
     assert_same(np.asarray(x), expected)
 
 

@@ -13,7 +13,7 @@ from small_layer import BIAS, W, X, assert_equal, convolved
 import dnnlpy as dn
 from dnnlpy._runtime import arena, discovery
 from dnnlpy._runtime.arena import Lifetime, plan_arena
-from dnnlpy._runtime.program import PlacedPlan, Program, pack
+from dnnlpy._runtime.linker import PlacedPlan, link, pack
 from dnnlpy.codegen._plan import Place
 
 SPANS = st.tuples(st.integers(0, 5000), st.integers(0, 12), st.integers(0, 6))
@@ -65,7 +65,7 @@ def three_layers(request, device, monkeypatch):
         own = layer | {name: Place(name) for name in packed}
         ends = [Place("x"), Place("t"), Place("t", X.nbytes), Place("y")]
         plans = [PlacedPlan(plan, own | {"src": a, "dst": b}) for a, b in itertools.pairwise(ends)]
-        return Program(found, found.target, plans, ["x", "y"], constants | packed, {"t": size})
+        return link(found, found.target, plans, ["x", "y"], constants | packed, {"t": size})
 
     return make
 

@@ -7,7 +7,7 @@ from tuning_requests import request_of
 import dnnlpy as dn
 from dnnlpy.codegen._cpu.convolution import planning as _cpu
 from dnnlpy.codegen._schedule import Schedule
-from dnnlpy.tuning import _choose, _store
+from dnnlpy.tuning import _choose, _revision, _store
 from dnnlpy.tuning._table import Table
 
 DEFAULT = Schedule.of("direct", rows=1, depth=5)
@@ -81,10 +81,10 @@ def test_a_forced_entry_is_no_reason_to_prefer_its_algorithm(table):
 
 
 def test_a_change_of_the_table_is_noticed(table):
-    revisions = [_choose.revision()]
+    revisions = [_revision.revision()]
     for rows in (2, 3):
         _store.save(table, Table.parse(line(f"direct rows={rows}"), "new"))
-        revisions.append(_choose.revision())
+        revisions.append(_revision.revision())
         assert chosen().get("rows") == rows
     assert len(set(revisions)) == 3
     table.write_text("broken")
@@ -103,7 +103,7 @@ def test_a_table_that_is_a_folder_is_named(table):
 def test_forcing():
     with _choose.forcing(WINOGRAD):
         assert chosen() == WINOGRAD
-        assert _choose.revision() is not None
+        assert _revision.revision() is not None
         with pytest.raises(ValueError, match="does not apply"):
             chosen(algorithm="direct")
-    assert (chosen(), _choose.revision()) == (DEFAULT, None)
+    assert (chosen(), _revision.revision()) == (DEFAULT, None)

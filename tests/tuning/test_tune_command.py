@@ -13,7 +13,7 @@ import dnnlpy as dn
 from dnnlpy._cli import main, tune
 from dnnlpy._timing import search
 from dnnlpy.codegen._schedule import Schedule
-from dnnlpy.tuning import _choose, _store, _table
+from dnnlpy.tuning import _choose, _revision, _store, _table
 from dnnlpy.verify._check import CheckOutcome
 
 PROBLEM = ("--conv", "--alg=direct", "mb1ic8ih6oc32kh3ph1")
@@ -70,7 +70,7 @@ def machine(monkeypatch):
     request = request_of("cpu", dn.conv, np.zeros((1, 2, 9), "f"), np.zeros((2, 2, 3), "f"))
 
     def number():
-        return _choose.revision().schedule.get("number")
+        return _revision.revision().schedule.get("number")
 
     def work():
         machine.now += machine.times[number()] * machine.noise() / 1e3
