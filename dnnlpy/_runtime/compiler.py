@@ -19,6 +19,9 @@ _LARGE_BUFFERS = {
     "level_zero": "-ze-opt-greater-than-4GB-buffer-required",
 }
 
+# A kernel on disk, as plain data: the digest of its source, and then its signature's fields.
+Stored = tuple[Any, ...]
+
 counts: Counter[str] = Counter()
 
 
@@ -39,15 +42,19 @@ def key_of(device: Device, text: str) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
+def digest_of(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
 def kernel_for(device: Device, source: str, name: str) -> Any:
     """dpctl's handle for the kernel of that name."""
     loader.require_unforked()
     return _from_disk_or_compiler(device, source, name, functools.partial(_load, device, name))
 
 
-def stored_kernel(device: Device, key: str, name: str) -> Any:
-    """As `kernel_for`, given only the key of the source. None if the disk has no such binary."""
-    return _from_disk(key, functools.partial(_load, device, name))
+def stored_kernel(device: Device, digest: str, name: str) -> Any:
+    """As `kernel_for`, given only the source's digest. None if the disk has no such binary."""
+    return _from_disk(key_of(device, digest), functools.partial(_load, device, name))
 
 
 def binary_for(device: Device, source: str) -> bytes:
@@ -69,7 +76,7 @@ def _from_disk(key: str, load: Callable[[bytes], Any]) -> Any:
 def _from_disk_or_compiler(
     device: Device, source: str, name: str, load: Callable[[bytes], Any]
 ) -> Any:
-    key = key_of(device, source)
+    key = key_of(device, digest_of(source))
     if (kernel := _from_disk(key, load)) is not None:
         return kernel
     start = time.perf_counter()

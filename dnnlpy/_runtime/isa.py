@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from .._problems.errors import BuildError
 from ..codegen._arch import Arch
-from ..codegen._emit import library
+from ..codegen._libraries import library
 from ..codegen._target import CPU_ISAS, Target
 from . import amx, compiler, machine, trial
 from .discovery import Device

@@ -1,25 +1,28 @@
-"""From a recipe to its kernel on a device. Where that is in memory or on disk, no IR is written."""
+"""From a recipe to its kernel on a device. Where that is in memory or on disk, no IR is written.
+
+A warm start comes through `restored` and `dispatcher`, which import nothing that writes kernels.
+"""
+
+from __future__ import annotations
 
 import functools
-import hashlib
-import json
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..codegen._emit import KERNELS, library, program
-from ..codegen._recipe import KernelRecipe
+from ..codegen._libraries import library
 from ..codegen._signature import KernelSignature
-from ..codegen._target import Target
-from ..ir._pipeline import disabled_passes
-from . import cache, compiler, loader, threads
+from . import compiler, loader
+from .compiler import Stored
 from .discovery import Device
 
+if TYPE_CHECKING:
+    from ..codegen._recipe import KernelRecipe
+    from ..codegen._target import Target
+
 MAX_KERNELS = 256  # in memory; one that is in use lives on after it is evicted
-_LOADS_FOR_A_THREAD = 4
 
 Progress = Callable[[int, int], None]
 
@@ -27,6 +30,7 @@ Progress = Callable[[int, int], None]
 class LoadedKernel(NamedTuple):
     handle: Any  # dpctl's
     signature: KernelSignature
+    stored: Stored  # for `restored`
 
 
 _kernels: OrderedDict[Hashable, LoadedKernel] = OrderedDict()
@@ -44,12 +48,11 @@ def load_all(
     loader.require_unforked()
     target = replace(target, compute_units=1)  # no kernel's text depends on their number
     keys = {recipe: (device._stream, device._takes_spirv, target, recipe) for recipe in recipes}
-    found = {recipe: _in_memory(key) for recipe, key in keys.items()}
-    missing = [recipe for recipe, kernel in found.items() if kernel is None]
-    for recipe, kernel in zip(missing, _all_stored(device, target, missing), strict=True):
-        found[recipe] = kernel and _remember(keys[recipe], kernel)
-    loaded = {recipe: kernel for recipe, kernel in found.items() if kernel}
-    missing = [recipe for recipe in missing if recipe not in loaded]
+    loaded = {}
+    for recipe, key in keys.items():
+        if kernel := _in_memory(key) or _noted(device, target, recipe):
+            loaded[recipe] = _remember(key, kernel)
+    missing = [recipe for recipe in keys if recipe not in loaded]
     for done, recipe in enumerate(missing, 1):
         with _lock:  # another thread may be building the same kernel
             key = keys[recipe]
@@ -57,6 +60,18 @@ def load_all(
         if on_build:
             on_build(done, len(missing))
     return loaded
+
+
+def restored(device: Device, stored: Sequence[Stored]) -> list[LoadedKernel] | None:
+    """The kernels that some process has loaded before. None if the disk lacks any of them."""
+    loader.require_unforked()
+    loaded = {}
+    for each in dict.fromkeys(stored):
+        key = (device._stream, device._takes_spirv, each)
+        if (kernel := _in_memory(key) or _from_disk(device, each)) is None:
+            return None
+        loaded[each] = _remember(key, kernel)
+    return [loaded[each] for each in stored]
 
 
 def dispatcher(device: Device) -> Any:
@@ -86,55 +101,22 @@ def _remember(key: Hashable, kernel: LoadedKernel) -> LoadedKernel:
     return kernel
 
 
-def _all_stored(
-    device: Device, target: Target, recipes: list[KernelRecipe]
-) -> list[LoadedKernel | None]:
-    """The driver takes about 10 ms to load a binary, so a model's are loaded side by side."""
-    load = functools.partial(_stored, device, target)
-    workers = min(len(recipes) // _LOADS_FOR_A_THREAD, threads.get_num_threads())
-    if workers < 2:
-        return list(map(load, recipes))
-    from concurrent.futures import ThreadPoolExecutor  # not needed at import
+def _noted(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel | None:
+    from . import recipes
 
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(load, recipes))
+    stored = recipes.noted(device, target, recipe)
+    return _from_disk(device, stored) if stored else None
 
 
-def _stored(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel | None:
-    """A recipe's entry on disk holds its kernel's signature, and the key of its binary."""
-    key = _disk_key(device, target, recipe)
-    if not key or (entry := cache.read(key)) is None:
-        return None
-    binary_key, *fields = json.loads(entry)
-    signature = KernelSignature(*fields)
-    handle = compiler.stored_kernel(device, binary_key, signature.name)
-    return None if handle is None else LoadedKernel(handle, signature)
+def _from_disk(device: Device, stored: Stored) -> LoadedKernel | None:
+    signature = KernelSignature(*stored[1:])
+    handle = compiler.stored_kernel(device, stored[0], signature.name)
+    return None if handle is None else LoadedKernel(handle, signature, stored)
 
 
 def _built(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel:
-    source = program([recipe.kernel], target)
-    signature = KernelSignature.of(recipe.kernel)
-    handle = compiler.kernel_for(device, source, signature.name)
-    if key := _disk_key(device, target, recipe):
-        cache.write(key, json.dumps([compiler.key_of(device, source), *signature]).encode())
-    return LoadedKernel(handle, signature)
+    from . import recipes
 
-
-def _disk_key(device: Device, target: Target, recipe: KernelRecipe) -> str | None:
-    """None for a recipe whose text could stand for another kernel in another process."""
-    text = repr(recipe)
-    if not text.startswith("dnnlpy.") or " at 0x" in text or "<locals>" in text:
-        return None
-    identity = (sources_digest(), sorted(disabled_passes()), target, text)
-    return cache.RECIPE_PREFIX + compiler.key_of(device, repr(identity))
-
-
-@functools.cache
-def sources_digest() -> str:
-    """Of all the files that have a say in a kernel's text."""
-    package = Path(__file__).parents[1]
-    paths = [p for part in ("_problems", "ir", "codegen") for p in (package / part).rglob("*.py")]
-    digest = hashlib.sha256()
-    for file in (*sorted(paths), *sorted(KERNELS.glob("*.cl"))):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
+    source, stored = recipes.written(device, target, recipe)
+    signature = KernelSignature(*stored[1:])
+    return LoadedKernel(compiler.kernel_for(device, source, signature.name), signature, stored)

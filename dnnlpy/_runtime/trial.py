@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from . import cache, compiler, kernels
+from . import cache, compiler
 from .discovery import Device
 
 _SECONDS = 120
@@ -22,7 +22,9 @@ def fault(device: Device, name: str, arguments: Sequence[str], variables: Mappin
     The child is Python with the `arguments` and then the device's filter. It must print "passed".
     A failure that another run might not repeat is not kept.
     """
-    identity = f"{name} trial {kernels.sources_digest()}"
+    from . import recipes  # it imports the emitter, which a warm start does without
+
+    identity = f"{name} trial {recipes.sources_digest()}"
     key = cache.RECIPE_PREFIX + compiler.key_of(device, identity)
     if (kept := cache.read(key)) is not None:
         return kept.decode()

@@ -1,22 +1,17 @@
 """Kernels as OpenCL C. Nothing else in the package spells that language."""
 
-import functools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from ..ir._expr import Address
 from ..ir._pipeline import optimise
 from ..ir._stmt import Allocate, Assign, Block, Evaluate, For, If, Kernel, Let, Stmt, Store, While
 from ..ir._walk import walk
+from ._libraries import library
 from ._spelling import Preamble, Speller, type_name
 from ._target import Target
 from ._types import OPENCL
 
 _INDENT = "    "
-_PACKAGE = Path(__file__).parents[1]
-# It is installed inside the package, and lies beside it in a checkout. It has no `__init__.py`,
-# which in a checkout would hide the package `kernels` that transformers imports.
-KERNELS = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels"
 
 
 def program(kernels: Iterable[Kernel], target: Target) -> str:
@@ -29,11 +24,6 @@ def program(kernels: Iterable[Kernel], target: Target) -> str:
         bodies.append("\n".join(_kernel(optimised, Speller(preamble, target))))
     libraries = map(library, preamble.libraries)
     return "\n\n".join([*libraries, "\n".join(preamble.macros), *bodies]) + "\n"
-
-
-@functools.cache
-def library(name: str) -> str:
-    return (KERNELS / name).read_text(encoding="utf-8").rstrip()
 
 
 def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """What a launch has to know of a kernel, apart from its code."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..ir._stmt import Kernel
-from ._plan import Values
-from ._types import STRUCT_CODES
+if TYPE_CHECKING:
+    from ..ir._stmt import Kernel
+    from ._plan import Values
 
 
 class KernelSignature(NamedTuple):
@@ -20,7 +22,9 @@ class KernelSignature(NamedTuple):
     work_group: Sequence[int]
 
     @classmethod
-    def of(cls, kernel: Kernel) -> "KernelSignature":
+    def of(cls, kernel: Kernel) -> KernelSignature:
+        from ._types import STRUCT_CODES  # it imports the IR, which a warm start does without
+
         buffers = [buffer.name for buffer in kernel.buffers]
         scalars = [var.name for var in kernel.scalars]
         codes = "Q" * len(buffers) * kernel.takes_addresses

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..codegen._emit import KERNELS
+from ..codegen._libraries import KERNELS
 from ._key import ConvKey
 from ._revision import Stamp, user_stamp
 from ._table import Entry, Table

@@ -1,6 +1,7 @@
 import dataclasses
 import errno
 import os
+import pickle
 import stat
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from small_layer import BIAS, W, X, assert_equal, convolved
 
 import dnnlpy as dn
 from dnnlpy._primitives import dispatch
-from dnnlpy._runtime import cache, compiler, discovery, kernels, threads
+from dnnlpy._runtime import cache, compiler, discovery, kernels, recipes
 from dnnlpy.codegen._recipe import KernelRecipe
 
 SOURCE = "kernel void one(global int *p) { *p = 1; }"
@@ -55,34 +56,40 @@ def test_a_warm_start_writes_no_ir(device, folder, monkeypatch):
     def start():
         """Loads a layer's kernels as a new process would, and tells how many texts it emitted."""
         monkeypatch.setattr(kernels, "_kernels", OrderedDict())
-        with mock.patch.object(kernels, "program", wraps=kernels.program) as emit:
+        with mock.patch.object(recipes, "program", wraps=recipes.program) as emit:
             assert_equal(dn.Convolution(X, W, BIAS, padding=1, device=device)(X), convolved(X))
         return emit.call_count
 
     count, builds = start(), dn.cache_info().builds
-    assert count == cache.usage()[1] > 0
+    assert count == len(list(folder.glob(f"{cache.RECIPE_PREFIX}*"))) > 0
     with mock.patch.object(KernelRecipe, "kernel", None):
         assert start() == 0
-    monkeypatch.setattr(kernels, "sources_digest", lambda: "another release")
+    monkeypatch.setattr(recipes, "sources_digest", lambda: "another release")
     assert (start(), dn.cache_info().builds) == (count, builds)  # their texts are the same
-    monkeypatch.setattr(kernels, "disabled_passes", lambda: {"hoist_exprs"})
+    monkeypatch.setattr(recipes, "disabled_passes", lambda: {"hoist_exprs"})
     assert start() == count
     for path in folder.glob("[0-9a-f]*.bin"):  # the recipes' entries now lead nowhere
         path.unlink()
     assert (start(), dn.cache_info().builds) == (count, builds + count)
 
 
-def test_many_binaries_load_side_by_side(device, monkeypatch):
+def test_kernels_are_restored_by_their_plain_names(device, folder, monkeypatch):
+    def restored():
+        monkeypatch.setattr(kernels, "_kernels", OrderedDict())
+        return kernels.restored(found, names * 2)
+
     found = discovery.resolve(device)
     plan = dn.Convolution(X, W, BIAS, padding=1, device=device)._example_call.plan
-    recipes = [launch.recipe for launch in plan.prepare + plan.launches]
     monkeypatch.setattr(kernels, "_kernels", OrderedDict())
-    kernels.load_all(found, found.target, recipes)
-    with threads.exactly(2):
-        loaded = kernels._all_stored(
-            found, dataclasses.replace(found.target, compute_units=1), recipes * 8
-        )
-    assert [kernel.signature.name for kernel in loaded] == [r.kernel.name for r in recipes] * 8
+    loaded = kernels.load_all(found, found.target, [run.recipe for run in plan.launches]).values()
+    names = pickle.loads(pickle.dumps([kernel.stored for kernel in loaded]))
+    assert [kernel.signature for kernel in restored()] == [each.signature for each in loaded] * 2
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_fingerprint", lambda _: ("another machine",))
+        assert restored() is None
+    for path in folder.glob("[0-9a-f]*.bin"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert restored() is None
 
 
 @pytest.mark.parametrize("arch", [dn.Arch.cpu, dn.Arch.xe_hpg])
