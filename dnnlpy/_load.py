@@ -1,8 +1,10 @@
 """Opens a model's file, through the front end for its format."""
 
+import io
 import os
 from typing import Any
 
+from . import _saved
 from ._graph.graph import Value
 from ._graph.settings import Settings
 from ._model.extents import Extents
@@ -10,23 +12,37 @@ from ._model.model import Model
 from ._model.segment import Segment
 from ._model.source import ModelSource, Ports, writer_of
 from ._model.steps import Step
+from ._saved.unpickled import shared
 
 
 def load(
     source: Any,
     *,
     device: Any = None,
-    precision: str = "float32",
+    precision: str | None = None,
     algorithm: str | None = None,
     threads: int | None = None,
 ) -> Model:
-    """An ONNX model or a program of `torch.export` as a `Model`.
+    """An ONNX model, a program of `torch.export` or a saved model as a `Model`.
 
-    `source` is an `onnx.ModelProto`, an `ExportedProgram`, or the path of an ONNX or .pt2 file.
+    `source` is an `onnx.ModelProto`, an `ExportedProgram`, or the path of an ONNX file, a .pt2
+    file or a file of `Model.save`. `precision` is "float32" unless such a file records another.
     Raises `UnsupportedError`, with all that the file has and dnnlpy lacks.
     """
-    settings = Settings.parse(precision, algorithm, threads)
-    return model_of(*_read(source), device, settings)
+    _saved.settings_for(None, precision, algorithm, threads)  # checked before a long read
+    ports, main = _read(source)
+    return model_of(ports, main, device, _saved.settings_for(ports, precision, algorithm, threads))
+
+
+def unpickled(content: bytes, device: str | None, threads: int | None) -> Model:
+    """Pickles name this function, so its place and its parameters may never change."""
+
+    def opened() -> Model:
+        source = _saved.read_file(io.BytesIO(content), "the pickled model")
+        settings = _saved.settings_for(source, None, None, threads)
+        return model_of(source, source.main, device, settings)
+
+    return shared(content, (device, threads), opened)
 
 
 def model_of(ports: Ports, main: Step, device: Any, settings: Settings) -> Model:
@@ -35,15 +51,20 @@ def model_of(ports: Ports, main: Step, device: Any, settings: Settings) -> Model
 
 
 def _read(source: Any) -> tuple[Ports, Step]:
+    if isinstance(source, str | os.PathLike):
+        with open(source, "rb") as file:
+            if _saved.is_saved(file.read(len(_saved.MAGIC))):
+                saved = _saved.read_file(file, os.fsdecode(source))
+                return saved, saved.main
     # Each front end needs an extra of its own.
     if _is_exported_from_torch(source):
         from ._interop import torch_export
 
         program = torch_export.read(source)
         return program, _segment_of(program)
-    from ._interop import onnx
+    from ._interop.onnx.source import read
 
-    found = onnx.read(source)
+    found = read(source)
     return found, found.main
 
 

@@ -20,6 +20,7 @@ ROWS = [
     ["verify"],
     ["__init__"],
     ["_load"],
+    ["_saved"],
     ["_interop"],
     ["_model"],
     ["_graph"],

@@ -1,6 +1,9 @@
 """A model: its inputs and outputs, and the steps that lead from these to those."""
 
+import importlib
+import io
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -100,6 +103,31 @@ class Model:
             self._watch(request, texts)
         return {name: "\n\n".join(parts) for name, parts in texts.by_pass.items()}
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, which `load` opens with neither `onnx` nor `torch`."""
+        _part("_saved").save(self._ports, path, self._settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        _part("_saved").write(self._ports, file, self._settings)
+        arguments = file.getvalue(), self._device_name(), self._settings.threads
+        return _part("_load").unpickled, arguments
+
+    def __copy__(self) -> "Model":
+        """Nothing can change a model, so a copy shares its weights and plans."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return self.__copy__()
+
+    def _device_name(self) -> str | None:
+        if self._device is None or isinstance(self._device, str):
+            return self._device
+        found = discovery.resolve(self._device)
+        return found.filter if found else None
+
     def __repr__(self) -> str:
         ends = (
             ", ".join(
@@ -161,6 +189,11 @@ class Model:
 
     def _watch(self, request: Request, watcher: Watcher) -> None:
         request.main(request.given, self._call_for(request)._replace(watcher=watcher))
+
+
+def _part(name: str) -> Any:
+    """Saving and unpickling need the front ends, which lie above this module and import it."""
+    return importlib.import_module(f"dnnlpy.{name}")
 
 
 def run(request: Request, call: Call) -> Sequence[Any]:

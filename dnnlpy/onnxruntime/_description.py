@@ -1,25 +1,12 @@
 """A model's inputs, outputs and metadata, in the words of ONNX Runtime."""
 
-import functools
-import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnx import (
-    GraphProto,
-    ModelProto,
-    TensorProto,
-    TypeProto,
-    ValueInfoProto,
-    helper,
-    shape_inference,
-)
+import numpy as np
 
-from .._graph.graph import SMALL
-
-_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
-_FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
+from .._interop.onnx.checked import Interfaces
+from .._interop.onnx.element_types import TYPE_CODES, TYPE_NAMES
 
 
 @dataclass(frozen=True)
@@ -43,93 +30,30 @@ class ModelMetadata:
 
 
 class Description:
-    def __init__(self, model: ModelProto) -> None:
-        """It takes the large weights out of `model`, and keeps the rest to infer shapes from."""
-        graph = model.graph
-        stored = {each.name for each in graph.initializer}
-        stored |= {each.values.name for each in graph.sparse_initializer}
-        self.inputs = [_argument(info) for info in graph.input if info.name not in stored]
-        self.defaults = [
-            _argument(info)
-            for info in graph.input
-            if info.name in stored and model.ir_version >= _FIRST_IR_WITH_DEFAULTS
-        ]
-        self.output_names = [info.name for info in graph.output]
+    def __init__(self, interfaces: Interfaces) -> None:
+        self._interfaces = interfaces
+        inputs, defaults, outputs, metadata = interfaces.stated
+        self.inputs = [NodeArg(*each) for each in inputs]
+        self.defaults = [NodeArg(*each) for each in defaults]
+        self.output_names = [each.name for each in outputs]
+        version = metadata["model_version"]
         self.metadata = ModelMetadata(
-            {entry.key: entry.value for entry in model.metadata_props},
-            model.doc_string,
-            model.domain,
-            graph.doc_string,
-            graph.name,
-            model.producer_name,
-            model.model_version if model.HasField("model_version") else 2**63 - 1,
+            dict(metadata["metadata_props"]),
+            metadata["doc_string"],
+            metadata["domain"],
+            metadata["graph.doc_string"],
+            metadata["graph.name"],
+            metadata["producer_name"],
+            2**63 - 1 if version is None else version,
         )
-        for tensor in _tensors(graph):
-            for name in _DATA_FIELDS if math.prod(tensor.dims) > SMALL else ():
-                tensor.ClearField(name)
-        self._outline: bytes = model.SerializeToString()
 
-    @functools.cached_property
+    @property
     def outputs(self) -> list[NodeArg]:
-        """With what ONNX's shape inference adds to the file's own statement."""
-        stated = ModelProto.FromString(self._outline).graph
-        try:
-            inferred = shape_inference.infer_shapes(self._outline).graph
-        except shape_inference.InferenceError:
-            inferred = stated
-        infos = (*stated.input, *stated.output, *stated.value_info)
-        names = {size for info in infos for size in _shape(info.type)}
-        return [
-            NodeArg(each.name, each.type, [_named(size, names) for size in each.shape])
-            for each in map(_argument, inferred.output)
-        ]
-
-
-def fix_sizes(graph: GraphProto, sizes: Mapping[tuple[str, str], int]) -> None:
-    """Each key is a field of an input's dimension, and the text that it must have."""
-    for dim in (dim for info in graph.input for dim in info.type.tensor_type.shape.dim):
-        for (field, text), size in sizes.items():
-            if not dim.HasField("dim_value") and getattr(dim, field) == text:
-                dim.dim_value = size
-
-
-def type_text(element_type: int) -> str:
-    return f"tensor({TensorProto.DataType.Name(element_type).lower()})"
+        return [NodeArg(*each) for each in self._interfaces.inferred.outputs]
 
 
 def type_text_of(dtype: Any) -> str:
-    return type_text(helper.np_dtype_to_tensor_dtype(dtype))
-
-
-def _named(size: int | str | None, names: set[Any]) -> int | str | None:
-    """Shape inference invents names, which ONNX Runtime does not show."""
-    return size if isinstance(size, int) or size in names else None
-
-
-def _argument(info: ValueInfoProto) -> NodeArg:
-    return NodeArg(info.name, _type(info.type), _shape(info.type))
-
-
-def _type(stated: TypeProto) -> str:
-    if stated.HasField("sequence_type"):
-        return f"seq({_type(stated.sequence_type.elem_type)})"
-    if stated.HasField("optional_type"):
-        return f"optional({_type(stated.optional_type.elem_type)})"
-    return type_text(stated.tensor_type.elem_type)
-
-
-def _shape(stated: TypeProto) -> list[int | str | None]:
-    held = stated.optional_type.elem_type if stated.HasField("optional_type") else stated
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in held.tensor_type.shape.dim
-    ]
-
-
-def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("g"):
-            yield from _tensors(attribute.g)
+    if np.dtype(dtype).kind in "OUS":
+        return "tensor(string)"
+    code = TYPE_CODES.get(np.dtype(dtype))
+    return f"tensor({TYPE_NAMES[code] if code else np.dtype(dtype).name})"

@@ -12,6 +12,8 @@ import numpy as np
 from onnx import ModelProto
 
 from .._graph.settings import Settings
+from .._interop.onnx.checked import CheckedModel
+from .._interop.onnx.outline import fix_sizes
 from .._interop.onnx.source import OnnxSource, opened, parsed
 from .._interop.onnx.tensors import Folders
 from .._load import model_of
@@ -19,7 +21,7 @@ from .._model.model import Model
 from .._model.steps import check_for_stop
 from .._runtime.discovery import users_level
 from ._binding import IOBinding, OrtValue
-from ._description import Description, ModelMetadata, NodeArg, fix_sizes
+from ._description import Description, ModelMetadata, NodeArg
 from ._options import EXTERNAL_DATA_FOLDER, RunOptions, SessionOptions
 
 PROVIDER = "CPUExecutionProvider"
@@ -51,9 +53,9 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._file = None if self._model_path is None else Path(self._model_path).absolute()
         self._file_stamp = self._stamp()
-        proto, folders = self._opened()
-        self._model = self._loaded(proto, folders)
-        self._description = Description(proto)
+        source = OnnxSource(*self._opened())
+        self._model = self._loaded(source)
+        self._description = Description(source.interfaces)
         self._with_defaults_given: dict[frozenset[str], Model] = {}
         self._input_names = self._model.inputs.keys()
         self._places = {name: i for i, name in enumerate(self._description.output_names)}
@@ -172,8 +174,7 @@ class InferenceSession:
         fix_sizes(proto.graph, self._sizes)
         return proto, folders
 
-    def _loaded(self, proto: ModelProto, folders: Folders) -> Model:
-        source = OnnxSource(proto, folders)
+    def _loaded(self, source: CheckedModel) -> Model:
         model = model_of(source, source.main, None, self._settings)
         # ONNX Runtime does not check the rank of a scalar, and programs pass vectors for one.
         for name, port in source.inputs.items():
@@ -197,7 +198,7 @@ class InferenceSession:
         for place in reversed(range(len(initializers))):
             if initializers[place].name in names:
                 del initializers[place]
-        return self._loaded(proto, folders)
+        return self._loaded(OnnxSource(proto, folders))
 
 
 def _for_numpy(result: Any) -> Any:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from onnx import defs
 
+from dnnlpy._interop.onnx.definitions import ADOPTED, schema_of
 from dnnlpy._interop.onnx.operators import OPERATORS
-from dnnlpy._interop.onnx.schemas import ADOPTED, NEWEST_OPSET, schema_of
+from dnnlpy._interop.onnx.schemas import NEWEST_OPSET
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 TABLE = re.compile(r"^\| Operator \| From opset .*\n(\|.*\n)*", re.MULTILINE)

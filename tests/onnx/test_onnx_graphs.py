@@ -13,7 +13,7 @@ from tolerances import F32_MODEL, F32_SUM
 import dnnlpy as dn
 from dnnlpy._graph import ops
 from dnnlpy._graph.graph import Value
-from dnnlpy._interop.onnx import read
+from dnnlpy._interop.onnx.source import read
 from dnnlpy._interop.onnx.table import OPERATORS, Operator
 
 

@@ -1,5 +1,4 @@
-"""The ONNX front end. It checks a file, and writes its nodes as a graph for given input shapes."""
+"""The ONNX front end. It checks a file, and writes its nodes as a graph for given input shapes.
 
-from .source import read
-
-__all__ = ["read"]
+Only `source.py` and what it imports need the `onnx` package. A saved model opens without it.
+"""

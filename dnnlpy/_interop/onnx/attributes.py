@@ -7,9 +7,9 @@ from onnx import AttributeProto, NodeProto, helper
 
 from ..._problems.errors import UnsupportedError
 from ..._problems.types import DType
+from .element_types import element_type
 from .schemas import Schema
-from .table import Formal
-from .tensors import element_type
+from .table import Formal, require_choice
 
 
 def attributes_of(
@@ -31,31 +31,29 @@ def attributes_of(
 
 def require_present(attributes: Mapping[str, AttributeProto], schema: Schema) -> None:
     for name, declared in schema.attributes.items():
-        if declared.required and name not in attributes:
+        if declared.is_required and name not in attributes:
             raise ValueError(f"its attribute {name!r} is missing")
 
 
 def value_of(name: str, attribute: AttributeProto, schema: Schema, formal: Formal | None) -> Any:
     """`formal` is the translator's parameter of that name. Tensors and graphs stay messages."""
-    operator = schema.source.name
+    operator = schema.name
     if name not in schema.attributes or formal is None:
         raise UnsupportedError(f"{operator} with the attribute {name}")
-    expected: Any = schema.attributes[name].type
-    if attribute.type != int(expected):
-        found = AttributeProto.AttributeType.Name(attribute.type)
-        raise ValueError(f"its attribute {name!r} has type {found}; it must be {expected.name}")
+    expected = schema.attributes[name].kind
+    if (found := AttributeProto.AttributeType.Name(attribute.type)) != expected:
+        raise ValueError(f"its attribute {name!r} has type {found}; it must be {expected}")
+    if expected == "TYPE_PROTO":  # only that of an empty optional, which needs none
+        return None
     value = helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
         if name == "auto_pad" and not value:  # some converters write this for the default
             value = "NOTSET"
+    if expected == "STRINGS":
+        value = [each.decode(errors="replace") for each in value]
     require_choice(operator, name, value, formal)
     if formal.annotation == DType:
-        is_unset = value == 0 and not schema.attributes[name].required
+        is_unset = value == 0 and not schema.attributes[name].is_required
         return None if is_unset else element_type(value)
     return value
-
-
-def require_choice(operator: str, name: str, value: Any, formal: Formal) -> None:
-    if formal.choices and value not in formal.choices:
-        raise UnsupportedError(f"{operator} with {name}={value!r}")

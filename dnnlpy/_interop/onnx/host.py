@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from ..._graph.graph import SMALL
 from ..._model.source import Port
 from ..._problems.types import DType
-from .attributes import require_choice
 from .nodes import OnnxNode, Origin, Symbol
-from .table import STANDARD
+from .table import STANDARD, require_choice
 
 # The result of one of these has as many elements as any input. So if it is a shape, they are short.
 _ARITHMETIC = frozenset((STANDARD, name) for name in [
@@ -96,7 +95,7 @@ def _check_constant_choices(node: OnnxNode) -> None:
     for place, symbol in enumerate(node.inputs):
         value = symbol and node.operator.needs_on_host(place) and symbol.constant
         if value and value.data is not None and value.size == 1:
-            names = node.schema.source.name, node.schema.input_name(place)
+            names = node.schema.name, node.schema.input_name(place)
             require_choice(*names, value.data.item(), node.operator.formal_at(place))
 
 

@@ -11,6 +11,7 @@ from ..._problems.types import DType
 from .schemas import Schema
 from .table import Operator
 
+MAX_DEPTH = 64  # of branches and function calls inside each other
 NODE_ERRORS = (ValueError, TypeError, IndexError, ArithmeticError, MemoryError)
 _KEPT_ERRORS = (UnsupportedError, IndexRangeError, MemoryError)
 
@@ -73,3 +74,9 @@ class Body(NamedTuple):
     inputs: tuple[Symbol, ...] = ()
     outer: tuple[Symbol, ...] = ()  # what it takes from the graphs around it
     stated: tuple[Port, ...] = ()  # what the file says of its outputs
+    ports: tuple[Port, ...] = ()  # and of its inputs
+
+
+def require_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"functions and branches are nested more than {MAX_DEPTH} deep")

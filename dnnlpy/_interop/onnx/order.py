@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
-MAX_DEPTH = 64  # of branches and function calls inside each other
+from .nodes import MAX_DEPTH, require_depth
+
 MAX_INLINED_NODES = 1_000_000
 
 FunctionKey = tuple[str, str, str]
@@ -89,11 +90,6 @@ def require_finite(graph: GraphProto, functions: Mapping[FunctionKey, FunctionPr
 
     if functions and added_by(graph.node, ()) > MAX_INLINED_NODES:
         raise ValueError(f"the model's functions expand to over {MAX_INLINED_NODES} nodes")
-
-
-def require_depth(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"functions and branches are nested more than {MAX_DEPTH} deep")
 
 
 def _branches(node: NodeProto) -> list[GraphProto]:

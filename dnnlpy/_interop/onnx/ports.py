@@ -5,7 +5,7 @@ from onnx import TypeProto, ValueInfoProto
 from ..._model.source import OptionalPort, OptionalSequencePort, Port, SequencePort
 from ..._problems.errors import UnsupportedError
 from ..._problems.types import DType
-from .tensors import element_type
+from .element_types import element_type
 
 # By the containers around the tensor, from the outermost.
 _PORTS: dict[tuple[str, ...], type[Port]] = {

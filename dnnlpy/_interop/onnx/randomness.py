@@ -36,6 +36,11 @@ def with_key(node: OnnxNode) -> list[OnnxNode]:
     return [draw, node._replace(attributes=node.attributes | {"key": key})]
 
 
+def is_draw(node: OnnxNode) -> bool:
+    """Whether it is a step that `with_key` has added."""
+    return node.operator is _DRAW or node.operator is _DRAW_CHANCES
+
+
 def _with_chances(node: OnnxNode, seed: int) -> list[OnnxNode]:
     """As in ONNX's reference, the seed is that of NumPy's legacy generator, which never changes."""
     chances = Symbol(F32)

@@ -9,26 +9,17 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from ..._graph.graph import Value, constant
-from ..._model.source import Port
 from ..._problems.errors import UnsupportedError
+from .assembly import holding, input_symbol, nodes_for, refuse_nibbles, with_outer
 from .attributes import attributes_of, require_present, value_of
-from .host import is_step, origin_of_input, trace_origins
-from .nodes import Body, OnnxNode, Origin, Symbol
+from .definitions import schema_of
+from .nodes import Body, OnnxNode, Symbol, require_depth
 from .operators import OPERATORS
-from .order import (
-    FunctionKey,
-    function_key,
-    in_order,
-    invariant_places,
-    label_of,
-    needed,
-    require_depth,
-)
+from .order import FunctionKey, function_key, in_order, invariant_places, label_of, needed
 from .ports import port_of
-from .randomness import with_key
-from .schemas import MICROSOFT, NEWEST_OPSET, Schema, schema_of
+from .schemas import MICROSOFT, NEWEST_OPSET, Schema
 from .table import STANDARD, Formal, Operator
-from .tensors import NIBBLES, Folders, array_of, initializer_of
+from .tensors import Folders, array_of, initializer_of
 
 _ANY_VALUE = Formal(object, None)
 
@@ -100,12 +91,12 @@ class ModelReader:
                 continue
             symbol = Symbol()
             with self.noting():
-                symbol = _holding(constant(initializer_of(tensor, self._folders)))
+                symbol = holding(constant(initializer_of(tensor, self._folders)))
             names.define(name, symbol)
         nodes = self._nodes(protos, names)
         outputs = [names.output(port.name) for port in graph.output]
         with self.noting():
-            _refuse_nibbles(outputs)
+            refuse_nibbles(outputs)
         return Body(nodes, outputs)
 
     def function(
@@ -153,7 +144,7 @@ class ModelReader:
         operator, schema = _look_up(proto, names.opsets)
         schema.check_counts([each is not None for each in inputs], len(proto.output))
         require_present(given, schema)
-        _refuse_nibbles([] if operator.takes_nibbles else inputs)
+        refuse_nibbles([] if operator.takes_nibbles else inputs)
         carried = inputs if schema.key == (STANDARD, "Loop") else []
         attributes = self._attributes(given, operator, schema, names, carried)
         if attributes is None:
@@ -162,19 +153,12 @@ class ModelReader:
             assert operator.translate
             value = operator.translate(**attributes)
             assert isinstance(value, Value)
-            return Body([], [_holding(value)])
+            return Body([], [holding(value)])
         if schema.key == (STANDARD, "Identity") and inputs[0]:
             return Body([], [inputs[0]])
         count = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
-        dtypes = schema.output_types([each.dtype if each else None for each in inputs], count)
-        outputs = tuple(Symbol(attributes.get("to", dtype)) for dtype in dtypes)
-        node = OnnxNode(label_of(proto), operator, schema, tuple(inputs), attributes, outputs)
-        if operator.check:
-            operator.check(node)
-        nodes = [each._replace(is_step=is_step(each)) for each in with_key(node)]
-        for each in nodes:
-            trace_origins(each)
-        return Body(nodes, [*outputs, *(Symbol() for _ in proto.output[count:])])
+        nodes = nodes_for(label_of(proto), operator, schema, inputs, attributes, count)
+        return Body(nodes, [*nodes[-1].outputs, *(Symbol() for _ in proto.output[count:])])
 
     def _attributes(
         self,
@@ -209,27 +193,8 @@ class ModelReader:
         for name, symbol in zip(ports, inputs, strict=True):
             names.define(name, invariants.get(name) or symbol)
         body = self.graph(graph, names)
-        own = {*inputs, *(symbol for node in body.nodes for symbol in node.outputs)}
-        read = dict.fromkeys([*(each for node in body.nodes for each in node.reads), *body.outputs])
-        taken = tuple(symbol for symbol in read if not (symbol in own or symbol.constant))
-        return body._replace(inputs=inputs, outer=taken, stated=tuple(map(port_of, graph.output)))
-
-
-def input_symbol(port: Port) -> Symbol:
-    """A body's input that states no type may be given anything."""
-    if type(port) is not Port or port.dtype is None:
-        return Symbol(origin=Origin.DATA, is_tensor=False)
-    return Symbol(port.dtype, origin=origin_of_input(port))
-
-
-def _refuse_nibbles(symbols: Iterable[Symbol | None]) -> None:
-    for symbol in symbols:
-        if symbol and symbol.constant and symbol.constant.dtype in NIBBLES:
-            raise UnsupportedError(f"the type {symbol.constant.dtype}")
-
-
-def _holding(value: Value) -> Symbol:
-    return Symbol(value.dtype, value)
+        stated = tuple(map(port_of, graph.output))
+        return with_outer(body._replace(inputs=inputs, stated=stated, ports=tuple(ports.values())))
 
 
 def _look_up(node: NodeProto, opsets: Mapping[str, int]) -> tuple[Operator, Schema]:

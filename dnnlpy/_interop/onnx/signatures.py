@@ -11,9 +11,8 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypeVar
 
-from onnx import defs
-
 from ..._graph.graph import Value
+from .schemas import Attribute, Definition, Parameter, Schema
 from .table import Operator, Translator
 
 _T = TypeVar("_T", bound=Translator)
@@ -23,17 +22,15 @@ Floats = Annotated[Value, "tensor(float)"]
 Integers = Annotated[Value, "tensor(int32)"]
 
 _ANY_KIND = ["tensor(float)", "tensor(int32)", "tensor(bool)"]
-_GIVEN_BY_WRITER = ("version", "outputs")
-_Formal = defs.OpSchema.FormalParameter
-_Option = defs.OpSchema.FormalParameterOption
-_Kind = defs.OpSchema.AttrType
-_ATTRIBUTE_KINDS: dict[object, _Kind] = {
-    int: _Kind.INT,
-    float: _Kind.FLOAT,
-    str: _Kind.STRING,
-    list[int]: _Kind.INTS,
-    list[float]: _Kind.FLOATS,
-    list[str]: _Kind.STRINGS,
+GIVEN_BY_WRITER = ("version", "outputs")
+_ANY_NUMBER = 2**31 - 1
+_ATTRIBUTE_KINDS: dict[object, str] = {
+    int: "INT",
+    float: "FLOAT",
+    str: "STRING",
+    list[int]: "INTS",
+    list[float]: "FLOATS",
+    list[str]: "STRINGS",
 }
 
 
@@ -51,46 +48,36 @@ def with_attributes_of(other: Translator) -> Callable[[_T], _T]:
     return declare
 
 
-def derived_schema(domain: str, name: str, operator: Operator) -> defs.OpSchema:
+def derived_schema(domain: str, name: str, operator: Operator) -> Schema:
     assert operator.translate
     signature = inspect.signature(operator.translate)
-    inputs, attributes, constraints = [], [], [("result", _ANY_KIND, "")]
+    inputs, attributes, allowed = [], {}, {"result": _ANY_KIND}
+    fewest = most = 0
     for each in signature.parameters.values():
         annotation = operator.formals[each.name].annotation
         if each.kind != each.KEYWORD_ONLY:
-            inputs.append(_formal(each.name, f"type of {each.name}", _option(each)))
-            kinds = list(getattr(annotation, "__metadata__", _ANY_KIND))
-            constraints.append((f"type of {each.name}", kinds, ""))
-        elif each.name not in _GIVEN_BY_WRITER:
-            kind, is_required = _attribute_kind(annotation), each.default is each.empty
-            attributes.append(defs.OpSchema.Attribute(each.name, kind, required=is_required))
-    options = _output_options(signature.return_annotation)
-    outputs = [_formal(f"output {i}", "result", option) for i, option in enumerate(options)]
-    return defs.OpSchema(
-        name, domain, 1, inputs=inputs, outputs=outputs, type_constraints=constraints,
-        attributes=attributes,
-    )  # fmt: skip
+            is_variadic = each.kind == each.VAR_POSITIONAL
+            is_optional = not is_variadic and types.NoneType in typing.get_args(each.annotation)
+            inputs.append(Parameter(each.name, f"type of {each.name}", is_optional, False))
+            allowed[f"type of {each.name}"] = list(getattr(annotation, "__metadata__", _ANY_KIND))
+            fewest = fewest if is_optional else len(inputs)
+            most = _ANY_NUMBER if is_variadic else len(inputs)
+        elif each.name not in GIVEN_BY_WRITER:
+            kind = attribute_kind(annotation) or "INT"  # an element type is a number too
+            attributes[each.name] = Attribute(kind, each.default is each.empty)
+    outputs = 1, _most_outputs(signature.return_annotation)
+    definition = Definition(inputs, ["result"], allowed, (fewest, most), outputs)
+    return Schema(domain, name, 1, definition, attributes, is_derived=True)
 
 
-def _formal(name: str, variable: str, option: _Option) -> _Formal:
-    return _Formal(name, variable, param_option=option, is_homogeneous=False)
-
-
-def _option(parameter: inspect.Parameter) -> _Option:
-    if parameter.kind == parameter.VAR_POSITIONAL:
-        return _Option.Variadic
-    may_be_none = types.NoneType in typing.get_args(parameter.annotation)
-    return _Option.Optional if may_be_none else _Option.Single
-
-
-def _attribute_kind(annotation: Any) -> _Kind:
+def attribute_kind(annotation: Any) -> str | None:
+    """None for anything but numbers, strings and lists of them."""
     if typing.get_origin(annotation) in (list, Sequence):
-        return _ATTRIBUTE_KINDS[types.GenericAlias(list, typing.get_args(annotation))]
-    return _ATTRIBUTE_KINDS.get(annotation, _Kind.INT)  # an element type is a number too
+        annotation = types.GenericAlias(list, typing.get_args(annotation))
+    return _ATTRIBUTE_KINDS.get(annotation)
 
 
-def _output_options(annotation: Any) -> list[_Option]:
+def _most_outputs(annotation: Any) -> int:
     if typing.get_origin(annotation) is list:
-        return [_Option.Variadic]
-    count = len(typing.get_args(annotation)) if typing.get_origin(annotation) is tuple else 1
-    return [_Option.Single, *[_Option.Optional] * (count - 1)]
+        return _ANY_NUMBER
+    return len(typing.get_args(annotation)) if typing.get_origin(annotation) is tuple else 1

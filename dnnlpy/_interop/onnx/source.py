@@ -14,11 +14,13 @@ from ..._primitives.arrays import require_room
 from ..._problems.errors import UnsupportedError
 from ..._problems.tensor import Spec
 from ..._problems.types import U8
+from .assembly import input_symbol
+from .checked import CheckedModel
 from .nodes import Symbol
 from .order import needed, require_finite
-from .partition import steps_of
+from .outline import Outline
 from .ports import port_of
-from .reader import ModelReader, Namespace, input_symbol, opsets_of
+from .reader import ModelReader, Namespace, opsets_of
 from .tensors import Folders
 
 
@@ -47,9 +49,7 @@ def parsed(content: Any, name: str) -> ModelProto:
         raise ValueError(f"{name} is truncated, or is not an ONNX model: {error}") from None
 
 
-class OnnxSource:
-    """`main` is the step that takes the inputs, and gives the outputs."""
-
+class OnnxSource(CheckedModel):
     def __init__(self, model: ModelProto, folders: Folders) -> None:
         graph = model.graph
         if not graph.output:
@@ -63,7 +63,7 @@ class OnnxSource:
 
         constants = {each.name for each in graph.initializer}
         constants |= {each.values.name for each in graph.sparse_initializer}
-        self.inputs: dict[str, Port] = {}
+        input_names = []
         symbols: dict[Symbol, Port] = {}
         _, read = needed(graph.node, [port.name for port in graph.output])
         for info in graph.input:
@@ -71,21 +71,23 @@ class OnnxSource:
                 continue
             port = Port(None, None)
             with reader.noting():
-                port = self.inputs[info.name] = port_of(info)
+                port = port_of(info)
             names.define(info.name, symbol := input_symbol(port))
+            input_names.append(info.name)
             symbols[symbol] = port
 
-        body = reader.graph(graph, names)._replace(inputs=tuple(symbols))
+        body = reader.graph(graph, names)
+        body = body._replace(inputs=tuple(symbols), ports=tuple(symbols.values()))
 
-        self.outputs: dict[str, Port] = {}
+        outputs: dict[str, Port] = {}
         for info, symbol in zip(graph.output, body.outputs, strict=True):
             name = info.name
-            while name in self.outputs:  # a file may list one output twice
-                name = f"{name}.{len(self.outputs)}"
+            while name in outputs:  # a file may list one output twice
+                name = f"{name}.{len(outputs)}"
             with reader.noting():
-                self.outputs[name] = port_of(info, symbol.dtype)
+                outputs[name] = port_of(info, symbol.dtype)
         reader.raise_unsupported()
-        self.main = steps_of(body, symbols)
+        super().__init__(body, input_names, outputs, Outline(model))
 
 
 def _is_supported(info: ValueInfoProto) -> bool:

@@ -32,6 +32,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from numpy.typing import NDArray
 
 from ..._graph.graph import Value
+from ..._problems.errors import UnsupportedError
 
 Array = NDArray[Any]
 Tensors = list[Any]  # a sequence. Its arrays may lie on a device, and nobody changes the list
@@ -94,6 +95,11 @@ def operator(name: str, domain: str = STANDARD, **options: Any) -> Callable[[_T]
         return translate
 
     return enter
+
+
+def require_choice(operator: str, name: str, value: Any, formal: Formal) -> None:
+    if formal.choices and value not in formal.choices:
+        raise UnsupportedError(f"{operator} with {name}={value!r}")
 
 
 def _formal(parameter: inspect.Parameter) -> Formal:

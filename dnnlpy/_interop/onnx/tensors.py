@@ -1,11 +1,10 @@
-"""ONNX's element types, and its tensors as arrays that own their memory."""
+"""ONNX's tensors as arrays that own their memory."""
 
 import math
 import os
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -14,27 +13,14 @@ from ..._primitives.arrays import require_room
 from ..._problems.errors import UnsupportedError
 from ..._problems.packing import split_bytes
 from ..._problems.tensor import Spec
-from ..._problems.types import ALL, BOOL, S64, U8, DType
+from ..._problems.types import BOOL, S64, U8, DType
+from .element_types import INT4, UINT4, element_type
 
 # Where external data may lie: the folder of the model's path and, if that path is a symbolic link,
 # the folder of its target. A model that was given as a message has none.
 Folders = tuple[Path, ...]
 
-TYPE_CODES = {dtype: helper.np_dtype_to_tensor_dtype(dtype) for dtype in ALL}
-_TYPES: dict[int, DType] = {code: dtype for dtype, code in TYPE_CODES.items()}
-
-# Only initializers may have these types, and only a few operators take them.
-INT4, UINT4 = NIBBLES = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))
 _NIBBLE_TYPES: dict[int, DType] = {TensorProto.INT4: INT4, TensorProto.UINT4: UINT4}
-
-
-def element_type(code: int) -> DType:
-    if code in _TYPES:
-        return _TYPES[code]
-    if code <= TensorProto.UNDEFINED:
-        raise ValueError(f"{code} does not name an element type")
-    names = {number: name.lower() for name, number in TensorProto.DataType.items()}
-    raise UnsupportedError(f"the type {names.get(code, code)}")
 
 
 def initializer_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArray[Any]:

@@ -6,8 +6,6 @@ from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import FunctionProto, TypeProto, helper
-
 from ... import _sizes as sizes
 from ..._graph import ops
 from ..._graph.evaluate import data_of, elements_of
@@ -16,11 +14,9 @@ from ..._primitives.arrays import require_room
 from ..._problems.errors import UnsupportedError
 from ..._problems.tensor import Spec
 from ..._problems.types import BF16, F16, F32
-from .attributes import require_choice
+from .element_types import TYPE_CODES
 from .nodes import NODE_ERRORS, Body, OnnxNode, Symbol
-from .reader import ModelReader, Namespace
-from .table import Array
-from .tensors import TYPE_CODES
+from .table import Array, require_choice
 
 _MAX_LIST = 1 << 16  # elements of a shape, of axes, or of the lengths of a split
 
@@ -95,7 +91,7 @@ def _argument(node: OnnxNode, place: int, value: Value) -> Any:
     (number,) = elements_of(value)
     if not (sizes.is_free(number) and isinstance(number, formal.annotation)):
         number = formal.annotation(number)
-    require_choice(node.schema.source.name, name, number, formal)
+    require_choice(node.schema.name, name, number, formal)
     return number
 
 
@@ -114,7 +110,12 @@ def _function_results(
     node: OnnxNode, inputs: Sequence[Value | None], values: dict[Symbol, Value]
 ) -> Sequence[Value]:
     """Writes the body that ONNX defines for the operator, which may depend on the inputs' types."""
-    declared: dict[str, Any] = node.schema.attributes
+    from onnx import FunctionProto, defs, helper
+
+    from .reader import ModelReader, Namespace
+
+    source = defs.get_schema(node.schema.name, node.schema.version)
+    declared: dict[str, Any] = source.attributes
     attributes = {name: each.default_value for name, each in declared.items()}
     attributes = {name: each for name, each in attributes.items() if each.type}
     for name, given in node.attributes.items():
@@ -123,7 +124,7 @@ def _function_results(
     function = FunctionProto.FromString(_serialised_function(node, inputs, attributes))
     symbols = [Symbol(value.dtype, value) if value else None for value in inputs]
     reader = ModelReader({}, ())
-    caller = Namespace(ChainMap(), {node.schema.source.domain: node.schema.opset}, {})
+    caller = Namespace(ChainMap(), {"": node.schema.version}, {})
     body = reader.function(function, symbols, attributes, caller)
     reader.raise_unsupported()
     _write_nodes(body.nodes, values)
@@ -135,9 +136,11 @@ def _function_results(
 def _serialised_function(
     node: OnnxNode, inputs: Sequence[Value | None], attributes: dict[str, Any]
 ) -> bytes:
-    source: Any = node.schema.source
+    from onnx import TypeProto, defs, helper
+
+    source: Any = defs.get_schema(node.schema.name, node.schema.version)
     opsets = [*source.function_opset_versions, *source.context_dependent_function_opset_versions]
-    opset = max((each for each in opsets if each <= node.schema.opset), default=min(opsets))
+    opset = max((each for each in opsets if each <= node.schema.version), default=min(opsets))
     if opset in source.function_opset_versions:
         return bytes(source.get_function_with_opset_version(opset))
     names = [f"input{place}" if value else "" for place, value in enumerate(inputs)]
@@ -152,6 +155,8 @@ def _serialised_function(
     return bytes(text)
 
 
-def _type_of(value: Value) -> TypeProto:
+def _type_of(value: Value) -> Any:
+    from onnx import helper
+
     shape = [None if sizes.is_free(extent) else extent for extent in value.shape]
     return helper.make_tensor_type_proto(TYPE_CODES[value.dtype], shape)

@@ -8,8 +8,8 @@ from ...._graph.graph import Value, array_of
 from ...._problems.attention import Attention
 from ...._problems.result import require_shape
 from ...._problems.types import BF16, BOOL, F32, F64, FLOATS, S32
+from ..element_types import TYPE_CODES
 from ..table import operator
-from ..tensors import TYPE_CODES
 from .common import concatenated, unrounded
 
 _WIDEST_WINDOW = 2**29  # so that positions stay within 32 bits

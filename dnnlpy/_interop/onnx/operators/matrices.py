@@ -12,8 +12,8 @@ from ...._graph.quantized import Matrix
 from ...._graph.views import Reshape
 from ...._problems.packing import Packing, join_codes, split_bytes
 from ...._problems.types import F32, S8, U8
+from ..element_types import INT4, NIBBLES
 from ..table import Array
-from ..tensors import INT4, NIBBLES
 
 _T = TypeVar("_T")
 

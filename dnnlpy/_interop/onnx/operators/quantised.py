@@ -13,9 +13,9 @@ from ...._problems.errors import UnsupportedError
 from ...._problems.gemm import Matmul
 from ...._problems.quantize import DynamicQuantize
 from ...._problems.types import BF16, BYTES, F16, F32, FLOAT8, FLOATS, S16, S32, U8, U16, DType
+from ..element_types import NIBBLES
 from ..nodes import OnnxNode
 from ..table import operator
-from ..tensors import NIBBLES
 from .common import along, as_scalar, repeated, unrounded
 from .float8 import converted, decoded
 from .layers import SPATIAL, AutoPad, Ints, convolve

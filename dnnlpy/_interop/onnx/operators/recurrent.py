@@ -105,7 +105,7 @@ def lstm(
 def cells_of(
     cell: Cell,
     direction: Direction,
-    names: Sequence[str | bytes],
+    names: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
 ) -> list[Cell]:
@@ -118,8 +118,7 @@ def cells_of(
         raise ValueError(f"activations has {len(names)} names; it must have {count}")
     supplies = iter(alphas), iter(betas)
     found = []
-    for name in names:
-        text = name.decode(errors="replace") if isinstance(name, bytes) else name
+    for text in names:
         if (defaults := _PARAMETERS.get(text.lower())) is None:
             raise UnsupportedError(f"the activation {reprlib.repr(text)}")
         found.append(Activation(text.lower(), *map(next, supplies, defaults)))

@@ -47,8 +47,8 @@ def refusing(inputs: Sequence[str], outputs: int) -> dict[str, Any]:
     """The options of an operator whose last optional inputs and outputs are not handled."""
 
     def check(node: OnnxNode) -> None:
-        name = node.schema.source.name
-        for formal, given in zip(node.schema.source.inputs, node.inputs, strict=False):
+        name = node.schema.name
+        for formal, given in zip(node.schema.definition.inputs, node.inputs, strict=False):
             if given and formal.name in inputs:
                 raise UnsupportedError(f"{name} with the input {formal.name}")
         if len(node.outputs) > outputs:

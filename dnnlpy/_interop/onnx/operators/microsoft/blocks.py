@@ -10,10 +10,10 @@ from ....._graph.graph import Value, constant, scalar
 from ....._problems import types
 from ....._problems.result import require_shape
 from ....._problems.types import F32, FLOATS, U8
+from ...element_types import NIBBLES
 from ...schemas import MICROSOFT
 from ...signatures import Floats, Integers
 from ...table import operator
-from ...tensors import NIBBLES
 from ..common import repeated
 from ..matrices import are_constant, matrix_of_blobs
 from ..quantised import dequantize, packed_matrix
