@@ -1,9 +1,9 @@
-// Runs all of a program's CPU kernels inside one launch.
+// Runs all of a program's CPU kernels with no launch between them.
 //
-// A launch costs about 6 us, and hands its work-groups to whichever threads are free. Here the
-// runtime's threads stay in one kernel, which calls `dispatch`, which calls each kernel's work
-// function in turn. So a step costs a few atomic operations, and a thread finds the part of an
-// array that it wrote in the step before still in its own cache.
+// A launch costs about 6 us, and hands its work-groups to whichever threads are free. Here each
+// thread stays in `Run::work`, which calls each kernel's work function in turn. So a step costs a
+// few atomic operations, and a thread finds the part of an array that it wrote in the step before
+// still in its own cache.
 #pragma once
 
 #include <immintrin.h>
@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <map>
 
 #include "sycl_calls.hpp"
@@ -19,9 +20,6 @@
 namespace dn {
 
 using WorkFunction = void (*)(const void *arguments, long worker);
-
-// Only a run this short may be quicker on one thread with no launch than on all threads.
-constexpr double SHORT_RUN_SECONDS = 50e-6;
 
 inline double seconds_now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -44,71 +42,78 @@ inline std::vector<WorkFunction> work_functions(void *queue, const std::vector<L
     return functions;
 }
 
-// One run of a program. It must live until its launch has finished.
-class Dispatch {
+// Has so many of the runtime's threads call `function(argument, their number)`.
+// `dispatcher` is the kernel of kernels/cpu_dispatcher.cl.
+inline void launch_threads(void *queue, void *dispatcher, size_t threads,
+                           void (*function)(size_t, long), size_t argument) {
+    const size_t call[] = {reinterpret_cast<size_t>(function), argument};
+    std::string scalars(reinterpret_cast<const char *>(call), sizeof call);
+    enqueue(queue, {dispatcher, {}, {}, scalars, true, {threads, 1, 1}, {1, 1, 1}}, {});
+}
+
+// A program with the arrays of one call. The launches' slots count the arguments, then the arena,
+// and then the constants, of which the first stands for the job counters.
+struct Call {
+    const std::vector<Launch> *launches;
+    const std::vector<WorkFunction> *functions;
+    const std::vector<size_t> *arguments, *constants;
+    size_t arena;
+
+    size_t workers() const {
+        size_t most = 1;
+        for (const Launch &launch : *launches) most = std::max(most, launch.global[0]);
+        return most;
+    }
+};
+
+// The steps of one call, which up to `workers` threads go through. Any one of them can finish it.
+class Run {
   public:
-    using Clock = std::chrono::steady_clock;
+    size_t workers = 1;
 
-    // Each step gets job counters of its own, in place of the buffer in `counter_slot`: a thread
-    // that misses a step does not count as finished there, so nobody would clear shared ones.
-    Dispatch(const std::vector<Launch> &launches, const std::vector<WorkFunction> &functions,
-             const std::vector<size_t> &pointers, size_t counter_slot, bool is_timed)
-        : steps(launches.size()), is_timed(is_timed) {
+    // No thread may be at work. The memory of the call before is used again.
+    void fill(const Call &call) {
+        const std::vector<Launch> &launches = *call.launches;
         size_t lines = 0;
-        for (const Launch &launch : launches) lines += argument_lines(launch) + launch.global[0] + 1;
-        memory.resize(lines);
+        for (const Launch &launch : launches) lines += argument_lines(launch) + counter_lines(launch);
+        if (memory.size() < lines) memory = std::vector<Line>(lines);
+        if (steps.size() < launches.size()) steps = std::vector<Step>(launches.size());
+        count = launches.size();
+        workers = call.workers();
         Line *free = memory.data();
-        for (size_t i = 0; i < launches.size(); ++i) {
-            const Launch &launch = launches[i];
-            Line *counters = free + argument_lines(launch);
-            std::memcpy(free, launch.scalars.data(), launch.scalars.size());
-            auto addresses = reinterpret_cast<size_t *>(free);
-            for (size_t j = 0; j < launch.slots.size(); ++j)
-                addresses[j] = launch.slots[j] == counter_slot
-                                   ? reinterpret_cast<size_t>(counters)
-                                   : pointers[launch.slots[j]] + launch.offsets[j];
-            steps[i].function = functions[i];
+        for (size_t i = 0; i < count; ++i) {
+            steps[i].visits.store(0, std::memory_order_relaxed);
+            steps[i].function = (*call.functions)[i];
             steps[i].arguments = free;
-            steps[i].workers = launch.global[0];
-            threads = std::max(threads, launch.global[0]);
-            free = counters + launch.global[0] + 1;
+            steps[i].workers = launches[i].global[0];
+            free = write_arguments(call, launches[i], free);
         }
     }
 
-    // `kernel` is that of kernels/cpu_dispatcher.cl.
-    void submit(void *queue, std::mutex &lock, void *kernel) {
-        const size_t call[] = {reinterpret_cast<size_t>(&dispatch), reinterpret_cast<size_t>(this)};
-        std::string scalars(reinterpret_cast<const char *>(call), sizeof call);
-        std::lock_guard<std::mutex> held(lock);
-        started = Clock::now();
-        enqueue(queue, {kernel, {}, {}, scalars, true, {threads, 1, 1}, {1, 1, 1}}, {});
-    }
-
-    // With no launch. The runtime's threads have the default floating-point mode, and so must this.
-    void run_here() {
-        on_large_stack([&] {
-            const unsigned callers_mode = _mm_getcsr();
-            _mm_setcsr(DEFAULT_FLOAT_MODE);
-            started = Clock::now();
-            dispatch(this, 0);
-            _mm_setcsr(callers_mode);
-        });
-    }
-
-    // Of a timed run that has finished.
-    std::vector<double> seconds() const {
-        std::vector<double> found;
-        Clock::time_point before = started;
-        for (const Step &step : steps) {
-            found.push_back(std::chrono::duration<double>(step.finished - before).count());
-            before = step.finished;
+    // No two threads may have the same `worker` at once. After each step this thread asks
+    // `goes_on()`. It gives true if all steps are over.
+    template <class GoesOn> bool work(size_t worker, GoesOn goes_on) {
+        for (size_t i = 0; i < count; ++i) {
+            if (i > 0 && !goes_on()) return false;
+            Step &step = steps[i];
+            uint64_t visits = step.visits.load();
+            while (visits < step.workers && !step.visits.compare_exchange_weak(visits, visits + 1)) {}
+            if (visits < step.workers) {
+                // A step for fewer workers than there are threads goes to those that come first.
+                step.function(step.arguments, step.workers == workers ? worker : visits);
+                visits = step.visits += LEFT;
+            }
+            for (int spins = 0; !is_over(visits); visits = step.visits.load()) {
+                if (spins < SPINS_BEFORE_YIELD) _mm_pause(), ++spins;
+                else sched_yield();
+            }
         }
-        return found;
+        return true;
     }
 
   private:
     struct alignas(64) Line {
-        char bytes[64] = {};
+        char bytes[64];
     };
 
     // Nothing promises that all threads run at once, so no thread ever waits for one to arrive.
@@ -119,39 +124,73 @@ class Dispatch {
         WorkFunction function;
         const void *arguments;
         uint64_t workers;
-        Clock::time_point finished;
     };
     static constexpr uint64_t LEFT = uint64_t(1) << 32;
-    static constexpr unsigned DEFAULT_FLOAT_MODE = 0x1f80; // to nearest, with subnormals, no traps
     static constexpr int SPINS_BEFORE_YIELD = 4096;
 
     std::vector<Step> steps;
+    size_t count = 0;         // of the steps that this call uses
     std::vector<Line> memory; // each step's arguments, and then its counters
-    size_t threads = 1;
-    bool is_timed;
-    Clock::time_point started;
 
     static size_t argument_lines(const Launch &launch) {
         return (launch.scalars.size() + sizeof(Line) - 1) / sizeof(Line);
     }
 
+    static size_t counter_lines(const Launch &launch) { return launch.global[0] + 1; }
+
     static bool is_over(uint64_t visits) { return visits >= LEFT && visits / LEFT == visits % LEFT; }
 
-    static void dispatch(Dispatch *run, long thread) {
-        for (Step &step : run->steps) {
-            uint64_t visits = step.visits.load();
-            while (visits < step.workers && !step.visits.compare_exchange_weak(visits, visits + 1)) {}
-            if (visits < step.workers) {
-                // A step for fewer workers than there are threads goes to those that come first.
-                step.function(step.arguments, step.workers == run->threads ? thread : visits);
-                visits = step.visits += LEFT;
-                if (run->is_timed && is_over(visits)) step.finished = Clock::now();
-            }
-            for (int spins = 0; !is_over(visits); visits = step.visits.load()) {
-                if (spins < SPINS_BEFORE_YIELD) _mm_pause(), ++spins;
-                else sched_yield();
-            }
+    // Each step gets job counters of its own: a thread that misses a step does not count as
+    // finished there, so nobody would clear shared ones. It gives the end of what it has written.
+    static Line *write_arguments(const Call &call, const Launch &launch, Line *to) {
+        Line *counters = to + argument_lines(launch);
+        std::memset(counters, 0, counter_lines(launch) * sizeof(Line));
+        std::memcpy(to, launch.scalars.data(), launch.scalars.size());
+        const size_t arena_slot = call.arguments->size();
+        for (size_t i = 0; i < launch.slots.size(); ++i) {
+            const size_t slot = launch.slots[i];
+            size_t address = slot < arena_slot        ? (*call.arguments)[slot]
+                             : slot == arena_slot     ? call.arena
+                             : slot == arena_slot + 1 ? reinterpret_cast<size_t>(counters)
+                                                      : (*call.constants)[slot - arena_slot - 1];
+            address += launch.offsets[i];
+            std::memcpy(reinterpret_cast<size_t *>(to) + i, &address, sizeof address);
         }
+        return counters + counter_lines(launch);
+    }
+};
+
+// How long a program's latest run took. A queued run may report that after the program is gone.
+class LatestSeconds {
+  public:
+    double get() const { return seconds->load(std::memory_order_relaxed); }
+    void set(double taken) const { seconds->store(taken, std::memory_order_relaxed); }
+
+  private:
+    std::shared_ptr<std::atomic<double>> seconds = std::make_shared<std::atomic<double>>(HUGE_VAL);
+};
+
+// A run that is one launch on the device's queue. It must live until that has finished.
+class QueuedRun {
+  public:
+    QueuedRun(const Call &call, const LatestSeconds &latest) : latest(latest) { run.fill(call); }
+
+    void submit(void *queue, std::mutex &lock, void *dispatcher) {
+        std::lock_guard<std::mutex> held(lock);
+        launch_threads(queue, dispatcher, run.workers, work, reinterpret_cast<size_t>(this));
+    }
+
+  private:
+    Run run;
+    LatestSeconds latest;
+    std::atomic<bool> has_begun{false};
+
+    static void work(size_t address, long worker) {
+        auto &self = *reinterpret_cast<QueuedRun *>(address);
+        const bool is_first = !self.has_begun.exchange(true);
+        const double start = seconds_now();
+        self.run.work(worker, [] { return true; });
+        if (is_first) self.latest.set(seconds_now() - start);
     }
 };
 

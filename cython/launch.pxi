@@ -2,22 +2,44 @@
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 
-cdef object ndarray, Array
+cdef object ndarray, Array, core_limit
 from numpy import ndarray
 from dnnlpy._runtime.array import Array
+from dnnlpy._runtime.threads import core_limit
 
-cdef extern from "dispatcher.hpp" namespace "dn" nogil:
+cdef extern from "calling_thread.hpp" namespace "dn" nogil:
     ctypedef void *WorkFunction
 
-    const double SHORT_RUN_SECONDS
-    double seconds_now()
     vector[WorkFunction] work_functions(void *, vector[Launch]) except +
 
-    cdef cppclass Dispatch:
-        Dispatch(vector[Launch], vector[WorkFunction], vector[size_t], size_t, bint) except +
+    cdef cppclass Call:
+        vector[Launch] *launches
+        vector[WorkFunction] *functions
+        vector[size_t] *arguments
+        vector[size_t] *constants
+        size_t arena
+
+    cdef cppclass LatestSeconds:
+        double get()
+
+    cdef cppclass QueuedRun:
+        QueuedRun(Call, LatestSeconds) except +
         void submit(void *, Mutex, void *) except +
-        void run_here() except +
-        vector[double] seconds() except +
+
+    cdef cppclass HelperSource:
+        void *queue
+        void *dispatcher
+        size_t threads
+
+    cdef cppclass Arenas:
+        vector[size_t] add(size_t, size_t, size_t) except +
+
+    bint run_now(
+        Call, Arenas *, size_t, size_t, HelperSource, LatestSeconds, vector[double] *
+    ) except +
+
+# Queueing a call and waiting for it takes 10 to 20 us more than running it at once.
+cdef double MAX_SECONDS_UNQUEUED = 2e-3
 
 
 cdef size_t pointer_of(array) except? 0:
@@ -39,13 +61,33 @@ cdef vector[size_t] pointers_of(arrays) except *:
 @cython.final
 @cython.no_gc
 cdef class DispatchedRun:
-    """All that a dispatched launch reads, but for the arrays."""
+    """All that a queued launch of the dispatcher reads, but for the arrays."""
 
-    cdef Dispatch *dispatch
+    cdef QueuedRun *run
     cdef list held
 
     def __dealloc__(self):
-        del self.dispatch
+        del self.run
+
+
+@cython.final
+cdef class ArenaPool:
+    """Owns the arrays that are the arenas of runs on callers' threads."""
+
+    cdef Arenas arenas
+    cdef dict arrays  # by their addresses
+
+    def __cinit__(self):
+        self.arrays = {}
+
+    def __iter__(self):
+        return iter(list(self.arrays.values()))
+
+    cdef add(self, array, size_t most):
+        cdef size_t address = pointer_of(array)
+        self.arrays[address] = array
+        for address in self.arenas.add(address, array.size, most):
+            del self.arrays[address]
 
 
 @cython.final
@@ -55,8 +97,8 @@ cdef class LaunchList:
 
     Each launch is (kernel, slots, offsets, scalars, takes addresses, global size, local size).
     The slots count a run's arrays, then the memory of the `arena`, and then the `constants`,
-    of which the first is the counter. With the kernel `dispatcher`, they all run in its one launch.
-    If the caller waits, and they are short or have one worker each, they run on its own thread.
+    of which the first is the counter. With the kernel `dispatcher`, a run starts on the caller's
+    own thread, or else is queued as one launch of that kernel.
     Each patch is (launch, kind, place, slot), as in size_tape.hpp.
     """
 
@@ -65,17 +107,16 @@ cdef class LaunchList:
     cdef vector[size_t] constants
     cdef size_t arguments
     cdef object arena
+    cdef size_t arena_size
+    cdef ArenaPool pool  # None if each run has an arena of its own
     cdef bint one_core
     cdef void *dispatcher
     cdef vector[WorkFunction] functions
     cdef vector[Patch] patches
-    cdef double seconds_queued, seconds_here  # the quickest runs so far. 0 is for none here
+    cdef LatestSeconds latest
     cdef list held  # the kernels and constants that are known above only by their addresses
     cdef LaunchList origin  # of which this is a bound copy
     cdef vector[Launch] spare  # from a copy that is gone, and far quicker to patch than to copy
-
-    def __cinit__(self):
-        self.seconds_queued = SHORT_RUN_SECONDS
 
     def __dealloc__(self):
         if self.origin is not None:
@@ -91,7 +132,7 @@ cdef class LaunchList:
         self.queue = queue
         self.arguments = arguments
         self.constants = pointers_of(constants)
-        self.arena = arena
+        self.set_arena(arena)
         self.one_core = one_core
         self.held = list(constants)
         for kernel, slots, offsets, scalars, takes_addresses, global_size, local_size in launches:
@@ -109,6 +150,7 @@ cdef class LaunchList:
         if dispatcher is not None:
             self.held.append(dispatcher)
             self.dispatcher = dispatcher.get_kernel_ref()
+            queue.prepare_for_helpers()
             with nogil:
                 self.functions = work_functions(handle, self.launches)
 
@@ -122,7 +164,7 @@ cdef class LaunchList:
         copy.origin = self
         copy.constants = self.constants
         copy.arguments = self.arguments
-        copy.arena = arena
+        copy.set_arena(arena)
         copy.one_core = self.one_core
         copy.dispatcher = self.dispatcher
         copy.functions = self.functions
@@ -142,46 +184,68 @@ cdef class LaunchList:
         cdef void *handle = queue.queue.get_queue_ref()
         cdef vector[size_t] pointers = pointers_of(arrays)
         cdef vector[double] seconds
+        self.check_count(pointers)
         if self.dispatcher:
-            queue.wait()
-            return self.submit(pointers, wait=True, is_timed=True).dispatch.seconds()
+            self.run_here(pointers, &seconds)
+            return seconds
         arena = self.arena and self.arena.for_queue()
         self.add_own_memory(pointers, arena)
         with nogil:
             seconds = _time_each(handle, queue.lock, self.launches, pointers)
         return seconds
 
-    cdef DispatchedRun submit(self, vector[size_t] &pointers, bint wait, bint is_timed=False):
-        """Tries a run that was short on the calling thread, and keeps to the quicker way."""
-        if not (wait and self.dispatcher):
-            return self.queue_up(pointers, wait, is_timed)
-        if self.has_one_worker():
-            return self.run_here(pointers, is_timed)
-        cdef bint is_here = self.seconds_here <= self.seconds_queued < SHORT_RUN_SECONDS
-        cdef double start = seconds_now()
-        run = self.run_here(pointers, is_timed) if is_here else self.queue_up(pointers, True, is_timed)
-        cdef double seconds = seconds_now() - start
-        if not is_here:
-            self.seconds_queued = min(seconds, self.seconds_queued)
-        elif not self.seconds_here or seconds < self.seconds_here:
-            self.seconds_here = seconds
-        return run
+    cdef submit(self, vector[size_t] &pointers, bint wait):
+        """A short call runs at once even if nobody waits for it, unless work is queued."""
+        self.check_count(pointers)
+        cdef bint is_short = self.latest.get() < MAX_SECONDS_UNQUEUED
+        if self.dispatcher and (wait or (is_short and self.queue.is_idle())):
+            self.run_here(pointers, NULL)
+        else:
+            self.queue_up(pointers, wait)
 
-    cdef DispatchedRun queue_up(self, vector[size_t] &pointers, bint wait, bint is_timed):
+    cdef run_here(self, vector[size_t] &pointers, vector[double] *step_seconds):
+        cdef Call call = self.call_on(pointers, None)
+        cdef size_t limit = core_limit()
+        cdef HelperSource source
+        source.queue = self.queue.helpers_queue.get_queue_ref()
+        source.dispatcher = self.dispatcher
+        source.threads = self.queue.helper_threads
+        cdef ArenaPool pool = self.pool
+        cdef Arenas *arenas = NULL
+        if self.arena is not None:
+            pool = ArenaPool() if pool is None else pool
+            arenas = &pool.arenas
+        cdef bint has_run
+        self.queue.wait()  # queued work may fill or use these arrays
+        while True:
+            with nogil:
+                has_run = run_now(
+                    call, arenas, self.arena_size, limit, source, self.latest, step_seconds
+                )
+            if has_run:
+                return
+            array = self.arena.allocate()
+            self.queue.wait()  # it may be a dropped array's memory, which queued work still uses
+            pool.add(array, limit)
+
+    cdef queue_up(self, vector[size_t] &pointers, bint wait):
         cdef DispatchedRun run = None
         cdef Block block
         cdef Queue queue = self.queue
         cdef void *handle = queue.queue.get_queue_ref()
         arena = self.arena and self.arena.for_queue()  # held until the launches are queued
-        self.add_own_memory(pointers, arena)
         queue.bound_backlog()
-        cdef bint is_dispatched = self.dispatcher and (is_timed or self.launches.size() > 1)
-        if is_dispatched:
-            run = self.dispatched(pointers, is_timed)
+        if self.dispatcher:
+            run = DispatchedRun.__new__(DispatchedRun)
+            run.held = self.held
+            run.run = new QueuedRun(self.call_on(pointers, arena), self.latest)
+        else:
+            self.add_own_memory(pointers, arena)
         try:
             with nogil:
-                if is_dispatched:
-                    run.dispatch.submit(handle, queue.lock, self.dispatcher)
+                dismiss_helpers()
+                if self.dispatcher:
+                    run.run.submit(handle, queue.lock, self.dispatcher)
                 else:
                     _submit(handle, queue.lock, self.launches, pointers)
         finally:  # some kernels may be queued, on memory that the caller is about to free
@@ -193,37 +257,26 @@ cdef class LaunchList:
                 queue.let_go(block)
             if wait:
                 queue.wait()
-        return run
 
-    cdef DispatchedRun run_here(self, vector[size_t] &pointers, bint is_timed):
-        arena = self.arena and self.arena.borrow()
-        self.add_own_memory(pointers, arena)
-        cdef DispatchedRun run = self.dispatched(pointers, is_timed)
-        if self.queue.submitted > self.queue.finished:  # that work may fill or use these arrays
-            self.queue.wait()
-        with nogil:
-            run.dispatch.run_here()
+    cdef Call call_on(self, vector[size_t] &pointers, arena) except *:
+        cdef Call call
+        call.launches = &self.launches
+        call.functions = &self.functions
+        call.arguments = &pointers
+        call.constants = &self.constants
+        call.arena = 0 if arena is None else pointer_of(arena)
+        return call
+
+    cdef set_arena(self, arena):
+        self.arena = arena
         if arena is not None:
-            self.arena.give_back(arena)
-        return run
+            self.arena_size = arena.size
+            self.pool = arena.shared and arena.shared.spares
 
-    cdef bint has_one_worker(self) noexcept:
-        cdef size_t i
-        for i in range(self.launches.size()):
-            if self.launches[i].global_size[0] > 1:
-                return False
-        return True
-
-    cdef DispatchedRun dispatched(self, vector[size_t] &pointers, bint is_timed):
-        cdef DispatchedRun run = DispatchedRun.__new__(DispatchedRun)
-        run.held = self.held
-        run.dispatch = new Dispatch(
-            self.launches, self.functions, pointers, self.arguments + 1, is_timed
-        )
-        return run
-
-    cdef add_own_memory(self, vector[size_t] &pointers, arena):
+    cdef check_count(self, vector[size_t] &pointers):
         if pointers.size() != self.arguments:
             raise ValueError(f"{pointers.size()} arrays were given for {self.arguments} arguments")
+
+    cdef add_own_memory(self, vector[size_t] &pointers, arena):
         pointers.push_back(0 if arena is None else pointer_of(arena))
         pointers.insert(pointers.end(), self.constants.begin(), self.constants.end())

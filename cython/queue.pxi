@@ -1,6 +1,7 @@
 # An in-order queue, and the memory that its order makes safe to reuse. No Python code runs when an
 # array is dropped, so neither an interrupt nor another thread can come between these steps.
 
+from cpython.pylifecycle cimport Py_AtExit
 from cpython.ref cimport Py_INCREF
 from libc.stdio cimport fflush
 from posix.unistd cimport _exit
@@ -11,12 +12,17 @@ cdef extern from "pthread.h" nogil:
 cdef extern from "stdlib.h" nogil:
     int on_exit(void (*)(int, void *) noexcept nogil, void *)
 
+cdef extern from "crew.hpp" nogil:
+    void dismiss_helpers "dn::Crew::get().dismiss"()
+    void disband_crew "dn::Crew::get().disband"(vector[void *])
+
 cdef enum:
     MAX_QUEUED = 256  # calls; past this the caller waits, so that the backlog stays bounded
     MAX_SPARE_BLOCKS = 64
     MAX_HELD_BYTES = 268435456  # of spare memory, and again of memory that waits to be freed
 
 cdef bint forked = False
+cdef vector[void *] helpers_queues
 
 
 cdef void leave(int status, void *unused) noexcept nogil:
@@ -31,7 +37,14 @@ cdef void note_fork() noexcept nogil:
     on_exit(leave, NULL)
 
 
+cdef void finish_calls() noexcept nogil:
+    """Daemon threads' calls and lingering helpers must end before the runtime unloads the kernels."""
+    if not forked:
+        disband_crew(helpers_queues)
+
+
 pthread_atfork(NULL, NULL, note_fork)
+Py_AtExit(finish_calls)
 
 
 @cython.final
@@ -49,6 +62,8 @@ cdef class Block:
 @cython.no_gc
 cdef class Queue:
     cdef dpctl.SyclQueue queue
+    cdef dpctl.SyclQueue helpers_queue  # see crew.hpp
+    cdef size_t helper_threads
     cdef Mutex lock
     cdef size_t submitted, finished  # counts of calls
     cdef bint sleeps  # the latest call may use one core only, so whoever waits must not spin
@@ -62,10 +77,24 @@ cdef class Queue:
         self.pending = []
         Py_INCREF(self)  # never freed: a daemon thread or a forked child may still need it
 
+    cdef prepare_for_helpers(self):
+        if self.helpers_queue is None:
+            device = self.queue.sycl_device
+            made = type(self.queue)(self.queue.sycl_context, device)
+            self.helper_threads = device.max_compute_units - 1  # the runtime counts a caller too
+            if self.helpers_queue is None:  # another thread may have been quicker
+                self.helpers_queue = made
+                helpers_queues.push_back(self.helpers_queue.get_queue_ref())
+
+    cdef bint is_idle(self) noexcept:
+        return self.submitted == self.finished
+
     cpdef wait(self):
+        if self.is_idle():
+            return
         cdef void *handle = self.queue.get_queue_ref()
         cdef size_t calls = self.submitted
-        cdef bint sleeps = self.sleeps and calls > self.finished
+        cdef bint sleeps = self.sleeps
         cdef Block block
         with nogil:
             if sleeps:
@@ -77,13 +106,14 @@ cdef class Queue:
             self.pending_bytes -= block.size
 
     def count_barrier(self):
-        """A barrier is work that a call on the host's own thread must wait for too."""
+        """Other libraries' work may be on the queue, and later calls must come after it."""
         self.submitted += 1
 
     def copy(self, size_t to, size_t source, size_t size):
         """Copies between any two of host memory and USM, after all queued work, and waits."""
         cdef void *handle = self.queue.get_queue_ref()
         with nogil:
+            dismiss_helpers()
             _copy(handle, to, source, size)
 
     def reuse(self, str usm_type, size_t size):

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from .. import _sizes as sizes
 from ..codegen._plan import round_up
-from . import machine
+from . import loader, machine
 from .array import Array
 from .discovery import Device
 from .staging import allocate_bytes
@@ -122,7 +122,7 @@ class _SharedMemory:
 
     def __init__(self) -> None:
         self.array: Array | None = None
-        self.spares: list[Array] = []  # of runs on callers' own threads, which may overlap
+        self.spares = loader.native().ArenaPool()  # for runs on callers' threads, which overlap
 
 
 # Large programs share separate memory, which is freed with the last of them.
@@ -135,36 +135,25 @@ class Arena:
 
     def __init__(self, device: Device, size: int, keeps_large: bool) -> None:
         self._device = device
-        self._size = size
+        self.size = size
         self.shared: _SharedMemory | None = None
         if keeps_large or size <= MAX_SMALL_ARENA:
             with _lock:
                 key = device._stream, size > MAX_SMALL_ARENA
-                self.shared = _shared.setdefault(key, _SharedMemory())
+                self.shared = _shared.get(key) or _shared.setdefault(key, _SharedMemory())
 
     def for_queue(self) -> Array:
         if (shared := self.shared) is None:
-            return allocate_bytes(self._device, self._size)
+            return allocate_bytes(self._device, self.size)
         array = shared.array
-        if array is None or array.size < self._size:
-            array = shared.array = self._allocated()
+        if array is None or array.size < self.size:
+            array = shared.array = self.allocate()
         return array
 
-    def borrow(self) -> Array:
-        """Memory that no other run uses until it is given back."""
-        try:
-            array = self.shared.spares.pop() if self.shared else None
-        except IndexError:
-            array = None
-        return self._allocated() if array is None or array.size < self._size else array
-
-    def give_back(self, array: Array) -> None:
-        if self.shared:
-            self.shared.spares.append(array)
-
-    def _allocated(self) -> Array:
-        size = self._size
-        size = size if size > MAX_SMALL_ARENA else 1 << (size - 1).bit_length()
+    def allocate(self) -> Array:
+        size = self.size
+        if size <= MAX_SMALL_ARENA:
+            size = 1 << (size - 1).bit_length()
         array = allocate_bytes(self._device, size)
         array._memory.lent = True  # so that it is freed once it has been outgrown
         return array

@@ -93,7 +93,7 @@ class Stream:
             events.append(queue.submit_barrier())
         if events:
             self.queue.submit_barrier(events)
-            self.native.count_barrier()
+        self.native.count_barrier()  # even with none, since users can reach our queue too
 
     def copy(self, to: int, source: int, size: int) -> None:
         """Copies bytes after all queued work, and waits."""

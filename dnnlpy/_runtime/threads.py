@@ -25,6 +25,13 @@ def get_num_threads() -> int:
     return _override.get() or _chosen or _default(False)
 
 
+def core_limit() -> int:
+    """How many threads may be at work at once, in the calls of all threads together."""
+    shared = _chosen or _default(False)
+    own = _override.get()
+    return own if own and own > shared else shared
+
+
 def at_most(n: int) -> AbstractContextManager[None]:
     """Within this context, this thread's calls use no more than `n` workers."""
     return exactly(min(n, get_num_threads()))
