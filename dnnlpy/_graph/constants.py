@@ -1,6 +1,6 @@
 """Constants on a device, plain or packed. Each lasts as long as some program reads it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,6 +23,8 @@ from .evaluate import data_of
 from .graph import Value
 from .layout import PlacedNode, Storage
 
+Sharing = Callable[[Array], Array]
+
 _resident: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
 
 
@@ -42,9 +44,13 @@ class Constants(Mapping[Any, Array]):
     """What one program reads. A constant is computed and uploaded only if a kernel names it.
 
     It also lists the program's `tables`, which follow from the sizes and so come with each call.
+    `sharing` may exchange each new array for an equal one, such as one that is mapped from disk.
     """
 
-    def __init__(self, device: Device, target: Target, nodes: Iterable[PlacedNode]) -> None:
+    def __init__(
+        self, device: Device, target: Target, nodes: Iterable[PlacedNode], sharing: Sharing | None
+    ) -> None:
+        self._shared = sharing or (lambda array: array)
         self._device = discovery.own_device(device._stream)
         self._target = target
         memories = (storage.memory for node in nodes for storage in node.inputs.values())
@@ -54,19 +60,19 @@ class Constants(Mapping[Any, Array]):
         for value in values:
             if value.table and (longer := value.table.lengthened()):  # so no call has to make it
                 found = _resident.get(key := (self._device, repr(longer)))
-                found = self.resident_table(longer.array()) if found is None else found
+                found = self._resident_table(longer.array()) if found is None else found
                 self._arrays[value] = _resident[key] = found
             elif value.table:
                 self.tables[value] = value.table
         if self.tables:
-            self._arrays |= dict.fromkeys(self.tables, self.resident_table(np.zeros(1)))
+            self._arrays |= dict.fromkeys(self.tables, self._resident_table(np.zeros(1)))
 
     def __getitem__(self, memory: Any) -> Array:
         array = self._arrays[memory]
         if array is None:
             array = _resident.get(key := (self._device, memory))
         if array is None:
-            array = _resident[key] = usm.adopt(_dense_data(memory), self._device)
+            array = _resident[key] = self._shared(usm.adopt(_dense_data(memory), self._device))
         self._arrays[memory] = array
         return array
 
@@ -79,7 +85,7 @@ class Constants(Mapping[Any, Array]):
     def __len__(self) -> int:
         return len(self._arrays)
 
-    def resident_table(self, table: NDArray[Any]) -> Array:
+    def _resident_table(self, table: NDArray[Any]) -> Array:
         return usm.adopt(table, self._device, copies_small=False)
 
     def with_packed(self, node: PlacedNode, binding: Binding, placed: PlacedPlan) -> PlacedPlan:
@@ -99,6 +105,7 @@ class Constants(Mapping[Any, Array]):
         if len(packed) < len(keys):
             arrays = {each.memory: _dense_data(each.memory) for each in sources.values()}
             packed = pack(self._device, self._target, placed, arrays)
+            packed = {name: self._shared(array) for name, array in packed.items()}
             _resident.update((keys[name], array) for name, array in packed.items())
         places = {name: Place(array._memory) for name, array in packed.items()}
         self._arrays.update((array._memory, array) for array in packed.values())

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from .. import _sizes as sizes
 from .._primitives.runner import ReferenceRunner
-from .from_sizes import Elements, listed
 from .graph import SMALL, Node, Value, nodes_behind
+from .tables import Elements, listed
 from .views import View
 
 _released: WeakKeyDictionary[Value, Callable[[], NDArray[Any]]] = WeakKeyDictionary()

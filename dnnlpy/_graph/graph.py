@@ -14,10 +14,9 @@ from .. import _sizes as sizes
 from .._problems.problem import Description, Operation
 from .._problems.tensor import Spec, dense
 from .._problems.types import S32, DType
-from .from_sizes import Elements, FromSizes, listed
+from .._sizes.size import SMALL as SMALL
+from .tables import Elements, FromSizes, listed
 from .views import View
-
-SMALL = 256  # elements: constants up to this size are shared by content, and kept once computed
 
 Results = Mapping[str, tuple[tuple[int, ...], DType]]  # the shape and type of each
 

@@ -10,9 +10,9 @@ from .._problems.epilogue import Step
 from .._problems.reduce import Reduce
 from .._problems.types import FLOATS
 from .evaluate import data_of
-from .from_sizes import FromSizes
 from .graph import Node, Value
 from .ops import unexpanded
+from .tables import FromSizes
 
 
 def only_step(value: Value) -> Step | None:

@@ -29,8 +29,9 @@ from .._problems.tensor import broadcast_shape as broadcast_shape
 from .._problems.types import BOOL, F32, FLOATS, S32, S64, U8, U32, U64, DType
 from .._sizes.size import MAX_EXTENT
 from .evaluate import data_of, elements_of
-from .from_sizes import Elements, folded, listed, progression
+from .from_sizes import folded
 from .graph import FAULT, SMALL, Value, apply, array_of, constant, from_sizes, scalar
+from .tables import Elements, listed, progression
 from .views import Expand, Reshape, Slice, Transpose
 
 DEFAULT = Result(None, None)  # the result's type follows from the inputs

@@ -8,7 +8,7 @@ from .. import _sizes as sizes
 from .._problems.tensor import Tensor, tensor_of
 from .._problems.types import DType
 from .._sizes import Scope
-from .compiled import BoundGraph, CompiledGraph
+from .runnable import BoundGraph, RunnableGraph
 
 MAX_CLASSES = 32  # a model needs more only if its sizes are pinned, or its arguments decide shapes
 
@@ -16,7 +16,7 @@ Numbers = tuple[int, ...]
 
 
 class _ShapeClass:
-    def __init__(self, key: Hashable, numbers: Numbers, compiled: CompiledGraph) -> None:
+    def __init__(self, key: Hashable, numbers: Numbers, compiled: RunnableGraph) -> None:
         self.key = key
         self.compiled = compiled
         self.last_use = 0
@@ -28,7 +28,7 @@ class _ShapeClass:
         latest, bound = self._latest
         if numbers == latest:
             return bound
-        found = self.compiled.bind(numbers) if self.compiled.has_free_sizes else None
+        found = self.compiled.bind(numbers) if self.compiled.outline.rules else None
         if found is not None:
             self._latest = numbers, found
         return found
@@ -53,7 +53,7 @@ class Plans:
                 return bound
         return None
 
-    def add(self, key: Hashable, numbers: Numbers, plan: Callable[[], CompiledGraph]) -> BoundGraph:
+    def add(self, key: Hashable, numbers: Numbers, plan: Callable[[], RunnableGraph]) -> BoundGraph:
         """For a call that `find` has missed. Only other such calls wait for it."""
         with self._planning:
             while (bound := self.find(key, numbers)) is None:
@@ -68,10 +68,10 @@ class Plans:
 def with_free_sizes(
     numbers: Numbers,
     free: Mapping[int, bool],
-    write: Callable[[Scope], Callable[[], CompiledGraph]],
+    write: Callable[[Scope], Callable[[], RunnableGraph]],
     counts: Sequence[int] = (),
     has_one_scale: bool = False,
-) -> CompiledGraph:
+) -> RunnableGraph:
     """Plans with as many of the `free` extents and `counts` as can stay so. `Scope` explains them.
 
     `write` writes the graph, and gives the function that compiles it. If that has pinned an

@@ -14,8 +14,8 @@ from .._problems.resize import AxisTables
 from .._problems.tensor import Spec
 from .._problems.types import F32, F64, S32, S64
 from . import ops
-from .from_sizes import repeated_places
 from .graph import Value, from_sizes
+from .tables import repeated_places
 
 _TABLE_ARRAYS = 24  # about as many arrays of an axis's length are alive while its tables are made
 _LONGEST_KEPT = 2**14

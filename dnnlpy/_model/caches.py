@@ -8,14 +8,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from .. import _sizes as sizes
-from .._graph.compiled import BoundGraph, CompiledGraph
 from .._graph.graph import Graph, Value
 from .._graph.match import is_bare
+from .._graph.runnable import BoundGraph, RunnableGraph
 from .._problems import append
 from .._problems.concat import Concat
 from .._problems.tensor import Spec, Tensor, dense, dense_strides, tensor_of, with_axis
@@ -98,7 +97,7 @@ class CachingSegment(Segment):
         has_one_scale = any(0 not in group.shape for group in groups)
         super().__init__(main.write, extents, (), on_host, has_one_scale)
         self._order: tuple[list[int], list[int]] | None = None
-        self._fates: WeakKeyDictionary[CompiledGraph, list[_Fate]] = WeakKeyDictionary()
+        self.store = main.store and main.store.for_part("caches", self._groups, has_one_scale)
 
     def run(
         self, given: Sequence[Any], groups: list[Caches], call: Call
@@ -111,7 +110,7 @@ class CachingSegment(Segment):
         assert call.device
         others = [given[place] for place in self._others]
         bound = self._bound(others, groups, call)
-        fates = self._fates[bound.compiled]
+        fates: list[_Fate] = bound.compiled.notes
         if len(fates) > len(groups):
             groups[:] = [groups[fate.group].only(fate.places) for fate in fates]
             return None
@@ -150,19 +149,19 @@ class CachingSegment(Segment):
 
     def _compiler(
         self, inputs: dict[int, Tensor], known: dict[int, Any], call: Call, scope: Scope
-    ) -> Callable[[], CompiledGraph]:
+    ) -> Callable[[], RunnableGraph]:
         stand_ins = [inputs.pop(len(self._others) + i) for i in range(len(self._groups))]
         tensors = {self._others[i]: tensor for i, tensor in inputs.items()}
         for places, (shape, _, dtype) in zip(self._groups, stand_ins, strict=True):
             tensors |= {place: dense(Spec(shape, dtype)) for place, _ in places}
         values = {place: Value(tensor.shape, tensor.dtype) for place, tensor in tensors.items()}
         graph = self._graph(values, {self._others[i]: each for i, each in known.items()})
-        return functools.partial(self._compiled, graph, values, tensors, call, scope)
+        return functools.partial(self._appending, graph, values, tensors, call, scope)
 
-    def _compiled(
+    def _appending(
         self, graph: Graph, values: dict[int, Value], tensors: dict[int, Tensor], call: Call,
         scope: Scope,
-    ) -> CompiledGraph:  # fmt: skip
+    ) -> RunnableGraph:  # fmt: skip
         outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]
         fates = self._fates_in(graph, values)
         first = len(scope.numbers) - len(self._groups)
@@ -181,11 +180,8 @@ class CachingSegment(Segment):
                 outputs[output] = tensor_of(shape, strides, dtype)
                 tensors[place] = tensor_of(values[place].shape, strides, dtype)
                 shared[values[place]] = output
-        compiled = CompiledGraph(
-            graph, [*tensors.values()], outputs, call.device, call.settings, call.on_build, scope,
-            shared,
-        )  # fmt: skip
-        self._fates[compiled] = fates
+        compiled = self._compiled(graph, [*tensors.values()], outputs, call, scope, shared)
+        compiled.notes = fates
         return compiled
 
     def _fates_in(self, graph: Graph, values: dict[int, Value]) -> list[_Fate]:

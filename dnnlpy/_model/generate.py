@@ -120,6 +120,7 @@ def _for_last_token(model: Model) -> Model:
         segment = Segment(
             lambda given: with_last_token(main.write(given), place), main.inputs, (), main.on_host
         )
+        segment.store = main.store and main.store.for_part("last token")
         trimmed = Model(model._ports, segment, model._device, model._settings)
         model._derived.setdefault(_for_last_token, trimmed)
     found: Model = model._derived[_for_last_token]

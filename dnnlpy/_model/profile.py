@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .._graph.text import operators
 from .._primitives.peak import measure_peak
 from .segment import Segment, result_allocator
 from .steps import Call
@@ -55,15 +54,12 @@ class Profiler:
         bound.run(inputs, results)
         times = bound.program.time_each([*inputs, *results, *bound.fault_flags()])
         peak = measure_peak(bound.program.device) * 1e9
+        nodes = bound.compiled.outline.nodes
+        assert nodes
         self._rows[bound.compiled] = [
-            ProfileRow(
-                operators(node.operation), shape, placed.plan.path, seconds,
-                2 * multiply_adds / seconds / peak if seconds else 0.0,
-            )
-            for (node, _, placed), (shape, multiply_adds), seconds in zip(
-                bound.compiled.planned, bound.compiled.work_of_nodes(bound), times, strict=True
-            )
-        ]  # fmt: skip
+            ProfileRow(name, shape, path, seconds, 2 * work / seconds / peak if seconds else 0.0)
+            for (name, path, shape, work), seconds in zip(nodes(bound.values), times, strict=True)
+        ]
 
     def host_step(self, name: str, results: Sequence[Any], seconds: float) -> None:
         shape = getattr(results[0], "shape", ())

@@ -3,13 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._graph.compiled import BoundGraph, CompiledGraph
-from .._graph.graph import SMALL, Graph, Value, array_of, constant
 from .._graph.plans import Plans, input_tensor, with_free_sizes
+from .._graph.runnable import BoundGraph, RunnableGraph
 from .._primitives.arrays import aligned_allocator
 from .._primitives.runner import allocator
 from .._problems.tensor import Spec, Tensor, dense
@@ -18,11 +17,16 @@ from .._runtime import array as usm
 from .._runtime import loader, threads
 from .._runtime.array import AnyArray, Array
 from .._sizes import Scope
-from .._sizes.size import MAX_EXTENT
+from .._sizes.size import MAX_EXTENT, SMALL
 from .extents import Extents, shared_sizes
 from .steps import Call
 
-Writer = Callable[[list[Any]], Sequence[Value]]
+# A plan from disk needs no graph, so the methods that write one import what that takes.
+if TYPE_CHECKING:
+    from .._graph.graph import Graph, Value
+    from .plan_store import PlanStore
+
+Writer = Callable[[list[Any]], "Sequence[Value]"]
 
 
 class _Arguments(NamedTuple):
@@ -80,6 +84,7 @@ class Segment:
         self.write = write
         self.on_host = sorted(on_host)
         self.plans = Plans()
+        self.store: PlanStore | None = None  # where its plans are kept for other processes
         self.inputs = inputs
         self._has_one_scale = has_one_scale
         self._outputs = outputs
@@ -112,8 +117,10 @@ class Segment:
         plan = functools.partial(self._plan, arguments, numbers, call)
         return self.plans.find(key, numbers) or self.plans.add(key, numbers, plan)
 
-    def graph(self, given: Sequence[Any]) -> Graph:
+    def graph(self, given: Sequence[Any]) -> "Graph":
         """With no free size."""
+        from .._graph.graph import Value
+
         arrays, counts, fixed = self._sorted(given)
         values = {place: Value(array.shape, array.dtype) for place, array in arrays.items()}
         return self._graph(values, counts | fixed)
@@ -138,7 +145,7 @@ class Segment:
             (arguments.counts if _holds_counts(value) else arguments.fixed)[place] = value
         return arguments
 
-    def _plan(self, arguments: _Arguments, numbers: tuple[Any, ...], call: Call) -> CompiledGraph:
+    def _plan(self, arguments: _Arguments, numbers: tuple[Any, ...], call: Call) -> RunnableGraph:
         if call.device and not len(self.plans):
             call.settings.warn_if_no_faster(call.device)
         starts = arguments.starts()
@@ -156,13 +163,28 @@ class Segment:
         }
         counts = sorted(set(shared.values()) - free.keys())
         write = functools.partial(self._written, arguments, shared, call)
+        plan = functools.partial(with_free_sizes, numbers, free, write, counts, self._has_one_scale)
         with threads.exactly(call.workers):
-            return with_free_sizes(numbers, free, write, counts, self._has_one_scale)
+            if self.store and call.device:
+                fixed = [
+                    [None if axis in axes[i] and n > 1 else n for axis, n in enumerate(array.shape)]
+                    for i, array in arguments.arrays.items()
+                ]
+                # With all of this the same, a plan whose guards hold is the one `plan` would make.
+                kind = arguments.key(), fixed, shared, free, counts, call.settings[:2]
+                made = self.store.found_or_planned(kind, numbers, call.device, plan)
+            else:
+                made = plan()
+        for extents, shape in zip(self._outputs, made.outline.fixed_shapes, strict=False):
+            extents.note(shape)
+        return made
 
     def _written(
         self, arguments: _Arguments, shared: dict[int, int], call: Call, scope: Scope
-    ) -> Callable[[], CompiledGraph]:
+    ) -> Callable[[], RunnableGraph]:
         """Writes the graph with the scope's sizes, and gives the function that compiles it."""
+        from .._graph.graph import array_of
+
         starts = arguments.starts()
 
         def sizes_of(i: int, count: int) -> list[Any]:
@@ -183,20 +205,35 @@ class Segment:
 
     def _compiler(
         self, inputs: dict[int, Tensor], known: dict[int, Any], call: Call, scope: Scope
-    ) -> Callable[[], CompiledGraph]:
+    ) -> Callable[[], RunnableGraph]:
+        from .._graph.graph import Value
+
         graph = self._graph({i: Value(t.shape, t.dtype) for i, t in inputs.items()}, known)
+        outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]
+        return functools.partial(self._compiled, graph, [*inputs.values()], outputs, call, scope)
 
-        def compiled() -> CompiledGraph:
-            for extents, value in zip(self._outputs, graph.outputs, strict=False):
-                extents.note(value.shape)
-            outputs = [dense(Spec(value.shape, value.dtype)) for value in graph.outputs]
-            return CompiledGraph(
-                graph, [*inputs.values()], outputs, call.device, call.settings, call.on_build, scope
-            )
+    def _compiled(
+        self, graph: "Graph", inputs: list[Tensor], outputs: list[Tensor], call: Call, scope: Scope,
+        shared: "dict[Value, int] | None" = None,
+    ) -> RunnableGraph:  # fmt: skip
+        from .._graph.compiled import CompiledGraph
 
-        return compiled
+        sharing = self.store.weights.shared if self.store else None
+        return CompiledGraph(
+            graph,
+            inputs,
+            outputs,
+            call.device,
+            call.settings,
+            call.on_build,
+            scope,
+            shared,
+            sharing,
+        )
 
-    def _graph(self, inputs: dict[int, Value], known: dict[int, Any]) -> Graph:
+    def _graph(self, inputs: "dict[int, Value]", known: dict[int, Any]) -> "Graph":
+        from .._graph.graph import Graph, constant
+
         values = {i: constant(x) if isinstance(x, np.ndarray) else x for i, x in known.items()}
         values |= inputs
         outputs = self.write([values[place] for place in range(len(values))])

@@ -143,7 +143,7 @@ def decided(function: Callable[..., _T], *arguments: Any) -> _T:
     result = function(*example(arguments))
     if (scope := scope_of(arguments)) and scope.is_open:
         key = (function, symbolic_text(lambda: repr(arguments)))
-        scope.assumptions[key] = lambda *now: function(*now) == result, arguments
+        scope.assumptions[key] = function, arguments, result
     return result
 
 

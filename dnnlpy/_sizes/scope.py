@@ -43,8 +43,8 @@ class Scope:
         self.numbers = numbers
         self.is_open = True  # once the plan is made, its sizes act as their examples
         self.guards: dict[int, Size] = {}  # by serial
-        # Guards that no expression can state: each a test for the host, and its arguments.
-        self.assumptions: dict[Any, tuple[Callable[..., bool], tuple[Any, ...]]] = {}
+        # Guards that no expression can state: each a function, its arguments and its result.
+        self.assumptions: dict[Any, tuple[Callable[..., Any], tuple[Any, ...], Any]] = {}
         self.sizes: list[Size] = []  # by serial
         self._interned: dict[Any, Number] = {}
         self.extents: dict[int, Any] = {}

@@ -14,6 +14,8 @@ from .polynomial import Polynomial
 Number = Any  # an int, a float or a `Size`
 
 MAX_EXTENT = 2**40
+# Arrays of up to so many elements may hold sizes. Such constants are shared by their content.
+SMALL = 256
 UNBOUNDED = 2**200  # finite, so that it can be multiplied by 0
 
 _shows_names: ContextVar[bool] = ContextVar("shows_names", default=False)

@@ -1,12 +1,16 @@
 """Writes sizes as a list of instructions, which the extension evaluates for each call."""
 
 from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
-from .functions import scope_of, substituted
+from .functions import scope_of
 from .operators import OPERATORS
 from .scope import Scope
 from .size import MAX_EXTENT, Number, Size
+
+Reader = Callable[[Any], Any]
 
 _CODES = {op: code for code, op in enumerate(OPERATORS)}
 
@@ -38,27 +42,24 @@ class Tape:
                 self._found[size.serial] = self._written(size)
         return self._found[x.serial]
 
-    def reader(self, obj: Any) -> Callable[[Any], Any]:
+    def reader(self, obj: Any) -> Reader:
         """A function from one call's slots to `obj` with plain numbers for its sizes.
 
-        Tuples are searched for sizes here, so that a call does not have to.
+        Sizes are searched for here, so that a call does not have to. It pickles if `obj` does.
         """
-        if type(obj) is Size:
-            kind, slot = type(obj.example), self.slot(obj)
-            return lambda values: kind(values.real(slot))
-        if not isinstance(obj, tuple):
-            substituted(obj, self.slot)
-            return lambda values: substituted(obj, lambda size: self.reader(size)(values))
-        readers = [(i, self.reader(part)) for i, part in enumerate(obj) if _has_sizes(part)]
-        make = getattr(type(obj), "_make", tuple)
-
-        def read(values: Any) -> Any:
-            parts = list(obj)
-            for i, read_part in readers:
-                parts[i] = read_part(values)
-            return make(parts)
-
-        return read
+        kind: Any = type(obj)
+        if kind is Size:
+            return partial(_number, type(obj.example), self.slot(obj))
+        if not _has_sizes(obj):
+            return constant_reader(obj)
+        if isinstance(obj, tuple | list):
+            make, parts = getattr(kind, "_make", kind), list(obj)
+        else:
+            named = obj if kind is dict else {f.name: getattr(obj, f.name) for f in fields(obj)}
+            make, parts = partial(_by_name, kind, tuple(named)), list(named.values())
+        readers = {i: self.reader(part) for i, part in enumerate(parts) if _has_sizes(part)}
+        fixed = [None if i in readers else part for i, part in enumerate(parts)]
+        return partial(_assembled, make, fixed, list(readers.items()))
 
     def close(self) -> list[tuple[int, float, float]]:
         """Ends the planning, and gives the limits."""
@@ -99,6 +100,30 @@ class Tape:
             self._found[value.hex()] = len(self.slots)
             self.slots.append(value)
         return self._found[value.hex()]
+
+
+def constant_reader(obj: Any) -> Reader:
+    return partial(_constant, obj)
+
+
+def _number(kind: type, slot: int, values: Any) -> Any:
+    return kind(values.real(slot))
+
+
+def _constant(obj: Any, _: Any) -> Any:
+    return obj
+
+
+def _assembled(make: Any, fixed: list[Any], readers: list[tuple[int, Reader]], values: Any) -> Any:
+    parts = fixed.copy()
+    for i, read in readers:
+        parts[i] = read(values)
+    return make(parts)
+
+
+def _by_name(kind: Any, names: tuple[Any, ...], parts: list[Any]) -> Any:
+    named = dict(zip(names, parts, strict=True))
+    return named if kind is dict else kind(**named)
 
 
 def _has_sizes(obj: Any) -> bool:

@@ -96,7 +96,7 @@ def plans_made():
         plans.append(CompiledGraph(*arguments))
         return plans[-1]
 
-    with mock.patch("dnnlpy._model.segment.CompiledGraph", compiled):
+    with mock.patch("dnnlpy._graph.compiled.CompiledGraph", compiled):
         yield plans
 
 

@@ -19,9 +19,9 @@ from ..._problems.norm import GroupNorm, LayerNorm, Softmax
 from ..._problems.types import BF16, F32, F64
 from .. import ops
 from ..evaluate import data_of
-from ..from_sizes import listed
 from ..graph import Graph, Node, Value
 from ..match import steps_of
+from ..tables import listed
 
 _HUGE = 2.0**100  # well below the limit of bfloat16, since fills are also added up and scaled
 # These inputs do not pass a fill on: they are multiplied and summed, normalised, or only indices.

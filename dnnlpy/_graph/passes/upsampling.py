@@ -17,10 +17,10 @@ from ..._problems.resample import Resample
 from ..._problems.types import BF16, F16, F32
 from .. import ops
 from ..evaluate import data_of
-from ..from_sizes import repeated_places
 from ..graph import Graph, Value, apply
 from ..match import holds_for, is_bare
 from ..rewrite import IsPrivate, rewrite
+from ..tables import repeated_places
 
 # The phases together have more weights than the layer, so each weight must meet enough pixels.
 _FEWEST_PIXELS = 1024

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ... import _sizes
-from ..._graph.compiled import BoundGraph, CompiledGraph, raise_if_set
+from ..._graph.compiled import CompiledGraph
 from ..._graph.graph import Graph, Value
 from ..._graph.plans import Plans, input_tensor, with_free_sizes
+from ..._graph.runnable import BoundGraph, RunnableGraph, raise_if_set
 from ..._graph.settings import Settings
 from ..._problems import torch_views
 from ..._runtime import threads
@@ -65,7 +66,7 @@ class Piece:
         )
         plans = packed.plans if packed else self._plans
 
-        def plan() -> CompiledGraph:
+        def plan() -> RunnableGraph:
             with threads.exactly(workers):
                 if not packed:
                     return self._plan(numbers, arguments, {})
@@ -91,7 +92,7 @@ class Piece:
 
     def _plan(
         self, numbers: tuple[int, ...], arguments: Sequence[Tensor], constants: Mapping[Node, Value]
-    ) -> CompiledGraph:
+    ) -> RunnableGraph:
         """The `numbers` are each argument's extents and strides, and then the symbols' values."""
         outline = self._outline
         reads = outline.arguments + ([] if constants else outline.weights)
