@@ -1,4 +1,4 @@
-/* The functions of cpu_vnni.cl and cpu_small_weights.cl in portable OpenCL C. */
+/* The functions of cpu_vnni.cl, cpu_avx_vnni.cl and cpu_small_weights.cl in portable OpenCL C. */
 
 #define DN_EMULATE_VNNI(N) \
     static inline int##N __attribute__((overloadable)) \
@@ -13,6 +13,8 @@
 
 DN_EMULATE_VNNI(8)
 DN_EMULATE_VNNI(16)
+#define dn_vex_dot dn_vnni_dot
+#define dn_vex_pair_dot dn_vnni_pair_dot
 #define dn_small_dot dn_vnni_dot
 #define dn_add_pairs dn_vnni_dot
 #define dn_widen_pairs(sums, factor) ((sums) * (factor))

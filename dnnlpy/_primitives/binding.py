@@ -13,7 +13,7 @@ from .._problems.quantized import QuantizedGemm
 from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import F32
 from ..codegen._schedule import Schedule
-from ..codegen._target import Target, cpu_features_for
+from ..codegen._target import VNNI_FEATURES, Target, cpu_features_for
 from .arrays import require_room
 
 
@@ -32,11 +32,14 @@ class Binding:
         """The CPU's optional features that its products could use."""
         if isinstance(self.problem, QuantizedGemm):
             has_rows = not sizes.are_same(math.prod(self.problem.rows), 1)
-            return ("dp4a", "small_bytes", *["amx"] * has_rows) if self.problem.may_round else ()
+            on_bytes = (*VNNI_FEATURES, "small_bytes", *["amx"] * has_rows)
+            return on_bytes if self.problem.may_round else ()
         multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
         features = cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
         if isinstance(self.problem, Gemm) and self.problem.small_weights:
             return (*features, "small_bytes")
+        if isinstance(self.problem, Conv) and self.problem.algorithm == "fast":
+            return (*features, *VNNI_FEATURES)  # for Winograd's 16-bit pairs
         return (*features, "amx_parts") if self._may_split_floats else features
 
     @property

@@ -87,9 +87,7 @@ def _with_isa(target: Target, name: str) -> Target:
     if isa not in CPU_ISAS:
         raise ValueError(f"DNNLPY_CPU_ISA is {name!r}; it must be one of {', '.join(CPU_ISAS)}")
     vector_bytes, _, flag = CPU_ISAS[isa]
-    held_to_avx2 = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") == "core-avx2"
-    compiled_bytes = 32 if held_to_avx2 else target.vector_bytes
-    is_there = vector_bytes <= compiled_bytes and flag in machine.cpu_features().split()
+    is_there = vector_bytes <= target.vector_bytes and flag in machine.cpu_features().split()
     emulated = () if is_there else (isa,)
     return replace(target, vector_bytes=vector_bytes, isa=isa, more_emulated=emulated)
 

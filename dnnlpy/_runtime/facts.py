@@ -1,6 +1,7 @@
 """Asks a SYCL device for the facts that decide its architecture and code path."""
 
 import contextlib
+import os
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ from . import loader
 
 _CL_DEVICE_EXTENSIONS = 0x1030
 _CL_DEVICE_IP_VERSION_INTEL = 0x4250
+_BEFORE_AVX512 = ("core-avx2", "corei7-avx", "corei7")  # values of CL_CONFIG_CPU_TARGET_ARCH
 
 
 def pci_id(device: Any) -> int:
@@ -39,6 +41,13 @@ def opencl_twin(device: Any) -> Any:
     return twins[min(place, len(twins) - 1)] if twins else None
 
 
+def _vector_bytes(device: Any) -> int:
+    """A CPU gives its own width even when its compiler is held to an older instruction set."""
+    own = 4 * int(device.native_vector_width_float)
+    is_held = device.is_cpu and os.environ.get("CL_CONFIG_CPU_TARGET_ARCH") in _BEFORE_AVX512
+    return min(own, 32) if is_held else own
+
+
 def facts_of(device: Any) -> DeviceFacts:
     extensions = ip_version = b""
     if (twin := opencl_twin(device)) is not None:
@@ -57,6 +66,6 @@ def facts_of(device: Any) -> DeviceFacts:
         local_memory=device.local_mem_size,
         max_allocation=device.max_mem_alloc_size,
         cache_bytes=device.global_mem_cache_size,
-        vector_bytes=4 * device.native_vector_width_float,
+        vector_bytes=_vector_bytes(device),
         fp64=device.has_aspect_fp64,
     )

@@ -20,7 +20,7 @@ from .._problems.errors import BuildError
 from ..codegen._arch import Arch
 from ..codegen._libraries import library
 from ..codegen._target import CPU_ISAS, Target
-from . import amx, compiler, machine, trial
+from . import amx, avx_vnni, compiler, machine, trial
 from .discovery import Device
 
 _CHECKED_CLANGS = (22, 23)  # those of the runtimes 2026.0 to 2026.2
@@ -93,6 +93,9 @@ def completed(target: Target, device: Device, wanted: Collection[str]) -> Target
     candidates = [feature for feature in wanted if feature in allowed]
     present = {each for each in candidates if _has(device, each, target.vector_bytes)}
     emulated = {each for each in candidates if each in promised} - present
+    if "avx_vnni" in emulated and _has(device, "avx_vnni_twin", target.vector_bytes):
+        emulated.remove("avx_vnni")
+        present.add("avx_vnni_twin")
     features = {*target.features, *present, *emulated}
     return replace(
         target,
@@ -110,7 +113,7 @@ def _has(device: Device, feature: str, vector_bytes: int) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _has_vnni(device: Device, vector_bytes: int) -> bool:
-    """On CPUs that have only the 256-bit AVX-VNNI, the runtime's AVX2 target leaves it out."""
+    """Whether the compiler's own target has it. Its target for AVX2 leaves AVX-VNNI out."""
     if not {"avx512_vnni", "avx_vnni"} & set(machine.cpu_features().split()):
         return False
     if _clang_version(device) not in _CHECKED_CLANGS:
@@ -124,7 +127,17 @@ def _has_small_bytes(device: Device, vector_bytes: int) -> bool:
         return False
     if _clang_version(device) not in _CHECKED_CLANGS:
         return _passes_trial(device, "small_bytes")
-    return _compiles_to(device, _PAIRS, vector_bytes, _VPMADDWD)
+    return _compiles_to(device, _PAIRS, vector_bytes, _VPMADDWD + b"|" + _VPDPWSSD[32])
+
+
+def _has_avx_vnni(device: Device, vector_bytes: int) -> bool:
+    """Its assembly needs a compiler whose target has AVX2 at least."""
+    can_build = avx_vnni.is_present() and _has_small_bytes(device, vector_bytes)
+    return can_build and avx_vnni.is_usable(device)
+
+
+def _has_avx_vnni_twin(device: Device, vector_bytes: int) -> bool:
+    return avx_vnni.twin_is_present() and _has_small_bytes(device, vector_bytes)
 
 
 @functools.lru_cache(maxsize=64)
@@ -151,6 +164,8 @@ def _has_amx(feature: str, device: Device, vector_bytes: int) -> bool:
 
 _PROBES: dict[str, Callable[[Device, int], bool]] = {
     "dp4a": _has_vnni,
+    "avx_vnni": _has_avx_vnni,
+    "avx_vnni_twin": _has_avx_vnni_twin,
     "small_bytes": _has_small_bytes,
     "bf16": _has_bf16,
     **{feature: functools.partial(_has_amx, feature) for feature in amx.CHECKS},

@@ -5,7 +5,7 @@ here, a file in `kernels/` that names the real instruction, and one that emulate
 """
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..ir import _dsl as ir
@@ -122,6 +122,18 @@ def _amx(src: ir.Scalar, weights: ir.Scalar, spelling: str, feature: str = "amx"
     )  # fmt: skip
 
 
+def _avx_vnni(feature: str, encoding: str) -> tuple[Instruction, Instruction]:
+    """VNNI's rows for bytes and for 16-bit pairs, on 32 bytes and in that encoding."""
+    quads = Instruction(
+        feature, "cpu", _U8, _S8, _S32, depth=4, spelling=f"dn_{encoding}_dot", feature=feature,
+        library="cpu_avx_vnni.cl", emulation="cpu_vnni_emulation.cl", key="dp4a", unroll=2,
+    )  # fmt: skip
+    return quads, replace(
+        quads, name=f"{feature}_pairs", src=_S16, weights=_S16, depth=2,
+        spelling=f"dn_{encoding}_pair_dot", key="mad",
+    )  # fmt: skip
+
+
 _BYTE_PAIRS = [(src, weights) for src in (_S8, _U8) for weights in (_S8, _U8)]
 
 ROUND_TO_BF16 = "dn_bf16_round"
@@ -138,6 +150,8 @@ INSTRUCTIONS = (
         "vnni_pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_vnni_pair_dot", feature="dp4a",
         library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl",
     ),
+    *_avx_vnni("avx_vnni", "vex"),
+    *_avx_vnni("avx_vnni_twin", "evex"),  # stands in for it, under DNNLPY_CPU_ISA
     Instruction(
         "small_bytes", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_small_dot",
         feature="small_bytes", library="cpu_small_weights.cl", emulation="cpu_vnni_emulation.cl",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, assert_never
 
-from .._problems.types import BF16, BYTES, F16, F32, S8, U8, DType
+from .._problems.types import BF16, BYTES, F32, S8, U8, DType
 from . import _dialects
 from ._arch import IDS_WITHOUT_DPAS, IP_RELEASES_WITHOUT_DPAS, Arch, arch_of_ip, ip_release
 
@@ -21,20 +21,22 @@ class CpuIsa(NamedTuple):
 
 CPU_ISAS = {
     "avx2": CpuIsa(32, (), "avx2"),
+    "avx_vnni": CpuIsa(32, ("avx_vnni",), "avx_vnni"),
     "avx512": CpuIsa(64, (), "avx512f"),
     "avx512_bf16": CpuIsa(64, ("dp4a", "bf16"), "avx512_bf16"),
     "amx": CpuIsa(64, ("dp4a", "bf16", "amx", "amx_parts"), "amx_tile"),
 }
-_NAMING_FEATURES = {"amx": "amx", "avx512_bf16": "bf16"}  # the first that a target has names it
+# The first of these features that a target has names its set.
+_NAMING_FEATURES = {"amx": "amx", "avx512_bf16": "bf16", "avx_vnni": "avx_vnni"}
+VNNI_FEATURES = ("dp4a", "avx_vnni")  # AVX-512's VNNI, and the form that needs no AVX-512
+_INTEGER_FEATURES = ("avx_vnni", "avx_vnni_twin", "small_bytes")  # beside "dp4a"
 
 
 def cpu_features_for(src: DType) -> tuple[str, ...]:
     """The optional features that a CPU can use in products with a source of this type."""
     if src == BF16:
         return ("dp4a", "bf16", "amx")
-    if src in BYTES:
-        return ("dp4a", "amx")
-    return ("dp4a",) if src == F16 else ()  # VNNI also has Winograd's 16-bit pairs
+    return (*VNNI_FEATURES, "amx") if src in BYTES else ()
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Target:
     cache_bytes: int = 512 * 1024  # of one core's second level, on a CPU
     fp64: bool = True
     sub_group: int = 0  # the size of the sub-group tiles, or 0 where there are none
-    dp4a: bool = False  # it multiplies bytes four at a time, which on a CPU is VNNI
+    dp4a: bool = False  # it multiplies bytes four at a time, which on a CPU is AVX-512's VNNI
     dpas: bool = False
     emulates_dpas: bool = False  # the device in use lacks it, and runs OpenCL C in its place
     max_work_group: int = 256
@@ -140,7 +142,8 @@ class Target:
             kept = tuple(feature for feature in self.more_features if feature != "amx_parts")
             return replace(self, more_features=kept)
         in_parts = src == weights == F32 and "amx_parts" in self.more_features
-        return replace(self, more_features=("amx_parts",) * in_parts, dpas=False)
+        kept = tuple(feature for feature in self.more_features if feature in _INTEGER_FEATURES)
+        return replace(self, more_features=("amx_parts",) * in_parts + kept, dpas=False)
 
     def instruction(self, src: DType, weights: DType) -> str:
         """What tuning keys call the instruction for these types: "mad", "dp4a" or "dpas"."""

@@ -1,6 +1,7 @@
 """Products of bytes with signed weights, which a CPU with VNNI multiplies four at a time."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -86,19 +87,21 @@ def test_a_cpu_with_vnni_uses_it(monkeypatch, vector_bytes):
     x, w = np.full((1, 64, 3), -128, np.int8), np.full((16, 64, 1), -128, np.int8)
     op = dn.Convolution(x, w, device="cpu")
     assert (op(x) == 128 * 128 * 64).all()
-    has_vnni = "vnni" in machine.cpu_features()
-    assert (" dp4a " in str(op.key)) == ("= dn_vnni_dot" in op.source) == has_vnni
+    uses_it = re.search("= dn_(vnni|vex)_dot", op.source) is not None
+    assert (" dp4a " in str(op.key)) == uses_it == ("vnni" in machine.cpu_features())
 
 
-def test_a_compiler_held_to_avx2_is_not_asked_for_vnni(python):
+def test_a_compiler_held_to_avx2_gets_short_vectors_and_no_vnni_of_avx512(python):
     script = """
         import numpy as np, dnnlpy as dn
         x = np.ones((1, 64, 3), np.uint8)
         op = dn.Convolution(x, np.ones((16, 64, 1), np.int8), device="cpu")
         print(op.key, op(x).max())
     """
-    words = python(script, CL_CONFIG_CPU_TARGET_ARCH="core-avx2").stdout.split()
-    assert (words[1], words[-1]) == ("mad", "64")
+    done = python(script, CL_CONFIG_CPU_TARGET_ARCH="core-avx2", DNNLPY_CPU_ISA=None)
+    hardware, instruction, *_, largest = done.stdout.split()
+    expected = "dp4a" if "avx_vnni" in machine.cpu_features().split() else "mad"
+    assert (hardware, instruction, largest) == ("cpu:avx2", expected, "64")
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])

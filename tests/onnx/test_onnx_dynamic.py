@@ -7,7 +7,7 @@ from onnx_models import noise, one_node, oracle, parsed
 
 import dnnlpy as dn
 from dnnlpy._graph.passes.quantised import layers
-from dnnlpy._runtime import isa
+from dnnlpy._runtime import machine
 
 
 def quantiser(rank):
@@ -75,7 +75,7 @@ def test_pairs_of_products_never_saturate(largest, device):
 
 def test_small_weights_get_the_instruction_that_would_saturate_on_others(monkeypatch):
     cpu = dn.empty(1, "f", device="cpu").device
-    if cpu.target.hardware != "cpu:avx2" or isa.completed(cpu.target, cpu, ["dp4a"]).dp4a:
+    if cpu.target.hardware != "cpu:avx2" or "vnni" in machine.cpu_features():
         pytest.skip("this device has better instructions")
     monkeypatch.setattr(layers, "SMALL_WEIGHT", 65)
     assert all(errors_of_products(65, cpu))
