@@ -28,7 +28,7 @@
         else if (mask) dn_store_lanes_##SPACE##_##T##N(v, p, stride, mask); \
     }
 
-/* The dense forms for AVX-512. The compiler makes one masked instruction of each of these loops. */
+/* The dense forms for a CPU. The compiler makes one masked instruction of each of these loops. */
 #define DN_PRAGMA(TEXT) _Pragma(#TEXT)
 #define DN_FOR_LANES(N, HOW) \
     DN_PRAGMA(clang loop vectorize(HOW) vectorize_width(N) unroll(disable)) \

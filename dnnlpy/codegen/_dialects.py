@@ -21,6 +21,7 @@ class Dialect(NamedTuple):
     global_vectors: Macro | None = None
     narrow_loads: Macro | None = None  # of several words of bytes or halves, from global memory
     masked_vectors: Macro | None = None  # dense ones, with a mask for each lane
+    least_masked_bytes: int = 1  # narrower elements are masked one by one
     float_to_narrow: Macro | None = None  # to integers of 8 or 16 bits
     float_to_double: Macro | None = None  # of vectors
 
@@ -34,7 +35,7 @@ _MASKED = Macro(
 _TO_NARROW = Macro("DN_TO_NARROW({scalar}, {lanes}, {low}, {high})", "dn_to_{scalar}{lanes}")
 _TO_DOUBLE = Macro("DN_TO_DOUBLE({lanes})", "dn_to_double{lanes}")
 
-AVX2 = Dialect(float_to_narrow=_TO_NARROW, float_to_double=_TO_DOUBLE)
-AVX512 = AVX2._replace(masked_vectors=_MASKED)
+AVX512 = Dialect(masked_vectors=_MASKED, float_to_narrow=_TO_NARROW, float_to_double=_TO_DOUBLE)
+AVX2 = AVX512._replace(least_masked_bytes=4)
 PORTABLE_GPU = Dialect(local_vectors=_LOCAL, global_vectors=_GLOBAL)
 INTEL_GPU = Dialect(local_vectors=_LOCAL, narrow_loads=_BY_WORDS)

@@ -134,7 +134,8 @@ class Speller:
         """A function of `memory.cl`, for an access that is strided or masked lane by lane."""
         scalar = OPENCL[buffer.scalar]
         space = buffer.space
-        if dense and (macro := self._dialect.masked_vectors):
+        has_instruction = dense and buffer.scalar.size >= self._dialect.least_masked_bytes
+        if has_instruction and (macro := self._dialect.masked_vectors):
             return self._function(macro, action=action, space=space, scalar=scalar, lanes=lanes)
         whole = ", ".join(self._whole(each, buffer, lanes) for each in ("load", "store"))
         self._define(f"DN_LANEWISE({space}, {scalar}, {lanes}, {whole})")
