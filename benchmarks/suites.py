@@ -135,6 +135,21 @@ def _traffic_suites() -> dict[str, Suite]:
     }
 
 
+def _shared_core_suites() -> dict[str, Suite]:
+    three = tuple(MODELS[name] for name in ("resnet50", "minilm", "mobilenetv2"))
+    servers = ("openvino-throughput", "openvino-queue", "onnxruntime-throughput")
+    rows = [
+        Comparison(f"Requests a second: {model.name}", (model,), "dnnlpy-throughput", servers)
+        for model in three
+    ]
+    default = "dnnlpy-default-throughput"
+    rows.append(Comparison("Requests a second, default threads", three, default, servers, "mean"))
+    slowed = ("openvino-unequal", "onnxruntime-unequal")
+    unequal = Comparison("One slow core", three, "dnnlpy-unequal", slowed, "mean")
+    ideal = replace(unequal, title="One slow core / the ideal", peers=("ideal-unequal",))
+    return {"throughput": Suite(Pace(5, 0), *rows), "unequal": Suite(Pace(3, 0), unequal, ideal)}
+
+
 def _library_suites() -> dict[str, Suite]:
     contestants = "dnnlpy-sessions", ("onnxruntime-sessions",)
     jobs = tuple(LIBRARIES.values())
@@ -257,6 +272,6 @@ def _shape_suites() -> dict[str, Suite]:
     return {"thin": Suite(Pace(5, 0.04), thin), "sweep": Suite(Pace(3, 0.012), swept)}
 
 
-SUITES = _model_suites() | _traffic_suites() | _library_suites()
+SUITES = _model_suites() | _traffic_suites() | _library_suites() | _shared_core_suites()
 SUITES |= _float32_suites() | _narrow_type_suites()
 SUITES |= _call_suites() | _filter_suites() | _shape_suites() | _language_suites()

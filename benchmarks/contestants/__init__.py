@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 FLOAT32_TOLERANCE = 2e-4
+_SPELL_SECONDS = 0.6
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Runner:
     clock: Callable[[], float] = time.perf_counter
     memory: Callable[[], int | None] = lambda: None
     path: str = ""
+
+
+def in_spells(spell: Callable[[float], float], result: Any) -> Runner:
+    """Each run is `spell(seconds)`, which makes calls for so long and gives the time of one."""
+    times: list[float] = []
+    return Runner(
+        lambda: times.append(spell(_SPELL_SECONDS)), lambda _: result, clock=lambda: sum(times)
+    )
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,15 @@ CONTESTANTS = {
     "onnxruntime-int8-traffic": _in("traffic:onnxruntime", _INT8, **_NO_TELEMETRY),
     "inductor-traffic": _in("traffic:inductor", TORCHINDUCTOR_FREEZING="1", **_PINNED),
     "torch-traffic": _in("traffic:eager", **_PINNED),
+    "dnnlpy-throughput": _in("throughput:dnnlpy"),
+    "dnnlpy-default-throughput": _in("throughput:dnnlpy_default"),
+    "openvino-throughput": _in("throughput:openvino_threads"),
+    "openvino-queue": _in("throughput:openvino_queue"),
+    "onnxruntime-throughput": _in("throughput:onnxruntime", **_NO_TELEMETRY),
+    "dnnlpy-unequal": _in("unequal:dnnlpy"),
+    "openvino-unequal": _in("unequal:openvino"),
+    "onnxruntime-unequal": _in("unequal:onnxruntime", **_NO_TELEMETRY),
+    "ideal-unequal": _in("unequal:ideal"),
     "dnnlpy-sessions": _in("libraries:dnnlpy", _SPEECH),
     "onnxruntime-sessions": _in("libraries:onnxruntime", _SPEECH, **_NO_TELEMETRY),
     "dnnlpy-generate": _in("language:dnnlpy"),
