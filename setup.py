@@ -17,6 +17,7 @@ def installed(distribution: str, ending: str) -> Path:
 def extensions() -> list[Extension]:
     if sys.platform != "linux" or platform.machine() != "x86_64":
         return []
+    import numpy
     from Cython.Build import cythonize
 
     dpctl = installed("dpctl", "libDPCTLSyclInterface.so")
@@ -25,13 +26,16 @@ def extensions() -> list[Extension]:
         ["cython/native.pyx"],
         depends=sorted(map(str, Path("cython").glob("*.hpp"))),
         language="c++",
-        include_dirs=["cython", str(dpctl / "include")],
+        include_dirs=["cython", str(dpctl / "include"), numpy.get_include()],
         library_dirs=[
             str(installed("intel-sycl-rt", "libsycl.so")),
             str(installed("intel-opencl-rt", "libOpenCL.so")),
         ],
         libraries=["sycl", "OpenCL"],  # both are loaded already when the extension is imported
-        define_macros=[("SYCL_DISABLE_FSYCL_SYCLHPP_WARNING", None)],
+        define_macros=[
+            ("SYCL_DISABLE_FSYCL_SYCLHPP_WARNING", None),
+            ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+        ],
         extra_compile_args=[
             *("-std=c++17", "-O2", "-g0"),
             *("-isystem", str(installed("intel-sycl-rt", "sycl/sycl.hpp"))),

@@ -1,10 +1,107 @@
-# The cache of prepared calls, and the way from it straight to a launch.
+# The way from a repeated call straight to its launches. `_primitives/shortcuts.py` finds that way.
 
-from libc.math cimport signbit
-from libc.string cimport strncmp
+cdef extern from *:
+    """
+    static inline PyObject *dn_new_array(
+        PyObject *dtype, int rank, npy_intp *shape, npy_intp *strides, void *data
+    ) {
+        Py_INCREF(dtype);  // NumPy takes this reference over
+        return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)dtype, rank, shape, strides,
+                                    data, data ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    }
+    """
+    object dn_new_array(object, int, cnp.npy_intp *, cnp.npy_intp *, void *)
 
-cdef extern from "unistd.h":
-    char **environ
+cdef enum:
+    CACHE_LINE = 64
+
+
+cdef class Allocator:
+    """Makes results of one geometry and kind, by calling `allocate`."""
+
+    cdef object allocate
+
+    def __init__(self, allocate):
+        self.allocate = allocate
+
+    cdef make(self, vector[size_t] &pointers):
+        """Adds the new result's address to the `pointers`."""
+        result = self.allocate()
+        pointers.push_back(pointer_of(result))
+        return result
+
+
+@cython.final
+cdef class TensorAllocator(Allocator):
+    cdef make(self, vector[size_t] &pointers):
+        result = self.allocate()
+        pointers.push_back(<size_t>result.data_ptr())
+        return result
+
+
+@cython.final
+cdef class NumpyAllocator(Allocator):
+    """Makes arrays like a dense example. If that owns no memory, it was aligned, and so are they."""
+
+    cdef vector[cnp.npy_intp] shape, strides
+    cdef object dtype
+    cdef cnp.npy_intp padded_bytes
+
+    def __init__(self, example):
+        self.shape = example.shape
+        self.strides = example.strides
+        self.dtype = example.dtype
+        self.padded_bytes = 0 if example.flags.owndata else example.nbytes + CACHE_LINE
+
+    cdef make(self, vector[size_t] &pointers):
+        cdef size_t start = 0
+        cdef cnp.ndarray result, raw = None
+        if self.padded_bytes:
+            raw = cnp.PyArray_EMPTY(1, &self.padded_bytes, cnp.NPY_UINT8, 0)
+            start = (<size_t>cnp.PyArray_DATA(raw) + CACHE_LINE - 1) & ~<size_t>(CACHE_LINE - 1)
+        result = dn_new_array(
+            self.dtype, self.shape.size(), self.shape.data(), self.strides.data(), <void *>start
+        )
+        if raw is not None:
+            cnp.set_array_base(result, raw)
+        pointers.push_back(<size_t>cnp.PyArray_DATA(result))
+        return result
+
+
+@cython.final
+cdef class UsmAllocator(Allocator):
+    """Makes arrays like an example that starts where its block does, from spare blocks if it can."""
+
+    cdef object stream, geometry
+    cdef Queue queue
+    cdef str usm_type
+    cdef size_t size
+
+    def __init__(self, allocate, example):
+        cdef Memory memory = example._memory
+        self.allocate = allocate
+        self.geometry = example._geometry
+        self.stream = memory.stream
+        self.queue = memory.queue
+        self.usm_type = memory.block.usm_type
+        self.size = memory.block.size
+
+    cdef make(self, vector[size_t] &pointers):
+        owner = self.queue.reuse(self.usm_type, self.size)
+        if owner is None:
+            return Allocator.make(self, pointers)
+        result = Array.__new__(Array)
+        result._memory = Memory(self.stream, owner, self.usm_type, self.size, None)
+        result._pointer = pointer = owner._pointer
+        result._geometry = self.geometry
+        result._writable = True
+        pointers.push_back(pointer)
+        return result
+
+
+cdef struct Source:
+    Py_ssize_t place  # among the call's arrays, or -1 for an array that the shortcut holds
+    size_t address  # of that one
 
 
 cdef struct Hazard:
@@ -15,135 +112,87 @@ cdef struct Hazard:
 
 @cython.final
 cdef class Shortcut:
-    """Runs a prepared call that has one result, after a look at nothing but its addresses."""
+    """Runs a program on a call's arrays, after a look at nothing but their addresses.
+
+    The program's arguments are the `sources`, a new result from each of the `allocators`, and with
+    `on_fault` a flag. A source is a place among the call's arrays, or a constant. Without
+    allocators, the last source is `out`, and is passed to `before_write`. `collect` makes one
+    object of the results, and is None for a single one. Each of the `conditions` is a function and
+    the value that it must still give. A call that `is_short` is finished at once if the queue is
+    idle, even if it need not `wait`, because that takes less time than a launch.
+    """
 
     cdef LaunchList launches
+    cdef vector[Source] sources
     cdef vector[Hazard] hazards
-    cdef object allocate
-    cdef bint wait
+    cdef list allocators, conditions
+    cdef object held, collect, before_write, on_fault
+    cdef bint wait, is_short
 
-    def __cinit__(self, LaunchList launches not None, hazards, allocate, bint wait):
-        """`allocate` makes the result of a call that has no `out`."""
-        self.launches = launches
-        self.allocate = allocate
-        self.wait = wait
+    def __cinit__(
+        self, program, list sources, list allocators, *, hazards, list conditions, collect,
+        before_write, on_fault, bint wait, bint is_short,
+    ):
+        self.launches = program._launches
+        self.held = program, sources
+        for source in sources:
+            self.sources.push_back(
+                Source(source, 0) if type(source) is int else Source(-1, pointer_of(source))
+            )
         for index, low, high, may_coincide in hazards:
             self.hazards.push_back(Hazard(index, low, high, may_coincide))
+        self.allocators = [<Allocator?>allocator for allocator in allocators]
+        self.conditions = conditions
+        self.collect = collect
+        self.before_write = before_write
+        self.on_fault = on_fault
+        self.wait = wait or on_fault is not None
+        self.is_short = is_short
 
-    cdef run(self, vector[size_t] &pointers, out):
+    cdef run(self, vector[size_t] &addresses, out):
+        cdef vector[size_t] pointers
+        cdef Source source
+        cdef int32_t fault = 0
+        cdef Queue queue = self.launches.queue
+        for function, value in self.conditions:
+            if function() != value:
+                return None
+        pointers.reserve(32)
+        for source in self.sources:
+            pointers.push_back(source.address if source.place < 0 else addresses[source.place])
+        if not self.allocators:
+            if self.has_overlap(pointers):
+                return None
+            if self.before_write is not None:
+                self.before_write(out)
+        elif self.collect is None:
+            out = (<Allocator>self.allocators[0]).make(pointers)
+        else:
+            out = self.collect([(<Allocator>each).make(pointers) for each in self.allocators])
+        if self.on_fault is not None:
+            pointers.push_back(<size_t>&fault)
+        cdef bint wait = self.wait or (self.is_short and queue.submitted == queue.finished)
+        self.launches.submit(pointers, wait)
+        if fault:
+            self.on_fault([[fault]])
+        return out
+
+    cdef bint has_overlap(self, vector[size_t] &pointers) noexcept:
         cdef Hazard hazard
         cdef Py_ssize_t distance
-        if out is None:
-            out = self.allocate()
-            pointers.push_back(pointer_of(out))
         for hazard in self.hazards:
             distance = <Py_ssize_t>(pointers[hazard.input] - pointers.back())
             if hazard.low <= distance < hazard.high and not (hazard.may_coincide and distance == 0):
-                return None
-        self.launches.submit(pointers, self.wait)
-        return out
+                return True
+        return False
 
 
-def call_key(context, inputs, outs):
-    """All that a call depends on but its arrays' addresses and contents."""
-    cdef vector[size_t] pointers
-    return key_of(context, inputs, outs, pointers)
-
-
-def repeat_call(dict calls not None, context, inputs, out):
-    """Runs the shortcut of such a call among `calls`. Gives the result, or None if none ran."""
-    cdef vector[size_t] pointers
-    cdef Shortcut shortcut
+def repeat_call(dict shortcuts not None, context, arguments, out):
+    """Runs the shortcut of such a call, and gives its result. It gives None if none ran."""
     if forked:
         return None
-    pointers.reserve(16)
-    try:
-        call = calls.get(key_of(context, inputs, () if out is None else (out,), pointers))
-    except (TypeError, ValueError):  # an odd argument, which the checks in Python will name
+    cdef CallKey key = key_of(context, arguments)
+    if key is None:
         return None
-    if call is None:
-        return None
-    shortcut = call.shortcut
-    return None if shortcut is None else shortcut.run(pointers, out)
-
-
-cdef tuple key_of(context, inputs, tuple outs, vector[size_t] &pointers):
-    """None where an array is neither our own nor NumPy's."""
-    cdef list key = []
-    cdef string facts  # whatever can be told in bytes, which are quick to hash and to compare
-    add_value(context, key, facts)
-    add_environment(facts)
-    for array in inputs:
-        if not add_array(array, key, facts, pointers):
-            return None
-    facts.push_back(b">")
-    for array in outs:
-        if not add_array(array, key, facts, pointers):
-            return None
-    key.append(facts)
-    return tuple(key)
-
-
-cdef add_value(value, list key, string &facts):
-    """Takes tuples and dataclasses apart, since `==` confuses 0.0 with -0.0, and 1 with True."""
-    kind = type(value)
-    if value is None:
-        facts.push_back(b"n")
-    elif kind is bool:
-        facts.push_back(<char>b"t" if value else <char>b"f")
-    elif kind is int or kind is str:
-        facts.push_back(b"v")
-        key.append(value)
-    elif isinstance(value, float):
-        facts.push_back(<char>b"-" if signbit(<double>value) else <char>b"+")
-        key.append(value)
-    elif isinstance(value, tuple):
-        facts.push_back(b"(")
-        for i in range(len(<tuple>value)):
-            add_value((<tuple>value)[i], key, facts)
-        facts.push_back(b")")
-    else:
-        facts.push_back(b"o")
-        key.append(kind)
-        fields = getattr(value, "__dataclass_fields__", None)
-        if fields is None or kind is type or not kind.__dataclass_params__.eq:
-            key.append(value)
-        else:
-            for name in <dict>fields:
-                add_value(getattr(value, name), key, facts)
-
-
-cdef void add_environment(string &facts) noexcept:
-    """Adds every variable whose name begins with DNNLPY_."""
-    cdef char **entry = environ
-    while entry != NULL and entry[0] != NULL:
-        if entry[0][0] == b"D" and strncmp(entry[0], b"DNNLPY_", 7) == 0:
-            facts.append(entry[0])
-            facts.push_back(0)
-        entry += 1
-
-
-cdef bint add_array(array, list key, string &facts, vector[size_t] &pointers) except -1:
-    cdef Py_buffer view
-    cdef Memory memory
-    if type(array) is Array:
-        memory = array._memory
-        facts.push_back(<char>b"L" if memory.lent else <char>b"A")  # only a lent one is read-only
-        key.append(array._geometry)
-        key.append(memory.stream)
-        key.append(memory.block.usm_type)
-        pointers.push_back(array._pointer)
-        return True
-    if type(array) is not ndarray:
-        return False
-    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
-    facts.push_back(b"N")
-    facts.push_back(view.ndim)
-    facts.push_back(view.readonly)
-    facts.push_back(view.itemsize and <size_t>view.buf % view.itemsize == 0)
-    facts.append(<char *>view.shape, view.ndim * sizeof(Py_ssize_t))
-    facts.append(<char *>view.strides, view.ndim * sizeof(Py_ssize_t))
-    pointers.push_back(<size_t>view.buf)
-    PyBuffer_Release(&view)
-    key.append(array.dtype)
-    return True
+    shortcut = shortcuts.get(key.hashable())
+    return None if shortcut is None else (<Shortcut?>shortcut).run(key.addresses, out)

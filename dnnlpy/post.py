@@ -24,6 +24,10 @@ class PostOp:
     def __repr__(self) -> str:
         return f"<post-op {self._name}>"
 
+    @property
+    def _key_parts(self) -> tuple[_typing.Any, ...]:
+        return self._name, self._alpha, self._beta, self._arrays
+
     def __reduce__(self) -> tuple[_typing.Any, ...]:
         return PostOp, (self._name, self._alpha, self._beta, self._arrays)
 

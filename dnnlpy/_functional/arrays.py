@@ -9,7 +9,7 @@ import numpy as np
 from .. import _sizes as sizes
 from .._primitives import options
 from .._primitives.arrays import asarray, require_room, stored
-from .._primitives.dispatch import Placeholder, call
+from .._primitives.dispatch import Placeholder, call, repeatable
 from .._problems import arguments, types
 from .._problems.concat import Concat, source_name
 from .._problems.elementwise import Elementwise
@@ -37,6 +37,7 @@ _TABLE_WORDS = 32  # for each result, at the peak of making cubic tables
 # fmt: off
 
 
+@repeatable
 def elementwise(
     x: Any, post_ops: Sequence[PostOp] = (), *, dtype: Any = None, layout: str | None = None,
     out: Any = None, device: Any = None,
@@ -46,6 +47,7 @@ def elementwise(
     return call(Elementwise(_result(dtype, layout), steps), {"src": x, **operands}, out, device, x)
 
 
+@repeatable
 def concat(
     arrays: Sequence[Any], axis: int | None = 0, *, post_ops: Sequence[PostOp] = (),
     dtype: Any = None, layout: str | None = None, out: Any = None, device: Any = None,
@@ -62,6 +64,7 @@ def concat(
     return call(Concat(_result(dtype, layout), steps, number), named, out, device, parts[0])
 
 
+@repeatable
 def resize(
     x: Any, size: Any, *, mode: str = "nearest", align_corners: bool = False,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, layout: str | None = None, out: Any = None,

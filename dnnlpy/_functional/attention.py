@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._primitives import arrays, options
-from .._primitives.dispatch import call
+from .._primitives.dispatch import call, repeatable
 from .._problems import arguments
 from .._problems.attention import Attention
 from .._problems.result import Result
 from ..post import PostOp
 
 
+@repeatable
 def attention(
     q: Any, k: Any, v: Any, mask: Any = None, *, scale: float | None = None,
     is_causal: bool = False, post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._primitives import options
-from .._primitives.dispatch import call
+from .._primitives.dispatch import call, repeatable
 from .._primitives.options import Named
 from .._problems import arguments
 from .._problems import pool as pooling
@@ -16,6 +16,7 @@ from ..post import PostOp
 # fmt: off
 
 
+@repeatable
 def conv(
     x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
     groups: int = 1, quant: Quant | None = None, algorithm: str = "auto",
@@ -38,6 +39,7 @@ def conv(
     return _spatial(operation, named, out, device)
 
 
+@repeatable
 def conv_transpose(
     x: Any, w: Any, bias: Any = None, *, stride: Any = 1, padding: Any = 0, output_padding: Any = 0,
     dilation: Any = 1, groups: int = 1, quant: Quant | None = None, post_ops: Sequence[PostOp] = (),
@@ -52,6 +54,7 @@ def conv_transpose(
     return call(operation, {"src": x} | options.weights(w, bias, quant) | operands, out, device, x)
 
 
+@repeatable
 def max_pool(
     x: Any, kernel: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False, return_indices: bool = False, post_ops: Sequence[PostOp] = (),
@@ -71,6 +74,7 @@ def max_pool(
     return _spatial(operation, {"src": x} | operands, out, device)
 
 
+@repeatable
 def avg_pool(
     x: Any, kernel: Any, *, stride: Any = None, padding: Any = 0, dilation: Any = 1,
     ceil_mode: bool = False, count_include_pad: bool = True, post_ops: Sequence[PostOp] = (),
@@ -87,6 +91,7 @@ def avg_pool(
     return _spatial(operation, {"src": x} | operands, out, device)
 
 
+@repeatable
 def brgemm(
     a: Any, b: Any, bias: Any = None, *, alpha: float = 1.0, beta: float = 0.0,
     a_offsets: Any = None, b_offsets: Any = None, quant: Quant | None = None,
@@ -104,6 +109,7 @@ def brgemm(
     return call(operation, named, out, device, example)
 
 
+@repeatable
 def matmul(
     a: Any, b: Any, bias: Any = None, *, quant: Quant | None = None,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
@@ -119,6 +125,7 @@ def matmul(
     return call(operation, named, out, device, a)
 
 
+@repeatable
 def conv_backward_data(
     grad_y: Any, w: Any, src_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
     dilation: Any = 1, groups: int = 1, algorithm: str = "direct", post_ops: Sequence[PostOp] = (),
@@ -133,6 +140,7 @@ def conv_backward_data(
     return call(operation, {"src": grad_y, "weights": w} | operands, out, device, grad_y)
 
 
+@repeatable
 def conv_backward_weights(
     x: Any, grad_y: Any, weight_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
     dilation: Any = 1, groups: int = 1, algorithm: str = "direct", dtype: Any = None,
@@ -146,6 +154,7 @@ def conv_backward_weights(
     return call(operation, {"src": x, "grad": grad_y}, out, device, x)
 
 
+@repeatable
 def conv_transpose_backward_data(
     grad_y: Any, w: Any, src_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
     output_padding: Any = 0, dilation: Any = 1, groups: int = 1, algorithm: str = "direct",
@@ -161,6 +170,7 @@ def conv_transpose_backward_data(
     return call(operation, {"src": grad_y, "weights": w} | operands, out, device, grad_y)
 
 
+@repeatable
 def conv_transpose_backward_weights(
     x: Any, grad_y: Any, weight_shape: Sequence[int], *, stride: Any = 1, padding: Any = 0,
     output_padding: Any = 0, dilation: Any = 1, groups: int = 1, algorithm: str = "direct",
@@ -174,6 +184,7 @@ def conv_transpose_backward_weights(
     return call(operation, {"grad": x, "src": grad_y}, out, device, x)
 
 
+@repeatable
 def max_pool_backward(
     grad_y: Any, indices: Any, src_shape: Sequence[int], kernel: Any, *, stride: Any = None,
     padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, dtype: Any = None,
@@ -188,6 +199,7 @@ def max_pool_backward(
     return call(operation, {"src": grad_y, "indices": indices}, out, device, grad_y)
 
 
+@repeatable
 def avg_pool_backward(
     grad_y: Any, src_shape: Sequence[int], kernel: Any, *, stride: Any = None, padding: Any = 0,
     dilation: Any = 1, ceil_mode: bool = False, count_include_pad: bool = True, dtype: Any = None,

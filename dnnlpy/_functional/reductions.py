@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._primitives import arrays, options
-from .._primitives.dispatch import call
+from .._primitives.dispatch import call, repeatable
 from .._problems import arguments, types
 from .._problems.norm import GroupNorm, LayerNorm, Softmax
 from .._problems.reduce import Reduce
@@ -14,6 +14,7 @@ from ..post import PostOp
 # fmt: off
 
 
+@repeatable
 def reduce(
     x: Any, kind: str, axis: Any = None, *, keepdims: bool = False,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
@@ -32,6 +33,7 @@ def reduce(
     return call(operation, {"src": src, **operands}, out, device, x)
 
 
+@repeatable
 def softmax(
     x: Any, axis: int = -1, *, log: bool = False, post_ops: Sequence[PostOp] = (),
     dtype: Any = None, out: Any = None, device: Any = None,
@@ -43,6 +45,7 @@ def softmax(
     return call(operation, {"src": src, **operands}, out, device, x)
 
 
+@repeatable
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, *, axis: int = -1, eps: float = 1e-5,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,
@@ -55,6 +58,7 @@ def layer_norm(
     return call(operation, {"src": src, **_affine(weight, bias), **operands}, out, device, x)
 
 
+@repeatable
 def group_norm(
     x: Any, groups: int, weight: Any = None, bias: Any = None, *, eps: float = 1e-5,
     post_ops: Sequence[PostOp] = (), dtype: Any = None, out: Any = None, device: Any = None,

@@ -1,19 +1,15 @@
 """Calls that have been checked, planned and built, and the cache that finds them again."""
 
-import functools
-import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from .._runtime import loader
 from .._runtime.array import AnyArray
 from .._runtime.program import Program
 from ..codegen._plan import Plan
 from .binding import Binding
-
-if TYPE_CHECKING:
-    from .._runtime.native import Shortcut
+from .shortcuts import Shortcuts
 
 
 class Hazard(NamedTuple):
@@ -33,35 +29,24 @@ class PreparedCall:
     hazards: list[Hazard]
     plan: Plan | None = None
     program: Program | None = None
-    shortcut: "Shortcut | None" = None
 
 
-class CallCache:
-    """Prepared calls, by a context, the DNNLPY_ variables, and their arrays' kinds and geometries.
-
-    `repeat(context, inputs, out)` runs such a call wholly in the extension, and gives its result.
-    It gives None where there is no such call, or the call has no shortcut.
-    """
+class CallCache(Shortcuts):
+    """Shortcuts, and the prepared calls that serve those which take the long way."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        super().__init__(capacity)
         self._calls: dict[Hashable, PreparedCall] = {}
-        self._lock = threading.RLock()
-        # Until a device has been used, there may be no extension to load.
-        self.repeat: Callable[[Any, Iterable[Any], Any], Any] = lambda *_: None
 
-    def key(self, context: Any, inputs: Iterable[AnyArray], outs: tuple[AnyArray, ...]) -> Hashable:
-        found: Hashable = loader.native().call_key(context, inputs, outs)
+    def key(
+        self, context: Hashable, inputs: Iterable[AnyArray], outs: tuple[AnyArray, ...]
+    ) -> Hashable:
+        found: Hashable = loader.native().call_key(context, [*inputs], outs)
         return found
 
     def get(self, key: Hashable) -> PreparedCall | None:
         return self._calls.get(key)
 
     def add(self, key: Hashable, call: PreparedCall) -> None:
-        if key is None:  # one of its arrays is of a class that the extension does not know
-            return
-        with self._lock:
-            if len(self._calls) >= self._capacity:
-                del self._calls[next(iter(self._calls))]
-            self._calls[key] = call
-        self.repeat = functools.partial(loader.native().repeat_call, self._calls)
+        if key is not None:
+            self._add(self._calls, key, call)

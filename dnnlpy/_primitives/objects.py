@@ -119,7 +119,7 @@ class Matmul(_MatrixPrimitive):
     def __call__(self, src: Any, *operands: Any, out: Any = None, b: Any = None) -> Any:
         """With `b`, this one call multiplies by that."""
         if b is None:
-            return super().__call__(src, *operands, out=out)
+            return Primitive.__call__(self, src, *operands, out=out)
         if self._quantized or isinstance(b, QuantizedWeights):
             raise TypeError("a call's own b cannot be or replace QuantizedWeights; use matmul")
         return self._multiply({"src": src}, b, operands, out, src)
@@ -169,6 +169,14 @@ class Brgemm(_MatrixPrimitive):
         b_offsets: Any = None,
     ) -> Any:  # fmt: skip
         """`b` and the offsets, when given, stand in for the primitive's own in this one call."""
+        if b is None and a_offsets is None and b_offsets is None:
+            return Primitive.__call__(self, src, *operands, out=out)
+        return self._call_on(src, operands, out, b, a_offsets, b_offsets)
+
+    def _call_on(
+        self, src: Any, operands: tuple[Any, ...], out: Any, b: Any = None, a_offsets: Any = None,
+        b_offsets: Any = None,
+    ) -> Any:  # fmt: skip
         a, example = options.matrices("a", src)
         b = None if b is None else options.matrices("b", b)[0]
         offsets = options.batch_offsets(
@@ -177,8 +185,6 @@ class Brgemm(_MatrixPrimitive):
             self._keywords["a_offsets"] if a_offsets is None else a_offsets,
             self._keywords["b_offsets"] if b_offsets is None else b_offsets,
         )
-        if a is src and b is None and not offsets:
-            return super().__call__(src, *operands, out=out)
         return self._multiply({"src": a} | offsets, b, operands, out, example)
 
     def result_spec(self, src: Any = None) -> Spec:

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,6 @@ class Primitive:
         steps, self._operands = options.post_op_steps(post_ops)
         self._operation = parse(steps, **keywords)
         self._own_operands = tuple(self._operands.values())
-        self._input_names = ("src", *self._operands)
         self._out = out
         self._keywords = copy.deepcopy(keywords) | {"post_ops": tuple(post_ops)}  # for pickles
         weights = self._layer_arrays(*layer) if layer else {}
@@ -95,8 +95,8 @@ class Primitive:
             if isinstance(previous, DeviceRunner) and previous.operation == operation:
                 runner.schedule = previous.schedule
         self._example_call = self._prepare_example(runner)
-        self._calls = calls
         self._runner = runner
+        self._calls = calls  # last, so that these never get a shortcut to the old weights
 
     def _prepare_example(self, runner: Runner) -> PreparedCall:
         outs = [geometry(out) for out in arrays.writable(self._out)]
@@ -110,12 +110,15 @@ class Primitive:
     def __call__(self, src: Any, *operands: Any, out: Any = None) -> Any:
         """`operands`, when given, replace the arrays of the post-ops, in order."""
         self._stamp.note()
-        result = self._calls.repeat(
-            (get_num_threads(), None, self._input_names),
-            (src, *(operands or self._own_operands)),
-            self._out if out is None else out,
-        )
-        return self._call({"src": src}, operands, out, src) if result is None else result
+        calls, workers = self._calls, get_num_threads()
+        out = self._out if out is None else out
+        arguments = (src, operands, () if operands else self._own_operands, out)
+        if (result := calls.repeat(workers, arguments, out)) is not None:
+            return result
+        return calls.learn(workers, arguments, out, partial(self._call_on, src, operands, out))
+
+    def _call_on(self, src: Any, operands: tuple[Any, ...], out: Any) -> Any:
+        return self._call({"src": src}, operands, out, src)
 
     def _call(self, named: Named, operands: tuple[Any, ...], out: Any, example: Any) -> Any:
         named = named | self._named_operands(operands)

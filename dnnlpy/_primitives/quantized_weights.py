@@ -47,6 +47,10 @@ class QuantizedWeights:
         """The memory that its codes, scales and zero points take."""
         return sum(array.nbytes for array in self._arrays.values())
 
+    @property
+    def _key_parts(self) -> tuple[Any, ...]:
+        return self.bits, self.block, self._shape, self._arrays
+
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 matrix that it stands for."""
         depth, count = self._shape

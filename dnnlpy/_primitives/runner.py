@@ -3,7 +3,6 @@
 import abc
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from ..codegen._arch import Arch
 from ..codegen._plan import Place
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
+from . import shortcuts
 from .arrays import host_allocator, host_empty
 from .binding import Binding, bind
 from .calls import CallCache, Hazard, PreparedCall
@@ -152,7 +152,6 @@ class DeviceRunner(Runner):
             return call
         with threads.exactly(workers):  # even if another thread sets their number meanwhile
             call = super()._call_for(inputs, outs)
-        call = self._with_shortcut(call, inputs, outs)
         self._calls.add(key, call)
         return call
 
@@ -174,22 +173,6 @@ class DeviceRunner(Runner):
         program = link(self.device, target, [placed], arguments, constants, keeps_large_arena=False)
         return made, program
 
-    def _with_shortcut(self, call: PreparedCall, inputs: Arrays, outs: Outs) -> PreparedCall:
-        """A call can take one if it has one result, and needs no staging, fence or report."""
-        given = [*inputs.values(), *outs]
-        if not call.program or len(call.binding.results) > 1 or log.is_verbose():
-            return call
-        if not call.program.runs_directly_on(given, self.device):
-            return call
-        hazards = [
-            (list(inputs).index(name), distances.start, distances.stop, may_coincide)
-            for _, name, distances, may_coincide in call.hazards
-        ]
-        # A shortcut is taken for bare arrays only, even if this call's were a tensor's views.
-        allocate = None if outs else allocator(call.binding.results["dst"], given[0])
-        wait = not all(isinstance(array, Array) for array in given)
-        return replace(call, shortcut=call.program.shortcut(hazards, allocate, wait))
-
     def _run(self, call: PreparedCall, inputs: Arrays, outs: Outs, place: Any) -> list[AnyArray]:
         results = list(outs or (allocator(s, place)() for s in call.binding.results.values()))
         if call.program and call.plan:
@@ -200,7 +183,18 @@ class DeviceRunner(Runner):
             if verbose:
                 elapsed = (time.perf_counter() - start) * 1e3
                 log.report(f"ran {call.plan.path} to {results[0].shape} in {elapsed:.3f} ms")
+            elif shortcuts.is_watched():
+                self._report(call, inputs, results)
         return results
+
+    def _report(self, call: PreparedCall, inputs: Arrays, results: list[AnyArray]) -> None:
+        program, arrays = call.program, list(inputs.values())
+        if program and program.runs_directly_on([*arrays, *results], self.device):
+            hazards = [
+                (list(inputs).index(name), distances.start, distances.stop, may_coincide)
+                for _, name, distances, may_coincide in call.hazards
+            ]
+            shortcuts.report(shortcuts.Run(program, arrays, results, hazards))
 
 
 def allocator(spec: Spec, place: Any) -> Callable[[], AnyArray]:

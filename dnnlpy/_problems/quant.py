@@ -35,6 +35,10 @@ class Quant:
     def __reduce__(self) -> tuple[Any, ...]:
         return Quant, tuple(getattr(self, field.name) for field in fields(self))
 
+    @property
+    def _key_parts(self) -> dict[str, NDArray[Any]]:
+        return self._arrays
+
     @cached_property
     def _arrays(self) -> dict[str, NDArray[Any]]:
         """What a problem reads, by name. Scalars that change nothing are left out."""

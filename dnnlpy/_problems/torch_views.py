@@ -18,6 +18,7 @@ from . import types
 from .tensor import Spec, dense_strides
 
 _SHARED_TYPES = (types.BF16, *map(np.dtype, "?bBhHiIlLefdFD"))  # that both libraries have
+_MAX_EXAMPLE_BYTES = 2**14
 
 
 class _TensorMemory(ctypes.Array[ctypes.c_char]):
@@ -100,6 +101,20 @@ def allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
     return lambda: _unchecked_view(_new_tensor(spec.shape, strides, spec.dtype))
 
 
+def allocator_like(dense: Any) -> Callable[[], Any]:
+    """Makes tensors of the same geometry, without keeping that one alive."""
+    torch = sys.modules["torch"]
+    allocate = functools.partial(
+        torch.empty_strided, dense.shape, dense.stride(), dtype=dense.dtype, device=dense.device
+    )
+    # `empty_like` has fewer arguments to parse, but needs a tensor to be kept as its example.
+    if dense.nbytes <= _MAX_EXAMPLE_BYTES:
+        example = allocate()
+        if torch.empty_like(example).stride() == dense.stride():
+            return functools.partial(torch.empty_like, example)
+    return allocate
+
+
 def as_tensor(result: NDArray[Any]) -> Any:
     """A dense result as a tensor that owns its memory: a copy, unless `allocator` made it."""
     if isinstance(result.base, _TensorMemory):
@@ -117,7 +132,7 @@ def announce_write(tensor: Any) -> None:
         raise ValueError("out is a lazily negated tensor, which cannot be written in place")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError("out requires a gradient, which writing it would not record")
-    torch.autograd.graph.increment_version(tensor)
+    torch.autograd.graph.increment_version((tensor,))
 
 
 @functools.cache

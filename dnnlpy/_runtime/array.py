@@ -189,11 +189,18 @@ def allocate(spec: Spec, device: Device, usm_type: str = "device") -> Array:
 
 def allocator_beside(spec: Spec, other: Array) -> Callable[[], Array]:
     """Makes arrays on the queue and in the type of USM of `other`, without keeping it alive."""
-    size = math.prod(spec.shape) * spec.dtype.itemsize
+    return _allocator(_in_bytes(Tensor(spec.shape, dense_strides(spec), spec.dtype)), other)
+
+
+def allocator_like(dense: Array) -> Callable[[], Array]:
+    return _allocator(dense._geometry, dense)
+
+
+def _allocator(laid_out: _Geometry, other: Array) -> Callable[[], Array]:
+    size = math.prod(laid_out[0]) * laid_out[2].itemsize
     stream = other._memory.stream
     usm_type = other._memory.usm_type
     queue = other._memory.users_queue
-    laid_out = _in_bytes(Tensor(spec.shape, dense_strides(spec), spec.dtype))
     return lambda: _array(*stream.allocate(size, usm_type, queue), laid_out)
 
 

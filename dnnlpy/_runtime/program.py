@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from .staging import staged
 from .stream import Stream
 
 if TYPE_CHECKING:
-    from .native import LaunchList, Patch, Shortcut, SizeValues
+    from .native import LaunchList, Patch, SizeValues
 
 
 class Blueprint(NamedTuple):
@@ -116,16 +116,6 @@ class Program:
             float(np.median([sum(itertools.islice(run, count)) for run in runs]))
             for count in self.blueprint.launch_counts
         ]
-
-    def shortcut(
-        self,
-        hazards: Iterable[tuple[int, int, int, bool]],
-        allocate: Callable[[], AnyArray] | None,
-        wait: bool,
-    ) -> "Shortcut":
-        """A way to run it wholly in the extension, where its last argument is its one result."""
-        made: Shortcut = loader.native().Shortcut(self._launches, hazards, allocate, wait)
-        return made
 
 
 def _queues_to_fence(device: Device, arrays: Sequence[AnyArray]) -> list[Any]:

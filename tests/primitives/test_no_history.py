@@ -97,8 +97,9 @@ def test_any_two_calls_of_a_family(alone):
     for i, j in itertools.permutations(range(len(CALLS)), 2):
         if CALLS[i][0] is CALLS[j][0]:
             forget()
-            found = [outcome(*CALLS[n]) for n in (i, i, j, j)]
-            assert found == [alone[n] for n in (i, i, j, j)], (CALLS[i][1], CALLS[j][1])
+            order = (i, i, i, j, j, j, i)  # the third of a kind takes a shortcut
+            found = [outcome(*CALLS[n]) for n in order]
+            assert found == [alone[n] for n in order], (CALLS[i][1], CALLS[j][1])
 
 
 @settings(max_examples=60)
