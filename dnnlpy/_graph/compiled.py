@@ -185,7 +185,7 @@ def _planned(
 
 
 def _plan(binding: Binding, target: Target, reused: bool) -> Plan:
-    schedule = binding.schedule(target, reused)
+    schedule = binding.schedule(dataclasses.replace(target, in_model=True), reused)
     plan = _operations.plan(binding.problem, binding.tensors, target, schedule)
     if any(sizes.is_free(*each.shape, *each.strides) for each in binding.tensors.values()):
         launches, prepare = (tuple(map(_buildable, runs)) for runs in (plan.launches, plan.prepare))

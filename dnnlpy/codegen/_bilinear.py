@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from .._problems.problem import Conv
 from ..ir import _dsl as ir
+from ._schedule import Schedule
 
 Matrix = tuple[tuple[Fraction, ...], ...]
+TILE_NAMES = ("tile_d", "tile_h", "tile_w")  # in a schedule, a tile's results along each axis
 MAX_POINTS = 8  # in one dense filter; with more, float32 loses too many digits
 # Measured on random data, the error is 2.5e-8 of the largest result for each unit of error growth
 # times the root of the channels. This bound keeps it at a fifth of the promised 1e-4.
@@ -46,6 +49,11 @@ class Form(NamedTuple):
     def advance(self) -> int:
         """How far the next tile's source starts from this one's."""
         return self.results * self.stride
+
+
+def forms_of(problem: Conv, schedule: Schedule) -> tuple[Form, ...]:
+    pairs = zip(TILE_NAMES[-len(problem.axes) :], problem.axes, strict=True)
+    return tuple(Form(schedule.get(name), axis.kernel, axis.stride) for name, axis in pairs)
 
 
 @dataclass(frozen=True)

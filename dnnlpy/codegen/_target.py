@@ -81,6 +81,7 @@ class Target:
     more_features: tuple[str, ...] = ()  # of the instruction table, beside dp4a and dpas
     more_emulated: tuple[str, ...] = ()  # features that are emulated, beside dpas
     isa: str = ""  # the CPU's instruction set, if the user named one of `CPU_ISAS`
+    in_model: bool = False  # for the cost model: other layers push the weights out of the cache
 
     @classmethod
     def from_isa(cls, isa: str) -> "Target":

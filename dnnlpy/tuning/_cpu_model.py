@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
 from .._problems.types import BF16, S8, S32, U8
-from ..codegen._bilinear import MAX_POINTS, Form, is_stable, minimal_filter
+from ..codegen._bilinear import MAX_POINTS, TILE_NAMES, Form, forms_of, is_stable, minimal_filter
 from ..codegen._cpu.convolution import direct, matrix_costs
 from ..codegen._cpu.convolution.matrix_layout import Runs
 from ..codegen._cpu.shared.jobs import even_part
@@ -23,7 +23,9 @@ from ..codegen._target import Target
 
 _MIN_AUTO_CHANNELS = 32
 _DEPTHWISE_ELEMENTS = 7168
-_STREAM = 0.25  # for each byte of weights from beyond the core's caches
+_STREAM = 0.25  # for each byte of weights from the shared cache
+_FROM_MEMORY = 0.6  # the same for their first reading in a model, whose weights outgrow that cache
+_HOLD = 0.2  # the price of each byte that a model keeps in memory
 _SHORT_SUMS = 1.15  # Winograd's products have short sums and few rows, and so run slower
 _PER_CYCLE = 2  # vector multiply-adds
 _MIN_MATRIX_BLOCK = 224  # with fewer pixels, AMX waits for weights that are not cached
@@ -77,7 +79,7 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
         return problem.algorithm != "winograd" and problem.depthwise == (
             schedule.algorithm == "depthwise"
         )
-    forms = winograd.forms_of(problem, schedule)
+    forms = forms_of(problem, schedule)
     return _allows_winograd(problem) and _is_accurate(problem, target, forms)
 
 
@@ -193,7 +195,7 @@ def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]
         tiles = math.prod(winograd.tile_counts(problem, forms))
         block = even_part(tiles, most_tiles) if reused else 4 * tile.rows
         rows = max(even_part(block, tile.rows), 2)
-        names = dict(zip(winograd.TILE_NAMES, (1, 1, *results)[-3:], strict=True))
+        names = dict(zip(TILE_NAMES, (1, 1, *results)[-3:], strict=True))
         schedule = Schedule.of("winograd", rows=rows, vectors=tile.vectors, block=block, **names)
         yield schedule
         if not reused:
@@ -223,7 +225,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         slowdown = 1.0
         depth = 2 if _in_pairs(problem, target) else 1
     else:
-        forms = winograd.forms_of(problem, schedule)
+        forms = forms_of(problem, schedule)
         filters = [minimal_filter(*form) for form in forms]
         units = math.prod(winograd.tile_counts(problem, forms))
         points = math.prod(f.products for f in filters)
@@ -244,6 +246,9 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
         multiply *= 1 + winograd.FUSED_ROWS / rows
         return blocks * (multiply + block * moved) + _PACK * channels * columns * 4
     waiting = streaming_blocks * (math.hypot(multiply, _STREAM * size) - multiply)
+    if reused and streaming_blocks and target.in_model:
+        waiting += math.hypot(multiply, _FROM_MEMORY * size) - math.hypot(multiply, _STREAM * size)
+        waiting += _HOLD * size
     # Scaled weights are first packed as floats, and those are then read twice.
     packing = _PACK * size * (4 if depth > 1 and schedule.algorithm == "winograd" else 1)
     return blocks * (multiply + block * moved) + waiting + (0 if reused else packing)

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .._problems.problem import WINOGRAD_NEEDS, Conv
-from ..codegen._bilinear import Form, is_accurate
+from ..codegen._bilinear import TILE_NAMES, Form, forms_of, is_accurate
 from ..codegen._gpu import winograd
 from ..codegen._gpu.conv import phases_and_pixels
 from ..codegen._gpu.tiling import (
     FRAGMENT_BYTES,
     SPACE,
-    TILE_NAMES,
     VALUES,
     Tiling,
     duration,
@@ -66,7 +65,7 @@ def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
         return False
     if schedule.algorithm == "direct":
         return problem.algorithm != "winograd"
-    forms = winograd.forms_of(problem, schedule)
+    forms = forms_of(problem, schedule)
     return _allows_winograd(problem, target) and is_accurate(forms, problem.in_channels)
 
 
@@ -135,7 +134,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
     channels = problem.in_channels
     if schedule.algorithm == "direct":
         return duration(tiling, target, *_direct_products(problem)) * channels * _taps(problem)
-    matrices, m, n = _winograd_products(problem, winograd.forms_of(problem, schedule))
+    matrices, m, n = _winograd_products(problem, forms_of(problem, schedule))
     scratch = matrices * m * (channels + n)
     weights = matrices * channels * n
     arrays = math.prod(_direct_products(problem)[:2]) * (channels + n)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..._problems.errors import DeviceError
 from ..._problems.types import F64, DType
 from ...ir import _dsl as ir
+from .._bilinear import TILE_NAMES
 from .._instructions import Instruction, general
 from .._plan import Tensors, ceil_div, round_up
 from .._schedule import Schedule, Space
@@ -18,7 +19,6 @@ FRAGMENT_BYTES = 32
 LONGEST_PLAIN_SUM = 8192
 USUAL_SUMS = 64  # in a work-item; more leave room for only half as many threads
 _SHORTEST_FOR_LARGE_TILES = 1024  # in shorter sums, so few threads cannot hide the loads and stores
-TILE_NAMES = ("tile_d", "tile_h", "tile_w")  # the results of a Winograd tile along each axis
 _MANY_STEPS = 12  # with a longer epilogue, only the smallest tile builds quickly
 
 

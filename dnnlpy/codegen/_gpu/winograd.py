@@ -12,7 +12,7 @@ from ... import _sizes as sizes
 from ..._problems.problem import Conv
 from ..._problems.types import F32
 from ...ir import _dsl as ir
-from .._bilinear import Form, minimal_filter
+from .._bilinear import Form, forms_of, minimal_filter
 from .._epilogue import Access, parameter_values
 from .._plan import Launch, Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from .._schedule import Schedule
@@ -22,16 +22,11 @@ from .doubles import fusion_of
 from .index import element_group, index_type, launch_each
 from .operands import PACKED, Loader, ProductLayout, ProductOperands, Storer, load_aligned
 from .product import multiply, path
-from .tiling import TILE_NAMES, Arithmetic, Tiling
+from .tiling import Arithmetic, Tiling
 from .winograd_transforms import PEAKS, PRODUCTS, TRANSFORMED, VERDICTS
 
 _SCRATCH_BYTES = 2**28
 _FREE_SCRATCH_BYTES = 2**30  # with free sizes, each number of pieces is a class of its own
-
-
-def forms_of(problem: Conv, schedule: Schedule) -> tuple[Form, ...]:
-    pairs = zip(TILE_NAMES[-len(problem.axes) :], problem.axes, strict=True)
-    return tuple(Form(schedule.get(name), axis.kernel, axis.stride) for name, axis in pairs)
 
 
 def tile_counts(problem: Conv, forms: tuple[Form, ...]) -> list[int]:

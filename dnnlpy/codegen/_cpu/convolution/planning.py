@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ...._problems.problem import Conv
+from ..._bilinear import TILE_NAMES
 from ..._plan import Launch, Place, Plan, Tensors
 from ..._schedule import Schedule, Space
 from ..._target import Target
@@ -17,7 +18,7 @@ SPACE: Space = {
     "winograd": {
         **_TILE,
         "block": range(1, winograd.MAX_BLOCK + 1),
-        **dict.fromkeys(winograd.TILE_NAMES, range(1, 7)),
+        **dict.fromkeys(TILE_NAMES, range(1, 7)),
     },
 }
 _CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd": winograd.plan}

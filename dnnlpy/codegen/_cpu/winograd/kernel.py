@@ -18,7 +18,7 @@ from ..shared.walk import Walk
 from .outliers import TileJudge, Verdict
 from .results import write_results
 from .scaled_products import SourceScaler
-from .tile_transform import Reader, TileTransform, Writer
+from .tile_transform import PlainRows, TileTransform, Writer
 from .tiles import TileBlock, TileRun, WinogradVariant
 from .weights import CHUNK
 
@@ -59,11 +59,10 @@ def transform_source(block: TileBlock) -> None:
                 read = functools.partial(_from_patch, block, pitches, t)
             number = run.first + t
             judge = TileJudge(block, read)
+            keep = scaler.keep if scaler else functools.partial(_keep, block, number)
+            _transform_tile(block, run, t, judge, keep)
             if scaler:
-                _transform_tile(block, judge.watch, scaler.keep)
                 scaler.scale(number)
-            else:
-                _transform_tile(block, judge.watch, functools.partial(_keep, block, number))
             judge.judge(corner, Verdict(block, number))
 
 
@@ -85,20 +84,18 @@ def multiply(block: TileBlock, panel: ir.Expr) -> None:
             size = k.argument("groups") * k.argument("packed_panels") * k.argument("panel_size")
             ahead = k.mutable("ahead", ir.select(following < size, following, 0))
             prefetch = Prefetch(ahead, k.argument("rate"))
-        a, a_plane = block.plane("transformed", point)
-        c, c_plane = block.plane("products", point)
-        a_start, c_start = (k.let("plane", plane) for plane in (a_plane, c_plane))
+        place = k.let("place", block.number_of(point))
         with micro.row_tiles(k, tile, block.count) as (first, height):
 
             def product(rows: int) -> None:
-                tiles = (ir.minimum(first + r, block.count - 1) for r in range(rows))
-                starts = [k.let("row", a_start + t * k.argument("pitch")) for t in tiles]
+                a, starts = _rows(block, place, first, rows)
                 sums = micro.new_sums(k, tile, rows)
                 micro.multiply_add(
                     k, tile, sums, a, starts, packed, weights, words,
                     ragged=variant.ragged_channels, prefetch=prefetch, pitch=pitch,
                 )  # fmt: skip
-                micro.store_sums(k, tile, sums, c, k.let("at", c_start + first * tile.width))
+                for r, row in enumerate(sums):
+                    micro.store_sums(k, tile, [row], *block.products(first + r, place))
 
             micro.for_height(k, tile, height, product)
 
@@ -124,29 +121,38 @@ def multiply_unpacked(block: TileBlock, panel: ir.Expr) -> None:
         variant.weight_transform.apply(k, [block.group, panel * tile.width, done], count, keep)
         with k.loops("point", variant.points) as point:
             weights = k.let("weights", chunk_at(_stored_point(variant, point), 0))
-            a, a_plane = block.plane("transformed", point)
-            c, c_plane = block.plane("products", point)
-            a_start = k.let("plane", a_plane + done)
-            c_start = k.let("plane", c_plane)
+            place = k.let("place", block.number_of(point))
             with micro.row_tiles(k, tile, block.count) as (first, height):
 
                 def product(rows: int) -> None:
-                    tiles = (ir.minimum(first + r, block.count - 1) for r in range(rows))
-                    starts = [k.let("row", a_start + t * k.argument("pitch")) for t in tiles]
-                    ahead = k.argument("transformed_plane")  # the rows are too short to be guessed
+                    a, starts = _rows(block, place, first, rows, done)
+                    ahead = k.argument("point_pitch")  # the rows are too short to be guessed
                     for start, lane in itertools.product(starts, range(0, CHUNK, _LINE)):
                         k.run("dn_prefetch_far", ir.address(a, start + ahead + lane))
-                    at = k.let("at", c_start + first * tile.width)
                     sums = micro.new_sums(k, tile, rows)
                     with k.when(done > 0):
-                        micro.add_stored(k, tile, sums, c, at)
+                        for r, row in enumerate(sums):
+                            micro.add_stored(k, tile, [row], *block.products(first + r, place))
                     micro.multiply_add(
                         k, tile, sums, a, starts, chunk, weights, count,
                         ragged=variant.ragged_channels,
                     )  # fmt: skip
-                    micro.store_sums(k, tile, sums, c, at)
+                    for r, row in enumerate(sums):
+                        micro.store_sums(k, tile, [row], *block.products(first + r, place))
 
                 micro.for_height(k, tile, height, product)
+
+
+def _rows(
+    block: TileBlock, point: ir.Expr, first: ir.Expr, count: int, channel: ir.Value = 0
+) -> tuple[ir.Buffer, list[ir.Expr]]:
+    """The rows of the microkernel, from tile `first` on. Those past the block repeat its last."""
+    k = block.k
+    buffer, start = block.transformed(first, point)
+    start = k.let("row", start + channel)
+    last = k.let("last_row", block.transformed(block.count - 1, point)[1] + channel)
+    later = (ir.minimum(start + r * k.argument("pitch"), last) for r in range(1, count))
+    return buffer, [start, *(k.let("row", row) for row in later)]
 
 
 def _stored_point(variant: WinogradVariant, point: list[ir.Expr]) -> ir.Expr:
@@ -155,16 +161,39 @@ def _stored_point(variant: WinogradVariant, point: list[ir.Expr]) -> ir.Expr:
     return jobs.flatten(stored, variant.stored_points)
 
 
-def _transform_tile(block: TileBlock, read: Reader, keep: Writer) -> None:
+def _transform_tile(
+    block: TileBlock, run: TileRun, t: ir.Expr, judge: TileJudge, keep: Writer
+) -> None:
     k = block.k
     variant = block.variant
     channels = k.argument("in_channels")
     width = _CHANNELS_AT_ONCE if len(variant.forms) < 3 else variant.tile.width
+    corner = block.corner(run, t)
+    batch_stride, _, *strides = variant.src.strides(k)
+    pitches = (stride * form.stride for stride, form in zip(strides, variant.forms, strict=True))
+    to_next = k.let("to_next", ir.dot(block.step_to_next(run, t), [batch_stride, *pitches]))
     with k.loop("first", channels, step=width) as first:
-        transform = TileTransform(k, [f.inputs for f in variant.filters], variant.tile.type, width)
         count = k.let("channels", ir.minimum(width, channels - first))
-        transform.run(
-            lambda element, c: read(element, first + c),
+        ahead = k.let("ahead", ir.select(first + width < channels, first + width, to_next))
+
+        def prefetch(row: list[ir.Expr]) -> None:
+            """That row of the next channels or tile. The hardware misses such short runs."""
+            buffer = variant.src.access.bind(k)[0]
+            with k.loop("c", count, step=micro.LINE_BYTES // buffer.scalar.size) as c:
+                for i in range(variant.forms[-1].span):
+                    at = block.source_at(corner, [*row, ir.index(i)], ahead + c)
+                    k.run("dn_prefetch_far", ir.address(buffer, at))
+
+        def read_real(element: list[ir.Expr], c: ir.Expr) -> ir.Expr:
+            at = block.source_at(corner, element, first + c)
+            mask = block.channel_mask(first + c)
+            return judge.watch(variant.src.read(k, at, variant.tile.type, 0, mask))
+
+        rows = PlainRows(functools.partial(block.is_real_row, corner), prefetch, read_real)
+        matrices = [each.inputs for each in variant.filters]
+        plain = rows if variant.src.is_dense else None
+        TileTransform(k, matrices, variant.tile.type, width, plain).run(
+            lambda element, c: judge.watch(judge.read(element, first + c)),
             lambda point, c, value: keep(point, first + c, value),
             count,
         )
@@ -173,8 +202,8 @@ def _transform_tile(block: TileBlock, read: Reader, keep: Writer) -> None:
 def _keep(
     block: TileBlock, number: ir.Expr, point: list[ir.Expr], channel: ir.Expr, value: ir.Expr
 ) -> None:
-    transformed, plane = block.plane("transformed", point)
-    block.k.store(transformed, plane + number * block.k.argument("pitch") + channel, value)
+    transformed, start = block.transformed(number, block.number_of(point))
+    block.k.store(transformed, start + channel, value)
 
 
 def _from_patch(

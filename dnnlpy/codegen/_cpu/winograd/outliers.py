@@ -65,17 +65,17 @@ class Verdict:
 
 
 class TileJudge:
-    """For one tile. Its source's transform must read through `watch`, before `judge` is called."""
+    """For one tile. All that its transform reads must pass `watch`, before `judge` is called."""
 
     def __init__(self, block: TileBlock, read: Reader) -> None:
         self._block = block
         self._k = block.k
-        self._read = read
+        self.read = read
         self._zero = ir.Const(0, ir.Type(_S32.scalar, block.variant.tile.lanes))
         self._peaks = block.k.mutable("peaks", self._zero)
 
-    def watch(self, element: list[ir.Expr], channel: ir.Expr) -> ir.Expr:
-        value = self._k.let("x", self._read(element, channel))
+    def watch(self, value: ir.Expr) -> ir.Expr:
+        value = self._k.let("x", value)
         self._k.assign(self._peaks, ir.maximum(self._peaks, magnitude(value)))
         return value
 
@@ -100,7 +100,7 @@ class TileJudge:
         largest = [k.mutable("largest", self._zero) for _ in elements]
         with k.group(ir.MASK_GROUP), k.loop("c", channels, step=self._zero.type.lanes) as c:
             for each, element in zip(largest, elements, strict=True):
-                k.assign(each, ir.maximum(each, magnitude(self._read(element, c))))
+                k.assign(each, ir.maximum(each, magnitude(self.read(element, c))))
         return largest
 
     def _judge_windows(self, near: ir.Expr, counts: list[ir.Expr], verdict: Verdict) -> None:

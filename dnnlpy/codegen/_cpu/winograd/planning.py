@@ -12,7 +12,7 @@ from .... import _sizes as sizes
 from ...._problems.problem import Conv
 from ...._problems.types import S16
 from ...._problems.window import Axis
-from ..._bilinear import Form
+from ..._bilinear import Form, forms_of
 from ..._epilogue import parameter_values
 from ..._instructions import Instruction
 from ..._plan import Place, Plan, Tensors, ceil_div, numbered, round_up, stride_values
@@ -25,19 +25,12 @@ from ..shared.patch import staggered
 from ..shared.source import Source
 from . import outliers, scaled_products
 from .kernel import kernel
-from .tiles import WinogradVariant
+from .tiles import STAGGER, WinogradVariant
 from .weights import CHUNK, WeightTransform, packer
 
 MAX_BLOCK = 96
-TILE_NAMES = ("tile_d", "tile_h", "tile_w")
 TRANSFORM_COST = 3.0  # multiply-adds, for each vector that a pass of a transform loads or stores
 FUSED_ROWS = 10  # the cost of transforming the weights, in tiles multiplied by them
-_STAGGER = 16  # words between the points' planes, which would otherwise share their cache sets
-
-
-def forms_of(problem: Conv, schedule: Schedule) -> tuple[Form, ...]:
-    pairs = zip(TILE_NAMES[-len(problem.axes) :], problem.axes, strict=True)
-    return tuple(Form(schedule.get(name), axis.kernel, axis.stride) for name, axis in pairs)
 
 
 def is_fused(schedule: Schedule) -> bool:
@@ -197,13 +190,11 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
     values = {"pitch": pitch} | outliers.scratch_layout(variant, block)
     if variant.pairs:
         values |= scaled_products.scratch_layout(variant, block, pitch)
-    rows = (
-        ("transformed", pitch, _STAGGER * variant.product_tile.depth),
-        ("products", tile.width, _STAGGER),
-    )
-    for name, row, stagger in rows:
-        values[f"{name}_plane"] = round_up((block + tile.rows) * row, stagger) + stagger
-        values[f"{name}_size"] = math.prod(variant.points) * values[f"{name}_plane"]
+    points = math.prod(variant.points)
+    stagger = STAGGER * variant.product_tile.depth
+    values["point_pitch"] = round_up(block * pitch, 2 * stagger) + stagger
+    values["transformed_size"] = points * values["point_pitch"]
+    values["products_size"] = (block + tile.rows) * variant.products_pitch
     if variant.fused:
         values["chunk_size"] = math.prod(variant.stored_points) * (CHUNK + 1) * tile.width
     longest_run = sizes.minimum(block, tile_counts(problem, variant.forms)[-1])
@@ -212,6 +203,6 @@ def _scratch_layout(problem: Conv, blocking: _Blocking) -> dict[str, int]:
         values["patch_size"] = math.prod(variant.windows(longest_run)) * values["pixel"]
     if variant.fusion.along_rows:
         *outer, last = variant.results
-        values["sums_pitch"] = round_up(longest_run * last, tile.lanes) * tile.width + _STAGGER
+        values["sums_pitch"] = round_up(longest_run * last, tile.lanes) * tile.width + STAGGER
         values["sums_size"] = math.prod(outer) * values["sums_pitch"]
     return values

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..shared import jobs, planes
+from ..shared.microkernel import LINE_BYTES
 from . import scaled_products
 from .direct_sum import sum_directly
 from .outliers import Verdict
@@ -32,7 +33,7 @@ def write_results(block: TileBlock, panel: ir.Expr) -> None:
             is_finite = sums.transform_back(number)
             sums.mend(corner, number, is_finite)
             if not along_rows:
-                sums.store(corner)
+                sums.store(corner, block.step_to_next(run, t))
         if along_rows:
             _TileSums.of(block, panel, ir.index(0)).store_planes(run)
 
@@ -83,8 +84,8 @@ class _TileSums(NamedTuple):
         check = k.mutable("check", ir.Const(0, tile.type))
 
         def read(point: list[ir.Expr], lane: ir.Expr) -> ir.Expr:
-            products, plane = self.block.plane("products", point)
-            sums = ir.load(products, plane + number * tile.width + lane, tile.lanes)
+            products, start = self.block.products(number, self.block.number_of(point))
+            sums = ir.load(products, start + lane, tile.lanes)
             return scaled_products.real_product(self.block, number, point, sums) if scaled else sums
 
         def write(result: list[ir.Expr], lane: ir.Expr, value: ir.Expr) -> None:
@@ -162,17 +163,25 @@ class _TileSums(NamedTuple):
             failures.append(~((margin >= 0) & (margin < math.inf)))
         return failures
 
-    def store(self, corner: list[ir.Expr]) -> None:
+    def store(self, corner: list[ir.Expr], to_next: list[ir.Expr]) -> None:
+        """It also prefetches for the next tile, which lies so many results away."""
         k = self.block.k
-        variant = self.block.variant
+        fusion = self.block.variant.fusion
         channel = k.let("channel", self._channel)
         counts = self.block.results_within(corner)
+        distances = fusion.offsets(k, [to_next[0], 0, *to_next[1:]])
+        streams = [a for a in fusion.tensors if a.name in fusion.varying and a.strides[1] == 1]
+        ahead = [k.let("ahead", distances[access.name]) for access in streams]
         with k.group(ir.MASK_GROUP), k.loops("result", counts) as result:
             spatial = self.block.stepped(corner[1:], result)
             for lane in self._lanes:
-                offsets = variant.fusion.offsets(k, [corner[0], channel + lane, *spatial])
+                offsets = fusion.offsets(k, [corner[0], channel + lane, *spatial])
+                for access, distance in zip(streams, ahead, strict=True):
+                    if lane * access.scalar.size % LINE_BYTES == 0:
+                        at = offsets[access.name] + distance
+                        k.run("dn_prefetch", ir.address(access.bind(k)[0], at))
                 mask = self.block.column_mask(self.column + lane)
-                variant.fusion.store(k, self.load(result, lane), offsets, mask)
+                fusion.store(k, self.load(result, lane), offsets, mask)
 
     def store_planes(self, run: TileRun) -> None:
         """The sums of the whole run that this tile begins."""

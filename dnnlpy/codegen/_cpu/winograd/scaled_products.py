@@ -109,8 +109,8 @@ class SourceScaler:
         pitch = k.argument("pitch")
         with k.loop("point", self._points) as point:
             factor = k.let("factor", ir.broadcast(ir.load(self._factors, point), lanes))
-            transformed, plane = self._block.numbered_plane("transformed", point)
-            row = k.let("row", plane + number * pitch)
+            transformed, start = self._block.transformed(number, point)
+            row = k.let("row", start)
             with k.loop("c", pitch, step=lanes) as c:
                 x = ir.load(self._floats, self._row(point) + c, lanes)
                 dither = ir.load(self._dither, c & (_DITHER_PERIOD - 1), lanes)

@@ -14,10 +14,13 @@ from ....ir import _dsl as ir
 from ..._bilinear import Bilinear, Form, minimal_filter
 from ..._epilogue import Fusion
 from ..._instructions import Instruction
+from ..._plan import round_up
 from ..shared import jobs
 from ..shared.microkernel import Tile
 from ..shared.source import Source, lanes_below
 from .weights import WeightTransform
+
+STAGGER = 16  # words between rows that would otherwise share their cache sets
 
 _Count = TypeVar("_Count", int, ir.Expr)
 
@@ -68,6 +71,11 @@ class WinogradVariant(NamedTuple):
         """The points that have weights of their own. Later ones share the last of these."""
         return [len(each.weights) for each in self.filters]
 
+    @property
+    def products_pitch(self) -> int:
+        """Between the products of two tiles."""
+        return round_up(math.prod(self.points) * self.tile.width, 2 * STAGGER) + STAGGER
+
     def windows(self, tiles: _Count) -> list[int | _Count]:
         """The extents of the source that a run of so many tiles reads."""
         *outer, last = (form.span for form in self.forms)
@@ -80,6 +88,7 @@ class TileRun(NamedTuple):
     first: ir.Expr  # the first one's number in the block
     length: ir.Expr
     corner: list[ir.Expr]  # the first result's place in the batch and along each axis
+    following: list[ir.Expr]  # the next run's corner, or after the block's last run its own
 
 
 @dataclass(frozen=True)
@@ -114,13 +123,24 @@ class TileBlock:
         done = k.mutable("done", 0)
         with k.repeat_while(done < self.count):
             places = jobs.unflatten(k, self.first + done, tiles)
-            parts = zip(places[1:], self.variant.results, self.dilations, strict=True)
-            firsts = [(at - at % d) * size + at % d for at, size, d in parts]
-            corner = [k.let("corner", at) for at in (places[0], *firsts)]
             in_row = ir.minimum(self.count - done, tiles[-1] - places[-1])
             length = ir.index(1) if self.variant.dilated else k.let("length", in_row)
-            yield TileRun(k.let("first_tile", done), length, corner)
+            after = self.first + ir.minimum(done + length, self.count - 1)
+            corners = map(self._corner_at, (places, jobs.unflatten(k, after, tiles)))
+            yield TileRun(k.let("first_tile", done), length, *corners)
             k.assign(done, done + length)
+
+    def _corner_at(self, places: list[ir.Expr]) -> list[ir.Expr]:
+        """From a tile's number along the batch and each axis."""
+        parts = zip(places[1:], self.variant.results, self.dilations, strict=True)
+        firsts = [(at - at % d) * size + at % d for at, size, d in parts]
+        return [self.k.let("corner", at) for at in (places[0], *firsts)]
+
+    def step_to_next(self, run: TileRun, t: ir.Expr) -> list[ir.Expr]:
+        """How many results along each axis the next tile lies from the run's tile `t`."""
+        within = [*(0 for _ in run.corner[1:]), self.variant.results[-1]]
+        parts = zip(within, run.following, self.corner(run, t), strict=True)
+        return [ir.select(t + 1 < run.length, step, to - at) for step, to, at in parts]
 
     def corner(self, run: TileRun, t: ir.Expr) -> list[ir.Expr]:
         """The first result of the run's tile `t`."""
@@ -149,6 +169,19 @@ class TileBlock:
         at = ir.dot(position, src.strides(k))
         return src.read(k, at, self.variant.tile.type, 0, self.channel_mask(channel), is_real)
 
+    def is_real_row(self, corner: list[ir.Expr], row: list[ir.Expr]) -> ir.Expr:
+        """Whether a row of a tile's source, along the last axis, has no padding."""
+        ends = (ir.index(0), ir.index(self.variant.forms[-1].span - 1))
+        first, last = (self.stepped(self.origin(corner), [*row, end]) for end in ends)
+        parts = zip(first, last, self.arguments("axis_src"), strict=True)
+        return ir.all_of((low >= 0) & (high < extent) for low, high, extent in parts)
+
+    def source_at(self, corner: list[ir.Expr], element: list[ir.Expr], channel: ir.Expr) -> ir.Expr:
+        """The offset of an element of a tile's source that is not padding."""
+        spatial = self.stepped(self.origin(corner), element)
+        position = [corner[0], self.group * self.k.argument("in_channels") + channel, *spatial]
+        return ir.dot(position, self.variant.src.strides(self.k))
+
     def channel_mask(self, channel: ir.Expr) -> ir.Expr:
         end = self.k.argument("in_channels")
         return lanes_below(channel, self.variant.tile.lanes, end, self.variant.ragged_channels)
@@ -157,15 +190,23 @@ class TileBlock:
         end = self.k.argument("out_channels")
         return lanes_below(column, self.variant.tile.lanes, end, self.variant.ragged_panels)
 
-    def plane(self, name: str, point: list[ir.Expr]) -> tuple[ir.Buffer, ir.Expr]:
-        """Where this worker keeps one point of all the block's tiles.
+    def transformed(self, number: ir.Expr, point: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        """Where this worker keeps the channels of one tile's source at one point."""
+        k = self.k
+        buffer = k.buffer("transformed", self.variant.product_tile.staged)
+        start = self.worker * k.argument("transformed_size")
+        return buffer, start + point * k.argument("point_pitch") + number * k.argument("pitch")
 
-        "transformed" is [point][tile][channel], and "products" is [point][tile][column].
+    def products(self, number: ir.Expr, point: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        """Where it keeps their products with one panel.
+
+        A tile's points lie together. The scattered stores then fall among the multiply-adds, which
+        hide them, and the transform reads one run.
         """
-        return self.numbered_plane(name, jobs.flatten(point, self.variant.points))
-
-    def numbered_plane(self, name: str, point: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
+        k = self.k
         tile = self.variant.product_tile
-        number = self.worker * math.prod(self.variant.points) + point
-        buffer = self.k.buffer(name, tile.staged if name == "transformed" else tile.scalar)
-        return buffer, number * self.k.argument(f"{name}_plane")
+        start = self.worker * k.argument("products_size") + number * self.variant.products_pitch
+        return k.buffer("products", tile.scalar), start + point * tile.width
+
+    def number_of(self, point: list[ir.Expr]) -> ir.Expr:
+        return jobs.flatten(point, self.variant.points)
