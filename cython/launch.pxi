@@ -58,6 +58,15 @@ cdef vector[size_t] pointers_of(arrays) except *:
     return [pointer_of(array) for array in arrays]
 
 
+cdef WorkFunction work_function_of(kernel, Launch &launch, void *queue) except NULL:
+    """A kernel that the runtime has loaded must be launched to tell."""
+    if not isinstance(kernel, SyclKernel):
+        return <WorkFunction><size_t>kernel.address
+    cdef vector[Launch] query = vector[Launch](1, launch)
+    with nogil:
+        return work_functions(queue, query)[0]
+
+
 @cython.final
 @cython.no_gc
 cdef class DispatchedRun:
@@ -98,7 +107,8 @@ cdef class LaunchList:
     Each launch is (kernel, slots, offsets, scalars, takes addresses, global size, local size).
     The slots count a run's arrays, then the memory of the `arena`, and then the `constants`,
     of which the first is the counter. With the kernel `dispatcher`, a run starts on the caller's
-    own thread, or else is queued as one launch of that kernel.
+    own thread, or else is queued as one launch of that kernel. Then each of the other kernels
+    may be a mere `WorkFunction`.
     Each patch is (launch, kind, place, slot), as in size_tape.hpp.
     """
 
@@ -128,7 +138,6 @@ cdef class LaunchList:
     ):
         cdef void *handle = queue.queue.get_queue_ref()
         cdef Launch launch
-        cdef SyclKernel kernel
         self.queue = queue
         self.arguments = arguments
         self.constants = pointers_of(constants)
@@ -137,7 +146,8 @@ cdef class LaunchList:
         self.held = list(constants)
         for kernel, slots, offsets, scalars, takes_addresses, global_size, local_size in launches:
             self.held.append(kernel)
-            launch.kernel = kernel.get_kernel_ref()
+            if dispatcher is None or isinstance(kernel, SyclKernel):
+                launch.kernel = (<SyclKernel?>kernel).get_kernel_ref()
             launch.slots = slots
             launch.offsets = offsets
             launch.scalars = scalars
@@ -145,14 +155,14 @@ cdef class LaunchList:
             launch.global_size = global_size
             launch.local_size = local_size
             self.launches.push_back(launch)
+            if dispatcher is not None:
+                self.functions.push_back(work_function_of(kernel, launch, handle))
         for number, kind, place, slot in patches:
             self.patches.push_back(Patch(number, ord(kind), place, slot))
         if dispatcher is not None:
             self.held.append(dispatcher)
             self.dispatcher = dispatcher.get_kernel_ref()
             queue.prepare_for_helpers()
-            with nogil:
-                self.functions = work_functions(handle, self.launches)
 
     def bound(self, SizeValues values not None, arena, dict constants not None):
         """A copy for one call's sizes, with its own arena, and with the constants of these numbers."""

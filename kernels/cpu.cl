@@ -24,6 +24,12 @@
 #endif
 #define dn_worker() dn_worker_number
 
+/* Clang marks where each variable lives with two calls, unless its scope has a label. The runtime
+   spends a tenth of a build on those calls, so a scope starts with a label that nothing uses. */
+#define DN_LABEL(NUMBER) dn_scope_##NUMBER:;
+#define DN_NUMBERED_LABEL(NUMBER) DN_LABEL(NUMBER)
+#define DN_SCOPE DN_NUMBERED_LABEL(__COUNTER__)
+
 /* Each lane of `a` and `b` holds two 16-bit integers, whose two products are added to its sum.
    The compiler makes one multiply-add instruction of exactly this form. */
 static inline int8 dn_pair_products(int8 a, int8 b) {

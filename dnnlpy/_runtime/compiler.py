@@ -1,18 +1,24 @@
 """From OpenCL C to a kernel that can be launched, by way of the binaries on disk."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._problems.errors import BuildError
-from . import cache, loader, log, machine, ocloc
+from . import cache, loader, log, machine, ocloc, threads
 from .discovery import Device
 
+if TYPE_CHECKING:
+    from .builders import Builders
+
 _EXACT_DIVISION = "-cl-fp32-correctly-rounded-divide-sqrt"
+# The guard of the CPU runtime's header of sub-group functions, which takes 15 ms to parse.
+_WITHOUT_SUB_GROUPS = " -D_OPENCL_CTH_"
 # Without these, Intel's GPU compiler may address a buffer with 32 bits.
 _LARGE_BUFFERS = {
     "opencl": "-cl-intel-greater-than-4GB-buffer-required",
@@ -23,6 +29,12 @@ _LARGE_BUFFERS = {
 Stored = tuple[Any, ...]
 
 counts: Counter[str] = Counter()
+
+
+class Job(NamedTuple):
+    source: str
+    name: str  # for messages
+    load: Callable[[bytes], Any]  # takes the binary
 
 
 class CacheInfo(NamedTuple):
@@ -49,21 +61,17 @@ def digest_of(source: str) -> str:
 def kernel_for(device: Device, source: str, name: str) -> Any:
     """dpctl's handle for the kernel of that name."""
     loader.require_unforked()
-    return _from_disk_or_compiler(device, source, name, functools.partial(_load, device, name))
-
-
-def stored_kernel(device: Device, digest: str, name: str) -> Any:
-    """As `kernel_for`, given only the source's digest. None if the disk has no such binary."""
-    return _from_disk(key_of(device, digest), functools.partial(_load, device, name))
+    return _from_disk_or_compiler(device, Job(source, name, functools.partial(load, device, name)))
 
 
 def binary_for(device: Device, source: str) -> bytes:
     """What the compiler makes of a source that is only to be looked at."""
-    return bytes(_from_disk_or_compiler(device, source, "a probe", bytes))
+    return bytes(_from_disk_or_compiler(device, Job(source, "a probe", bytes)))
 
 
-def _from_disk(key: str, load: Callable[[bytes], Any]) -> Any:
-    if (binary := cache.read(key)) is None:
+def from_disk(device: Device, digest: str, load: Callable[[bytes], Any]) -> Any:
+    """What `load` makes of the binary of the source with this digest, or None if there is none."""
+    if (binary := cache.read(key_of(device, digest))) is None:
         return None
     try:
         kernel = load(binary)
@@ -73,19 +81,55 @@ def _from_disk(key: str, load: Callable[[bytes], Any]) -> Any:
     return kernel
 
 
-def _from_disk_or_compiler(
-    device: Device, source: str, name: str, load: Callable[[bytes], Any]
-) -> Any:
-    key = key_of(device, digest_of(source))
-    if (kernel := _from_disk(key, load)) is not None:
-        return kernel
-    start = time.perf_counter()
-    binary = _compile(device, source, _options(device))
-    kernel = load(binary)
-    counts["builds"] += 1
-    cache.write(key, binary)
-    if log.is_verbose():
-        log.report(f"built {name} for {device.filter} in {time.perf_counter() - start:.3f} s")
+def built(device: Device, jobs: Iterable[Job]) -> Generator[tuple[Job, Any]]:
+    """Compiles, loads and stores sources that all differ. They may finish in any order."""
+    begun: dict[str, tuple[Job, float]] = {}
+
+    def sources() -> Iterator[str]:
+        for job in jobs:
+            begun[job.source] = job, time.perf_counter()
+            yield job.source
+
+    options = functools.partial(_options_for, device)
+    if builders := _builders_of(device):
+        binaries = builders.compiled(sources(), options, threads.get_num_threads())
+    else:
+        binaries = ((source, b"") for source in sources())
+    with contextlib.closing(binaries):
+        for source, delivered in binaries:
+            job, start = begun[source]
+            binary = delivered or _compile(device, source, options(source), job.name)
+            kernel = job.load(binary)
+            counts["builds"] += 1
+            cache.write(key_of(device, digest_of(source)), binary)
+            if log.is_verbose():
+                seconds = time.perf_counter() - start
+                log.report(f"built {job.name} for {device.filter} in {seconds:.3f} s")
+            yield job, kernel
+
+
+def hire_builders(device: Device, count: int) -> None:
+    """Has so many child processes stand by for `built`, if the device can use them."""
+    if builders := _builders_of(device):
+        builders.hire(count)
+
+
+def _builders_of(device: Device) -> "Builders | None":
+    return _builders(device) if compiles_for_x86(device) else None
+
+
+@functools.cache
+def _builders(device: Device) -> "Builders | None":
+    from .builders import Builders  # a warm start does without its imports
+
+    identity = f"{device.name}\n{device.queue.sycl_device.driver_version.strip()}"
+    library = loader.CPU_RUNTIME
+    return Builders(library, identity, dict(_settings(device))) if library else None
+
+
+def _from_disk_or_compiler(device: Device, job: Job) -> Any:
+    if (kernel := from_disk(device, digest_of(job.source), job.load)) is None:
+        ((_, kernel),) = built(device, [job])
     return kernel
 
 
@@ -101,6 +145,12 @@ def _options(device: Device) -> str:
     return f"-cl-std=CL1.2 {_machine_options(device)}" + " -DDN_X86" * compiles_for_x86(device)
 
 
+def _options_for(device: Device, source: str) -> str:
+    """With those that only make its build quicker."""
+    has_spare_header = compiles_for_x86(device) and "sub_group" not in source
+    return _options(device) + _WITHOUT_SUB_GROUPS * has_spare_header
+
+
 def _machine_options(device: Device) -> str:
     """For the step to machine code. SPIR-V does not carry them, so they are given as it loads."""
     facts = device._stream.facts
@@ -109,17 +159,18 @@ def _machine_options(device: Device) -> str:
     return _EXACT_DIVISION
 
 
-def _compile(device: Device, source: str, options: str) -> bytes:
+def _compile(device: Device, source: str, options: str, name: str = "a kernel") -> bytes:
     if device._takes_spirv:
         return ocloc.to_spirv(source, options, device._stream.facts)
     try:
         binary: bytes = loader.native().compile(device.queue, source.encode(), options.encode())
     except RuntimeError as error:
-        raise BuildError(f"a kernel did not compile for {device.filter}:\n{error}") from None
+        raise BuildError(f"{name} did not compile for {device.filter}:\n{error}") from None
     return binary
 
 
-def _load(device: Device, name: str, binary: bytes) -> Any:
+def load(device: Device, name: str, binary: bytes) -> Any:
+    """dpctl's handle for the binary's kernel of that name."""
     if device._takes_spirv:
         return _load_spirv(device, name, binary)
     try:
@@ -147,6 +198,12 @@ def _load_spirv(device: Device, name: str, spirv: bytes) -> Any:
 def _fingerprint(device: Device) -> tuple[Any, ...]:
     """All that a binary depends on. Machines with different CPUs may share a home folder."""
     features = machine.cpu_features()
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
+    settings = _settings(device)
     driver = device.queue.sycl_device.driver_version
     return device.name, device.backend, device._stream.facts.pci_id, driver, features, settings
+
+
+@functools.lru_cache(maxsize=64)
+def _settings(device: Device) -> list[tuple[str, str]]:
+    """The CPU runtime's variables at the device's first use. It reads them only once."""
+    return sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))

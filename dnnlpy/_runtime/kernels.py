@@ -5,16 +5,17 @@ A warm start comes through `restored` and `dispatcher`, which import nothing tha
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..codegen._libraries import library
 from ..codegen._signature import KernelSignature
-from . import compiler, loader
+from . import cache, compiler, loader, threads, work_function
 from .compiler import Stored
 from .discovery import Device
 
@@ -23,18 +24,20 @@ if TYPE_CHECKING:
     from ..codegen._target import Target
 
 MAX_KERNELS = 256  # in memory; one that is in use lives on after it is evicted
+_BUILDS_FOR_A_BUILDER = 3
+_EARLY_BUILDERS = 4
 
 Progress = Callable[[int, int], None]
 
 
 class LoadedKernel(NamedTuple):
-    handle: Any  # dpctl's
+    handle: Any  # a `WorkFunction`, or else dpctl's kernel
     signature: KernelSignature
     stored: Stored  # for `restored`
 
 
 _kernels: OrderedDict[Hashable, LoadedKernel] = OrderedDict()
-# Builds do not run faster side by side. A finalizer may call in while its thread holds this.
+# It keeps two threads from building the same kernel. A finalizer may call in while it is held.
 _lock = threading.RLock()
 
 
@@ -52,14 +55,21 @@ def load_all(
     for recipe, key in keys.items():
         if kernel := _in_memory(key) or _noted(device, target, recipe):
             loaded[recipe] = _remember(key, kernel)
-    missing = [recipe for recipe in keys if recipe not in loaded]
-    for done, recipe in enumerate(missing, 1):
-        with _lock:  # another thread may be building the same kernel
-            key = keys[recipe]
-            loaded[recipe] = _in_memory(key) or _remember(key, _built(device, target, recipe))
-        if on_build:
-            on_build(done, len(missing))
+    if missing := {recipe: key for recipe, key in keys.items() if recipe not in loaded}:
+        with _lock, contextlib.closing(_built(device, target, missing)) as built:
+            for done, (recipe, kernel) in enumerate(built, 1):
+                loaded[recipe] = _remember(keys[recipe], kernel)
+                if on_build:
+                    on_build(done, len(missing))
     return loaded
+
+
+def expect_builds(device: Device) -> None:
+    """For a caller that is about to plan a model. If the cache is empty, builders start now."""
+    cores = threads.get_num_threads()
+    first_of_all = compiler.key_of(device, compiler.digest_of(_dispatcher_source()))
+    if cores > 1 and cache.read(first_of_all) is None:
+        compiler.hire_builders(device, min(cores, _EARLY_BUILDERS))
 
 
 def restored(device: Device, stored: Sequence[Stored]) -> list[LoadedKernel] | None:
@@ -81,8 +91,11 @@ def dispatcher(device: Device) -> Any:
 
 @functools.cache
 def _dispatcher(device: Device) -> Any:
-    source = "\n".join(map(library, ("cpu.cl", "cpu_dispatcher.cl")))
-    return compiler.kernel_for(device, source, "dispatcher")
+    return compiler.kernel_for(device, _dispatcher_source(), "dispatcher")
+
+
+def _dispatcher_source() -> str:
+    return "\n".join(map(library, ("cpu.cl", "cpu_dispatcher.cl")))
 
 
 def _in_memory(key: Hashable) -> LoadedKernel | None:
@@ -109,14 +122,53 @@ def _noted(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel
 
 
 def _from_disk(device: Device, stored: Stored) -> LoadedKernel | None:
+    kernel: LoadedKernel | None
+    kernel = compiler.from_disk(device, stored[0], functools.partial(_loaded, device, stored))
+    return kernel
+
+
+def _loaded(device: Device, stored: Stored, binary: bytes) -> LoadedKernel:
     signature = KernelSignature(*stored[1:])
-    handle = compiler.stored_kernel(device, stored[0], signature.name)
-    return None if handle is None else LoadedKernel(handle, signature, stored)
+    handle = None
+    if signature.takes_addresses and compiler.compiles_for_x86(device):
+        handle = work_function.mapped(binary, f"{signature.name}_work")
+    return LoadedKernel(handle or compiler.load(device, signature.name, binary), signature, stored)
 
 
-def _built(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel:
+def _built(
+    device: Device, target: Target, keys: Mapping[KernelRecipe, Hashable]
+) -> Generator[tuple[KernelRecipe, LoadedKernel]]:
+    """Writes each recipe's text, and builds those that the disk lacks, in any order."""
     from . import recipes
 
-    source, stored = recipes.written(device, target, recipe)
-    signature = KernelSignature(*stored[1:])
-    return LoadedKernel(compiler.kernel_for(device, source, signature.name), signature, stored)
+    found: list[tuple[KernelRecipe, LoadedKernel]] = []
+    writers: dict[str, list[KernelRecipe]] = {}  # two recipes may give the same text
+    finished: dict[str, LoadedKernel] = {}
+
+    def jobs() -> Iterator[compiler.Job]:
+        for number, (recipe, key) in enumerate(keys.items()):
+            if kernel := _in_memory(key):  # another thread has just built it
+                found.append((recipe, kernel))
+                continue
+            source, stored = recipes.written(device, target, recipe)
+            if kernel := _from_disk(device, stored):
+                found.append((recipe, kernel))
+            elif source in writers:
+                writers[source].append(recipe)
+            else:
+                writers[source] = [recipe]
+                compiler.hire_builders(device, _builders_for(len(keys) - number))
+                yield compiler.Job(source, stored[1], functools.partial(_loaded, device, stored))
+
+    for job, kernel in compiler.built(device, jobs()):
+        finished[job.source] = kernel
+        yield writers[job.source][0], kernel
+    yield from found
+    yield from ((recipe, finished[text]) for text, same in writers.items() for recipe in same[1:])
+
+
+def _builders_for(builds: int) -> int:
+    """The caller compiles too. Starting a builder costs about as much as one build."""
+    if builds < 2 * _BUILDS_FOR_A_BUILDER:
+        return 0
+    return min(threads.get_num_threads() - 1, builds // _BUILDS_FOR_A_BUILDER)

@@ -50,7 +50,7 @@ def _kernel(kernel: Kernel, spell: Speller) -> Iterator[str]:
     yield f"{_INDENT}{scalars} p = *arguments;"
     for name, pointer in pointers.items():
         yield f"{_INDENT}{pointer}{name} = ({pointer})p.{name}_address;"
-    yield from _block(kernel.body, spell)
+    yield from _block(kernel.body, spell, marks_scopes=True)
     yield "}\n"
     yield from _head(kernel, {})
     yield f"{_INDENT}DN_ENTER({kernel.name}_work, p);"
@@ -71,15 +71,25 @@ def _head(kernel: Kernel, pointers: dict[str, str]) -> Iterator[str]:
     yield "{"
 
 
-def _block(block: Block, spell: Speller) -> Iterator[str]:
-    return (_INDENT + line for line in _statement(block, spell))
+def _block(block: Block, spell: Speller, marks_scopes: bool = False) -> Iterator[str]:
+    """`cpu.cl` explains DN_SCOPE. Arrays go without, so that they can still share the stack."""
+    if marks_scopes and _declarations(block) == {Let}:
+        yield f"{_INDENT}DN_SCOPE"
+    yield from (_INDENT + line for line in _statement(block, spell, marks_scopes))
 
 
-def _statement(stmt: Stmt, spell: Speller) -> Iterator[str]:
+def _declarations(stmt: Stmt) -> set[type[Stmt]]:
+    """The kinds of those that the statement adds to the scope around it."""
+    if isinstance(stmt, Block):
+        return set().union(*map(_declarations, stmt.body))
+    return {type(stmt)} & {Let, Allocate}
+
+
+def _statement(stmt: Stmt, spell: Speller, marks_scopes: bool) -> Iterator[str]:
     match stmt:
         case Block(body):  # names are unique, so a block needs no braces of its own
             for inner in body:
-                yield from _statement(inner, spell)
+                yield from _statement(inner, spell, marks_scopes)
         case Let(var, value):
             const = "" if var.mutable else "const "
             yield f"{const}{type_name(var.type)} {spell.name(var)} = {spell.bare(value)};"
@@ -94,10 +104,10 @@ def _statement(stmt: Stmt, spell: Speller) -> Iterator[str]:
             yield f"{spell.bare(value)};"
         case If(condition, then, otherwise):
             yield f"if ({spell.bare(condition)}) {{"
-            yield from _block(then, spell)
+            yield from _block(then, spell, marks_scopes)
             if otherwise.body:
                 yield "} else {"
-                yield from _block(otherwise, spell)
+                yield from _block(otherwise, spell, marks_scopes)
             yield "}"
         case For(var, start, stop, step, body):
             name = spell.name(var)
@@ -106,11 +116,11 @@ def _statement(stmt: Stmt, spell: Speller) -> Iterator[str]:
                 f"for ({type_name(var.type)} {name} = {spell.bare(start)}; "
                 f"{name} < {spell(stop)}; {name} += {spell.bare(step)}) {{"
             )
-            yield from _block(body, spell)
+            yield from _block(body, spell, marks_scopes)
             yield "}"
         case While(condition, body):
             yield f"while ({spell.bare(condition)}) {{"
-            yield from _block(body, spell)
+            yield from _block(body, spell, marks_scopes)
             yield "}"
         case _:
             raise TypeError(f"{stmt!r} is not a statement")
