@@ -20,6 +20,7 @@ ROWS = [
     ["verify"],
     ["__init__"],
     ["_load"],
+    ["_model_cache"],
     ["_saved"],
     ["_interop"],
     ["_model"],

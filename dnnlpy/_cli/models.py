@@ -27,7 +27,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, checks: bool = False
     group = parser.add_argument_group("options for a model")
     group.add_argument(
         "--shape",
-        type=_named_shape,
+        type=_shape_of_input,
         action="append",
         default=[],
         metavar="NAME=1x3x224x224",
@@ -120,11 +120,18 @@ def _print_csv(profile: Any) -> None:
         writer.writerow([row.operators, "x".join(map(str, row.shape)), row.path, *figures])
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """The name may be empty."""
     name, _, sizes = text.rpartition("=")
-    if not name or not re.fullmatch("([0-9]{1,12}(x[0-9]{1,12})*)?", sizes):
+    if not (text and re.fullmatch("([0-9]{1,12}(x[0-9]{1,12})*)?", sizes)):
         raise argparse.ArgumentTypeError(f"{text!r} must read like NAME=1x3x224x224")
     return name, tuple(int(size) for size in sizes.split("x") if size)
+
+
+def _shape_of_input(text: str) -> tuple[str, tuple[int, ...]]:
+    if not named_shape(text)[0]:
+        raise argparse.ArgumentTypeError(f"{text!r} must read like NAME=1x3x224x224")
+    return named_shape(text)
 
 
 def _tolerance(text: str) -> float:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from .._problems import arguments
 from .._problems.types import BF16
-from .._runtime import isa
 from .._runtime.discovery import Device, users_level
 from ..codegen._target import cpu_features_for
 
@@ -29,6 +28,8 @@ class Settings(NamedTuple):
     def warn_if_no_faster(self, device: Device) -> None:
         if self.precision != "bfloat16":
             return
+        from .._runtime import isa
+
         target = isa.completed(device.target, device, cpu_features_for(BF16))
         instruction = target.special_instruction(BF16, BF16)
         if instruction is None or instruction.feature in target.emulated:

@@ -23,6 +23,8 @@ from .torch_backend.sizes import Sizes, Symbol, is_dense_tensor, is_size, symbol
 from .torch_backend.writer import Lowering, write
 from .torch_release import explaining_missing_names
 
+RELEASE = str(torch.__version__)  # its decompositions have a say in the graph
+
 
 @explaining_missing_names()
 def read(source: Any) -> ModelSource:

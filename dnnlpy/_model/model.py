@@ -5,27 +5,26 @@ import io
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._graph.pipeline import stages
 from .._graph.settings import Settings
-from .._graph.text import graph_text
-from .._primitives import arrays, dispatch
+from .._primitives import arrays
 from .._problems.errors import DeviceError
 from .._runtime import discovery, loader, threads
 from .._runtime.kernels import Progress
 from .._runtime.threads import get_num_threads
-from ..codegen._arch import Arch
-from ..codegen._target import Target
 from ..tuning._revision import revision
-from .profile import Profile, Profiler
 from .results import own_copy, place_of
 from .segment import Segment
 from .source import Ports, by_name, take_for
 from .steps import Call, Step, Watcher
-from .stream import Stream
+
+# A warm start imports only what a call needs.
+if TYPE_CHECKING:
+    from .profile import Profile
+    from .stream import Stream
 
 
 class Request(NamedTuple):
@@ -77,15 +76,19 @@ class Model:
         results = self._results(inputs, named)
         return tuple(results) if len(results) > 1 else results[0]
 
-    def stateful(self, carry: Mapping[str, str] | None = None) -> Stream:
+    def stateful(self, carry: Mapping[str, str] | None = None) -> "Stream":
         """A stream of calls, in which each output that `carry` names feeds that input in the next.
 
         By default, `present.*` feed `past_key_values.*`. Streams share the weights and the plans.
         """
+        from .stream import Stream
+
         return Stream(self._ports, self._main, self._call_for_stream, self._derived, carry)
 
-    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
+    def profile(self, /, *inputs: Any, **named: Any) -> "Profile":
         """Times each launch on these inputs. The result prints as a table."""
+        from .profile import Profiler
+
         request = self._request(inputs, named)
         if self._call_for(request).device is None:
             raise DeviceError("the reference launches no kernel, so it has no profile")
@@ -95,8 +98,10 @@ class Model:
 
     def graphs(self, /, *inputs: Any, **named: Any) -> dict[str, str]:
         """The graph for these inputs as text: as "written", and after each pass by its name."""
+        from .graph_texts import GraphTexts
+
         request = self._request(inputs, named)
-        texts = _GraphTexts()
+        texts = GraphTexts()
         if isinstance(request.main, Segment):
             texts.segment(request.main, request.given, self._call_for(request))
         else:
@@ -105,11 +110,11 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `load` opens with neither `onnx` nor `torch`."""
-        _part("_saved").save(self._ports, path, self._settings)
+        _part("_saved").save(self._whole_source(), path, self._settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        _part("_saved").write(self._ports, file, self._settings)
+        _part("_saved").write(self._whole_source(), file, self._settings)
         arguments = file.getvalue(), self._device_name(), self._settings.threads
         return _part("_load").unpickled, arguments
 
@@ -121,6 +126,10 @@ class Model:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         return self.__copy__()
+
+    def _whole_source(self) -> Any:
+        """A model from the cache reads its graph only when that is needed."""
+        return self._ports.whole() if hasattr(self._ports, "whole") else self._ports
 
     def _device_name(self) -> str | None:
         if self._device is None or isinstance(self._device, str):
@@ -204,23 +213,5 @@ def run(request: Request, call: Call) -> Sequence[Any]:
         return [own_copy(result, example) for result in results]
     if call.example is None:
         return results
-    converted = dispatch.in_kind(example, results)
+    converted = arrays.in_kind(example, results)
     return converted if isinstance(converted, tuple) else [converted]
-
-
-class _GraphTexts:
-    """Watches a call, and prints each segment that it runs."""
-
-    def __init__(self) -> None:
-        self.by_pass: dict[str, list[str]] = {}
-        self._seen: set[Segment] = set()
-
-    def segment(self, segment: Segment, given: Sequence[Any], call: Call) -> None:
-        if segment not in self._seen:
-            self._seen.add(segment)
-            target = call.device.target if call.device else Target.from_arch(Arch.cpu)
-            for name, graph in stages(segment.graph(given), call.settings, target):
-                self.by_pass.setdefault(name, []).append(graph_text(graph))
-
-    def host_step(self, name: str, results: Sequence[Any], seconds: float) -> None:
-        """It has no graph."""

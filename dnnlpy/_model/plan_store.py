@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from ..tuning._revision import chooser, user_stamp
 from .stored_weights import StoredWeights
 
 _CLASSES_OF_A_KIND = 16  # a call that is in none of them has to read them all
+
+counts: Counter[str] = Counter()  # of the plans that were "found", "stored" or "lost"
 
 
 class _Entry(NamedTuple):
@@ -57,14 +60,15 @@ class PlanStore:
             entry = stored and pickle.loads(stored)
             if entry and not _serves(entry, numbers):
                 continue
-            if entry and (found := self._restored(entry, numbers, device)):
+            if entry and (found := self._restored(entry, device)):
+                counts["found"] += 1
                 return found
             planned = plan()
-            self._store(key, numbers, planned)
+            counts["stored" if self._stored(key, numbers, planned) else "lost"] += 1
             return planned
         return plan()
 
-    def _restored(self, entry: _Entry, numbers: Numbers, device: Device) -> RunnableGraph | None:
+    def _restored(self, entry: _Entry, device: Device) -> RunnableGraph | None:
         _, outline, notes, blueprint = entry
         if probed := outline.probed:
             from .._runtime import isa
@@ -82,14 +86,22 @@ class PlanStore:
         restored.notes = notes
         return restored
 
-    def _store(self, key: str, numbers: Numbers, planned: RunnableGraph) -> None:
+    def _stored(self, key: str, numbers: Numbers, planned: RunnableGraph) -> bool:
         assert planned.program
         blueprint = planned.program.blueprint
-        if (locations := self.weights.stored(blueprint.constants)) is not None:
-            names = [kernel.stored for kernel in blueprint.kernels]
-            blueprint = blueprint._replace(kernels=names, constants=locations)
-            entry = _Entry(numbers, planned.outline, planned.notes, blueprint)
-            cache.write(key, pickle.dumps(entry, pickle.HIGHEST_PROTOCOL), cache.MODELS)
+        if (locations := self.weights.stored(blueprint.constants)) is None:
+            return False
+        names = [kernel.stored for kernel in blueprint.kernels]
+        blueprint = blueprint._replace(kernels=names, constants=locations)
+        try:
+            entry = pickle.dumps(_Entry(numbers, planned.outline, planned.notes, blueprint))
+        except (
+            pickle.PicklingError,
+            AttributeError,
+            TypeError,
+        ):  # a guard may need PyTorch's objects
+            return False
+        return cache.write(key, entry, cache.MODELS)
 
 
 def key_of(*identity: Any) -> str:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._primitives import arrays, dispatch
-from .._primitives.runner import allocator
+from .._primitives import arrays
+from .._primitives.arrays import allocator
 from .._problems import torch_views
 from .._problems.tensor import Spec
 from .._runtime import array as usm
@@ -33,4 +33,4 @@ def own_copy(result: Any, example: Any) -> Any:
         usm.overwrite(copy, np.asarray(result))
     else:
         copy[...] = np.asarray(result)
-    return dispatch.in_kind(example, [copy])
+    return arrays.in_kind(example, [copy])

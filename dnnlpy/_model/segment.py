@@ -9,8 +9,7 @@ import numpy as np
 
 from .._graph.plans import Plans, input_tensor, with_free_sizes
 from .._graph.runnable import BoundGraph, RunnableGraph
-from .._primitives.arrays import aligned_allocator
-from .._primitives.runner import allocator
+from .._primitives.arrays import aligned_allocator, allocator
 from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import F32, F64
 from .._runtime import array as usm

@@ -1,15 +1,17 @@
 """What a front end gives to `Model`, and how a call's arguments are checked against it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._graph.graph import Value
 from .._primitives import arrays
 from .._problems import types
 from .._problems.types import DType
 from .._runtime.array import AnyArray, Array
+
+if TYPE_CHECKING:
+    from .._graph.graph import Value
 
 
 class Port(NamedTuple):
@@ -42,11 +44,11 @@ class Ports(Protocol):
 class ModelSource(Ports, Protocol):
     """A model that is one graph."""
 
-    def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
+    def write(self, inputs: dict[str, Any]) -> "dict[str, Value]":
         """The graph's outputs, for a `Value` of each input."""
 
 
-def writer_of(source: ModelSource, names: Collection[str]) -> Callable[[list[Any]], list[Value]]:
+def writer_of(source: ModelSource, names: Collection[str]) -> Callable[[list[Any]], "list[Value]"]:
     """The source's `write` as a segment takes it, for inputs in the order of these names."""
     return lambda given: list(source.write(dict(zip(names, given, strict=True))).values())
 

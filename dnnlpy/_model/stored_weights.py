@@ -56,7 +56,7 @@ class StoredWeights:
                 file.write(_bytes_of(array))
                 file.write(bytes(_padding(array)))
 
-        if new and (end > mapped.largest_entry() or not mapped.write(entry, fill)):
+        if new and (end > mapped.largest_entry() or mapped.write(entry, fill) is None):
             return None
         self._locations |= locations
         return [self._locations[digest] for digest in digests]

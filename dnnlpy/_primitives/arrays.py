@@ -5,7 +5,7 @@ import functools
 import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,22 @@ def like(example: Any, result: AnyArray) -> Any:
     return torch_views.as_tensor(result) if torch_views.is_tensor(example) else result
 
 
+def in_kind(example: Any, results: Sequence[AnyArray]) -> Any:
+    """New results as the same kind of array as `example`: one array, or a tuple of several."""
+    converted = tuple(like(example, result) for result in results)
+    wait_for_dpnp(converted[0], results[0])
+    return converted if len(converted) > 1 else converted[0]
+
+
+def wait_for_dpnp(returned: Any, result: AnyArray) -> None:
+    """Waits on our own queue.
+
+    dpnp would wait on another, and the CPU runtime would then leave the waiting thread's core idle.
+    """
+    if isinstance(result, Array) and is_dpnp(returned) and result.device._reads_host:
+        result._memory.stream.wait()
+
+
 def is_dpnp(obj: Any) -> bool:
     return type(obj).__module__.startswith("dpnp")
 
@@ -136,6 +152,13 @@ def require_room(spec: Spec) -> None:
         raise MemoryError(
             f"an array of shape {spec.shape} needs {size} bytes, and there are {memory_bytes()}"
         )
+
+
+def allocator(spec: Spec, place: Any) -> Callable[[], AnyArray]:
+    """Makes results beside `place` if that is an `Array`, else on the host and of its kind."""
+    if isinstance(place, Array):
+        return usm.allocator_beside(spec, place)
+    return host_allocator(spec, place)
 
 
 def host_empty(spec: Spec) -> NDArray[Any]:

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
@@ -11,7 +11,7 @@ from .._operations import TUNED, plan
 from .._problems.problem import Operation
 from .._problems.resize import AxisRule
 from .._runtime import compiler, discovery
-from .._runtime.array import AnyArray, Array, geometry
+from .._runtime.array import Array, geometry
 from .._runtime.discovery import Device
 from .._runtime.threads import get_num_threads
 from ..codegen._arch import Arch
@@ -145,25 +145,9 @@ def finish(runner: Runner, inputs: Arrays, outs: Outs, out: Any, example: Any) -
     first = next(iter(inputs.values()))
     results = runner(inputs, outs, first if isinstance(first, Array) else example)
     if outs:
-        _wait_for_dpnp(out, results[0])
+        arrays.wait_for_dpnp(out, results[0])
         return out
-    return in_kind(example, results)
-
-
-def in_kind(example: Any, results: Sequence[AnyArray]) -> Any:
-    """New results as the same kind of array as `example`: one array, or a tuple of several."""
-    converted = tuple(arrays.like(example, result) for result in results)
-    _wait_for_dpnp(converted[0], results[0])
-    return converted if len(converted) > 1 else converted[0]
-
-
-def _wait_for_dpnp(returned: Any, result: AnyArray) -> None:
-    """Waits on our own queue.
-
-    dpnp would wait on another, and the CPU runtime would then leave the waiting thread's core idle.
-    """
-    if isinstance(result, Array) and arrays.is_dpnp(returned) and result.device._reads_host:
-        result._memory.stream.wait()
+    return arrays.in_kind(example, results)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from .._operations import plan, run_reference
 from .._problems.epilogue import PREVIOUS
 from .._problems.problem import Operation
-from .._problems.tensor import Spec, Tensor
+from .._problems.tensor import Tensor
 from .._runtime import array as usm
 from .._runtime import compiler, isa, log, threads
 from .._runtime.array import AnyArray, Array, geometry, pointer_of
@@ -22,7 +22,7 @@ from ..codegen._plan import Place
 from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 from . import shortcuts
-from .arrays import host_allocator, host_empty
+from .arrays import allocator, host_empty
 from .binding import Binding, bind
 from .calls import CallCache, Hazard, PreparedCall
 
@@ -195,13 +195,6 @@ class DeviceRunner(Runner):
                 for _, name, distances, may_coincide in call.hazards
             ]
             shortcuts.report(shortcuts.Run(program, arrays, results, hazards))
-
-
-def allocator(spec: Spec, place: Any) -> Callable[[], AnyArray]:
-    """Makes results beside `place` if that is an `Array`, else on the host and of its kind."""
-    if isinstance(place, Array):
-        return usm.allocator_beside(spec, place)
-    return host_allocator(spec, place)
 
 
 def _compact(array: AnyArray) -> AnyArray:

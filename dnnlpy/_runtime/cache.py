@@ -56,10 +56,14 @@ def read(key: str, shelf: str = KERNELS) -> bytes | None:
     return None
 
 
-def write(key: str, content: bytes, shelf: str = KERNELS) -> None:
-    """`key` is a SHA-256 in hexadecimal, which may follow `RECIPE_PREFIX`."""
-    with contextlib.suppress(OSError), writing(key, shelf) as file:
-        file.write(_header(key, content) + content)
+def write(key: str, content: bytes, shelf: str = KERNELS) -> bool:
+    """`key` is a SHA-256 in hexadecimal, which may follow `RECIPE_PREFIX`. False if it failed."""
+    try:
+        with writing(key, shelf) as file:
+            file.write(_header(key, content) + content)
+    except OSError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -117,10 +117,10 @@ def devices() -> list[Device]:
 
 def resolve(device: Any) -> Device | None:
     """The device for host data, or None for the reference."""
+    if names_reference(device):
+        return None
     if device is None:
         device = os.environ.get("DNNLPY_DEVICE") or None
-    if isinstance(device, str) and device == "reference":
-        return None
     loader.require_unforked()
     if device is None:
         return _default()
@@ -136,6 +136,12 @@ def resolve(device: Any) -> Device | None:
     raise TypeError(
         f"device must be a filter string, 'reference', or a device or queue, not {device!r}"
     )
+
+
+def names_reference(device: Any) -> bool:
+    """It starts no driver."""
+    name = os.environ.get("DNNLPY_DEVICE") if device is None else device
+    return isinstance(name, str) and name == "reference"
 
 
 def for_host_data(device: Device) -> Device:

@@ -21,8 +21,8 @@ _HEADER_BYTES = 128  # the content then starts on a cache line
 _HUGE_PAGE = 2**21
 
 
-def write(key: str, fill: Callable[[Any], object]) -> bool:
-    """`fill` writes the content to the file that it is given. False if there was no room for it."""
+def write(key: str, fill: Callable[[Any], object]) -> int | None:
+    """`fill` writes the content to the file that it is given. Gives its size, if there was room."""
     with contextlib.suppress(OSError):
         with cache.writing(key, cache.MODELS) as file:
             disk = os.fstatvfs(file.fileno())
@@ -31,8 +31,9 @@ def write(key: str, fill: Callable[[Any], object]) -> bool:
             fill(pages)
             pages.flush()
             os.pwrite(file.fileno(), _header(key, file), 0)
-        return True
-    return False
+            size = file.tell() - _HEADER_BYTES
+        return size
+    return None
 
 
 def largest_entry() -> int:

@@ -98,16 +98,6 @@ def read_file(file: BinaryIO, name: str = "the saved model") -> Any:
         return _source_of(container.copy(file))
 
 
-def settings_for(source: Any, precision: Any, algorithm: Any, threads: Any) -> Settings:
-    """What is None is as the source's file records it, or else the default."""
-    recorded = getattr(source, "recorded", ("float32", None))
-    return Settings.parse(
-        recorded[0] if precision is None else precision,
-        recorded[1] if algorithm is None else algorithm,
-        threads,
-    )
-
-
 def _source_of(contents: Contents) -> Any:
     description = contents.description
     recorded = description["precision"], description["algorithm"]

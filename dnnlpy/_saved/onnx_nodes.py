@@ -4,7 +4,7 @@ Opening it puts the nodes together as the reader of ONNX files does, and so deri
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from .._graph.graph import Value, constant
 from .._interop.onnx import assembly
 from .._interop.onnx.checked import CheckedModel
 from .._interop.onnx.element_types import TYPE_CODES, element_type
-from .._interop.onnx.interface import Argument, Interface
+from .._interop.onnx.interface import Argument, Interface, KnownInterfaces
 from .._interop.onnx.nodes import Body, OnnxNode, Symbol, require_depth
 from .._interop.onnx.operators import OPERATORS
 from .._interop.onnx.randomness import is_draw
@@ -30,11 +30,6 @@ _ELEMENTS: dict[str, Callable[[Any], Any]] = {"INT": integer, "FLOAT": real, "ST
 _KINDS = {int: "INT", float: "FLOAT", str: "STRING"}
 _METADATA = ("doc_string", "domain", "producer_name", "graph.doc_string", "graph.name")
 _MAX_OUTPUTS = 1 << 20  # of one node
-
-
-class _Interfaces(NamedTuple):
-    stated: Interface
-    inferred: Interface
 
 
 def describe(model: CheckedModel, tensors: Tensors, infers_shapes: bool) -> dict[str, Any]:
@@ -63,7 +58,7 @@ def opened(contents: Contents) -> CheckedModel:
     interface = _interface_of(description["interface"])
     if len(set(names)) < len(names) or not 0 < len(outputs) == len(body.outputs):
         raise ValueError("its inputs or outputs are not those of its graph")
-    return CheckedModel(body, names, outputs, _Interfaces(interface, interface))
+    return CheckedModel(body, names, outputs, KnownInterfaces(interface, interface))
 
 
 class _Writer:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
+from .._interop.onnx import element_types
 from .._problems.errors import UnsupportedError
 from ._description import type_text_of
 
@@ -129,7 +129,7 @@ def _require_host(device_type: str) -> None:
 
 def _dtype(element_type: Any) -> np.dtype[Any]:
     is_code = isinstance(element_type, int)
-    return np.dtype(helper.tensor_dtype_to_np_dtype(element_type) if is_code else element_type)
+    return np.dtype(element_types.element_type(element_type) if is_code else element_type)
 
 
 def _at_address(address: int, shape: Sequence[int], element_type: Any) -> Any:

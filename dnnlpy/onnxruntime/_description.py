@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._interop.onnx.checked import Interfaces
 from .._interop.onnx.element_types import TYPE_CODES, TYPE_NAMES
+from .._interop.onnx.interface import Interfaces
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
+from .. import _load
 from .._graph.settings import Settings
-from .._interop.onnx.checked import CheckedModel
-from .._interop.onnx.outline import fix_sizes
-from .._interop.onnx.source import OnnxSource, opened, parsed
-from .._interop.onnx.tensors import Folders
-from .._load import model_of
+from .._interop.onnx.data_files import DataFiles
 from .._model.model import Model
 from .._model.steps import check_for_stop
 from .._runtime.discovery import users_level
@@ -53,7 +49,8 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._file = None if self._model_path is None else Path(self._model_path).absolute()
         self._file_stamp = self._stamp()
-        source = OnnxSource(*self._opened())
+        self._content = self._file or self._model_bytes or b""
+        source = _load.source_of(self._content, self._data_files(), None, self._sizes, True)
         self._model = self._loaded(source)
         self._description = Description(source.interfaces)
         self._with_defaults_given: dict[frozenset[str], Model] = {}
@@ -165,17 +162,13 @@ class InferenceSession:
         status = self._file and self._file.stat()
         return (status.st_ino, status.st_size, status.st_ctime_ns) if status else None
 
-    def _opened(self) -> tuple[ModelProto, Folders]:
+    def _data_files(self) -> DataFiles:
         if self._file:
-            proto, folders = opened(self._file)
-        else:
-            proto = parsed(self._model_bytes, "the model")
-            folders = (Path(self._data_folder).resolve(),) if self._data_folder else ()
-        fix_sizes(proto.graph, self._sizes)
-        return proto, folders
+            return DataFiles.beside(self._file)
+        return DataFiles((Path(self._data_folder).resolve(),) if self._data_folder else ())
 
-    def _loaded(self, source: CheckedModel) -> Model:
-        model = model_of(source, source.main, None, self._settings)
+    def _loaded(self, source: Any) -> Model:
+        model = Model(source, source.main, None, self._settings)
         # ONNX Runtime does not check the rank of a scalar, and programs pass vectors for one.
         for name, port in source.inputs.items():
             source.inputs[name] = port._replace(shape=port.shape or None)
@@ -191,14 +184,16 @@ class InferenceSession:
         return self._with_defaults_given.get(given, self._model), feed
 
     def _without_initializers(self, names: Collection[str]) -> Model:
-        proto, folders = self._opened()
+        from .._interop.onnx.source import message_of
+
+        proto = message_of(self._content, self._sizes)
         if self._stamp() != self._file_stamp:
             raise ValueError(f"{self._file} has changed, so its initializers cannot be overridden")
         initializers = proto.graph.initializer
         for place in reversed(range(len(initializers))):
             if initializers[place].name in names:
                 del initializers[place]
-        return self._loaded(OnnxSource(proto, folders))
+        return self._loaded(_load.read(proto, {}, self._data_files()))
 
 
 def _for_numpy(result: Any) -> Any:

@@ -13,7 +13,8 @@ from tolerances import F32_MODEL, F32_SUM
 import dnnlpy as dn
 from dnnlpy._graph import ops
 from dnnlpy._graph.graph import Value
-from dnnlpy._interop.onnx.source import read
+from dnnlpy._interop.onnx.data_files import DataFiles
+from dnnlpy._interop.onnx.source import OnnxSource
 from dnnlpy._interop.onnx.table import OPERATORS, Operator
 
 
@@ -29,7 +30,7 @@ def test_only_inputs_that_decide_shapes_are_on_the_host():
         }""",
         rest=ints(-1),
     )
-    assert read(model).main.on_host == [1]
+    assert OnnxSource(model, DataFiles()).main.on_host == [1]
     assert_as_oracle(model, noise(4, 6), ints(3), ints(0, -1, 2))
 
 
@@ -141,8 +142,9 @@ def test_a_sparse_constant(indices):
 
 
 def test_plans_share_their_weights():
-    source = read(
-        parsed("(float[N,40] x) => (float[N,40] y) { y = MatMul(x, w) }", w=noise(40, 40))
+    source = OnnxSource(
+        parsed("(float[N,40] x) => (float[N,40] y) { y = MatMul(x, w) }", w=noise(40, 40)),
+        DataFiles(),
     )
     first, second = (source.main.write([Value((n, 40), np.dtype("f4"))])[0] for n in (1, 2))
     assert first["weights"] is second["weights"]
@@ -169,7 +171,7 @@ def _seconds_to_load(count):
     model = helper.make_model(helper.make_graph(nodes[::-1], "chain", *ports))
     gc.collect()
     start = time.process_time()
-    read(model).main.write([Value((2,), np.dtype("f4"))])
+    OnnxSource(model, DataFiles()).main.write([Value((2,), np.dtype("f4"))])
     return time.process_time() - start
 
 

@@ -1,20 +1,9 @@
 """An ONNX model that has been checked, as the source of a `Model`."""
 
-from typing import Protocol
-
 from ..._model.source import Port
-from .interface import Interface
+from .interface import Interfaces
 from .nodes import Body
 from .partition import steps_of
-
-
-class Interfaces(Protocol):
-    @property
-    def stated(self) -> Interface: ...
-
-    @property
-    def inferred(self) -> Interface:
-        """With more of the outputs' shapes. It may run ONNX's shape inference."""
 
 
 class CheckedModel:
@@ -28,4 +17,4 @@ class CheckedModel:
         self.inputs = dict(zip(names, body.ports, strict=True))
         self.outputs = outputs
         self.interfaces = interfaces
-        self.main = steps_of(body, dict(zip(body.inputs, body.ports, strict=True)))
+        self.main, self.segments = steps_of(body, dict(zip(body.inputs, body.ports, strict=True)))

@@ -1,6 +1,6 @@
 """What an ONNX file says of its inputs, outputs and metadata, for `dnnlpy.onnxruntime`."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 
 class Argument(NamedTuple):
@@ -16,3 +16,17 @@ class Interface(NamedTuple):
     defaults: list[Argument]  # the inputs that have an initializer
     outputs: list[Argument]
     metadata: dict[str, Any]  # by the names of `ModelProto`'s fields
+
+
+class Interfaces(Protocol):
+    @property
+    def stated(self) -> Interface: ...
+
+    @property
+    def inferred(self) -> Interface:
+        """With more of the outputs' shapes. It may run ONNX's shape inference."""
+
+
+class KnownInterfaces(NamedTuple):
+    stated: Interface
+    inferred: Interface

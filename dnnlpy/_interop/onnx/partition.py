@@ -33,13 +33,13 @@ class _Stages(NamedTuple):
     for_shapes: int  # by the segment's translators
 
 
-def steps_of(body: Body, ports: Mapping[Symbol, Port]) -> Step:
-    """It takes the body's inputs, whose `ports` are given, and gives its outputs."""
+def steps_of(body: Body, ports: Mapping[Symbol, Port]) -> tuple[Step, list[Segment]]:
+    """The body as a step, and all the segments in it. `ports` are those of its inputs."""
     model = _Model(body, ports)
     stages = _Schedule(model, body)
     if stages.is_one_segment and all(type(port) is Port for port in ports.values()):
-        return model.segment(body.nodes, body.inputs, body.outputs)
-    return stages.routine()[0]
+        return model.segment(body.nodes, body.inputs, body.outputs), model.segments
+    return stages.routine()[0], model.segments
 
 
 class _Model:
@@ -54,6 +54,7 @@ class _Model:
         self.extents.update((s, Extents(port.shape, are_free=True)) for s, port in ports.items())
         self.producers: dict[Symbol, tuple[int, OnnxNode]] = {}  # each with its place in the order
         self.repeated: dict[Symbol, int] = {}  # each with the number of nodes behind it
+        self.segments: list[Segment] = []
         self._serials = itertools.count()
         self._for_shapes = ancestors(s for node in _all_nodes(body) for s in needed_on_host(node))
 
@@ -69,12 +70,14 @@ class _Model:
         self, nodes: list[OnnxNode], inputs: Sequence[Symbol], outputs: Sequence[Symbol]
     ) -> Segment:
         for_shapes = ancestors((s for node in nodes for s in needed_on_host(node)), ends=inputs)
-        return Segment(
+        segment = Segment(
             functools.partial(_write, Body(nodes, list(outputs), tuple(inputs))),
             [self.extents[each] for each in inputs],
             [self.extents[each] for each in outputs],
             {place for place, each in enumerate(inputs) if each in for_shapes},
         )
+        self.segments.append(segment)
+        return segment
 
 
 def _all_nodes(body: Body) -> Iterator[OnnxNode]:

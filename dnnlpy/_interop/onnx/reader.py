@@ -12,6 +12,7 @@ from ..._graph.graph import Value, constant
 from ..._problems.errors import UnsupportedError
 from .assembly import holding, input_symbol, nodes_for, refuse_nibbles, with_outer
 from .attributes import attributes_of, require_present, value_of
+from .data_files import DataFiles
 from .definitions import schema_of
 from .nodes import Body, OnnxNode, Symbol, require_depth
 from .operators import OPERATORS
@@ -19,7 +20,7 @@ from .order import FunctionKey, function_key, in_order, invariant_places, label_
 from .ports import port_of
 from .schemas import MICROSOFT, NEWEST_OPSET, Schema
 from .table import STANDARD, Formal, Operator
-from .tensors import Folders, array_of, initializer_of
+from .tensors import array_of, initializer_of
 
 _ANY_VALUE = Formal(object, None)
 
@@ -62,9 +63,9 @@ def _domain(name: str) -> str:
 class ModelReader:
     """Raises at the first thing that is invalid, but reads on to list all that is unsupported."""
 
-    def __init__(self, functions: Mapping[FunctionKey, FunctionProto], folders: Folders) -> None:
+    def __init__(self, functions: Mapping[FunctionKey, FunctionProto], files: DataFiles) -> None:
         self._functions = functions
-        self._folders = folders
+        self._files = files
         self._unsupported: Counter[str] = Counter()
 
     @contextmanager
@@ -91,7 +92,7 @@ class ModelReader:
                 continue
             symbol = Symbol()
             with self.noting():
-                symbol = holding(constant(initializer_of(tensor, self._folders)))
+                symbol = holding(constant(initializer_of(tensor, self._files)))
             names.define(name, symbol)
         nodes = self._nodes(protos, names)
         outputs = [names.output(port.name) for port in graph.output]
@@ -175,7 +176,7 @@ class ModelReader:
             with self.noting():
                 value = value_of(name, attribute, schema, formal)
                 if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-                    value = array_of(value, self._folders)
+                    value = array_of(value, self._files)
                 is_graph = isinstance(value, GraphProto)
                 values[name] = self._subgraph(value, names, carried) if is_graph else value
         return values if len(values) == len(given) else None

@@ -1,7 +1,7 @@
 """An ONNX model as the source of a `Model`."""
 
-import os
 from collections import ChainMap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +16,40 @@ from ..._problems.tensor import Spec
 from ..._problems.types import U8
 from .assembly import input_symbol
 from .checked import CheckedModel
+from .data_files import DataFiles
 from .nodes import Symbol
 from .order import needed, require_finite
-from .outline import Outline
+from .outline import Outline, fix_sizes
 from .ports import port_of
 from .reader import ModelReader, Namespace, opsets_of
-from .tensors import Folders
 
 
-def read(source: str | os.PathLike[str] | ModelProto) -> "OnnxSource":
-    """The result depends on neither the message nor the files afterwards."""
-    if isinstance(source, ModelProto):
-        return OnnxSource(source, ())
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source is {type(source).__name__}; it must be a path or a ModelProto")
-    return OnnxSource(*opened(Path(source)))
+def read(
+    content: Path | bytes | ModelProto, files: DataFiles, sizes: Mapping[Any, int]
+) -> "OnnxSource":
+    """The result depends on neither the message nor the files afterwards.
+
+    `sizes` fixes some of a file's free sizes, as `fix_sizes` explains.
+    """
+    if isinstance(content, ModelProto):
+        return OnnxSource(content, files)
+    if not isinstance(content, Path | bytes):
+        raise TypeError(f"source is {type(content).__name__}; it must be a path or a ModelProto")
+    return OnnxSource(message_of(content, sizes), files)
 
 
-def opened(path: Path) -> tuple[ModelProto, Folders]:
-    """The file's message, and where its external data may lie."""
-    require_room(Spec((path.stat().st_size,), U8))
-    # Mapping the file spares a copy of the weights. An empty file cannot be mapped.
-    content = np.memmap(path, U8, "r").data if path.stat().st_size else b""
-    return parsed(content, str(path)), (path.parent.resolve(), path.resolve().parent)
+def message_of(content: Path | bytes, sizes: Mapping[Any, int]) -> ModelProto:
+    if isinstance(content, bytes):
+        model = _parsed(content, "the model")
+    else:
+        require_room(Spec((size := content.stat().st_size,), U8))
+        # Mapping the file spares a copy of the weights. An empty file cannot be mapped.
+        model = _parsed(np.memmap(content, U8, "r").data if size else b"", str(content))
+    fix_sizes(model.graph, sizes)
+    return model
 
 
-def parsed(content: Any, name: str) -> ModelProto:
+def _parsed(content: Any, name: str) -> ModelProto:
     try:
         model: ModelProto = ModelProto.FromString(content)
         return model
@@ -50,7 +58,7 @@ def parsed(content: Any, name: str) -> ModelProto:
 
 
 class OnnxSource(CheckedModel):
-    def __init__(self, model: ModelProto, folders: Folders) -> None:
+    def __init__(self, model: ModelProto, files: DataFiles) -> None:
         graph = model.graph
         if not graph.output:
             raise ValueError("the model has no outputs; it may be truncated, or not be ONNX")
@@ -58,7 +66,7 @@ class OnnxSource(CheckedModel):
         if len(functions) < len(model.functions):
             raise ValueError("the model defines a function twice")
         require_finite(graph, functions)
-        reader = ModelReader(functions, folders)
+        reader = ModelReader(functions, files)
         names = Namespace(ChainMap(), opsets_of(model.opset_import), {})
 
         constants = {each.name for each in graph.initializer}

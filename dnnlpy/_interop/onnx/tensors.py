@@ -1,8 +1,6 @@
 """ONNX's tensors as arrays that own their memory."""
 
 import math
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,32 +12,29 @@ from ..._problems.errors import UnsupportedError
 from ..._problems.packing import split_bytes
 from ..._problems.tensor import Spec
 from ..._problems.types import BOOL, S64, U8, DType
+from .data_files import DataFiles
 from .element_types import INT4, UINT4, element_type
-
-# Where external data may lie: the folder of the model's path and, if that path is a symbolic link,
-# the folder of its target. A model that was given as a message has none.
-Folders = tuple[Path, ...]
 
 _NIBBLE_TYPES: dict[int, DType] = {TensorProto.INT4: INT4, TensorProto.UINT4: UINT4}
 
 
-def initializer_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArray[Any]:
+def initializer_of(tensor: TensorProto | SparseTensorProto, files: DataFiles) -> NDArray[Any]:
     """As `array_of`. It also reads integers of 4 bits, of which a file holds two in a byte."""
     if isinstance(tensor, SparseTensorProto) or tensor.data_type not in _NIBBLE_TYPES:
-        return array_of(tensor, folders)
+        return array_of(tensor, files)
     if min(shape := tuple(tensor.dims), default=0) < 0:
         raise ValueError(f"tensor {tensor.name!r} of shape {shape} has a negative size")
     size, as_bytes = math.prod(shape), TensorProto()
     as_bytes.CopyFrom(tensor)
     as_bytes.data_type = TensorProto.UINT8
     as_bytes.dims[:] = [-(-size // 2)]
-    codes = split_bytes(array_of(as_bytes, folders), 4)[:size]
+    codes = split_bytes(array_of(as_bytes, files), 4)[:size]
     return codes.view(_NIBBLE_TYPES[tensor.data_type]).reshape(shape)
 
 
-def array_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArray[Any]:
+def array_of(tensor: TensorProto | SparseTensorProto, files: DataFiles) -> NDArray[Any]:
     if isinstance(tensor, SparseTensorProto):
-        return _densified(tensor, folders)
+        return _densified(tensor, files)
     dtype = element_type(tensor.data_type)
     shape = tuple(tensor.dims)
     label = f"tensor {tensor.name!r} of type {dtype} and shape {shape}"
@@ -49,7 +44,7 @@ def array_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArr
         raise UnsupportedError("a tensor in segments")
     size = math.prod(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
-        raw = _external_bytes(tensor, size * dtype.itemsize, folders, label)
+        raw = _external_bytes(tensor, size * dtype.itemsize, files, label)
     elif tensor.HasField("raw_data"):
         raw = np.frombuffer(tensor.raw_data, U8)
     else:
@@ -62,12 +57,12 @@ def array_of(tensor: TensorProto | SparseTensorProto, folders: Folders) -> NDArr
     return (raw != 0 if dtype == BOOL else raw.view(dtype)).reshape(shape)
 
 
-def _external_bytes(tensor: TensorProto, size: int, folders: Folders, label: str) -> NDArray[Any]:
+def _external_bytes(tensor: TensorProto, size: int, files: DataFiles, label: str) -> NDArray[Any]:
     """They are read and not mapped, since the user may change the file afterwards."""
     entries = {entry.key: str(entry.value) for entry in tensor.external_data}
     location = entries.get("location", "")
     where = f"{label} has its external data in {location!r}"
-    path = _data_file(location, folders, where)
+    path = files.find(location, where)
     offset = entries.get("offset", "0")
     length = entries.get("length", "0")
     length = str(size) if length == "0" else length  # ONNX Runtime takes 0 for "not stated"
@@ -79,26 +74,9 @@ def _external_bytes(tensor: TensorProto, size: int, folders: Folders, label: str
     return np.fromfile(path, U8, size, offset=int(offset))
 
 
-def _data_file(location: str, folders: Folders, where: str) -> Path:
-    """Links are followed, as a Hugging Face cache needs, but they must end inside the folders."""
-    if not folders:
-        raise ValueError(f"{where}; load the model by its path, so that the file can be found")
-    if os.path.isabs(location) or "\0" in location:
-        raise ValueError(f"{where}, which is outside the model's folder or an absolute path")
-    for folder in folders:
-        path = Path(os.path.realpath(folder / location))
-        if not any(map(path.is_relative_to, folders)):
-            raise ValueError(
-                f"{where}, which leads outside the model's folder, by '..' or a symbolic link"
-            )
-        if os.path.isfile(path):
-            return path
-    raise ValueError(f"{where}, which is missing or is not a plain file")
-
-
-def _densified(tensor: SparseTensorProto, folders: Folders) -> NDArray[Any]:
-    values = array_of(tensor.values, folders)
-    indices = array_of(tensor.indices, folders)
+def _densified(tensor: SparseTensorProto, files: DataFiles) -> NDArray[Any]:
+    values = array_of(tensor.values, files)
+    indices = array_of(tensor.indices, files)
     shape = tuple(tensor.dims)
     require_room(Spec(shape, values.dtype))
     array = np.zeros(shape, values.dtype)
