@@ -1,8 +1,11 @@
 """Writes a recipe's kernel as OpenCL C, and notes on disk which text that gave."""
 
+import contextlib
 import functools
+import gc
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..codegen._emit import program
@@ -26,11 +29,24 @@ def noted(device: Device, target: Target, recipe: KernelRecipe) -> Stored | None
 
 def written(device: Device, target: Target, recipe: KernelRecipe) -> tuple[str, Stored]:
     """The kernel's text, and the name that its binary has once it is built."""
-    source = program([recipe.kernel], target)
+    with _without_collections():
+        source = program([recipe.kernel], target)
     stored = _plain([compiler.digest_of(source), *KernelSignature.of(recipe.kernel)])
     if key := _key(device, target, recipe):
         cache.write(key, json.dumps(stored).encode())
     return source, stored
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The passes make many nodes that soon go again. Looking for cycles in them costs a fifth."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _plain(fields: list[object]) -> Stored:

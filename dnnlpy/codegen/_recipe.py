@@ -33,6 +33,6 @@ def kernel_writer(writer: Callable[_Variant, ir.Kernel]) -> Callable[_Variant, K
     return recipe  # type: ignore[return-value]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=16)  # each has thousands of nodes for the garbage collector to visit
 def _written(recipe: KernelRecipe) -> ir.Kernel:
     return recipe.writer(*recipe.variant)
