@@ -26,3 +26,14 @@ static inline int8 dn_add_pairs(int8 a, int8 b, int8 sums) {
 static inline int8 dn_widen_pairs(int8 sums, int factor) {
     return dn_vpmaddwd(as_short16(sums), (short16)((short)factor));
 }
+
+/* As convert_uchar16_sat_rte. NaN, and whatever is too low for an int, become the lowest int. */
+int8 dn_vcvtps2dq(float8) __asm("llvm.x86.avx.cvt.ps2dq.256");
+short16 dn_vpackssdw(int8, int8) __asm("llvm.x86.avx2.packssdw");
+char16 dn_vpackuswb(short8, short8) __asm("llvm.x86.sse2.packuswb.128");
+
+static inline uchar16 dn_round_to_bytes(float8 low, float8 high) {
+    const short16 halves = dn_vpackssdw(
+        dn_vcvtps2dq(low > 255 ? 255 : low), dn_vcvtps2dq(high > 255 ? 255 : high));
+    return as_uchar16(as_int4(dn_vpackuswb(halves.lo, halves.hi)).s0213);
+}

@@ -36,8 +36,6 @@ class Binding:
             return on_bytes if self.problem.may_round else ()
         multiplies = not {Role.FACTOR, Role.WEIGHTS}.isdisjoint(self.problem.roles.values())
         features = cpu_features_for(self.tensors["src"].dtype) if multiplies else ()
-        if isinstance(self.problem, Gemm) and self.problem.small_weights:
-            return (*features, "small_bytes")
         if isinstance(self.problem, Conv) and self.problem.algorithm == "fast":
             return (*features, *VNNI_FEATURES)  # for Winograd's 16-bit pairs
         return (*features, "amx_parts") if self._may_split_floats else features

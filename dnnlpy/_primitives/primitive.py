@@ -12,6 +12,7 @@ import numpy as np
 
 from .._problems import types
 from .._problems.problem import Conv, Gemm, Operation
+from .._problems.small_weights import fitted_to
 from .._problems.tensor import Spec, Tensor, dense
 from .._runtime import array as usm
 from .._runtime import discovery
@@ -82,7 +83,9 @@ class Primitive:
     def _install(self, weights: dict[str, AnyArray], previous: Runner | None) -> None:
         """Calls on other threads see either the old weights or the new, whole."""
         host = {name: np.asarray(array, order="C") for name, array in weights.items()}
-        operation = exact_if_counting(self._operation, host["weights"]) if host else self._operation
+        operation = self._operation
+        if host:
+            operation = fitted_to(exact_if_counting(operation, host["weights"]), host["weights"])
         calls = CallCache(MAX_OBJECT_CALLS)
         runner: Runner
         if self._device is None:
@@ -222,8 +225,9 @@ class WeightedPrimitive(Primitive):
     def set_weights(self, w: Any, bias: Any = None) -> None:
         """Copies and packs new weights of the same shape. Without `bias`, the present one stays.
 
-        Nothing is built, except for a first bias, a type that the old one cannot hold, or the
-        direct sum that `"auto"` takes while all weights are -1, 0 or 1.
+        Nothing is built, except for a first bias, a type that the old one cannot hold, the direct
+        sum that `"auto"` takes while all weights are -1, 0 or 1, or on AVX2 for bytes of another
+        spread.
         """
         old = self._runner.constants
         new = self._readable(options.weights(w, bias, None))

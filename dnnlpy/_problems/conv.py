@@ -18,6 +18,16 @@ def _algorithm_for(algorithm: str, src: types.DType) -> str:
     return "auto" if algorithm == "fast" and src not in (types.F16, types.BF16) else algorithm
 
 
+def _are_plain_bytes(inputs: Mapping[str, Tensor]) -> bool:
+    src = inputs["src"].dtype
+    return (
+        src in types.BYTES
+        and inputs["weights"].dtype == types.S8
+        and "weight_zero_point" not in inputs
+        and ("src_zero_point" not in inputs or f"src_zero_{src}" in inputs)
+    )
+
+
 @dataclass(frozen=True)
 class _Layer:
     """What the three passes of one layer have in common."""
@@ -62,6 +72,7 @@ class Forward(_Layer):
     post_ops: tuple[Step, ...]
     algorithm: str
     src_name: str = "x"
+    mostly_small_weights: bool = False  # as in `Conv`
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -91,6 +102,8 @@ class Forward(_Layer):
             src.shape[0], groups, in_channels, out_channels, axes, self.transposed, summed,
             epilogue, algorithm, padding_mode=self.window.mode_for(axes),
             is_coarse=self.algorithm == "fast",
+            may_transform_bytes=self.algorithm != "direct" and _are_plain_bytes(inputs),
+            mostly_small_weights=self.mostly_small_weights and not self.transposed,
         )  # fmt: skip
         views = {"src": src, "weights": weights}
         views |= zero_point_views(inputs, src.shape[1], shape[1])

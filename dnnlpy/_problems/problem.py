@@ -87,6 +87,10 @@ class Conv(Problem):
     backward: bool = False  # only tells the passes apart in tuning keys
     padding_mode: str = "zeros"
     is_coarse: bool = False  # "fast" on float32: a product need keep only 16 binary digits
+    # Bytes may go through Winograd's transforms: the weights are signed and have no zero point,
+    # and the source has at most one, of its own type.
+    may_transform_bytes: bool = False
+    mostly_small_weights: bool = False  # a hint, for signed bytes; `small_weights.py` gives it
 
     @property
     def roles(self) -> Mapping[str, Role]:

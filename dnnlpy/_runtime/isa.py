@@ -66,7 +66,11 @@ _EXTENSIONS = {
         "p[0] = dn_vnni_dot(p[1], p[2], dn_vnni_pair_dot(p[3], p[4], p[0]))",
     ),
     "small_bytes": _Extension(
-        "AVX2", "avx2", "cpu_small_weights.cl", "p[0] = dn_small_dot(p[1], p[2], p[0])"
+        "AVX2",
+        "avx2",
+        "cpu_small_weights.cl",
+        "p[0] = dn_small_dot(p[1], p[2], p[0]);"
+        "q[0] = convert_ushort16(dn_round_to_bytes(as_float8(q[1]), as_float8(q[2])))",
     ),
     "bf16": _Extension(
         "bfloat16",

@@ -9,10 +9,10 @@ import numpy as np
 from .. import _sizes as sizes
 from .._problems.epilogue import PER_CHANNEL, PREVIOUS, Epilogue
 from .._problems.tensor import Tensor
-from .._problems.types import BF16, BOOL
+from .._problems.types import BF16, BOOL, BYTES, U8
 from ..ir import _dsl as ir
 from ._formulas import evaluate, formula_name, look_up
-from ._instructions import ROUND_TO_BF16
+from ._instructions import ROUND_TO_BF16, ROUND_TO_BYTES
 from ._plan import Tensors, numbered, strides_of
 from ._target import Target
 from ._types import SCALARS
@@ -77,7 +77,7 @@ class Fusion(NamedTuple):
     math: ir.Scalar
     tensors: tuple[Access, ...]  # "dst", if there is one, and the operands
     lane_axis: int
-    conversion: Literal["round", "flush", "wrap", "bool"] = "round"
+    conversion: Literal["round", "flush", "pack", "wrap", "bool"] = "round"
     held: tuple[tuple[str, ir.Expr], ...] = ()  # inside a kernel, the operands that it has loaded
 
     @classmethod
@@ -103,17 +103,23 @@ class Fusion(NamedTuple):
     def after_products(self, tensors: Tensors, target: Target) -> "Fusion":
         """Products of bfloat16 are rounded by the CPU's own instruction, where it has one.
 
-        That takes subnormals for zero, as its products do.
+        That takes subnormals for zero, as its products do. On AVX2, unsigned bytes are packed from
+        two vectors at a time, unless a table has given them already.
         """
         in_halves = tensors["src"].dtype == tensors["dst"].dtype == BF16
         if in_halves and "bf16" in target.features and self.math is ir.Scalar.F32:
             return self._replace(conversion="flush")
+        in_bytes = tensors["src"].dtype in BYTES and tensors["dst"].dtype == U8
+        can_pack = "small_bytes" in target.features and not target.emulated
+        is_rounded = self.math is ir.Scalar.F32 and all(step != "lookup" for step, _ in self.steps)
+        if in_bytes and can_pack and is_rounded and self.tensors[0].strides[self.lane_axis] == 1:
+            return self._replace(conversion="pack")
         return self
 
     def holding_scalars(self, k: ir.Builder, lanes: int) -> "Fusion":
         """Loads the operands of one element now. The compiler would do so after every store.
 
-        It also inverts the scale of a result of bytes, since AMX would wait for the divisions.
+        It also inverts the scale of a result of bytes, since 16 lanes are slow to divide.
         """
         held = {}
         for access in self.tensors[1:]:
@@ -121,7 +127,7 @@ class Fusion(NamedTuple):
                 value = self._widened(ir.load(access.bind(k)[0], 0))
                 held[access.name] = k.let(access.name, ir.broadcast(value, lanes))
         is_bytes = self.tensors[0].scalar in (ir.Scalar.U8, ir.Scalar.S8)
-        if _DST_SCALE in held and self.math is ir.Scalar.F32 and is_bytes:
+        if _DST_SCALE in held and self.math is ir.Scalar.F32 and is_bytes and lanes == 16:
             held[_INVERSE_SCALE] = k.let("inverse_scale", 1 / held[_DST_SCALE])
         return self._replace(held=tuple(held.items()))
 
@@ -171,6 +177,25 @@ class Fusion(NamedTuple):
         result = self.converted(self.apply(k, value, offsets, mask, spacing))
         dst, strides = self.tensors[0].bind(k)
         k.store(dst, offsets["dst"], result, strides[self.lane_axis] * spacing, mask)
+
+    def store_adjacent(
+        self,
+        k: ir.Builder,
+        values: Sequence[ir.Expr],
+        offsets: Mapping[str, ir.Expr],
+        masks: Sequence[ir.Expr],
+    ) -> None:
+        """As `store`, for vectors that follow each other along the lane axis."""
+        lanes = values[0].type.lanes
+        places = [self.along_lanes(k, offsets, i * lanes) for i in range(len(values))]
+        packs = self.conversion == "pack" and all(mask == ir.TRUE for mask in masks)
+        paired = len(values) // 2 * 2 if packs else 0
+        for i in range(0, paired, 2):
+            both = [self.apply(k, values[j], places[j]) for j in (i, i + 1)]
+            packed = ir.call(ROUND_TO_BYTES, *both, returns=ir.Type(ir.Scalar.U8, 2 * lanes))
+            k.store(self.tensors[0].bind(k)[0], places[i]["dst"], packed)
+        for i in range(paired, len(values)):
+            self.store(k, values[i], places[i], masks[i])
 
     def apply(
         self,

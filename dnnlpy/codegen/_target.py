@@ -36,7 +36,7 @@ def cpu_features_for(src: DType) -> tuple[str, ...]:
     """The optional features that a CPU can use in products with a source of this type."""
     if src == BF16:
         return ("dp4a", "bf16", "amx")
-    return (*VNNI_FEATURES, "amx") if src in BYTES else ()
+    return (*VNNI_FEATURES, "small_bytes", "amx") if src in BYTES else ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from onnx import helper
 from onnx_models import noise, one_node, oracle, parsed
 
 import dnnlpy as dn
-from dnnlpy._graph.passes.quantised import layers
+from dnnlpy._problems import small_weights
 from dnnlpy._runtime import machine
 
 
@@ -77,5 +77,5 @@ def test_small_weights_get_the_instruction_that_would_saturate_on_others(monkeyp
     cpu = dn.empty(1, "f", device="cpu").device
     if cpu.target.hardware != "cpu:avx2" or "vnni" in machine.cpu_features():
         pytest.skip("this device has better instructions")
-    monkeypatch.setattr(layers, "SMALL_WEIGHT", 65)
+    monkeypatch.setattr(small_weights, "SMALL_WEIGHT", 65)
     assert all(errors_of_products(65, cpu))

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ...._problems import conv
 from ...._problems.gemm import Matmul
-from ...._problems.problem import SMALL_WEIGHT
 from ...._problems.result import Result
+from ...._problems.small_weights import fitted_to
 from ...._problems.types import BYTES, F32, FLOATS, S8, S32, U8
 from ... import ops
 from ...evaluate import data_of
@@ -123,18 +123,17 @@ def _summed(layer: Value, inputs: dict[str, Value]) -> Value:
         inputs["src_zero_point"] = byte.node.result("wide_zero_point")
     operation = replace(layer.operation, result=_AS_FLOATS)
     if signed := _signed_weights(layer, inputs):
-        inputs["weights"], is_small = signed
+        inputs["weights"], values = signed
         inputs.pop("weight_zero_point", None)
-        if isinstance(operation, Matmul):
-            operation = replace(operation, small_weights=is_small)
+        operation = fitted_to(operation, values)
     bias = inputs.pop("bias", None)
     return _with_bias(apply(operation, **inputs), bias, layer)
 
 
-def _signed_weights(layer: Value, inputs: dict[str, Value]) -> tuple[Value, bool] | None:
+def _signed_weights(layer: Value, inputs: dict[str, Value]) -> tuple[Value, NDArray[Any]] | None:
     """Constant weights less their zero points, if that fits the signed bytes that VNNI takes.
 
-    The second result tells whether they are small, as those of a "reduced range" are.
+    The second result holds their values.
     """
     weights = inputs["weights"]
     given = inputs.get("weight_zero_point") or constant(np.zeros((), S32))
@@ -154,4 +153,5 @@ def _signed_weights(layer: Value, inputs: dict[str, Value]) -> tuple[Value, bool
         return None
     if weights.dtype == U8 or zeros.any():
         weights = ops.step("sub", weights, given, dtype=S8)
-    return weights, max(-low, high) <= SMALL_WEIGHT
+        data = data.view(S8) - zeros.astype(S8)  # both may wrap, but the difference fits
+    return weights, data

@@ -11,7 +11,7 @@ from ...._problems.problem import Conv
 from ..._plan import Plan, Tensors, ceil_div
 from ..._schedule import Schedule
 from ..._target import Target
-from ..shared import cuts, weight_sums
+from ..shared import cuts, large_pairs, weight_sums
 from ..shared.microkernel import Tile
 from .direct_kernel import kernel
 from .direct_layer import DirectLayer
@@ -36,15 +36,18 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     few_channels = variant.merged and variant.staged and problem.in_channels < variant.tile.lanes
     path = f"{target.path}:{'first_layer' if few_channels else 'direct'}{variant.tile.suffix}"
     made = layer.packing.before(Plan(path, (run,), scratch))
-    if problem.transposed or not variant.src.is_compensated(variant.tile.instruction):
-        return made
-    return weight_sums.after_packing(made, whole.packing, whole.variant.tile.packed, target)
+    packed_tile = whole.variant.tile.packed
+    if variant.src.is_compensated(variant.tile.instruction) and not problem.transposed:
+        made = weight_sums.after_packing(made, whole.packing, packed_tile, target)
+    if variant.tile.instruction.needs_small_weights:
+        made = large_pairs.after_packing(made, whole.packing, packed_tile, target)
+    return made
 
 
 def layer_of(problem: Conv, tensors: Tensors, target: Target, tile: Tile) -> DirectLayer:
     """With the fastest instruction that takes its operands."""
     if not tile.matrix and (tile.scalar.is_integer or takes_pairs(problem)):
-        tile = tile.for_operands(tensors, target)
+        tile = tile.for_operands(tensors, target, problem.mostly_small_weights)
     matrix_tile = tile.on_matrix_unit(target)
     if matrix_tile.matrix and (runs := Runs.of(problem, matrix_tile)):
         return MatrixLayer.of(problem, tensors, target, matrix_tile, runs)

@@ -70,16 +70,17 @@ class ChannelSink:
             return
         for r, totals in enumerate(sums):
             with self.k.when(ir.TRUE if len(sums) == self.tile.rows else first + r < pixels):
-                self._store(first + r, totals, columns)
+                self._store(self.fusion, first + r, totals, columns)
 
     def end_tile(self, first: ir.Expr, rows: ir.Expr, columns: Columns) -> None:
         if self.in_registers:
             return
         tile = self.tile
+        fusion = self.fusion.holding_scalars(self.k, tile.lanes)
         with self.k.loop("r", rows) as r:
             lanes = range(0, tile.width, tile.lanes)
             totals = [ir.load(self.sums, r * tile.width + lane, tile.lanes) for lane in lanes]
-            self._store(first + r, totals, columns)
+            self._store(fusion, first + r, totals, columns)
 
     def end_locating(self, pixels: ir.Expr) -> None:
         """Gives the spare places after the last pixel those of the next panel's first pixels."""
@@ -96,23 +97,28 @@ class ChannelSink:
             if access.name in self.places and access.strides[1] == 1:
                 at = ir.load(self.places[access.name], pixel + self.tile.rows) + columns.channel(k)
                 prefetch_row(k, access, at + columns.shift * (access.name == "dst"), self.tile)
-        self._store(pixel, sums, columns)
+        self._store(self.fusion, pixel, sums, columns)
 
     def end_box(self, box: list[Walk], columns: Columns) -> None:
         """Nothing is left to store."""
 
-    def _store(self, pixel: ir.Expr, sums: Sequence[ir.Expr], columns: Columns) -> None:
+    def _store(
+        self, fusion: Fusion, pixel: ir.Expr, sums: Sequence[ir.Expr], columns: Columns
+    ) -> None:
         k = self.k
         tile = self.tile
         end = k.argument("out_channels")
         places = {name: k.let("place", ir.load(at, pixel)) for name, at in self.places.items()}
-        for lane, total in zip(range(0, tile.width, tile.lanes), sums, strict=True):
-            offsets = self.fusion.along_lanes(k, places, columns.channel(k) + lane)
-            offsets["dst"] += columns.shift
-            mask = lanes_below(columns.first + lane, tile.lanes, end, self.ragged)
-            may_be_empty = tile.matrix and self.ragged and lane  # AMX has no narrower tile
-            with k.when(columns.first + lane < end if may_be_empty else ir.TRUE):
-                self.fusion.store(k, total, offsets, mask)
+        offsets = fusion.along_lanes(k, places, columns.channel(k))
+        offsets["dst"] += columns.shift
+        lanes = range(0, tile.width, tile.lanes)
+        masks = [lanes_below(columns.first + lane, tile.lanes, end, self.ragged) for lane in lanes]
+        if not (tile.matrix and self.ragged):
+            fusion.store_adjacent(k, sums, offsets, masks)
+            return
+        for lane, total, mask in zip(lanes, sums, masks, strict=True):  # AMX has no narrower tile
+            with k.when(columns.first + lane < end if lane else ir.TRUE):
+                fusion.store(k, total, fusion.along_lanes(k, offsets, lane), mask)
 
 
 class PlaneSink:

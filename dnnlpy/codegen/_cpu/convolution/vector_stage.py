@@ -4,7 +4,7 @@ import functools
 
 from ....ir import _dsl as ir
 from ..._long_sums import PRODUCT_BLOCK, BlockedSums
-from ..shared import jobs
+from ..shared import jobs, large_pairs
 from ..shared import microkernel as micro
 from ..shared.microkernel import Prefetch
 from ..shared.walk import Walk
@@ -27,7 +27,8 @@ class VectorStage(DirectStage):
         weights = self._weights(panel, group, own)
         prefetch = self._prefetch_after(panel)
         pixels = k.let("pixels", self.pixels)
-        compensation = self._stored_compensation(weights, group, own)
+        column = self._packed_column(group, own)
+        compensation = self._stored_compensation(weights, column)
         columns = Columns(group, k.let("column", own * tile.width), ir.index(shift))
         with k.group(ir.MASK_GROUP), micro.row_tiles(k, tile, pixels) as (first, height):
 
@@ -38,6 +39,8 @@ class VectorStage(DirectStage):
                 sums = micro.new_sums(k, tile, rows)
                 if compensation is not None:
                     micro.compensate(k, tile, sums, compensation, 0)
+                if tile.instruction.needs_small_weights:
+                    self._add_large_pairs(sums, named, column)
                 self._multiply_add(sums, named, weights, prefetch)
                 self.sink.take(sums, first, pixels, columns)
 
@@ -79,16 +82,15 @@ class VectorStage(DirectStage):
         cursor = k.mutable("ahead", following * k.argument("panel_size"))
         return Prefetch(cursor, k.argument("rate"))
 
-    def _stored_compensation(
-        self, weights: ir.Expr, group: ir.Expr, own: ir.Expr
-    ) -> ir.Buffer | None:
+    def _packed_column(self, group: ir.Expr, own: ir.Expr) -> ir.Expr:
+        """The panel's first column, among those of all the packed panels."""
+        return group * self.k.argument("packed_group_panels") * self.pitch + own * self.tile.width
+
+    def _stored_compensation(self, weights: ir.Expr, column: ir.Expr) -> ir.Buffer | None:
         if self.zero is None:
             return None
         k = self.k
         stored = k.allocate("compensation", self.tile.scalar, self.tile.width)
-        column = ir.index(0)
-        if not self.variant.transposed:
-            column = group * k.argument("packed_group_panels") * self.pitch + own * self.tile.width
         micro.store_sums(k, self.tile, self._compensation(weights, column), stored, 0)
         return stored
 
@@ -103,6 +105,16 @@ class VectorStage(DirectStage):
                 within = tap + channel * k.argument("plane_size")
             k.store(listing, first + word, distance + within)
         return listing
+
+    def _add_large_pairs(self, sums: micro.Sums, rows: list[ir.Expr], column: ir.Expr) -> None:
+        k = self.k
+        add = functools.partial(large_pairs.add_listed, k, self.tile, sums, self.a, rows, column)
+        if self.listing:
+            add((0, k.argument("panel_words")), functools.partial(ir.load, self.listing))
+            return
+        with self._runs() as (distance, first):
+            depth = self.tile.depth
+            add((first, first + self.words), lambda word: distance + (word - first) * depth)
 
     def _multiply_add(
         self, sums: micro.Sums, rows: list[ir.Expr], weights: ir.Expr, prefetch: Prefetch | None

@@ -58,9 +58,13 @@ class Tile(NamedTuple):
         compensable = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
         if faster is None or faster.sums is not self.scalar:
             return self
-        if compensable and "weight_zero_point" not in tensors:
-            return self._replace(instruction=faster)
-        return self
+        if not compensable or "weight_zero_point" in tensors:
+            return self
+        if (
+            faster.needs_small_weights
+        ):  # A, a product and a vector of ones take three of 16 registers
+            return self._replace(instruction=faster, rows=min(self.rows, 13 // self.vectors - 1))
+        return self._replace(instruction=faster)
 
     def taking(self, operands: DType, target: Target) -> "Tile":
         """With the target's instruction for two operands of this type, if it has one."""
@@ -141,7 +145,12 @@ class Tile(NamedTuple):
 
     @property
     def unroll(self) -> int:
-        """Over more than two steps of a tall, full tile, the compiler loads early and spills."""
+        """Over more than two steps of a tall, full tile, the compiler loads early and spills.
+
+        It does so over two, where AVX-VNNI's tile takes all 16 registers.
+        """
+        if self.instruction.library == "cpu_avx_vnni.cl" and (self.rows + 1) * self.vectors >= 15:
+            return 1
         is_crowded = self.rows > 6 and self.rows * self.vectors > 20
         return min(self.instruction.unroll, 2) if is_crowded else self.instruction.unroll
 

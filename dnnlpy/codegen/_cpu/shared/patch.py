@@ -21,6 +21,7 @@ from .transpose import transpose
 from .walk import Walk, real_span
 
 SLACK = 64  # elements after the last pixel, since the last vector of a row is stored whole
+_BYTES = ir.Type(ir.Scalar.U8, 16)
 
 
 class AxisLayout(NamedTuple):
@@ -190,7 +191,8 @@ class Stager(NamedTuple):
         k = self.k
         buffer = self.source.access.bind(k)[0]
         is_plain = self.source.is_dense and buffer.scalar.size == self.patch.scalar.size
-        if self.filled is None or self.source.zero_point or not is_plain:
+        is_bytes = self.patch.scalar is ir.Scalar.U8
+        if (self.filled is None and not is_bytes) or self.source.zero_point or not is_plain:
             return 0
         line = LINE_BYTES // buffer.scalar.size
         flips = ir.index(
@@ -198,7 +200,12 @@ class Stager(NamedTuple):
         )  # adds 128 to bytes
         copied = k.let("copied", ir.select(inside, self.channels & -line, 0))
         with k.loop("c", copied, step=line) as c:
-            k.run("dn_copy_line", ir.address(self.patch, to + c), ir.address(buffer, at + c), flips)
+            if self.filled is None:  # only AMX's kernels have the function below
+                for i in range(0, line, _BYTES.lanes):
+                    k.store(self.patch, to + c + i, self.source.read(k, at + c + i, _BYTES))
+            else:
+                ends = ir.address(self.patch, to + c), ir.address(buffer, at + c)
+                k.run("dn_copy_line", *ends, flips)
         return copied
 
     def _by_rows(self, outer: Sequence[PatchAxis], row: PatchAxis) -> None:
