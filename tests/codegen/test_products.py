@@ -8,6 +8,7 @@ from placement import arrays, assert_same, normal, placed, results, whole_number
 from tolerances import F32_LARGE
 
 import dnnlpy as dn
+from dnnlpy._runtime import threads
 
 SIZES = st.sampled_from([1, 5, 6, 7, 15, 16, 17, 48, 67])
 INNER = st.sampled_from([0, 1, 3, 8, 31, 64, 257, 1100])
@@ -132,3 +133,25 @@ def test_few_rows_of_packed_weights_have_the_bits_of_many(device, columns):
     np.testing.assert_allclose(wanted, a.astype(np.float64) @ b, atol=F32_LARGE)
     for rows in range(1, 14):
         assert np.array_equal(layer(placed(a[:rows])), wanted[:rows])
+
+
+@pytest.mark.parametrize(("terms", "k"), [(41, 64), (150, 100), (9, 300)])
+def test_a_long_sum_has_the_same_bits_however_the_cores_share_it(device, terms, k):
+    a, b = normal((terms, 21, k)), normal((terms, k, 40), seed=1)
+    with threads.exactly(1):
+        alone = dn.brgemm(a, b, device=device)
+    np.testing.assert_allclose(alone, (a.astype("d") @ b).sum(0), atol=F32_LARGE)
+    with threads.exactly(3):
+        assert_same(dn.brgemm(a, b, device=device), alone)
+        assert_same(dn.brgemm(a[:, 20:], b, device=device), alone[20:])
+    assert_same(dn.Brgemm(a, b, device=device)(a), alone)
+
+
+def test_bytes_of_many_short_terms_are_compensated(device):
+    a, b = (
+        whole_numbers((70, 9, 22), "int8", most=100),
+        whole_numbers((70, 22, 40), "int8", most=99),
+    )
+    expected = (a.astype(np.int32) @ b).sum(0, dtype=np.int32)
+    assert_same(dn.brgemm(a, b, device=device), expected)
+    assert_same(dn.Brgemm(a, b, device=device)(a), expected)

@@ -5,24 +5,27 @@ plan of its own, in `matrix_gemm.py`.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.problem import Gemm
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
-from ..._epilogue import parameter_values
+from ..._epilogue import Fusion, parameter_values
 from ..._long_sums import BLOCK, BLOCKS_PER_CARRY
-from ..._plan import Plan, Tensors, ceil_div, numbered, round_up, stride_values
+from ..._plan import Place, Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from ..._recipe import kernel_writer
 from ..._schedule import REUSED, Schedule
 from ..._target import Target
 from ..shared import jobs, weight_sums
 from ..shared.microkernel import Tile
 from ..shared.pack import pack_matrices
+from . import block_sums, matrix_gemm
 from . import gemm_few_rows as few_rows
-from . import matrix_gemm
+from .block_sums import BLOCK_SUMS
 from .gemm_blocks import GemmVariant
+from .gemm_prefetch import prefetch_values
 from .gemm_product import GemmStage
 
 _MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
@@ -32,16 +35,39 @@ _PACKED_BYTES_PER_ROW = (
 )
 _SMALL_STEP_BYTES = 2**16  # with less, too few panels share the work of finding a tile's rows
 _MIN_OWN_ROWS = 48  # a core with so many can afford to stream all the weights
-_NEAR_CACHES = 8  # an A that would fill so many second-level caches is taken to lie in the third
+_STORE_CYCLES = 8  # for one row of a panel, whose every step takes about one
+_SLICE_TRIPS = 3  # a slice's sums are fetched to be written, are written back, and are read
+_AMPLE_PANELS = 8  # of a full step; more gain nothing, and large jobs are shared less evenly
+
+
+class _Rounds(NamedTuple):
+    """These are kernel arguments. They alone change a result's bits, and follow from its sum alone.
+
+    A step takes `depth` words of one term. A round takes one step, or several short terms.
+    """
+
+    words: int
+    depth: int
+    steps_per_term: int
+    steps: int
+    round_pieces: int
+    rounds: int  # an empty sum still takes one, to store its result
+
+    @classmethod
+    def of(cls, problem: Gemm, tile: Tile) -> "_Rounds":
+        words = ceil_div(problem.k, tile.depth)
+        depth = block_length(words)
+        steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
+        pieces = 1 if problem.terms is None else jobs.even_part(steps, BLOCK // depth)
+        rounds = sizes.maximum(ceil_div(steps, pieces), 1)
+        return cls(words, depth, sizes.maximum(ceil_div(words, depth), 1), steps, pieces, rounds)
 
 
 class _Cut(NamedTuple):
-    """A job has so many rows and panels, and takes `depth` words of the inner axis in a step."""
+    """The rows and panels of a job."""
 
     rows: int
     panels: int
-    depth: int
-    steps: int
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -51,32 +77,67 @@ def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) ->
         return on_amx
     packing, values = pack_matrices(tensors, tile, target) if schedule == REUSED else (None, {})
     variant = GemmVariant.of(problem, tensors, tile, target, packed=packing is not None)
-    cut = _cut(problem, tile, target, packed=packing is not None)
-    words = ceil_div(problem.k, tile.depth)
+    rounds = _Rounds.of(problem, tile)
+    cut = _cut(problem, tile, target, rounds, packed=packing is not None)
+    if _gains_by_slices(problem, variant, rounds, cut):
+        made = _in_slices(problem, tensors, target, variant, rounds)
+    else:
+        made = _in_one_launch(problem, tensors, target, variant, rounds, cut, values)
+    if packing is None:
+        return made
+    if not variant.a.is_compensated(tile.instruction):
+        return packing.before(made)
+    return weight_sums.after_packing(packing.before(made), packing, tile, target)
+
+
+def _in_one_launch(
+    problem: Gemm, tensors: Tensors, target: Target, variant: GemmVariant, rounds: _Rounds,
+    cut: _Cut, packed_strides: dict[str, int],
+) -> Plan:  # fmt: skip
+    tile = variant.tile
     chunks = ceil_div(tile.panels(problem.n), cut.panels)
     bands = ceil_div(problem.m, cut.rows)
     counts = (*problem.batch, chunks, bands) if variant.b else (*problem.batch, bands, chunks)
-    scratch_words = _scratch_words(variant, cut)
-
-    values |= stride_values(tensors) | numbered("count", counts) | cut._asdict()
-    values |= {"m": problem.m, "n": problem.n, "inner": problem.k, "words": words}
-    values["steps_per_term"] = sizes.maximum(ceil_div(words, cut.depth), 1)
-    a_bytes = tensors["src"].size * tensors["src"].dtype.itemsize
-    a_is_far = packing is None or sizes.less(_NEAR_CACHES * target.cache_bytes, a_bytes)
-    values["prefetched_rows"] = tile.rows * a_is_far
-    values["rate"] = tile.prefetch_rate(ceil_div(cut.rows, tile.rows))
+    counts = (rounds.rounds, *counts) if variant.sliced else counts
+    scratch_words = _scratch_words(variant, rounds, cut)
+    values = packed_strides | stride_values(tensors) | numbered("count", counts)
+    values |= (
+        rounds._asdict() | cut._asdict() | {"m": problem.m, "n": problem.n, "inner": problem.k}
+    )
+    values |= prefetch_values(problem, tensors, target, variant, *cut, rounds.depth)
     values |= {f"{name}_size": size for name, size in scratch_words.items()}
     arguments = values | parameter_values(problem.epilogue)
     run = jobs.launch(_kernel(variant), arguments, math.prod(counts), target)
     scratch = {
         name: run.groups[0] * size * tile.scalar.size for name, size in scratch_words.items()
     }
-    made = Plan(f"{target.path}:brgemm", (run,), scratch)
-    if packing is None:
-        return made
-    if not variant.a.is_compensated(tile.instruction):
-        return packing.before(made)
-    return weight_sums.after_packing(packing.before(made), packing, tile, target)
+    return Plan(f"{target.path}:brgemm", (run,), scratch)
+
+
+def _gains_by_slices(problem: Gemm, variant: GemmVariant, rounds: _Rounds, cut: _Cut) -> bool:
+    """Whether cores that share out the rounds move less than cores that share out the result."""
+    m, n = problem.m, problem.n
+    if sizes.is_free(m, n, problem.k, *problem.batch) or not variant.b:
+        return False
+    chunks, bands = ceil_div(variant.tile.panels(n), cut.panels), ceil_div(m, cut.rows)
+    reread = (m * (chunks - 1) + n * (bands - 1)) * rounds.words * (problem.terms or 1)
+    are_many = rounds.rounds >= 2 * chunks * bands
+    return are_many and reread > _SLICE_TRIPS * m * n * rounds.rounds
+
+
+def _in_slices(
+    problem: Gemm, tensors: Tensors, target: Target, variant: GemmVariant, rounds: _Rounds
+) -> Plan:
+    """Each job takes one round, and a second launch adds them up in the usual order."""
+    tile = variant.tile
+    sums, plain = block_sums.layout(problem, tensors, rounds.rounds)
+    views = {**tensors, "dst": sums}
+    variant = variant._replace(sliced=True, fusion=Fusion.of(plain, views, len(sums.shape) - 1))
+    cut = _cut(problem, tile, replace(target, compute_units=1), rounds, packed=False)
+    made = _in_one_launch(problem, views, target, variant, rounds, cut, {})
+    slices = replace(made.launches[0], places={"dst": Place(BLOCK_SUMS)})
+    launches = slices, block_sums.add_up(problem, tensors, sums, tile, target)
+    return Plan(made.path, launches, {**made.scratch, BLOCK_SUMS: sums.span[1]})
 
 
 def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
@@ -100,21 +161,15 @@ def _kernel(variant: GemmVariant) -> ir.Kernel:
     return jobs.finish(k, variant.tile.lanes, reserved_regs=variant.tile.rows + 5)
 
 
-def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
-    """Jobs as large as the cache allows, yet enough of them for all cores.
-
-    Only the depth changes a result's bits, and it follows from the inner length alone.
-    """
-    words = ceil_div(problem.k, tile.depth)
-    depth = block_length(words)
-    steps = ceil_div(words, depth) * (1 if problem.terms is None else problem.terms)
+def _cut(problem: Gemm, tile: Tile, target: Target, rounds: _Rounds, packed: bool) -> _Cut:
+    """Jobs as large as the cache allows, yet enough of them for all cores."""
     cores = target.compute_units
     row_parts = ceil_div(problem.m, _MAX_PACKED_ROWS if packed else _MAX_ROWS)
     if packed and math.prod(problem.batch) == 1:
         is_short = sizes.less(problem.m, _MIN_OWN_ROWS * cores)
         row_parts = sizes.choose(is_short, row_parts, round_up(row_parts, cores))
-    room = target.cache_bytes // 2
-    panel_bytes = depth * tile.width * tile.scalar.size
+    room = min(target.cache_bytes // 2, _AMPLE_PANELS * BLOCK * tile.width * tile.scalar.size)
+    panel_bytes = rounds.round_pieces * rounds.depth * tile.width * tile.scalar.size
     if packed:
         are_few = sizes.less(problem.m, few_rows.most_rows(tile) + 1)
         streamed = sizes.minimum(few_rows.STREAMS * panel_bytes, target.cache_bytes // 8)
@@ -123,9 +178,9 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
     most_panels = sizes.maximum(room // panel_bytes, 1)
     all_panels = tile.panels(problem.n)
     panel_parts = ceil_div(all_panels, most_panels)
-    work = problem.m * all_panels * problem.k * (problem.terms or 1)
+    work = problem.m * all_panels * (problem.k * (problem.terms or 1) + _STORE_CYCLES)
     if sizes.is_free(work, *problem.batch):
-        return _Cut(*_spread(problem, tile, cores, row_parts, panel_parts, work), depth, steps)
+        return _Cut(*_spread(problem, tile, cores, row_parts, panel_parts, work))
     while True:
         rows = ceil_div(problem.m, row_parts)
         panels = ceil_div(all_panels, panel_parts)
@@ -133,7 +188,7 @@ def _cut(problem: Gemm, tile: Tile, target: Target, packed: bool) -> _Cut:
         balanced = count % cores == 0 or count >= 8 * cores
         tiny = work // (row_parts * panel_parts) < jobs.JOB_CYCLES // 2
         if balanced or tiny or (rows <= tile.rows and panels == 1):
-            return _Cut(rows, panels, depth, steps)
+            return _Cut(rows, panels)
         if panels == 1 or (rows > 2 * panels * tile.width and rows > tile.rows):
             row_parts += 1
         else:
@@ -169,14 +224,14 @@ def _room_for_packed(problem: Gemm, tile: Tile, target: Target, rows: int) -> in
     return sizes.minimum(most, problem.m * _PACKED_BYTES_PER_ROW)
 
 
-def _scratch_words(variant: GemmVariant, cut: _Cut) -> dict[str, int]:
+def _scratch_words(variant: GemmVariant, rounds: _Rounds, cut: _Cut) -> dict[str, int]:
     """The size of each buffer, for one worker."""
     tile = variant.tile
     columns = cut.panels * tile.width
-    results = (cut.rows + tile.rows) * columns
+    results = (cut.rows + tile.rows) * columns * (not variant.sliced)
     return {
-        "partial": results * sizes.less(1, cut.steps),
-        "totals": results * sizes.less(BLOCKS_PER_CARRY, cut.steps) * tile.scalar.is_float,
+        "partial": results * sizes.less(1, rounds.rounds),
+        "totals": results * sizes.less(BLOCKS_PER_CARRY, rounds.rounds) * tile.scalar.is_float,
         "compensation": columns if tile.instruction.needs_compensation else 0,
-        "block": (cut.depth + 1) * columns if variant.b else 0,
+        "block": (rounds.round_pieces * rounds.depth + 1) * columns if variant.b else 0,
     }

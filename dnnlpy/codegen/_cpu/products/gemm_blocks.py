@@ -1,5 +1,7 @@
-"""What is compiled into a kernel of matrix products, and the block and step of one of its jobs."""
+"""What is compiled into a kernel of matrix products, and the parts of one of its jobs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ...._problems.problem import Gemm
@@ -12,6 +14,7 @@ from ..shared.microkernel import Tile
 from ..shared.source import Source
 
 _CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
+_WAYS = 8  # the lines in such a set
 
 
 class GemmVariant(NamedTuple):
@@ -26,7 +29,8 @@ class GemmVariant(NamedTuple):
     staged: bool  # the tile reads a copy of A's rows
     ragged_k: bool
     ragged_n: bool
-    a_by_columns: bool = False  # each column of A is dense, and is transposed as it is staged
+    a_by_columns: bool  # each column of A is dense, and is staged vector by vector
+    sliced: bool = False  # a job takes one round, and the result has an axis for those
 
     @classmethod
     def of(
@@ -37,6 +41,9 @@ class GemmVariant(NamedTuple):
         b = None if packed else Source.of("weights", tensors, last_axis)
         row_bytes = tensors["src"].strides[-2] * tile.staged.size
         crowded = not is_ragged(row_bytes, _CACHE_WAY) and row_bytes != 0
+        # They fit that set, unless the tile is tall or the following rows are prefetched into it.
+        crowded = crowded and (tile.rows >= _WAYS or not packed)
+        plain_floats = tile.depth == 1 and tile.scalar.is_float and not a.zero_point
         dense_columns = tensors["weights"].strides[-2] == 1
         return cls(
             batch_rank=len(problem.batch),
@@ -55,12 +62,14 @@ class GemmVariant(NamedTuple):
             staged=crowded or not a.is_ready(tile.staged) or is_ragged(problem.k, tile.depth),
             ragged_k=is_ragged(problem.k, tile.lanes * (1 + tile.takes_float_pairs)),
             ragged_n=is_ragged(problem.n, tile.width),
+            a_by_columns=plain_floats and tensors["src"].strides[-2] == 1 and not a.is_dense,
         )
 
 
 class GemmBlock(NamedTuple):
     """The part of the result that a job computes."""
 
+    slice: list[ir.Expr]  # the number of its round, if it takes only one
     batch: list[ir.Expr]
     top: ir.Expr
     left: ir.Expr
@@ -69,7 +78,8 @@ class GemmBlock(NamedTuple):
 
     @classmethod
     def of(cls, k: ir.Builder, variant: GemmVariant, job: ir.Expr) -> "GemmBlock":
-        *batch, outer, inner = jobs.unflatten(k, job, k.arguments("count", variant.batch_rank + 2))
+        counts = k.arguments("count", variant.sliced + variant.batch_rank + 2)
+        *leading, outer, inner = jobs.unflatten(k, job, counts)
         # With packed weights a worker keeps to its rows, which it wrote in a model's layer before.
         band, chunk = (inner, outer) if variant.b else (outer, inner)
         top = k.let("top", band * k.argument("rows"))
@@ -77,7 +87,7 @@ class GemmBlock(NamedTuple):
         rows = k.let("rows", ir.minimum(k.argument("rows"), k.argument("m") - top))
         remaining = ir.ceil_div(k.argument("n") - left, variant.tile.width)
         panels = k.let("panels", ir.minimum(k.argument("panels"), remaining))
-        return cls(batch, top, left, rows, panels)
+        return cls(leading[: variant.sliced], leading[variant.sliced :], top, left, rows, panels)
 
 
 class GemmStep(NamedTuple):
@@ -107,6 +117,41 @@ class GemmStep(NamedTuple):
         """The same words of another term."""
         a, b = _matrices(k, variant, self.block, term, ir.TRUE)
         return self._replace(a=a, b=b, term=term)
+
+
+class Round(NamedTuple):
+    """`pieces` pieces from number `first` on, all as long as the first, which is the `head`."""
+
+    k: ir.Builder
+    variant: GemmVariant
+    head: GemmStep
+    first: ir.Expr
+    pieces: ir.Expr
+
+    @classmethod
+    def of(cls, k: ir.Builder, variant: GemmVariant, block: GemmBlock, number: ir.Expr) -> "Round":
+        most = k.argument("round_pieces")
+        first = k.let("first_piece", (block.slice[0] if variant.sliced else number) * most)
+        pieces = ir.minimum(most, k.argument("steps") - first) if variant.summing else ir.index(1)
+        return cls(
+            k, variant, GemmStep.of(k, variant, block, first), first, k.let("pieces", pieces)
+        )
+
+    @contextmanager
+    def each_piece(self) -> Iterator[tuple[ir.Expr, GemmStep]]:
+        """Gives a piece's number within the round, and the piece."""
+        if not self.variant.summing:
+            yield ir.index(0), self.head
+            return
+        with self.k.loop("piece", self.pieces) as i:  # several pieces are whole terms
+            yield i, self.head.in_term(self.k, self.variant, self.head.term + i)
+
+    def piece(self, i: ir.Expr) -> GemmStep:
+        """Piece `i`, or the last one."""
+        if not self.variant.summing:
+            return self.head
+        term = self.head.term + ir.minimum(i, self.pieces - 1)
+        return self.head.in_term(self.k, self.variant, term)
 
 
 def _matrices(

@@ -4,16 +4,18 @@ import functools
 
 from ....ir import _dsl as ir
 from ..._long_sums import BLOCK
+from ..._plan import ceil_div
 from ..shared import microkernel as micro
 from ..shared import weight_sums
-from ..shared.microkernel import LINE_BYTES, Prefetch
 from ..shared.pack import PACKED
 from ..shared.source import lanes_below
-from .gemm_blocks import GemmStep, GemmVariant
+from .gemm_blocks import GemmStep, GemmVariant, Round
 from .gemm_few_rows import PanelStreams
 from .gemm_packing import pack_step
+from .gemm_prefetch import Runs, Stream, line_of
 
 _PITCH = BLOCK + 16  # words between staged rows; with a power of two they would share cache sets
+_COLUMN = 8  # elements in a staged column, which hold the rows of any tile
 
 
 class RowsOfA:
@@ -26,41 +28,75 @@ class RowsOfA:
         self._pitch = _PITCH * variant.tile.depth
         self.buffer = self._src
         if variant.staged:
-            self.buffer = k.allocate("a", variant.tile.staged, variant.tile.rows * self._pitch)
+            rows = _COLUMN if variant.a_by_columns else variant.tile.rows
+            self.buffer = k.allocate("a", variant.tile.staged, rows * self._pitch)
+        self.column = (lambda word: word * _COLUMN) if variant.a_by_columns else None
 
-    def start(self, step: GemmStep, first: ir.Expr, r: ir.Value) -> ir.Expr:
-        """Where row `r` of the tile that begins at row `first` lies in `buffer`."""
-        return ir.index(r * self._pitch) if self._variant.staged else self._row(step, first + r)
+    def start(self, i: ir.Expr, piece: GemmStep, first: ir.Expr, r: ir.Value) -> ir.Expr:
+        """Where row `r` of the tile that begins at row `first` lies in `buffer`, in piece `i`."""
+        if not self._variant.staged:
+            return self._row(piece, first + r)
+        skipped = i * self._k.argument("depth") * self._variant.tile.depth
+        return skipped * _COLUMN + r if self.column else skipped + r * self._pitch
 
-    def stage(self, step: GemmStep, first: ir.Expr, height: ir.Expr) -> None:
+    def stage(self, this: Round, first: ir.Expr, height: ir.Expr) -> None:
         if not self._variant.staged:
             return
+        with this.each_piece() as (i, piece):
+            to = self._k.let("to", self.start(i, piece, first, 0))
+            if self._variant.a_by_columns:
+                self._stage_columns(piece, first, to)
+            else:
+                self._stage_rows(piece, first, height, to)
+
+    def _stage_rows(self, piece: GemmStep, first: ir.Expr, height: ir.Expr, to: ir.Expr) -> None:
         k = self._k
         tile = self._variant.tile
         with k.loop("r", height) as r:
-            start = self._row(step, first + r)
-            with k.loop("c", step.words * tile.depth, step=tile.lanes) as c:
-                column = step.first * tile.depth + c
+            start = self._row(piece, first + r)
+            with k.loop("c", piece.words * tile.depth, step=tile.lanes) as c:
+                column = piece.first * tile.depth + c
                 mask = lanes_below(column, tile.lanes, k.argument("inner"), self._variant.ragged_k)
                 at = start + c * self._strides[-1]
                 value = self._variant.a.read(k, at, ir.Type(tile.staged, tile.lanes), column, mask)
-                k.store(self.buffer, r * self._pitch + c, value)
+                k.store(self.buffer, to + r * self._pitch + c, value)
 
-    def prefetch(self, step: GemmStep, following: GemmStep, first: ir.Expr, panel: ir.Expr) -> None:
-        """Prefetches one panel's share of the tile that begins at row `first`.
+    def _stage_columns(self, piece: GemmStep, first: ir.Expr, to: ir.Expr) -> None:
+        """The microkernel reads A element by element, so the columns need no transposing."""
+        k = self._k
+        start = self._row(piece, first)
+        mask = lanes_below(piece.block.top + first, _COLUMN, k.argument("m"))
+        with k.group(ir.MASK_GROUP), k.loop("c", piece.words) as c:
+            at = k.let("at", start + c * self._strides[-1])
+            k.run("dn_prefetch_far", ir.address(self._src, at + 2 * line_of(self._src)))
+            column = ir.load(self._src, at, _COLUMN, 1, mask)
+            k.store(self.buffer, to + c * _COLUMN, ir.cast(column, self.buffer.scalar))
 
-        After the last tile of a step comes the first of the following one.
+    def prefetch(
+        self, step: GemmStep, ahead: GemmStep, first: ir.Expr, panel: ir.Expr
+    ) -> Stream | None:
+        """Each panel prefetches a row of the tile that begins at row `first`.
+
+        After the last tile of a step comes the first of the step `ahead`.
         """
         if not self._variant.a.is_dense:
-            return
+            return None
         k = self._k
         tile = self._variant.tile
-        with k.loop("r", k.argument("prefetched_rows"), start=panel, step=step.block.panels) as r:
+
+        def start(r: ir.Expr) -> ir.Expr:
             same_step = first < step.block.rows
-            row = ir.select(same_step, self._row(step, first + r), self._row(following, r))
-            line = LINE_BYTES // self._src.scalar.size
-            with k.loop("c", step.words * tile.depth, step=line) as c:
-                k.run("dn_prefetch_far", ir.address(self._src, row + c))
+            return ir.select(same_step, self._row(step, first + r), self._row(ahead, r))
+
+        rows = Runs(self._src, start, k.argument("prefetched_rows"), step.words * tile.depth)
+        panels = step.block.panels
+        if not self._variant.b:  # the loop is busy with the weights, and A is usually cached
+            rows.fetch(k, panel, panels)
+            return None
+        rows.fetch(k, panel + panels, panels)
+        row = k.let("next_row", start(ir.minimum(panel, tile.rows - 1)))
+        # The compiler finds that this cursor is the loop's own counter, which saves a register.
+        return Stream(self._src, row, k.mutable("passed", 0), ir.index(tile.unroll * tile.depth))
 
     def _row(self, step: GemmStep, row: ir.Expr) -> ir.Expr:
         """Where a row of the block starts in A. Rows past the last repeat it."""
@@ -70,7 +106,7 @@ class RowsOfA:
 
 
 class PanelsOfB:
-    """Gives the tiles of a step their panels, which it packs unless that was done beforehand."""
+    """Gives the tiles of a round their panels, which it packs unless that was done beforehand."""
 
     def __init__(self, k: ir.Builder, variant: GemmVariant, worker: ir.Expr) -> None:
         self._k = k
@@ -81,70 +117,84 @@ class PanelsOfB:
         is_compensated = variant.a.is_compensated(self._tile.instruction)
         self._zero = variant.a.staged_zero(k) if is_compensated else None
 
-    def start(self, step: GemmStep, panel: ir.Expr) -> ir.Expr:
-        """Where a panel of the step lies in `buffer`."""
+    def start(self, i: ir.Expr, piece: GemmStep, panel: ir.Expr) -> ir.Expr:
+        """Where a panel of a round's piece `i` lies in `buffer`."""
         k = self._k
         width = self._tile.width
         if self._variant.b:  # one spare word staggers the panels over the cache's sets
-            return (
-                self._worker * k.argument("block_size") + panel * (k.argument("depth") + 1) * width
-            )
-        matrix = ir.dot(step.b, k.arguments("packed_stride", len(step.b)))
-        return matrix + (step.block.left + panel * width) * k.argument("words") + step.first * width
+            words = panel * (k.argument("round_pieces") * k.argument("depth") + 1)
+            words += i * k.argument("depth")
+            return self._worker * k.argument("block_size") + words * width
+        matrix = ir.dot(piece.b, k.arguments("packed_stride", len(piece.b)))
+        column = piece.block.left + panel * width
+        return matrix + column * k.argument("words") + piece.first * width
 
-    def prepare(self, step: GemmStep) -> None:
-        """Packs the step's panels, and works out their compensation."""
+    def prepare(self, this: Round) -> None:
+        """Packs the round's panels, and works out their compensation."""
         k = self._k
-        tile = self._tile
-        if b := self._variant.b:
-            pack_step(k, self._variant, step, self.buffer, functools.partial(self.start, step))
-        if self._zero is None:
-            return
-        with k.loop("panel", step.block.panels) as panel:
-            start = self.start(step, panel)
-            if b:
-                row = micro.new_sums(k, tile, 1)
-                micro.add_compensation(k, tile, row, self._zero, self.buffer, start, step.words)
-            else:  # a product's first step takes it for all the steps
-                is_first = ir.equal(step.first, 0) & (step.words > 0)
-                column = start // ir.maximum(k.argument("words"), 1)
-                row = weight_sums.compensation(k, tile, self._zero, column, is_first)
-            micro.store_sums(k, tile, row, *self._compensation(panel))
+        if self._variant.b:
+            with this.each_piece() as (i, piece):
+                start = functools.partial(self.start, i, piece)
+                pack_step(k, self._variant, piece, self.buffer, start)
+        if self._zero is not None:
+            with k.loop("panel", this.head.block.panels) as panel:
+                row = self._compensation_of(this, panel, self._zero)
+                micro.store_sums(k, self._tile, row, *self._compensation(panel))
 
     def compensate(self, sums: micro.Sums, panel: ir.Expr) -> None:
         if self._zero is not None:
             micro.compensate(self._k, self._tile, sums, *self._compensation(panel))
 
-    def prefetch_source(self, step: GemmStep, first: ir.Expr, count: ir.Expr) -> None:
-        """Prefetches the rows of B that `count` words of the step will be packed from."""
-        b = self._variant.b
-        if b is None or not b.is_dense:
-            return
-        k = self._k
-        depth = self._tile.depth
-        buffer, strides = b.access.bind(k)
-        end = ir.minimum(first + count, step.words)
-        line = LINE_BYTES // buffer.scalar.size
-        with (
-            k.loop("r", end * depth, start=first * depth) as r,
-            k.loop("c", step.block.panels * self._tile.width, step=line) as c,
-        ):
-            place = [*step.b, step.first * depth + r, step.block.left + c]
-            k.run("dn_prefetch_far", ir.address(buffer, ir.dot(place, strides)))
-
-    def cursor(self, step: GemmStep, panel: ir.Expr, first: ir.Expr) -> Prefetch | None:
-        """Has the microkernel prefetch a panel that was packed beforehand, from word `first` on."""
+    def prefetch(self, ahead: GemmStep, number: ir.Expr, panel: ir.Expr) -> Stream | None:
+        """The share of the step `ahead` that falls to one panel of the tile of this `number`."""
         if self._variant.b:
-            return None
-        start = self.start(step, ir.minimum(panel, step.block.panels - 1))
-        cursor = self._k.mutable("ahead", start + first * self._tile.width)
-        return Prefetch(cursor, self._k.argument("rate"))
+            return self._prefetch_source(ahead, number * self._k.argument("panels") + panel)
+        k, tile = self._k, self._tile
+        word = ir.minimum(number * k.argument("share"), ahead.words)
+        start = self.start(ir.index(0), ahead, ir.minimum(panel, ahead.block.panels - 1))
+        cursor = k.mutable("ahead", start + word * tile.width)
+        # Lines that are skipped arrive late. With three tiles or more, it skips none.
+        lines = ceil_div(tile.prefetch_rate(tiles=3), line_of(self.buffer))
+        return Stream(self.buffer, ir.index(0), cursor, k.argument("rate"), lines)
 
     def streams(self, step: GemmStep) -> PanelStreams:
-        """As `cursor`, for all the panels of a step together."""
-        return PanelStreams.of(
-            self._k, self._tile, self.start(step, ir.index(0)), step.block.panels
+        """As `prefetch`, for all the panels of a step together."""
+        first = self.start(ir.index(0), step, ir.index(0))
+        return PanelStreams.of(self._k, self._tile, first, step.block.panels)
+
+    def _prefetch_source(self, ahead: GemmStep, call: ir.Expr) -> Stream | None:
+        """A step's last calls take one run each. Earlier ones would be evicted before their use."""
+        k, b = self._k, self._variant.b
+        if b is None or not (b.is_dense or self._variant.b_by_columns):
+            return None
+        buffer, strides = b.access.bind(k)
+        corner = ir.dot([*ahead.b, ahead.first * self._tile.depth, ahead.block.left], strides)
+        calls, count = k.argument("calls", low=1), k.argument("runs")
+
+        def start(run: ir.Expr) -> ir.Expr:
+            return corner + run * k.argument("run_stride")
+
+        Runs(buffer, start, count, k.argument("run_length")).fetch(k, call + calls, calls)
+        run = ir.maximum(call - ir.maximum(calls - count, 0), 0)
+        lines = ceil_div(self._tile.prefetch_rate(tiles=6), line_of(self.buffer))
+        return Stream(
+            buffer, ir.index(0), k.mutable("ahead", start(run)), k.argument("rate"), lines
         )
+
+    def _compensation_of(self, this: Round, panel: ir.Expr, zero: ir.Expr) -> micro.Sums:
+        k, tile = self._k, self._tile
+        row = micro.new_sums(k, tile, 1)
+        with this.each_piece() as (i, piece):
+            start = self.start(i, piece, panel)
+            if self._variant.b:
+                micro.add_compensation(k, tile, row, zero, self.buffer, start, piece.words)
+            else:  # a product's first step takes it for all the steps
+                is_first = ir.equal(piece.first, 0) & (piece.words > 0)
+                column = start // ir.maximum(k.argument("words"), 1)
+                (own,) = weight_sums.compensation(k, tile, zero, column, is_first)
+                for total, part in zip(row[0], own, strict=True):
+                    k.assign(total, total + part)
+        return row
 
     def _compensation(self, panel: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
         at = self._worker * self._k.argument("compensation_size") + panel * self._tile.width

@@ -1,18 +1,27 @@
 """The stage that computes one block of a matrix product.
 
-It goes through the inner axis in steps. A step's panels of B lie in the second-level cache, and a
-few rows of A at a time stay in the first while those panels stream by. Each step is summed from 0
-and then added to the block's partial sums, so a long sum stays accurate.
+It goes through the sum in rounds. A round's panels of B lie in the second-level cache, and a few
+rows of A at a time stay in the first while those panels stream by. Each round is summed from 0 and
+then added to the block's partial sums, so a long sum stays accurate.
 """
+
+from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._long_sums import BLOCKS_PER_CARRY, carry_stored
 from ..shared import microkernel as micro
 from ..shared.source import lanes_below
 from . import gemm_few_rows as few_rows
-from .gemm_blocks import GemmBlock, GemmStep, GemmVariant
+from .gemm_blocks import GemmBlock, GemmVariant, Round
 from .gemm_few_rows import PanelStreams
 from .gemm_operands import PanelsOfB, RowsOfA
+from .gemm_prefetch import Streams, line_of
+
+
+class _RowTile(NamedTuple):
+    number: ir.Expr
+    first: ir.Expr  # of the block's rows
+    height: ir.Expr
 
 
 class GemmStage:
@@ -25,109 +34,121 @@ class GemmStage:
         self._worker = worker
         self._a = RowsOfA(k, variant)
         self._b = PanelsOfB(k, variant, worker)
-        self._partial = k.buffer("partial", self._tile.scalar)
         self._finished = k.allocate("sums", self._tile.scalar, self._tile.rows * self._tile.width)
 
     def run(self, job: ir.Expr, following: ir.Expr) -> None:
         """Computes a job's block. `following` is the job that will probably come next."""
-        k = self._k
-        variant = self._variant
+        k, variant = self._k, self._variant
         block = GemmBlock.of(k, variant, job)
-        steps = k.argument("steps")
-        # An empty sum still takes one step, of no words, to store its result.
-        with k.loop("step", ir.maximum(steps, 1)) as number:
-            last = k.let("last", number + 1 >= steps)
-            if variant.b:
-                ahead = GemmStep.of(k, variant, block, number + 1)
-            else:  # packed weights stream from memory, so the next job's are prefetched as well
-                next_block = GemmBlock.of(k, variant, ir.select(last, following, job))
-                ahead = GemmStep.of(k, variant, next_block, ir.select(last, 0, number + 1))
-            self._step(GemmStep.of(k, variant, block, number), ahead, number, last)
+        rounds = ir.index(1) if variant.sliced else k.argument("rounds", low=1)
+        with k.loop("round", rounds) as number:
+            last = k.let("last", number + 1 >= rounds)
+            next_block = GemmBlock.of(k, variant, ir.select(last, following, job))
+            ahead = Round.of(k, variant, next_block, ir.select(last, 0, number + 1))
+            self._round(Round.of(k, variant, block, number), ahead, number, last)
 
-    def _step(self, step: GemmStep, ahead: GemmStep, number: ir.Expr, last: ir.Expr) -> None:
-        k = self._k
-        tile = self._tile
-        block = step.block
-        self._b.prepare(step)
-        # Each tile of rows prefetches its share of the words of the step ahead.
-        share = k.let("share", ir.ceil_div(ahead.words, ir.ceil_div(block.rows, tile.rows)))
-        fetched = k.mutable("fetched", 0)
-        most = 0 if self._variant.b else few_rows.most_rows(tile)
+    def _round(self, this: Round, ahead: Round, number: ir.Expr, last: ir.Expr) -> None:
+        k, tile, block = self._k, self._tile, this.head.block
+        self._b.prepare(this)
+        most = 0 if self._variant.b or self._variant.summing else few_rows.most_rows(tile)
         are_few = k.let("are_few", block.rows <= most) if most else ir.FALSE
-        streams = self._b.streams(ahead) if most else None
+        streams = self._b.streams(ahead.head) if most else None
+        tiles = k.mutable("tiles_done", 0)
+        at = k.mutable("partial_at", self._worker * k.argument("partial_size"))
         with micro.row_tiles(k, tile, block.rows) as (first, height):
             if most:
                 own_first, own_height = few_rows.row_tile(tile, block.rows, ir.equal(first, 0))
                 first = k.let("first_row", ir.select(are_few, own_first, first))
                 height = k.let("height", ir.select(are_few, own_height, height))
-            self._a.stage(step, first, height)
-            self._b.prefetch_source(ahead, fetched, share)
+            rows = _RowTile(k.let("tile", tiles), first, height)
+            self._a.stage(this, first, height)
             with k.loop("panel", block.panels) as panel:
-                self._a.prefetch(step, ahead, first + height, panel)
-                at = k.let("at", (first * block.panels + panel * height) * tile.width)
-                partial_at = k.let("partial_at", self._worker * k.argument("partial_size") + at)
-                left = k.let("left", block.left + panel * tile.width)
-
-                def multiply(rows: int, streams: PanelStreams | None = None) -> None:
-                    word = ir.minimum(fetched, ahead.words)
-                    sums = micro.new_sums(k, tile, rows)
-                    self._b.compensate(sums, panel)
-                    micro.multiply_add(
-                        k, tile, sums, self._a.buffer,
-                        [self._a.start(step, first, r) for r in range(rows)],
-                        self._b.buffer, k.let("start", self._b.start(step, panel)), step.words,
-                        ragged=self._variant.ragged_k,
-                        prefetch=streams or self._b.cursor(ahead, panel, word),
-                    )  # fmt: skip
-                    self._keep(sums, number, last, partial_at)
-
-                if streams:
-                    with k.when(~are_few):
-                        micro.for_height(k, tile, height, multiply)
-                    for rows in (few_rows.short_height(tile), tile.rows):
-                        with k.when(are_few & ir.equal(height, rows)):
-                            multiply(rows, streams)
-                else:
-                    micro.for_height(k, tile, height, multiply)
-                if tile.scalar.is_float:
-                    self._carry(number, last, at, height)
+                self._prefetch_partial(number, at)
+                sums = micro.new_sums(k, tile, tile.rows)
+                self._b.compensate(sums, panel)
+                self._multiply(this, ahead, rows, panel, sums, are_few, streams)
+                self._keep(sums, number, last, k.let("at", at))
                 with k.when(last):
-                    self._store(block, first, height, left)
-            k.assign(fetched, fetched + share)
+                    self._store(block, rows, k.let("left", block.left + panel * tile.width), sums)
+                k.assign(at, at + tile.rows * tile.width)
+            k.assign(tiles, tiles + 1)
+
+    def _multiply(
+        self, this: Round, ahead: Round, rows: _RowTile, panel: ir.Expr, sums: micro.Sums,
+        are_few: ir.Expr, streams: PanelStreams | None,
+    ) -> None:  # fmt: skip
+        """Adds a round's products to a tile's sums. Rows that `are_few` prefetch by `streams`."""
+        k, tile = self._k, self._tile
+        with this.each_piece() as (i, piece):
+            start = k.let("start", self._b.start(i, piece, panel))
+            a_rows = [self._a.start(i, piece, rows.first, r) for r in range(tile.rows)]
+
+            def multiply(height: int, prefetch: micro.Prefetch | None) -> None:
+                micro.multiply_add(
+                    k, tile, sums[:height], self._a.buffer,
+                    a_rows[:height],
+                    self._b.buffer, start, piece.words,
+                    ragged=self._variant.ragged_k, prefetch=prefetch, column=self._a.column,
+                )  # fmt: skip
+
+            with k.when(~are_few):
+                later = ahead.piece(i)
+                both = Streams.of(
+                    self._a.prefetch(piece, later, rows.first + rows.height, panel),
+                    self._b.prefetch(later, rows.number, panel),
+                )
+                micro.for_height(k, tile, rows.height, lambda height: multiply(height, both))
+            if streams:
+                with k.otherwise():
+                    with k.when(ir.equal(rows.height, tile.rows)):
+                        multiply(tile.rows, streams)
+                    with k.otherwise():
+                        multiply(few_rows.short_height(tile), streams)
+
+    def _prefetch_partial(self, number: ir.Expr, at: ir.Expr) -> None:
+        k, tile = self._k, self._tile
+        partial = k.buffer("partial", tile.scalar)
+        with k.when(number > 0):
+            for line in range(0, tile.rows * tile.width, line_of(partial)):
+                k.run("dn_prefetch", ir.address(partial, at + line))
 
     def _keep(self, sums: micro.Sums, number: ir.Expr, last: ir.Expr, at: ir.Expr) -> None:
-        """Adds a step's sums to the partial sums."""
-        k = self._k
+        """Adds a round's sums to the partial sums. The last leaves the whole in the registers."""
+        k, tile = self._k, self._tile
+        partial, totals = (k.buffer(name, tile.scalar) for name in ("partial", "totals"))
+        has_totals = number >= BLOCKS_PER_CARRY if tile.scalar.is_float else ir.FALSE
         with k.when(number > 0):
-            micro.add_stored(k, self._tile, sums, self._partial, at)
-        with k.when(last):
-            micro.store_sums(k, self._tile, sums, self._finished, 0)
+            micro.add_stored(k, tile, sums, partial, at)
+        with k.when(last), k.when(has_totals):
+            micro.add_stored(k, tile, sums, totals, at)
         with k.otherwise():
-            micro.store_sums(k, self._tile, sums, self._partial, at)
+            micro.store_sums(k, tile, sums, partial, at)
+            if tile.scalar.is_float:
+                is_due = ir.equal((number + 1) % BLOCKS_PER_CARRY, 0)
+                with k.when(is_due), k.loop("i", tile.rows * tile.width, step=tile.lanes) as i:
+                    carry_stored(k, totals, partial, at + i, tile.lanes, has_totals)
 
-    def _carry(self, number: ir.Expr, last: ir.Expr, at: ir.Expr, height: ir.Expr) -> None:
-        """Carries a tile's partial sums into their totals, and at the end adds those back."""
-        k = self._k
-        lanes = self._tile.lanes
-        size = height * self._tile.width
-        totals = k.buffer("totals", self._tile.scalar)
-        start = self._worker * k.argument("partial_size") + at
-        has_totals = number >= BLOCKS_PER_CARRY
-        with k.when(last & has_totals), k.loop("i", size, step=lanes) as i:
-            total = ir.load(totals, start + i, lanes) + ir.load(self._finished, i, lanes)
-            k.store(self._finished, i, total)
-        is_due = ~last & ir.equal((number + 1) % BLOCKS_PER_CARRY, 0)
-        with k.when(is_due), k.loop("i", size, step=lanes) as i:
-            carry_stored(k, totals, self._partial, start + i, lanes, has_totals)
+    def _store(self, block: GemmBlock, rows: _RowTile, left: ir.Expr, sums: micro.Sums) -> None:
+        """Puts a finished tile through the epilogue. Only a light one is written out in full."""
+        k, tile = self._k, self._tile
+        fusion, ragged = self._variant.fusion, self._variant.ragged_n
+        height = k.let("height", ir.minimum(rows.height, block.rows - rows.first))
 
-    def _store(self, block: GemmBlock, first: ir.Expr, height: ir.Expr, left: ir.Expr) -> None:
-        """Puts a finished tile through the epilogue."""
-        k = self._k
-        tile = self._tile
-        fusion = self._variant.fusion
-        with k.group(ir.MASK_GROUP), k.loop("r", ir.minimum(height, block.rows - first)) as r:
-            for lane in range(0, tile.width, tile.lanes):
-                total = ir.load(self._finished, r * tile.width + lane, tile.lanes)
-                offsets = fusion.offsets(k, [*block.batch, block.top + first + r, left + lane])
-                mask = lanes_below(left + lane, tile.lanes, k.argument("n"), self._variant.ragged_n)
-                fusion.store(k, total, offsets, mask)
+        def store(r: ir.Value, lane: int, total: ir.Expr, is_masked: bool) -> None:
+            place = [*block.slice, *block.batch, block.top + rows.first + r, left + lane]
+            mask = lanes_below(left + lane, tile.lanes, k.argument("n"), is_masked)
+            fusion.store(k, total, fusion.offsets(k, place), mask)
+
+        is_whole = left + tile.width <= k.argument("n") if ragged else ir.TRUE
+        with k.when(is_whole if fusion.is_light else ir.FALSE):
+            for r, row in enumerate(sums if fusion.is_light else ()):
+                with k.when(height > r if r else ir.TRUE):
+                    for v, total in enumerate(row):
+                        store(r, v * tile.lanes, total, is_masked=False)
+        with k.otherwise():
+            micro.store_sums(k, tile, sums, self._finished, 0)
+            with k.group(ir.MASK_GROUP), k.loop("r", height) as i:
+                for lane in range(0, tile.width, tile.lanes):
+                    store(
+                        i, lane, ir.load(self._finished, i * tile.width + lane, tile.lanes), ragged
+                    )

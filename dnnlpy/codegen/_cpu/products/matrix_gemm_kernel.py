@@ -13,8 +13,8 @@ from ..matrix.product import MatrixProduct, Operands, Panel, prefetch_row
 from ..matrix.registers import SIDE, TileRegisters
 from ..shared import jobs
 from ..shared.source import lanes_below
-from .gemm_blocks import GemmBlock, GemmStep, GemmVariant
-from .matrix_gemm_operands import MAX_ROWS, BandsOfA, HalvesOfB, Round
+from .gemm_blocks import GemmBlock, GemmStep, GemmVariant, Round
+from .matrix_gemm_operands import MAX_ROWS, BandsOfA, HalvesOfB
 
 __all__ = ["MAX_ROWS", "kernel"]
 

@@ -1,9 +1,5 @@
 """The operands of a matrix product as AMX reads them: bands of A, and halves of panels of B."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
-
 from ....ir import _dsl as ir
 from ..matrix.product import Halves
 from ..matrix.registers import SIDE
@@ -14,38 +10,10 @@ from ..shared.pack import PACKED, word
 from ..shared.patch import Stager
 from ..shared.source import lanes_below
 from ..shared.transpose import transposed
-from .gemm_blocks import GemmBlock, GemmStep, GemmVariant
+from .gemm_blocks import GemmBlock, GemmStep, GemmVariant, Round
 from .gemm_packing import pack_step
 
 MAX_ROWS = 512  # of a job
-
-
-class Round(NamedTuple):
-    """`pieces` pieces from number `first` on, all as long as the first, which is the `head`."""
-
-    k: ir.Builder
-    variant: GemmVariant
-    head: GemmStep
-    first: ir.Expr
-    pieces: ir.Expr
-
-    @classmethod
-    def of(cls, k: ir.Builder, variant: GemmVariant, block: GemmBlock, number: ir.Expr) -> "Round":
-        most = k.argument("round_pieces")
-        first = k.let("first_piece", number * most)
-        pieces = ir.minimum(most, k.argument("steps") - first) if variant.summing else ir.index(1)
-        return cls(
-            k, variant, GemmStep.of(k, variant, block, first), first, k.let("pieces", pieces)
-        )
-
-    @contextmanager
-    def each_piece(self) -> Iterator[tuple[ir.Expr, GemmStep]]:
-        """Gives a piece's number within the round, and the piece."""
-        if not self.variant.summing:
-            yield ir.index(0), self.head
-            return
-        with self.k.loop("piece", self.pieces) as i:  # several pieces are whole terms
-            yield i, self.head.in_term(self.k, self.variant, self.head.term + i)
 
 
 class BandsOfA:

@@ -6,14 +6,14 @@ long sum is cut into its blocks, which form one more such axis, and a last launc
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.epilogue import Epilogue
 from ...._problems.problem import Gemm
-from ...._problems.tensor import Spec, Tensor, dense, tensor_of
+from ...._problems.tensor import Tensor, tensor_of
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
 from ..._epilogue import Access, Fusion, parameter_values
@@ -24,8 +24,9 @@ from ..._types import SCALARS
 from ..shared import jobs, rows
 from ..shared.microkernel import Tile
 from ..shared.pack import PACKED
-from . import gemm
-from .thin_kernel import BLOCK_SUMS, MAX_WAITING, ThinVariant, blocks_kernel, product_kernel
+from . import block_sums, gemm
+from .block_sums import BLOCK_SUMS
+from .thin_kernel import MAX_WAITING, ThinVariant, product_kernel
 
 _FACTORS = ("src", "weights")
 _THIN = 8  # rows or columns
@@ -36,7 +37,6 @@ _LEAST_CYCLES = 2**16  # speeding up less work would not repay a build
 _MANY_PRODUCTS = 1024
 _SMALL_CYCLES = 2**12
 _TILE_SIDE = 4
-_OUTER_AXES = 2  # fewer are padded to this, so that they share a kernel
 _STRETCH = 4  # rows of a wide factor that stream from memory together
 _TILES_AHEAD = 4
 _JOB_TERMS = 2**16
@@ -92,8 +92,7 @@ def _thin_plan(
         return Plan(path, (run,)) if cycles < budget else None
 
     whole, rest = divmod(problem.k, depth)
-    sums = dense(Spec((whole + bool(rest), *tensors["dst"].shape), problem.sum_type))
-    plain = Epilogue((), problem.sum_type, problem.sum_type)
+    sums, plain = block_sums.layout(problem, tensors, whole + bool(rest))
     runs = []
     for first, count, length in ((0, whole, depth), (whole, 1, rest))[: 1 + bool(rest)]:
         places = {"dst": Place(BLOCK_SUMS, first * sums.strides[0] * sums.dtype.itemsize)}
@@ -106,7 +105,7 @@ def _thin_plan(
         runs.append(_product(views, plain, tile, target, places))
     if sum(cycles for _, cycles in runs) >= budget:
         return None
-    launches = (*(run for run, _ in runs), _add_blocks(problem, tensors, sums, tile, target))
+    launches = (*(run for run, _ in runs), block_sums.add_up(problem, tensors, sums, tile, target))
     return Plan(path, launches, {BLOCK_SUMS: sums.span[1]})
 
 
@@ -199,7 +198,7 @@ def _product(
     tiled = (tiling.row_axis, tiling.lane_axis)
     shape = views["dst"].shape
     outer = [axis for axis, n in enumerate(shape) if axis not in tiled and n > 1]
-    views = _arranged(views, [*outer, *tiled], _OUTER_AXES + 2)
+    views = block_sums.arranged(views, [*outer, *tiled], block_sums.OUTER_AXES + 2)
     shape = views["dst"].shape
     width = tiling.vectors * tiling.lanes
     inner = views["src"].shape[-1]
@@ -219,17 +218,6 @@ def _product(
     values |= {"inner": inner, "stretch": stretch}
     values |= {f"{name}_ahead": _ahead(views[name], tiling, stretch) for name in _FACTORS}
     return rows.launch(product_kernel(variant), values, shape, box, target, places), cycles
-
-
-def _arranged(views: Tensors, axes: Sequence[int], rank: int) -> dict[str, Tensor]:
-    """The views with only these of the result's axes, in this order, padded to at least `rank`."""
-    own = len(views["dst"].shape)
-    return {
-        name: view.permute(*axes, *range(own, len(view.shape))).insert_axes(
-            *range(rank - len(axes))
-        )
-        for name, view in views.items()
-    }
 
 
 def _access(name: str, factor: Tensor, tiling: _Tiling) -> Access:
@@ -275,25 +263,3 @@ def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
             most = sizes.minimum(most, MAX_WAITING // tiling.rows)
         box[axis] = jobs.even_part(shape[axis], most, box[axis])
     return box
-
-
-def _add_blocks(
-    problem: Gemm, tensors: Tensors, sums: Tensor, tile: Tile, target: Target
-) -> Launch:
-    epilogue = problem.epilogue
-    axes = [axis for axis, extent in enumerate(tensors["dst"].shape) if extent > 1]
-    results = {name: tensors[name] for name in ("dst", *epilogue.operands)}
-    results[BLOCK_SUMS] = sums.permute(*range(1, len(sums.shape)), 0)
-    views = _arranged(results, axes, _OUTER_AXES + 1)
-    shape = views["dst"].shape
-    last = len(shape) - 1
-    views[BLOCK_SUMS] = views[BLOCK_SUMS].permute(last + 1, *range(last + 1))
-    recipe = blocks_kernel(
-        Access.of(BLOCK_SUMS, views[BLOCK_SUMS], last + 1),
-        tile.lanes,
-        Fusion.of(epilogue, views, last).after_products(tensors, target),
-    )
-    blocks = sums.shape[0]
-    values = stride_values(views) | parameter_values(epilogue) | {"blocks": blocks}
-    box = rows.box_for(shape, tile.lanes, sizes.maximum(_JOB_TERMS // blocks, tile.lanes))
-    return rows.launch(recipe, values, shape, box, target, {})

@@ -1,4 +1,4 @@
-"""The kernels of thin and tiny products: one sums blocks of the inner axis, and one adds them up.
+"""The kernel of thin and tiny products, which sums one block of the inner axis for each result.
 
 Nothing is packed, and the lanes may run along any axis of the result. Each sum still takes its
 terms in the order of `gemm_product.py`, so a result has the same bits in either kernel.
@@ -9,13 +9,11 @@ from typing import NamedTuple
 
 from ....ir import _dsl as ir
 from ..._epilogue import Access, Fusion
-from ..._long_sums import BLOCKS_PER_CARRY, sum_of_slices
 from ..._recipe import kernel_writer
 from ..shared import jobs, rows
 from ..shared.source import lanes_below
 from ..shared.transpose import transposed
 
-BLOCK_SUMS = "block_sums"
 MAX_WAITING = 8192  # sums in a job's row of tiles
 
 
@@ -188,24 +186,3 @@ class _ThinTile:
 
 def _multiply_add(a: ir.Expr, b: ir.Expr, total: ir.Expr) -> ir.Expr:
     return ir.fma(a, b, total) if total.type.scalar.is_float else total + a * b
-
-
-@kernel_writer
-def blocks_kernel(block_sums: Access, lanes: int, fusion: Fusion) -> ir.Kernel:
-    """Adds up each result's blocks in order, with the carries that `gemm_product.py` makes."""
-    k = ir.Builder("add_blocks")
-    buffer, strides = block_sums.bind(k)
-    blocks = k.argument("blocks")
-    with (
-        rows.each_box(k, len(strides) - 1) as (*box, columns),
-        rows.each_position(k, box) as outer,
-        k.loop("column", columns.end, columns.start, lanes) as column,
-    ):
-        mask = lanes_below(column, lanes, columns.end)
-
-        def read(block: ir.Expr) -> ir.Expr:
-            return ir.load(buffer, ir.dot([block, *outer, column], strides), lanes, 1, mask)
-
-        total = sum_of_slices(k, ir.Type(buffer.scalar, lanes), blocks, read, BLOCKS_PER_CARRY)
-        fusion.store(k, total, fusion.offsets(k, [*outer, column]), mask)
-    return jobs.finish(k, lanes, reserved_regs=6)
