@@ -48,3 +48,20 @@ static inline int16 __attribute__((overloadable)) dn_pair_dot(int16 a, int16 b, 
 #define dn_pick __builtin_shufflevector
 
 #define dn_all_finite(v) all(isfinite(v))
+
+/* These three compute nothing, and keep the compiler from spilling registers. */
+#ifdef DN_X86
+#define DN_NO_INSTRUCTION(...) __asm volatile("" __VA_ARGS__)
+#else
+#define DN_NO_INSTRUCTION(...)
+#endif
+/* Hides how a number was made. The compiler would keep a running pointer for each address that
+   follows from it. */
+static inline long dn_opaque(long number) {
+    DN_NO_INSTRUCTION(: "+r"(number));
+    return number;
+}
+/* Has a sum computed here. Its last product would be put off to the end of the loop. */
+static inline void dn_settle(float8 sum) { DN_NO_INSTRUCTION(: : "X"(sum)); }
+/* No vector register lives through a call, so the constants of one stage leave them to the next. */
+static __attribute__((noinline, unused)) void dn_free_registers(void) { DN_NO_INSTRUCTION(); }

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from .._problems.problem import WINOGRAD_NEEDS, Conv
 from .._problems.types import BF16, S8, S32, U8
 from ..codegen._bilinear import MAX_POINTS, TILE_NAMES, Form, forms_of, is_stable, minimal_filter
-from ..codegen._cpu.convolution import direct, matrix_costs
+from ..codegen._cpu.convolution import depthwise, direct, matrix_costs
 from ..codegen._cpu.convolution.matrix_layout import Runs
 from ..codegen._cpu.shared.jobs import even_part
 from ..codegen._cpu.shared.microkernel import Tile
@@ -22,7 +22,6 @@ from ..codegen._schedule import Schedule
 from ..codegen._target import Target
 
 _MIN_AUTO_CHANNELS = 32
-_DEPTHWISE_ELEMENTS = 7168
 _STREAM = 0.25  # for each byte of weights from the shared cache
 _FROM_MEMORY = 0.6  # the same for their first reading in a model, whose weights outgrow that cache
 _HOLD = 0.2  # the price of each byte that a model keeps in memory
@@ -55,7 +54,7 @@ def candidates(problem: Conv, target: Target) -> list[Schedule]:
     if problem.depthwise:
         shapes = itertools.product((56, 14, 224), (2, 4, 1))
         others = (Schedule.of("depthwise", block=block, vectors=count) for block, count in shapes)
-        return list(dict.fromkeys([_depthwise(problem, target), *others]))
+        return list(dict.fromkeys([depthwise.usual_schedule(problem, target), *others]))
     bases = [*_winograd(problem, target, True), _direct(problem, target, True)]
     if tile := matrix_costs.tile_in_parts(problem, target):
         bases.append(Schedule.of("parts", block=_matrix_block(problem, target, tile)))
@@ -105,7 +104,7 @@ def _is_accurate(problem: Conv, target: Target, forms: tuple[Form, ...]) -> bool
 
 def _direct(problem: Conv, target: Target, reused: bool) -> Schedule:
     if problem.depthwise:
-        return _depthwise(problem, target)
+        return depthwise.usual_schedule(problem, target)
     tile = Tile.fitting(problem.out_channels, problem.sum_type, target)
     if _in_pairs(problem, target):
         tile = tile.taking(BF16, target)
@@ -159,20 +158,6 @@ def _matrix_block(problem: Conv, target: Target, tile: Tile) -> int:
 def _in_pairs(problem: Conv, target: Target) -> bool:
     """`choose` leaves the target this feature only if the operands are bfloat16."""
     return "bf16" in target.features and direct.takes_pairs(problem)
-
-
-def _depthwise(problem: Conv, target: Target) -> Schedule:
-    """As many vectors as the registers hold sums for. A box's rows fit the first-level cache."""
-    lanes = target.vector_bytes // problem.sum_type.itemsize
-    last = problem.axes[-1]
-    room = (10 if target.vector_bytes < 64 else 14) // min(ceil_div(last.kernel, last.stride), 7)
-    vectors = 2 if room >= 2 and problem.groups > lanes else 1
-    if problem.sum_type == S32 and problem.groups % (2 * lanes) == lanes:
-        vectors = 1  # masks would take longer than the few products
-    if last.kernel == 3 and last.stride == 2 and problem.groups % (4 * lanes) == 0:
-        vectors = 4  # it waits for memory, which longer runs of channels serve better
-    block = min(max(_DEPTHWISE_ELEMENTS // problem.groups, 14) * last.dilation, 224)
-    return Schedule.of("depthwise", vectors=vectors, block=block)
 
 
 def _winograd(problem: Conv, target: Target, reused: bool) -> Iterator[Schedule]:

@@ -98,11 +98,11 @@ def test_any_size_padding_and_threads(kernel, stride, project, data):
     padding = [[data.draw(st.integers(-1, 6)) for _ in range(2)] for _ in range(2)]
     sizes = data.draw(st.tuples(st.integers(11, 40), st.sampled_from([7, 14, 29, 131, 300])))
     x = image(data.draw(st.integers(1, 2)), 8, *sizes)
-    down = {
+    across = {
         "stride": data.draw(st.integers(1, 4)),
         "dilation": data.draw(st.integers(1, 7 // kernel)),
     }
-    steps = {"stride": (down["stride"], stride), "dilation": (down["dilation"], 1)}
+    steps = {"stride": (stride, across["stride"]), "dilation": (1, across["dilation"])}
     layers = block(8, 136, kernel, padding=padding, **steps)
     layers += [Layer((24, 136, 1, 1))] * project
     check(x, layers, threads=data.draw(st.sampled_from([1, 2, 5])))
@@ -112,6 +112,10 @@ def test_any_size_padding_and_threads(kernel, stride, project, data):
 def test_a_dilated_depthwise_layer(dilation):
     layers = block(8, 136, padding=dilation, dilation=dilation)
     check(image(2, 8, 33, 131), [*layers, Layer((24, 136, 1, 1))])
+
+
+def test_a_stride_that_skips_rows():
+    check(image(2, 8, 33, 29), block(8, 136, padding=2, stride=(4, 1), dilation=(2, 1)))
 
 
 def test_a_stem_from_planes_to_planes():

@@ -17,8 +17,7 @@ from ..matrix.rows import NO_LIMIT
 from ..matrix.steps import row_pitch
 from ..shared.pack import PACKED
 from ..shared.patch import staggered
-from . import depthwise
-from .chain_cuts import ChainCut, applies, best_cut, tile_of
+from .chain_cuts import ChainCut, applies, best_cut, depthwise_tile, tile_of
 from .chain_kernel import ChainVariant, kernel
 from .depthwise import DepthwiseLayer
 from .direct import layer_of
@@ -83,7 +82,7 @@ def _layers(
         problem.layers[1],
         {"src": strip, "dst": band} | problem.arrays_of(1, tensors),
         target,
-        tile._replace(rows=depthwise.TILE_PIXELS, vectors=1),
+        depthwise_tile(problem.layers, target, cut.band),
     )
     src = middle.variant.src
     src = src._replace(access=src.access._replace(strides=(0, 1, None, tile.width)))

@@ -15,6 +15,7 @@ from ..shared import cuts, jobs
 from ..shared.microkernel import Tile
 from . import depthwise
 from .chain_kernel import MAX_STRIP_PIXELS
+from .depthwise_tiles import TileShape
 from .matrix_costs import faster_tile_in_parts
 from .matrix_layout import Runs
 
@@ -23,6 +24,7 @@ _MAX_STEM_CHANNELS = 16  # a first layer with more, unless it is 1x1, may be fas
 _EPILOGUE_WORDS = 6  # an epilogue costs about as much as so many more products
 _LAUNCH_CYCLES = 3000
 _STORE_CYCLES = 2  # for each vector that one launch leaves for the next
+_FAR_STORE_CYCLES = 5  # the same, where they do not fit the core's own cache
 
 
 class ChainCut(NamedTuple):
@@ -66,7 +68,6 @@ def applies(layers: Sequence[Conv]) -> bool:
         and all(axis.span <= 7 for axis in (*first.axes, *middle.axes))
         and all(axis.src > 0 and axis.stride <= 7 for axis in (*first.axes, *middle.axes))
         and middle.depthwise
-        and depthwise.slides(middle)
         and all(map(_is_pointwise, rest))
     )
 
@@ -88,6 +89,15 @@ def tile_of(layer: Conv, target: Target) -> Tile:
     if target.vector_bytes >= 64 and (tile.vectors == 3 or layer.out_channels % 48 == 0):
         return tile._replace(rows=6, vectors=3)
     return tile._replace(rows=5) if tile.vectors == 4 else tile
+
+
+def depthwise_tile(layers: Sequence[Conv], target: Target, band: Sequence[int]) -> Tile:
+    """The widest that divides a panel of the first layer, and leaves room for enough rows."""
+    panel = tile_of(layers[0], target)
+    shape = TileShape.of(layers[1])
+    widths = (n for n in reversed(cuts.slicings(panel)) if shape.has_room(n, target))
+    vectors = next(widths, 1)
+    return panel._replace(rows=shape.best_rows(vectors, band[shape.axis], target), vectors=vectors)
 
 
 def best_cut(layers: Sequence[Conv], target: Target) -> cuts.JobCut[ChainCut]:
@@ -151,9 +161,10 @@ def _cut(layers: Sequence[Conv], target: Target, rows: int) -> cuts.JobCut[Chain
     bands = ceil_div(down.dst, rows)
     real_columns = min(band.strip[-1], across.src)
     shared = max(down.span - down.stride, 0) * real_columns if bands > 1 else 0
+    filtering = _depthwise(middle, depthwise_tile(layers, target, band.band), band.band)
     panel_cycles = (
         _product(first, target, rows * down.stride * real_columns)
-        + (_depthwise(middle, results) + shared) * tile_of(first, target).vectors
+        + (filtering + shared) * tile_of(first, target).vectors
     )
     projection = sum(_panels(each, target) * _product(each, target, results) for each in rest)
     return cuts.JobCut(
@@ -179,15 +190,19 @@ def _product(layer: Conv, target: Target, pixels: int) -> float:
     return cuts.product_cycles(tile_of(layer, target), pixels, words)
 
 
-def _depthwise(layer: Conv, pixels: int) -> float:
+def _depthwise(layer: Conv, tile: Tile, box: Sequence[int]) -> float:
     """The cycles that a depthwise layer takes for one vector of channels."""
-    return pixels * (math.prod(axis.kernel for axis in layer.axes) + _EPILOGUE_WORDS) / 2
+    shape = TileShape.of(layer)
+    length = box[shape.axis]
+    return math.prod(box) / max(length, 1) * shape.cycles(tile.rows, tile.vectors, length)
 
 
 def _time_alone(layer: Conv, target: Target) -> float:
     pixels = layer.batch * math.prod(axis.dst for axis in layer.axes)
     if layer.depthwise:
-        cycles = _depthwise(layer, pixels) * layer.groups * F32.itemsize / target.vector_bytes
+        tile = depthwise.tile_of(layer, target, depthwise.usual_schedule(layer, target))
+        box = (layer.batch, *(axis.dst for axis in layer.axes))
+        cycles = _depthwise(layer, tile, box) * layer.groups / tile.lanes
     else:
         cycles = _panels(layer, target) * _product(layer, target, pixels)
     return cycles / target.compute_units + _handing_on(layer, target)
@@ -197,4 +212,6 @@ def _handing_on(layer: Conv, target: Target) -> float:
     """The time to end a launch, and to pass this layer's whole result to the next."""
     pixels = layer.batch * math.prod(axis.dst for axis in layer.axes)
     vectors = pixels * layer.groups * layer.out_channels * F32.itemsize / target.vector_bytes
-    return _LAUNCH_CYCLES + _STORE_CYCLES * vectors / target.compute_units
+    own = vectors / target.compute_units
+    stays = own * target.vector_bytes <= target.cache_bytes // 2
+    return _LAUNCH_CYCLES + own * (_STORE_CYCLES if stays else _FAR_STORE_CYCLES)

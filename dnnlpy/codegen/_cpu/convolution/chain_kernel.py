@@ -14,7 +14,8 @@ from ..._recipe import kernel_writer
 from ..matrix.registers import tile_registers
 from ..shared import jobs
 from ..shared.walk import Walk, forward_walk, real_span, walks
-from .depthwise_kernel import DepthwiseStage, DepthwiseVariant
+from .depthwise_kernel import DepthwiseStage
+from .depthwise_sums import DepthwiseVariant
 from .direct_kernel import stage_of
 from .direct_stage import DirectStage, DirectVariant
 
@@ -82,16 +83,18 @@ def _expand_and_filter(
         start = k.let("strip_start", own + (panel - begin) * k.argument("strip_pitch"))
         strip.prepare(start)
         shift = k.let("shift", start - strip.corner - panel * width)
+        k.run("dn_free_registers")
         first.compute(box, panel, shift)
+        k.run("dn_free_registers")
         stop = ir.minimum((panel + 1) * width, depthwise.k.argument("channels"))
-        with k.loop("c", stop, start=panel * width, step=depthwise.variant.tile.width) as c:
-            depthwise.compute(strip.band, c, shift, dst_shift)
+        depthwise.compute(strip.band, panel * width, stop, shift, dst_shift)
 
 
 def _project(last: DirectStage, band: list[Walk], src_shift: ir.Value) -> None:
     """Runs the 1x1 layer on all the channels of one band."""
     box = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in band]
     last.read(box, src_shift)
+    last.k.run("dn_free_registers")
     last.compute_panels(box, 0, last.k.argument("panels"))
 
 

@@ -15,11 +15,27 @@ from ..shared.microkernel import Tile
 from ..shared.pack import Packing, pack
 from ..shared.source import Source
 from ..shared.walk import Lattice, has_long_sums
-from .depthwise_kernel import DepthwiseVariant, Sliding, kernel
+from .depthwise_kernel import kernel
+from .depthwise_sums import DepthwiseVariant
+from .depthwise_tiles import TileShape
 
-_MAX_SLIDING_WIDTH = 7
-_MAX_SLIDING_TAPS = 49
-TILE_PIXELS = 6
+_MAX_WORD_COLUMNS = 8
+_MAX_CHUNK = 1024
+_FIRST_LEVEL_BYTES = 24 * 1024
+# The rows of an image often lie a multiple of 4 KiB apart, and then share a set of the cache.
+_CACHE_WAYS = 8
+_MAX_STREAMING_TAPS = 9  # with no more, a layer waits for memory and not for its products
+
+
+def usual_schedule(problem: Conv, target: Target) -> Schedule:
+    """Two vectors, where the registers have room and that leaves no more lanes empty."""
+    shape = TileShape.of(problem)
+    lanes = target.vector_bytes // problem.sum_type.itemsize
+    vectors = 2 if shape.has_room(2, target) and ceil_div(problem.groups, lanes) % 2 == 0 else 1
+    tile = Tile.of(shape.most_rows(vectors, target), vectors, problem.sum_type, target)
+    cycles = _result_cycles(shape, tile) * min(problem.groups, _widest_chunk(shape, tile))
+    block = max(int(jobs.JOB_CYCLES / max(cycles, 8)), 1)
+    return Schedule.of("depthwise", vectors=vectors, block=block)
 
 
 def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -36,18 +52,21 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
 
 
 def tile_of(problem: Conv, target: Target, schedule: Schedule) -> Tile:
-    return Tile.of(TILE_PIXELS, schedule.get("vectors"), problem.sum_type, target)
+    shape = TileShape.of(problem)
+    vectors = schedule.get("vectors")
+    axis = problem.axes[shape.axis - 1]
+    length = ceil_div(axis.dst, _phases(problem, shape))
+    places = _CACHE_WAYS - 1 if shape.sharing and shape.taps <= _MAX_STREAMING_TAPS else math.inf
+    rows = shape.best_rows(vectors, length, target, places)
+    return Tile.of(rows, vectors, problem.sum_type, target)
 
 
-def slides(problem: Conv) -> bool:
-    """Whether its kernel is small enough to be written out tap by tap."""
-    last = problem.axes[-1]
-    return (
-        not problem.transposed
-        and math.prod(axis.kernel for axis in problem.axes) <= _MAX_SLIDING_TAPS
-        and last.stride <= last.kernel <= _MAX_SLIDING_WIDTH
-        and (last.span == last.kernel or last.stride == 1)
-    )
+def _phases(problem: Conv, shape: TileShape) -> int:
+    """How far apart the results of a tile lie."""
+    axis = problem.axes[shape.axis - 1]
+    if problem.transposed:
+        return axis.stride
+    return axis.dilation if shape.sharing and shape.sharing.dilated else 1
 
 
 class DepthwiseLayer(NamedTuple):
@@ -63,19 +82,19 @@ class DepthwiseLayer(NamedTuple):
     def of(cls, problem: Conv, tensors: Tensors, target: Target, tile: Tile) -> "DepthwiseLayer":
         # The channels are packed as one group's columns, so that a vector of them lies together.
         weights = tensors["weights"].permute(1, 0, *range(2, len(tensors["weights"].shape)))
-        if tile.scalar.is_integer and slides(problem) and len(problem.axes) == 2:
+        shape = TileShape.of(problem)
+        in_columns = shape.sharing and shape.axis == 1 and len(problem.axes) == 2
+        if tile.scalar.is_integer and in_columns and problem.axes[1].kernel <= _MAX_WORD_COLUMNS:
             tile = tile.for_operands(tensors, target)
-        if tile.instruction.needs_compensation:  # a word then takes four rows of the kernel
-            weights = weights.permute(0, 1, 3, 2, 4)
+        if tile.instruction.needs_compensation:  # a word then takes four columns of the kernel
+            weights = weights.permute(0, 1, 4, 3, 2)
         packing = pack({**tensors, "weights": weights}, tile, False, 0, target)
-        window = tuple(axis.kernel for axis in problem.axes)
-        last = problem.axes[-1]
-        sliding = Sliding(window, last.stride, dilated=last.span > last.kernel)
         variant = DepthwiseVariant(
-            rank=len(window),
+            rank=len(problem.axes),
             transposed=problem.transposed,
             tile=tile,
-            sliding=sliding if slides(problem) else None,
+            axis=shape.axis,
+            sharing=shape.sharing,
             src=Source.of_rows(tensors, 1, tile.instruction)._replace(
                 padding_mode=problem.padding_mode
             ),
@@ -94,13 +113,45 @@ class DepthwiseLayer(NamedTuple):
 
 def _cuts(layer: DepthwiseLayer, block: int) -> Iterator[cuts.JobCut[tuple[tuple[int, ...], int]]]:
     """Ways to cut the work, as (box, channels in a chunk). The schedule's own is first."""
-    tile = layer.variant.tile
-    channels = layer.problem.groups
-    taps = math.prod(axis.kernel for axis in layer.problem.axes)
-    for box in cuts.distinct(map(layer.lattice.box, cuts.smaller(block, TILE_PIXELS))):
-        panel_cycles = sizes.typical(math.prod(box)) * (taps + 4) * tile.vectors
-        boxes = math.prod(layer.lattice.counts(box))
-        for panels in cuts.smaller(jobs.JOB_CYCLES // 2 // panel_cycles):
-            chunk = jobs.even_part(channels, panels * tile.width, tile.width)
-            cycles = chunk // tile.width * (panel_cycles + taps * tile.vectors)
-            yield cuts.JobCut((box, chunk), boxes * ceil_div(channels, chunk), cycles)
+    problem, tile = layer.problem, layer.variant.tile
+    shape = TileShape.of(problem)
+    boxes = (_box(layer, shape, budget) for budget in cuts.smaller(block, tile.rows))
+    for box in cuts.distinct(boxes):
+        channel_cycles = sizes.typical(math.prod(box)) * _result_cycles(shape, tile)
+        most = min(_widest_chunk(shape, tile), int(jobs.JOB_CYCLES / channel_cycles))
+        for panels in cuts.smaller(max(most // tile.width, 1)):
+            chunk = jobs.even_part(problem.groups, panels * tile.width, tile.width)
+            count = math.prod(layer.lattice.counts(box)) * ceil_div(problem.groups, chunk)
+            yield cuts.JobCut((box, chunk), count, chunk * channel_cycles)
+
+
+def _result_cycles(shape: TileShape, tile: Tile) -> float:
+    """For one result in one channel."""
+    return shape.cycles(tile.rows, tile.vectors, tile.rows) / tile.rows / tile.lanes
+
+
+def _widest_chunk(shape: TileShape, tile: Tile) -> int:
+    """In so many channels, a tile's source and weights stay in the cache for the next tile.
+
+    A layer that waits for memory gains more from long runs.
+    """
+    if shape.taps <= _MAX_STREAMING_TAPS:
+        return _MAX_CHUNK
+    elements = (shape.places(tile.rows) / shape.held_taps + 1) * shape.taps
+    return max(int(_FIRST_LEVEL_BYTES / elements) // tile.scalar.size, tile.width)
+
+
+def _box(layer: DepthwiseLayer, shape: TileShape, budget: int) -> tuple[int, ...]:
+    """A box of whole tiles, with about so many results."""
+    together = layer.variant.tile.rows
+    if not layer.problem.transposed:  # whose boxes have one phase each
+        together *= _phases(layer.problem, shape)
+    steps = list(layer.lattice.steps)
+    axis = steps[shape.axis]
+    together = sizes.minimum(together, sizes.maximum(axis.dst, 1))
+    steps[shape.axis] = axis._replace(
+        dst=ceil_div(axis.dst, together), src=ceil_div(axis.src, together)
+    )
+    box = list(layer.lattice._replace(steps=tuple(steps)).box(budget // together))
+    box[shape.axis] *= together
+    return tuple(box)
