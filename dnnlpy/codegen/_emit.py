@@ -75,7 +75,8 @@ def _block(block: Block, spell: Speller, marks_scopes: bool = False) -> Iterator
     """`cpu.cl` explains DN_SCOPE. Arrays go without, so that they can still share the stack."""
     if marks_scopes and _declarations(block) == {Let}:
         yield f"{_INDENT}DN_SCOPE"
-    yield from (_INDENT + line for line in _statement(block, spell, marks_scopes))
+    if lines := "\n".join(_statement(block, spell, marks_scopes)):
+        yield _INDENT + lines.replace("\n", f"\n{_INDENT}")  # at once, which is far quicker
 
 
 def _declarations(stmt: Stmt) -> set[type[Stmt]]:

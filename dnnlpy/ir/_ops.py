@@ -17,6 +17,12 @@ def index(value: Value) -> Expr:
 
 def unify(*values: Value) -> tuple[Expr, ...]:
     """The values in one type. Numbers adapt, scalars broadcast, and 32-bit indices widen."""
+    if len(values) == 2 and isinstance(first := values[0], Expr):  # a fast path for most operators
+        second = values[1]
+        if type(second) is int:
+            return first, Const(second, first.type)
+        if isinstance(second, Expr) and second.type == first.type:
+            return first, second
     types = [value.type for value in values if isinstance(value, Expr)] or [INDEX]
     scalars = {t.scalar for t in types}
     scalar = Scalar.S64 if scalars == {Scalar.S32, Scalar.S64} else types[0].scalar

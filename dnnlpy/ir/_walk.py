@@ -1,8 +1,9 @@
 """Visiting and rebuilding IR. Rebuilding goes through the constructors, and so simplifies.
 
-An expression in which nothing changes is returned as it is.
+An expression or statement in which nothing changes is returned as it is.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -108,11 +109,16 @@ def map_expressions(stmt: Stmt, change: Rewrite) -> Stmt:
 def map_substatements(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     """The statement with `change` applied to those right inside it. Plain blocks are flattened."""
     if isinstance(stmt, Block):
-        return block(*map(change, stmt.body), label=stmt.label)
+        new = block(*map(change, stmt.body), label=stmt.label)
+        is_same = len(new.body) == len(stmt.body) and all(map(operator.is_, new.body, stmt.body))
+        return stmt if is_same else new
     if isinstance(stmt, If):
-        return If(stmt.condition, _body(change(stmt.then)), _body(change(stmt.otherwise)))
+        then, otherwise = _body(change(stmt.then)), _body(change(stmt.otherwise))
+        is_same = then is stmt.then and otherwise is stmt.otherwise
+        return stmt if is_same else If(stmt.condition, then, otherwise)
     if isinstance(stmt, (For, While)):
-        return replace(stmt, body=_body(change(stmt.body)))
+        body = _body(change(stmt.body))
+        return stmt if body is stmt.body else replace(stmt, body=body)
     return stmt
 
 
