@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dnnlpy as dn
+from dnnlpy._runtime import builders
 
 settings.register_profile(
     "seeded",
@@ -36,6 +37,12 @@ def _own_files(request, tmp_path_factory):
     if "DNNLPY_CACHE_DIR" not in os.environ:
         os.environ["DNNLPY_CACHE_DIR"] = str(request.config.cache.mkdir("dnnlpy"))
     os.environ["DNNLPY_TUNING_TABLE"] = str(tmp_path_factory.mktemp("tuning") / "user.table")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_builders_on_busy_cores():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        builders.MOST = 0
 
 
 @pytest.fixture(autouse=True)

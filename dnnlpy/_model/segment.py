@@ -13,7 +13,7 @@ from .._primitives.arrays import aligned_allocator, allocator
 from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import F32, F64
 from .._runtime import array as usm
-from .._runtime import loader, threads
+from .._runtime import kernels, loader, threads
 from .._runtime.array import AnyArray, Array
 from .._sizes import Scope
 from .._sizes.size import MAX_EXTENT, SMALL
@@ -184,6 +184,8 @@ class Segment:
         """Writes the graph with the scope's sizes, and gives the function that compiles it."""
         from .._graph.graph import array_of
 
+        if call.device:
+            kernels.expect_builds(call.device)
         starts = arguments.starts()
 
         def sizes_of(i: int, count: int) -> list[Any]:

@@ -60,7 +60,7 @@ class Builders:
         """Each source with its binary, as they finish. An empty one is the caller's to compile.
 
         The builders begin while `sources` is still being written. The caller gets a share of the
-        work if they leave one of the `cores` free.
+        work if there is more than they can take, and they leave one of the `cores` free.
         """
         pending: dict[_Binary, str] = {}
         try:
@@ -72,7 +72,8 @@ class Builders:
                 # The longest go first, so that all builders finish at about the same time.
                 self._jobs.put((-len(source), next(self._numbers), source, options(source), binary))
             while pending:
-                for binary in self._next(pending, has_free_core=len(self.processes) < cores):
+                can_help = len(self.processes) < min(cores, len(pending))
+                for binary in self._next(pending, can_help):
                     is_built = binary.done() and not binary.cancelled()
                     yield pending.pop(binary), binary.result() if is_built else b""
         finally:
@@ -80,9 +81,9 @@ class Builders:
                 binary.cancel()
 
     @staticmethod
-    def _next(pending: Mapping[_Binary, str], has_free_core: bool) -> list[_Binary]:
+    def _next(pending: Mapping[_Binary, str], can_help: bool) -> list[_Binary]:
         """Those that are finished, or else some that the caller should take over."""
-        if done := wait(pending, 0 if has_free_core else _SECONDS_TO_HELP, FIRST_COMPLETED).done:
+        if done := wait(pending, 0 if can_help else _SECONDS_TO_HELP, FIRST_COMPLETED).done:
             return list(done)
         for binary in sorted(pending, key=lambda each: -len(pending[each])):
             if binary.cancel():  # no builder has begun it

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_KERNELS = 256  # in memory; one that is in use lives on after it is evicted
 _BUILDS_FOR_A_BUILDER = 3
-_EARLY_BUILDERS = 4
+_BUILDS_OF_A_MODEL = 12  # a guess, for when it has not been planned yet
 
 Progress = Callable[[int, int], None]
 
@@ -66,10 +66,10 @@ def load_all(
 
 def expect_builds(device: Device) -> None:
     """For a caller that is about to plan a model. If the cache is empty, builders start now."""
-    cores = threads.get_num_threads()
+    has_begun = _dispatcher.cache_info().currsize
     first_of_all = compiler.key_of(device, compiler.digest_of(_dispatcher_source()))
-    if cores > 1 and cache.read(first_of_all) is None:
-        compiler.hire_builders(device, min(cores, _EARLY_BUILDERS))
+    if not has_begun and cache.read(first_of_all) is None:
+        compiler.hire_builders(device, _builders_for(_BUILDS_OF_A_MODEL))
 
 
 def restored(device: Device, stored: Sequence[Stored]) -> list[LoadedKernel] | None:
