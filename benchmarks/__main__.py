@@ -18,7 +18,7 @@ from benchmarks.contestants import CONTESTANTS
 from benchmarks.models import ROOT
 from benchmarks.race import Race, RaceError
 from benchmarks.results import Results, Timing
-from benchmarks.suites import SUITES
+from benchmarks.suites import SUITES, sweep_suite
 from benchmarks.workloads import Workload
 
 SAVED = ROOT / "build" / "bench"
@@ -38,10 +38,15 @@ def _parse() -> argparse.Namespace:
     add("--match", metavar="REGEX", default="", help="only workloads whose name matches")
     add("--only", metavar="CONTESTANT,...", help="only these contestants")
     add("--rounds", type=int, metavar="N", help="turns for each contestant, for a quicker run")
+    add("--seed", type=int, metavar="N", help="draw other problems for the suite sweep")
     add("--report", action="store_true", help="run nothing: print the saved results as Markdown")
     add("--chart", action="store_true", help="draw docs/benchmark.svg from the saved results")
     args = parser.parse_args()
     args.in_full = not args.match and args.only is None and args.rounds is None
+    if args.seed is not None:
+        if args.report or args.chart:
+            parser.error("--seed cannot go with --report or --chart, which show the saved results")
+        SUITES["sweep"] = sweep_suite(args.seed)
     args.suites = args.suites or [name for name in SUITES if not SUITES[name].on_request]
     args.only = list(CONTESTANTS) if args.only is None else args.only.split(",")
     for kind, names, known in (
@@ -116,7 +121,7 @@ def _run(args: argparse.Namespace, console: Console) -> bool:
             done[name] = Results(_time_suite(race, name, args, console), machine, peak)
             succeeded &= len(done[name].timings) == len(races)
             console.print(report.workload_table(name, done[name]))
-            if args.in_full:
+            if args.in_full and (name != "sweep" or args.seed is None):
                 done[name].save(SAVED / f"{name}.json")
     if any(report.scores(done)):
         console.print(report.summary_table(done))

@@ -1,4 +1,4 @@
-"""Single calls on awkward shapes, as plain data: a fixed table, and a seeded sweep."""
+"""Single calls on awkward shapes, as plain data: two fixed tables, and a seeded sweep."""
 
 import math
 import random
@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 _LEAST_ELEMENTS = 2**17
 _MOST_ELEMENTS = 2**22
 _MOST_TERMS = 2**27
+SWEEP_SEED = 4711  # for reporting only. Tune on other seeds, so that it stays a fair sample
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,43 @@ THIN = (
 )
 
 
-def sweep(seed: int, each: int) -> tuple[FunctionCall, ...]:
+@dataclass(frozen=True)
+class ObjectCall:
+    """A repeated call of one of dnnlpy's objects on a tiny array of one `kind`."""
+
+    layer: str
+    shapes: tuple[Shape, ...]  # of the source, the weights and the bias
+    kind: str
+    has_out: bool
+    count: int = 1
+    flops: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer} {'x'.join(map(str, self.shapes[0]))} {self.kind}" + (
+            " out=" * self.has_out
+        )
+
+    def arrays(self) -> list[NDArray[np.float32]]:
+        return call(self.layer, *self.shapes).arrays()
+
+
+POOLING_WINDOW = 2
+_TINY_LAYERS = {
+    "Convolution": ((1, 8, 4, 4), (8, 8, 3, 3), (8,)),
+    "Pooling": ((1, 8, 4, 4),),
+    "Matmul": ((4, 8), (8, 8), (8,)),
+    "Brgemm": ((2, 4, 8), (2, 8, 8), (8,)),
+}
+TINY = tuple(
+    ObjectCall(layer, shapes, kind, has_out)
+    for layer, shapes in _TINY_LAYERS.items()
+    for kind in ("numpy", "usm", "tensor")
+    for has_out in (False, True)
+)
+
+
+def sweep(seed: int = SWEEP_SEED, each: int = 10) -> tuple[FunctionCall, ...]:
     """`each` problems of every kind. Half of all their extents are below 8."""
     rng = random.Random(seed)
     kinds = (_product, _convolution, _transposed, _pooling, _reduction, _rows, _resize, _attention)

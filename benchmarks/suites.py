@@ -6,7 +6,7 @@ from typing import Literal
 from benchmarks import calls, filters, language, networks, traffic
 from benchmarks.libraries import LIBRARIES
 from benchmarks.models import MODELS, TRAINING_STEPS
-from benchmarks.workloads import Network, Product, Workload
+from benchmarks.workloads import Product, Workload
 
 PEERS = ("torch", "onednn", "onnxruntime", "openvino")
 
@@ -235,7 +235,7 @@ def _call_suites() -> dict[str, Suite]:
     bare = networks.alone(_RESNET_CONVS, relu=False)
     data = tuple(replace(n, name=f"bwd_d {n.name}", direction="backward_data") for n in bare)
     weights = tuple(replace(n, name=f"bwd_w {n.name}", direction="backward_weights") for n in bare)
-    tiny = (Network("tiny", (networks.conv((1, 8, 2, 2), 8, 1),)),)
+    tiny = Comparison("Tiny calls / PyTorch", calls.TINY, "dnnlpy-object", ("torch-layer",), "mean")
     eager = ("torch", "torch-plain")
     return {
         "matmul": _product_suite("matmul", squares, "numpy"),
@@ -248,9 +248,7 @@ def _call_suites() -> dict[str, Suite]:
             Comparison("Backward data / PyTorch", data, peers=eager),
             Comparison("Backward weights / PyTorch", weights, peers=eager),
         ),
-        "launch": Suite(
-            Pace(9, 0.05), Comparison("Tiny call / empty kernel", tiny, peers=("dpctl",))
-        ),
+        "launch": Suite(Pace(5, 0.02), tiny),
         "threads": Suite(
             _BY_NETWORK,
             Comparison("Two threads / one", (_RESNET,), "dnnlpy-2-threads", ("dnnlpy-1-thread",)),
@@ -265,11 +263,18 @@ def _filter_suites() -> dict[str, Suite]:
     return {"filters": Suite(Pace(3, 0.04), images), "volumes": Suite(Pace(2, 0.04), volumes)}
 
 
+_FUNCTIONS = "dnnlpy-function", ("numpy-function", "torch-function")
+
+
+def sweep_suite(seed: int) -> Suite:
+    return Suite(
+        Pace(3, 0.012), Comparison("Random shapes", calls.sweep(seed), *_FUNCTIONS, "mean")
+    )
+
+
 def _shape_suites() -> dict[str, Suite]:
-    contestants = "dnnlpy-function", ("numpy-function", "torch-function")
-    thin = Comparison("Thin and tiny problems", calls.THIN, *contestants, "mean")
-    swept = Comparison("Random shapes", calls.sweep(seed=0, each=10), *contestants, "mean")
-    return {"thin": Suite(Pace(5, 0.04), thin), "sweep": Suite(Pace(3, 0.012), swept)}
+    thin = Comparison("Thin and tiny problems", calls.THIN, *_FUNCTIONS, "mean")
+    return {"thin": Suite(Pace(5, 0.04), thin), "sweep": sweep_suite(calls.SWEEP_SEED)}
 
 
 SUITES = _model_suites() | _traffic_suites() | _library_suites() | _shared_core_suites()

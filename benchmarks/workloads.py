@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.calls import FunctionCall
+from benchmarks.calls import FunctionCall, ObjectCall
 from benchmarks.filters import ImageFilter
 from benchmarks.language import Generation
 from benchmarks.libraries import Library
@@ -173,6 +173,7 @@ Workload: TypeAlias = (
     | TrainingStep
     | ImageFilter
     | FunctionCall
+    | ObjectCall
     | Stream
     | Library
     | Generation

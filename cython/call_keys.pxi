@@ -55,12 +55,21 @@ cdef class Tensors:
         torch = modules.get("torch")
         if self.exchange or not issubclass(kind, getattr(torch, "Tensor", ())):
             return
-        self.exchange = <DLPackExchange *>PyCapsule_GetPointer(
-            torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api"
-        )
+        if (table := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
+            return
+        self.exchange = <DLPackExchange *>PyCapsule_GetPointer(table, "dlpack_exchange_api")
         if self.exchange.major == 1 and self.exchange.describe:
             self.forward_ad = torch.autograd.forward_ad
             self.tensor_type, self.parameter_type = torch.Tensor, torch.nn.Parameter
+
+    cdef size_t address(self, tensor) except? 0:
+        """What `data_ptr` gives for a tensor that has elements."""
+        cdef DLTensor view
+        if type(tensor) is not self.tensor_type and type(tensor) is not self.parameter_type:
+            self.meet(type(tensor))
+            return tensor.data_ptr()
+        self.exchange.describe(<PyObject *>tensor, &view)
+        return <size_t>view.data + view.byte_offset
 
     cdef bint read(self, tensor, DLTensor *view) except -1:
         """Whether the host's memory holds all its elements, as they are and with no tangent."""

@@ -35,7 +35,7 @@ cdef class Allocator:
 cdef class TensorAllocator(Allocator):
     cdef make(self, vector[size_t] &pointers):
         result = self.allocate()
-        pointers.push_back(<size_t>result.data_ptr())
+        pointers.push_back(tensors.address(result))
         return result
 
 
@@ -116,22 +116,21 @@ cdef class Shortcut:
 
     The program's arguments are the `sources`, a new result from each of the `allocators`, and with
     `on_fault` a flag. A source is a place among the call's arrays, or a constant. Without
-    allocators, the last source is `out`, and is passed to `before_write`. `collect` makes one
-    object of the results, and is None for a single one. Each of the `conditions` is a function and
-    the value that it must still give. A call that `is_short` is finished at once if the queue is
-    idle, even if it need not `wait`, because that takes less time than a launch.
+    allocators, the last source is `out`. If that is a tensor, `count_write` tells autograd of its
+    change. `collect` makes one object of the results, and is None for a single one. Each of the
+    `conditions` is a function and the value that it must still give.
     """
 
     cdef LaunchList launches
     cdef vector[Source] sources
     cdef vector[Hazard] hazards
     cdef list allocators, conditions
-    cdef object held, collect, before_write, on_fault
-    cdef bint wait, is_short
+    cdef object held, collect, count_write, on_fault
+    cdef bint wait
 
     def __cinit__(
         self, program, list sources, list allocators, *, hazards, list conditions, collect,
-        before_write, on_fault, bint wait, bint is_short,
+        count_write, on_fault, bint wait,
     ):
         self.launches = program._launches
         self.held = program, sources
@@ -144,16 +143,14 @@ cdef class Shortcut:
         self.allocators = [<Allocator?>allocator for allocator in allocators]
         self.conditions = conditions
         self.collect = collect
-        self.before_write = before_write
+        self.count_write = count_write
         self.on_fault = on_fault
         self.wait = wait or on_fault is not None
-        self.is_short = is_short
 
     cdef run(self, vector[size_t] &addresses, out):
         cdef vector[size_t] pointers
         cdef Source source
         cdef int32_t fault = 0
-        cdef Queue queue = self.launches.queue
         for function, value in self.conditions:
             if function() != value:
                 return None
@@ -163,16 +160,17 @@ cdef class Shortcut:
         if not self.allocators:
             if self.has_overlap(pointers):
                 return None
-            if self.before_write is not None:
-                self.before_write(out)
+            if self.count_write is not None:
+                if out.requires_grad:
+                    return None
+                self.count_write((out,))
         elif self.collect is None:
             out = (<Allocator>self.allocators[0]).make(pointers)
         else:
             out = self.collect([(<Allocator>each).make(pointers) for each in self.allocators])
         if self.on_fault is not None:
             pointers.push_back(<size_t>&fault)
-        cdef bint wait = self.wait or (self.is_short and queue.submitted == queue.finished)
-        self.launches.submit(pointers, wait)
+        self.launches.submit(pointers, self.wait)
         if fault:
             self.on_fault([[fault]])
         return out

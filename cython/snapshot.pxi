@@ -17,11 +17,23 @@ cdef extern from "watched_pages.hpp" namespace "dn":
 
 cdef enum:
     MIN_WATCHED_PAGES = 4  # fewer are quicker to compare than to ask Linux about
+    STRETCHES_AHEAD = 2
+    MAX_PREFETCHED_BYTES = 1024  # of a stretch; the hardware follows a longer one by itself
 
 
 cdef struct Stretch:
     char *start
     size_t size
+
+
+cdef extern from *:
+    void __builtin_prefetch(const void *)
+
+
+cdef inline void prefetch_start(Stretch stretch) noexcept:
+    cdef size_t line
+    for line in range(min(stretch.size, <size_t>MAX_PREFETCHED_BYTES) // CACHE_LINE + 1):
+        __builtin_prefetch(stretch.start + line * CACHE_LINE)
 
 
 def identities(objects):
@@ -51,11 +63,11 @@ cdef class Snapshot:
     cdef vector[shared_ptr[WatchedPages]] watched
     cdef vector[uint64_t] revisions
 
-    def __cinit__(self, tensors, spans, may_track):
+    def __cinit__(self, weights, spans, may_track):
         """`spans` has each tensor's bytes, and `may_track` whether Linux sees all its writes."""
         cdef size_t start, span, first_page, end_of_pages
-        for tensor, span, is_trackable in zip(tensors, spans, may_track, strict=True):
-            start = tensor.data_ptr()
+        for tensor, span, is_trackable in zip(weights, spans, may_track, strict=True):
+            start = tensors.address(tensor)
             self.addresses.push_back(start)
             first_page = (start + page_bytes - 1) // page_bytes * page_bytes
             end_of_pages = (start + span) // page_bytes * page_bytes
@@ -72,17 +84,23 @@ cdef class Snapshot:
             self.stretches.push_back(Stretch(<char *>start, end - start))
             self.copies.append(<char *>start, end - start)
 
-    def matches(self, tensors):
-        """No byte is read unless every tensor still has its address."""
-        cdef size_t i
+    def matches(self, weights):
+        """No byte is read unless every tensor still has its address.
+
+        A model's run has pushed all this out of the caches, so each stretch is fetched ahead.
+        """
+        cdef size_t i, count = self.stretches.size()
         cdef Stretch stretch
         cdef const char *kept = self.copies.data()
-        if <size_t>len(tensors) != self.addresses.size():
+        if <size_t>len(weights) != self.addresses.size():
             return False
-        for i, tensor in enumerate(tensors):
-            if <size_t>tensor.data_ptr() != self.addresses[i]:
+        for i, tensor in enumerate(weights):
+            if tensors.address(tensor) != self.addresses[i]:
                 return False
-        for stretch in self.stretches:
+        for i in range(count):
+            if i + STRETCHES_AHEAD < count:
+                prefetch_start(self.stretches[i + STRETCHES_AHEAD])
+            stretch = self.stretches[i]
             if memcmp(stretch.start, kept, stretch.size):
                 return False
             kept += stretch.size

@@ -123,5 +123,6 @@ CONTESTANTS = {
     "dnnlpy-function": _in("calls:dnnlpy", _LONG_SUMS),
     "numpy-function": _in("calls:numpy", _LONG_SUMS),
     "torch-function": _in("calls:pytorch", _LONG_SUMS, **_PINNED),
-    "dpctl": _in("baselines:empty_kernel"),
+    "dnnlpy-object": _in("calls:dnnlpy_object"),
+    "torch-layer": _in("calls:pytorch_layer", **_PINNED),
 }

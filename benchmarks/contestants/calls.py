@@ -1,4 +1,4 @@
-"""One call of a function on plain arrays, which allocates its result."""
+"""One call of a function on plain arrays, which allocates its result, or of an object."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.calls import FunctionCall
+from benchmarks.calls import POOLING_WINDOW, FunctionCall, ObjectCall
 from benchmarks.contestants import Runner
 
 _Function = Callable[..., Any]
@@ -54,7 +54,7 @@ def pytorch(work: FunctionCall, backend: str | None = None) -> Runner:
     if backend:
         torch.compiler.reset()
         run = torch.compile(run, backend=backend, dynamic=False)
-    return Runner(partial(run, *(torch.from_numpy(x).clone() for x in work.arrays())), np.asarray)
+    return Runner(partial(run, *map(_tensor, work.arrays())), np.asarray)
 
 
 def _torch_function(work: FunctionCall) -> _Function:
@@ -80,3 +80,43 @@ def _torch_function(work: FunctionCall) -> _Function:
         "max_pool": lambda x, kernel, **options: layer(x, kernel, **options),
     }
     return functions.get(work.function, layer)
+
+
+def dnnlpy_object(work: ObjectCall) -> Runner:
+    import dnnlpy as dn
+
+    x, *weights = work.arrays()
+    options = weights or ["avg", POOLING_WINDOW]
+    layer = getattr(dn, work.layer)(x, *options)
+    kinds: dict[str, _Function] = {"numpy": np.asarray, "usm": dn.asarray, "tensor": _tensor}
+    src = kinds[work.kind](x)
+    run = partial(layer, src, out=layer(src)) if work.has_out else partial(layer, src)
+    return (
+        Runner(run, np.asarray, dn.synchronize) if work.kind == "usm" else Runner(run, np.asarray)
+    )
+
+
+def pytorch_layer(work: ObjectCall) -> Runner:
+    """It calls the layer's function, which takes less time than its module does."""
+    import torch
+    import torch.nn.functional as F
+
+    torch.set_grad_enabled(False)
+    x, *weights = map(_tensor, work.arrays())
+    run: _Function
+    if work.layer == "Convolution":
+        run = partial(F.conv2d, x, *weights)
+    elif work.layer == "Pooling":
+        run = partial(F.avg_pool2d, x, POOLING_WINDOW)
+    else:
+        run = partial(torch.addmm if work.layer == "Matmul" else torch.addbmm, weights[1], x)
+        run = partial(run, weights[0])
+    # Of these, only the convolution takes no `out`.
+    has_out = work.has_out and work.layer != "Convolution"
+    return Runner(partial(run, out=run()) if has_out else run, np.asarray)
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array).clone()

@@ -18,7 +18,7 @@ from ..codegen._arch import Arch
 from ..codegen._emit import program
 from ..codegen._target import Target
 from ..ir._stmt import Kernel
-from ..tuning._revision import revision
+from ..tuning._revision import revision_reader
 from . import arrays, shortcuts
 from .arrays import locate
 from .binding import bind
@@ -84,7 +84,10 @@ def call(operation: Operation, named: Named, out: Any, device: Any, example: Any
     if device is not None and not isinstance(device, str):
         device = discovery.resolve(device)
         device_key = device and device.queue
-    tuning = shortcuts.assume(revision) if isinstance(operation, TUNED) else None
+    tuning = None
+    if isinstance(operation, TUNED):
+        revision = revision_reader()
+        shortcuts.assume(revision, tuning := revision())
     context = (operation, device_key, tuning)
     run = functools.partial(_run, operation, named, out, device, example, context)
     if shortcuts.is_watched() or not (example is None or example is next(iter(named.values()))):

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _EXTENSION = "dnnlpy._runtime.native"
 _MAX_HELD_BYTES = 2**18  # of host arrays that a call derived from its options, such as tables
-_SMALL_BYTES = 2**18  # in all arrays of a call that is short
+_MAX_SMALL_BYTES = 2**18  # a far larger `Array` starts at a huge page within its block
 
 
 class Run(NamedTuple):
@@ -64,12 +64,10 @@ def report(run: Run) -> None:
         watch.run = run
 
 
-def assume(function: Callable[[], Any]) -> Any:
-    """Calls the function. A shortcut for this call holds only while it gives the same value."""
-    value = function()
+def assume(function: Callable[[], Any], value: Any) -> None:
+    """A shortcut for the present call is to hold only while the function gives this value."""
     if watch := _watch.get():
         watch.conditions.append((function, value))
-    return value
 
 
 class Shortcuts:
@@ -89,6 +87,11 @@ class Shortcuts:
 
     def __len__(self) -> int:
         return len(self._known)
+
+    def call(self, context: Any, arguments: Any, function: Callable[[], Any]) -> Any:
+        """The result of a call with no `out`. A call that is being watched must see its inside."""
+        result = None if is_watched() else self.repeat(context, arguments, None)
+        return self.learn(context, arguments, None, function) if result is None else result
 
     def learn(self, context: Any, arguments: Any, out: Any, function: Callable[[], Any]) -> Any:
         """Calls the function, which takes the long way, and keeps a shortcut if there is one."""
@@ -134,8 +137,6 @@ def _shortcut(watch: _Watch, addresses: list[int], out: Any, returned: Any) -> "
     sources = _sources([*run.inputs, *([] if out is None else run.results)], addresses)
     if sources is None:
         return None
-    arrays = [*run.inputs, *run.results]
-    is_small = sum(array.nbytes for array in arrays) <= _SMALL_BYTES
     made: Shortcut = loader.native().Shortcut(
         run.program,
         sources,
@@ -143,10 +144,9 @@ def _shortcut(watch: _Watch, addresses: list[int], out: Any, returned: Any) -> "
         hazards=run.hazards,
         conditions=watch.conditions,
         collect=type(returned) if is_several else None,
-        before_write=torch_views.announce_write if torch_views.is_tensor(out) else None,
+        count_write=torch_views.write_counter() if torch_views.is_tensor(out) else None,
         on_fault=run.on_fault,
-        wait=not all(isinstance(array, Array) for array in arrays),
-        is_short=is_small and run.program.device._reads_host,
+        wait=not all(isinstance(array, Array) for array in (*run.inputs, *run.results)),
     )
     return made
 
@@ -183,6 +183,5 @@ def _allocator_like(result: Any) -> Any:
     if not isinstance(result, Array):
         return native.NumpyAllocator(result)
     allocate = usm.allocator_like(result)
-    # A large array starts at a huge page within its block.
-    is_small = result.nbytes <= _SMALL_BYTES
+    is_small = result.nbytes <= _MAX_SMALL_BYTES
     return native.UsmAllocator(allocate, result) if is_small else native.Allocator(allocate)

@@ -132,7 +132,13 @@ def announce_write(tensor: Any) -> None:
         raise ValueError("out is a lazily negated tensor, which cannot be written in place")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError("out requires a gradient, which writing it would not record")
-    torch.autograd.graph.increment_version((tensor,))
+    write_counter()((tensor,))
+
+
+def write_counter() -> Callable[[tuple[Any, ...]], None]:
+    """The function that raises the versions of tensors. The public one only wraps the other."""
+    torch = sys.modules["torch"]
+    return getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 @functools.cache

@@ -80,10 +80,9 @@ class Shortcut:
         hazards: Iterable[tuple[int, int, int, bool]],
         conditions: list[tuple[Callable[[], Any], Any]],
         collect: Callable[[list[Any]], Any] | None,
-        before_write: Callable[[Any], None] | None,
+        count_write: Callable[[Any], None] | None,
         on_fault: Callable[[list[Any]], None] | None,
         wait: bool,
-        is_short: bool,
     ) -> None: ...
 
 def call_key(context: Any, inputs: Sequence[Any], outs: Sequence[Any]) -> Hashable: ...
@@ -96,6 +95,6 @@ def bytes_hashed() -> int: ...
 
 class Snapshot:
     def __init__(
-        self, tensors: Sequence[Any], spans: Sequence[int], may_track: Sequence[bool]
+        self, weights: Sequence[Any], spans: Sequence[int], may_track: Sequence[bool]
     ) -> None: ...
-    def matches(self, tensors: Sequence[Any]) -> bool: ...
+    def matches(self, weights: Sequence[Any]) -> bool: ...

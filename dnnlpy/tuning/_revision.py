@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +16,12 @@ def revision() -> Hashable:
     return chooser.get() or user_stamp()
 
 
+def revision_reader() -> Callable[[], Hashable]:
+    """A quicker `revision`, for as long as the environment stays as it is."""
+    path = user_path()
+    return lambda: chooser.get() or _stamp_of(path)
+
+
 def user_path() -> str:
     chosen = os.environ.get("DNNLPY_TUNING_TABLE")
     return os.path.expanduser(chosen) if chosen else _default_path()
@@ -23,7 +29,10 @@ def user_path() -> str:
 
 def user_stamp() -> Stamp | None:
     """Changes whenever the user's table does. None where there is no table."""
-    path = user_path()
+    return _stamp_of(user_path())
+
+
+def _stamp_of(path: str) -> Stamp | None:
     if not os.access(path, os.F_OK):  # every call of a model asks, and an exception is slow
         return None
     try:

@@ -71,7 +71,7 @@ def test_a_model_is_held_to_pytorchs_result(errors, message):
 
 def test_contestants_get_equal_turns_and_are_stopped_between_them():
     with closing(Race()) as race:
-        timing = race.time(*alone([conv((1, 8, 6, 6), 8, 3)]), ["dnnlpy", "dpctl"], PACE)
+        timing = race.time(*alone([conv((1, 8, 6, 6), 8, 3)]), ["dnnlpy", "dnnlpy-1-thread"], PACE)
         processes = [worker.process for worker in race.processes.values()]
         for process in processes:
             assert "State:\tT" in Path(f"/proc/{process.pid}/status").read_text()

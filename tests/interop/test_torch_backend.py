@@ -245,6 +245,36 @@ def test_views_mutations_and_strides_are_eagers(layout):
     assert results[0].data_ptr() == results[1].data_ptr()
 
 
+@pytest.mark.parametrize(
+    ("function", "is_bypassed"),
+    [
+        (lambda x: (x + 1, x.exp()), True),
+        (lambda x: (x + 1, x[1:]), False),  # a view of an input
+        (lambda x: (x.add_(1).exp(),), False),
+        (lambda x: (torch.special.i0(x + 1),), False),  # an operator that PyTorch runs
+    ],
+)
+def test_pytorchs_wrappers_are_skipped_only_where_they_do_nothing(function, is_bypassed):
+    made, create = [], torch_backend.Bypass
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch_backend, "Bypass", lambda *a: made.append(create(*a)) or made[0])
+        ours, eager = torch.ones(4, 4), torch.ones(4, 4)
+        assert_matches([*compiled(function)[0](ours), ours], [*function(eager), eager])
+    assert (made[0].function is not None) == is_bypassed
+
+
+def test_a_repeated_call_still_checks_indices_and_weights(device):
+    model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8))
+    run, ids = compiled(model, device)[0], torch.arange(4)
+    for _ in range(5):
+        run(ids)
+    assert_matches(run(ids + 3), model(ids + 3))
+    with pytest.raises(IndexError):
+        run(ids + 8)
+    model[1].weight.data[0, 0] += 1
+    assert_matches(run(ids), model(ids))
+
+
 def test_weights_are_packed_once_and_results_left_alone(device, plans):
     model = randomised(Bottleneck(8, 2))
     run, _ = compiled(model, device)

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 
 import dnnlpy as dn
 import dnnlpy.torch as dt
-from dnnlpy._primitives import arrays
+from dnnlpy._primitives import arrays, dispatch
+from dnnlpy._primitives.calls import CallCache
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +47,7 @@ def test_arguments_and_results_stay_resizable(dtype, device):
 
 
 def test_a_result_is_allocated_by_pytorch_and_not_copied(device, monkeypatch):
+    monkeypatch.setattr(dispatch, "_calls", CallCache(8))  # a shortcut would not call `like`
     addresses, like = [], arrays.like
     monkeypatch.setattr(arrays, "like", lambda x, y: addresses.append(y.ctypes.data) or like(x, y))
     for _ in range(2):

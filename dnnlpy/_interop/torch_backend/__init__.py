@@ -23,6 +23,7 @@ with explaining_missing_names():
     from torch._dynamo.backends.common import aot_autograd
 
     from .assemble import assemble
+    from .bypass import Bypass
     from .dropout import split_dropout
     from .interpolate import keep_interpolation_whole
     from .nodes import aten, traced
@@ -59,7 +60,9 @@ def compile_graph(
             "aot_compile has to serialise what a backend gives it, and dnnlpy's programs live on "
             "a device; save the model with torch.export.save, and open that file with dnnlpy.load"
         )
-    lower = partial(_lower, device and discovery.for_host_data(device), settings, chosen["report"])
+    bypass = Bypass(module, example_inputs)
+    device = device and discovery.for_host_data(device)
+    lower = partial(_lower, device, settings, chosen["report"], bypass)
     backend = aot_autograd(
         inference_compiler=partial(lower, "inference"),
         fw_compiler=partial(lower, "forward"),
@@ -68,7 +71,8 @@ def compile_graph(
     )
     keep_interpolation_whole(module)
     keep_recurrences_whole(module)
-    return _refusing_duals(backend(module, example_inputs))
+    wrapped = backend(module, example_inputs)
+    return _refusing_duals(bypass.function or wrapped)
 
 
 def _refusing_duals(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,6 +94,7 @@ def _lower(
     device: Device | None,
     settings: Settings,
     listener: Any,
+    bypass: Bypass,
     kind: str,
     module: GraphModule,
     _examples: Sequence[Any],
@@ -103,6 +108,8 @@ def _lower(
     if log.is_verbose():
         log.report(str(report))
     forward = assemble(module, stages, lasting, partial(Piece, device=device, settings=settings))
+    if kind == "inference":
+        bypass.offer(module.graph, stages, forward)
 
     def run(inputs: list[Any]) -> Any:
         return forward(inputs)

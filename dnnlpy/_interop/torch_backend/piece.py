@@ -14,13 +14,14 @@ from ..._graph.graph import Graph, Value
 from ..._graph.plans import Plans, input_tensor, with_free_sizes
 from ..._graph.runnable import BoundGraph, RunnableGraph, raise_if_set
 from ..._graph.settings import Settings
+from ..._primitives.shortcuts import Run, Shortcuts, report
 from ..._problems import torch_views
 from ..._runtime import threads
 from ..._runtime.discovery import Device
 from ..._sizes import Scope
 from .nodes import traced
 from .sizes import Sizes, Symbol
-from .weights import WeightSets
+from .weights import MAX_SHORTCUTS, WeightSet, WeightSets
 from .writer import geometry_of, value_like, write
 
 _NAME = "an input of the compiled model"
@@ -45,6 +46,7 @@ class Piece:
         self._settings = settings
         self._weight_sets = WeightSets()
         self._plans = Plans()  # with no weight packed
+        self._shortcuts = Shortcuts(MAX_SHORTCUTS)
         self._types = [traced(node).dtype for node in outline.results]
         # Nothing then has to be staged or fenced around a program.
         self._takes_addresses = bool(device and device._reads_host and not device._users_queue)
@@ -56,9 +58,24 @@ class Piece:
         if packed and not packed.is_packed:
             packed = None
             arguments += weights
+        workers = min(torch.get_num_threads(), threads.get_num_threads())
+        results: list[Tensor] = (packed.shortcuts if packed else self._shortcuts).call(
+            workers,
+            (symbols, arguments),
+            lambda: self._run(workers, symbols, arguments, weights, packed),
+        )
+        return results
+
+    def _run(
+        self,
+        workers: int,
+        symbols: tuple[int, ...],
+        arguments: tuple[Tensor, ...],
+        weights: tuple[Tensor, ...],
+        packed: WeightSet | None,
+    ) -> list[Tensor]:
         if not all(map(torch_views.is_stored, arguments)):
             arguments = tuple(map(_with_memory, arguments))
-        workers = min(torch.get_num_threads(), threads.get_num_threads())
         key = (workers, *[(tensor.ndim, tensor.dtype) for tensor in arguments])
         numbers = (
             *[n for tensor in arguments for n in (*tensor.shape, *tensor.stride())],
@@ -86,6 +103,7 @@ class Piece:
             addresses = [tensor.data_ptr() for tensor in (*arguments, *results)]
             bound.program.run([*addresses, *fault], wait=True)
             raise_if_set(fault)
+            report(Run(bound.program, arguments, results, on_fault=raise_if_set if fault else None))
         else:
             bound.run(_views(arguments), _views(results))
         return results

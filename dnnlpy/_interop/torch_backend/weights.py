@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._graph.graph import Value
 from ..._graph.plans import Plans
+from ..._primitives.shortcuts import Shortcuts
 from ..._problems import torch_views
 from ..._runtime import loader
 from ..torch_changes import Fingerprint
@@ -17,6 +18,7 @@ from ..torch_changes import Fingerprint
 # fewer calls than this, the next set is not packed until it has lasted so long.
 _CALLS_THAT_PAY = 8
 _MAX_WASTED_PACKINGS = 3
+MAX_SHORTCUTS = 8
 
 
 class WeightSet:
@@ -31,6 +33,7 @@ class WeightSet:
         self.places = [(id(t.untyped_storage()), t.storage_offset()) for t in tensors]
         self.finalizers: list[Any] = []
         self.plans = Plans()
+        self.shortcuts = Shortcuts(MAX_SHORTCUTS)
         self.calls = 0
         self._unpacked_calls = unpacked_calls
 
