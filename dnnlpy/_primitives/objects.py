@@ -119,7 +119,7 @@ class Matmul(_MatrixPrimitive):
     def __call__(self, src: Any, *operands: Any, out: Any = None, b: Any = None) -> Any:
         """With `b`, this one call multiplies by that."""
         if b is None:
-            return Primitive.__call__(self, src, *operands, out=out)
+            return self._repeated(src, operands, out)
         if self._quantized or isinstance(b, QuantizedWeights):
             raise TypeError("a call's own b cannot be or replace QuantizedWeights; use matmul")
         return self._multiply({"src": src}, b, operands, out, src)
@@ -170,7 +170,7 @@ class Brgemm(_MatrixPrimitive):
     ) -> Any:  # fmt: skip
         """`b` and the offsets, when given, stand in for the primitive's own in this one call."""
         if b is None and a_offsets is None and b_offsets is None:
-            return Primitive.__call__(self, src, *operands, out=out)
+            return self._repeated(src, operands, out)
         return self._call_on(src, operands, out, b, a_offsets, b_offsets)
 
     def _call_on(

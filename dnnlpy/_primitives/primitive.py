@@ -112,6 +112,9 @@ class Primitive:
 
     def __call__(self, src: Any, *operands: Any, out: Any = None) -> Any:
         """`operands`, when given, replace the arrays of the post-ops, in order."""
+        return self._repeated(src, operands, out)
+
+    def _repeated(self, src: Any, operands: tuple[Any, ...], out: Any) -> Any:
         self._stamp.note()
         calls, workers = self._calls, get_num_threads()
         out = self._out if out is None else out
