@@ -14,8 +14,8 @@ SHAPES = {  # source, weights, options
     "unfolded rows": ((1, 5, 150), (18, 5, 3), {"dilation": 200, "padding": 210, "stride": 2}),
     "strided 1x1": ((2, 33, 5, 71), (16, 33, 1, 1), {"stride": 2}),
     "groups": ((1, 36, 2, 3, 35), (27, 12, 2, 2, 3), {"groups": 3, "padding": 1}),
-    "phases": ((2, 4, 9, 131), (4, 1, 3, 5), {"groups": 4, "stride": (3, 2), "padding": 2}),
-    "dilated phases": ((1, 3, 9, 140), (2, 3, 2, 3), {"stride": (2, 3), "dilation": (3, 2)}),
+    "phases": ((2, 2, 9, 131), (2, 1, 3, 5), {"groups": 2, "stride": (3, 2), "padding": 2}),
+    "dilated phases": ((1, 2, 9, 140), (2, 2, 2, 3), {"stride": (2, 3), "dilation": (3, 2)}),
     "many taps": ((2, 20, 12, 44), (5, 20, 11, 41), {"padding": (0, 2), "stride": (1, 2)}),
     "many dilated taps": ((1, 17, 200), (3, 17, 97), {"dilation": 2, "stride": 3}),
     "stride past the kernel": ((1, 2, 5, 120), (2, 2, 1, 2), {"stride": 3, "padding": 1}),
@@ -64,6 +64,35 @@ def test_the_layout_changes_no_bit(name):
         for layout in ("plain", "channels_last")
     )
     assert_same(plain, last)
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+@pytest.mark.parametrize("function", [dn.conv, dn.conv_transpose])
+def test_short_rows_of_any_geometry(function, depthwise):
+    """Rows are joined in the source and in the result, unless a view has gaps between them."""
+    rng = np.random.default_rng(0)
+    for trial in range(40):
+        channels = int(rng.choice([19, 35] if depthwise else [5, 11, 19]))
+        kernel, stride = rng.integers(1, 4, (2, 2)).tolist()
+        x = whole_numbers((2, channels, *rng.integers(7, 12, 2).tolist()), seed=trial)
+        weights = (
+            (channels, 1) if depthwise else (channels, 27)[:: -1 if function is dn.conv else 1]
+        )
+        w = whole_numbers((*weights, *kernel), seed=1)
+        options = {"stride": stride, "padding": rng.integers(0, 3, 2).tolist()}
+        options |= {"dilation": rng.integers(1, 4, 2).tolist(), "groups": channels**depthwise}
+        check(function, x, w, **options)
+        narrower = placed(np.concatenate([x, x], axis=-1))[..., : x.shape[-1]]
+        expected = function(x, w, device="reference", **options)
+        assert_same(function(narrower, w, device="cpu", **options), expected)
+
+
+def test_short_depthwise_rows_have_lanes_along_the_channels_and_the_same_bits():
+    x, w = normal((2, 19, 30, 5)), normal((19, 1, 3, 3), seed=1)
+    plain, last = (placed(x, layout) for layout in ("plain", "channels_last"))
+    op = dn.Convolution(plain, w, groups=19, padding=1, device="cpu")
+    assert op.path.endswith("depthwise_plain")
+    assert_same(op(plain), dn.conv(last, w, groups=19, padding=1, device="cpu"))
 
 
 @pytest.mark.parametrize("zero_point", [7, np.arange(19)], ids=["one", "per channel"])

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ....ir import _dsl as ir
 from ..shared.pack import pair
-from ..shared.patch import PatchAxis, Stager
+from ..shared.patch import Stager
+from ..shared.pixel_stager import PatchAxis
 from ..shared.source import lanes_within
 from ..shared.walk import Walk, real_span
 

@@ -26,7 +26,6 @@ from .planar_kernel import MAX_SPAN, SHARED_TAPS, VECTORS, PlanarVariant, kernel
 _MIN_RESULTS = 256  # in a box
 _MAX_RESULTS = 4096
 _MAX_STRIDE = 3
-_MIN_STRIDED_ROW = 32  # results; a shorter row is mostly tail, which is read lane by lane
 
 
 def applies(problem: Conv, tensors: Tensors) -> bool:
@@ -36,10 +35,8 @@ def applies(problem: Conv, tensors: Tensors) -> bool:
     if problem.transposed:
         suits = all(axis.dilation == 1 for axis in problem.axes)
     else:
-        last = problem.axes[-1]
         small_steps = all(a.stride <= _MAX_STRIDE and a.span <= MAX_SPAN for a in problem.axes)
-        is_long_row = last.stride == 1 or sizes.typical(last.dst) >= _MIN_STRIDED_ROW
-        suits = (small_steps or not _is_stepped(problem)) and is_long_row
+        suits = small_steps or not _is_stepped(problem)
     return (
         problem.out_channels <= direct.MAX_PLANAR_CHANNELS
         and problem.in_channels > 0

@@ -14,7 +14,7 @@ from ....ir import _dsl as ir
 from ..._epilogue import Fusion
 from ..._long_sums import PRODUCT_BLOCK, BlockedSums
 from ..._recipe import kernel_writer
-from ..shared import jobs, rows
+from ..shared import jobs, planes, rows
 from ..shared.pack import PACKED
 from ..shared.source import Source, lanes_below
 from ..shared.walk import Walk, real_span, walks
@@ -224,8 +224,8 @@ class PlanarStage:
                 for x, mask in rows.each_vector(k, columns, self.lanes):
                     store(y, x, mask, box[-1].dst_step)
             else:
-                with k.loop("x", columns, step=self.lanes) as x:
-                    store(y, x, lanes_below(x, self.lanes, columns), 1)
+                for x, mask in planes.result_vectors(k, fusion, columns, self.lanes):
+                    store(y, x, mask, 1)
 
 
 def _in_kernel(box: list[Walk], tap: list[ir.Expr]) -> list[ir.Expr]:

@@ -8,7 +8,7 @@ from ..._plan import Launch, Place, Plan, Tensors
 from ..._schedule import Schedule, Space
 from ..._target import Target
 from ..winograd import planning as winograd
-from . import depthwise, direct, grouped, phases, planar
+from . import depthwise, direct, grouped, phases, plain_costs, plain_depthwise, planar
 
 _TILE = {"rows": range(2, 13), "vectors": range(1, 5)}
 SPACE: Space = {
@@ -32,8 +32,14 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
     if phases.applies(problem, tensors):
         return phases.plan(problem, tensors, target)
     made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
+    transposes = plain_depthwise.applies(problem, tensors)
     if schedule.algorithm != "winograd" and planar.applies(problem, tensors):
-        return planar.plan(problem, tensors, target, schedule, made)
+        is_only_way = problem.depthwise and not transposes
+        lanes = target.vector_bytes // problem.sum_type.itemsize
+        if is_only_way or plain_costs.prefers_rows(problem, lanes):
+            return planar.plan(problem, tensors, target, schedule, made)
+    if transposes:
+        return plain_depthwise.plan(problem, tensors, target, schedule, made)
     if schedule.algorithm == "direct" and grouped.applies(problem, tensors, target):
         return grouped.plan(problem, tensors, target, schedule, made)
     return made

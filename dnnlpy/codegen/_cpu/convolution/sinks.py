@@ -155,16 +155,8 @@ class PlaneSink:
 
     def end_box(self, box: list[Walk], columns: Columns) -> None:
         k = self.k
-        tile = self.tile
-        *outer, row = box
-        start = k.mutable("row_start", self.start)
-        count = k.let("columns", ir.minimum(tile.width, k.argument("out_channels") - columns.first))
-        step = row.dst_step if self.spaced else 1
-        with k.loops("j", [walk.length for walk in outer]) as j:
-            n, *spatial = map(Walk.result, outer, j)
-            corner = [n, columns.channel(k), *spatial, row.dst]
-            first = k.let("start", start)
-            planes.store_row(
-                k, self.fusion, tile, self.sums, first, corner, count, row.length, step
-            )
-            k.assign(start, start + row.length * tile.width)
+        left = k.argument("out_channels") - columns.first
+        planes.store_box(
+            k, self.fusion, self.tile, self.sums, self.start, box, columns.channel(k),
+            k.let("columns", ir.minimum(self.tile.width, left)), self.spaced,
+        )  # fmt: skip

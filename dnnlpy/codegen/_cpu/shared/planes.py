@@ -4,7 +4,7 @@ Planes are often a power of two apart, and then share their cache sets: a store 
 would miss every time. So sums are transposed, and the epilogue runs along each plane's rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...._problems.epilogue import Epilogue
 from ....ir import _dsl as ir
@@ -12,8 +12,10 @@ from ..._epilogue import Fusion
 from ..._plan import Tensors
 from ..._target import Target
 from .microkernel import Tile
+from .rows import each_vector
 from .source import Source, lanes_below
 from .transpose import transpose
+from .walk import Walk
 
 _STRETCH = 128  # results of a row that are transposed at a time
 
@@ -23,6 +25,37 @@ def fusion_for(epilogue: Epilogue, tensors: Tensors, target: Target) -> Fusion:
     dense = Source.of("dst", tensors, 1).is_dense
     fusion = Fusion.of(epilogue, tensors, 1 if dense else len(tensors["dst"].shape) - 1)
     return fusion.after_products(tensors, target)
+
+
+def store_box(
+    k: ir.Builder,
+    fusion: Fusion,
+    tile: Tile,
+    sums: ir.Buffer,
+    start: ir.Expr,
+    box: Sequence[Walk],
+    channel: ir.Expr,
+    columns: ir.Expr,
+    spaced: bool = False,
+) -> None:
+    """As `store_row`, for a whole box. Rows that follow each other in every tensor are joined."""
+    *outer, row = box
+    step = row.dst_step if spaced else 1
+    length = row.length
+    counts: list[ir.Expr] = []
+    joins = ir.TRUE
+    for axis, walk in reversed(list(zip([0, *range(2, len(box))], outer, strict=True))):
+        strides = (access.bind(k)[1] for access in fusion.tensors)
+        abut = (ir.equal(s[axis] * walk.dst_step, s[-1] * step * length) for s in strides)
+        joins = k.let("joins", joins & (ir.all_of(abut) | ir.equal(walk.length, 1)))
+        counts.insert(0, k.let("rows", ir.select(joins, 1, walk.length)))
+        length = k.let("length", length * ir.select(joins, walk.length, 1))
+    row_start = k.mutable("row_start", start)
+    with k.loops("j", counts) as j:
+        n, *spatial = map(Walk.result, outer, j)
+        corner = [n, channel, *spatial, row.dst]
+        store_row(k, fusion, tile, sums, k.let("start", row_start), corner, columns, length, step)
+        k.assign(row_start, row_start + length * tile.width)
 
 
 def store_row(
@@ -48,10 +81,23 @@ def store_row(
         with k.loop("x", count, step=lanes) as x:
             at = k.let("at", start + (j + x) * tile.width + lane)
             transpose(k, lanes, (sums, at, tile.width), (transposed, x, _STRETCH))
-        with (
-            k.loop("c", ir.minimum(lanes, columns - lane)) as c,
-            k.loop("x", count, step=lanes) as x,
-        ):
-            offsets = fusion.offsets(k, [n, channel + lane + c, *outer, left + (j + x) * step])
-            total = ir.load(transposed, c * _STRETCH + x, lanes)
-            fusion.store(k, total, offsets, lanes_below(x, lanes, count), step)
+        with k.loop("c", ir.minimum(lanes, columns - lane)) as c:
+            for x, mask in result_vectors(k, fusion, count, lanes):
+                offsets = fusion.offsets(k, [n, channel + lane + c, *outer, left + (j + x) * step])
+                fusion.store(k, ir.load(transposed, c * _STRETCH + x, lanes), offsets, mask, step)
+
+
+def result_vectors(
+    k: ir.Builder, fusion: Fusion, length: ir.Expr, lanes: int
+) -> Iterator[tuple[ir.Expr, ir.Expr]]:
+    """As `each_vector`, for a row of results. It avoids masked stores, which are slow."""
+    if not fusion.is_light:  # the epilogue is too long to write twice
+        with k.loop("x", length, step=lanes) as x:
+            yield x, lanes_below(x, lanes, length)
+    elif any(operand.strides[fusion.lane_axis] != 0 for operand in fusion.tensors[1:]):
+        yield from each_vector(k, length, lanes)
+    else:  # no operand can be the result itself, so the last vector may overlap the one before
+        with k.when(length >= lanes), k.loop("x", length, step=lanes) as x:
+            yield k.let("x", ir.minimum(x, length - lanes)), ir.TRUE
+        with k.otherwise():
+            yield ir.index(0), lanes_below(0, lanes, length)

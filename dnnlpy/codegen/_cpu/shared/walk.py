@@ -141,7 +141,11 @@ def _inverse(axis: Axis) -> int:
 
 def walks(k: ir.Builder, box_index: ir.Expr, rank: int, transposed: bool = False) -> list[Walk]:
     """The walks of one box, along the batch and `rank` spatial axes."""
-    places = jobs.unflatten(k, box_index, k.arguments("boxes", rank + 1))
+    return walks_at(k, jobs.unflatten(k, box_index, k.arguments("boxes", rank + 1)), transposed)
+
+
+def walks_at(k: ir.Builder, places: Sequence[ir.Expr], transposed: bool) -> list[Walk]:
+    """As `walks`, given the box's number along each axis. Its phases count fastest."""
     return [
         (_transposed if transposed and i else _forward)(k, i, at) for i, at in enumerate(places)
     ]
