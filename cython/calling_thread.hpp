@@ -81,21 +81,16 @@ inline bool run_now(Call call, Arenas *arenas, size_t arena_size, size_t limit,
                     const HelperSource &source, const LatestSeconds &latest,
                     std::vector<double> *step_seconds) {
     bool has_run = false;
-    if (step_seconds) step_seconds->reserve(call.launches->size());
+    call.is_timed = step_seconds != nullptr;
     on_large_stack([&] {
-        Crew::Turn turn(call.workers(), limit, source);
+        Crew::Turn turn(call.workers(), latest.get(), limit, source);
         const Arenas::Loan arena(arenas, arena_size);
         if (arenas && !arena.address) return;
         call.arena = arena.address;
         const DefaultFloatMode mode;
         const double start = seconds_now();
-        double before = start;
-        turn.run(call, [&] {
-            if (!step_seconds) return;
-            const double now = seconds_now();
-            step_seconds->push_back(now - before);
-            before = now;
-        });
+        const Run &run = turn.run(call);
+        if (step_seconds) *step_seconds = run.step_seconds(start);
         latest.set(seconds_now() - start);
         has_run = true;
     });

@@ -28,7 +28,9 @@ class Desk {
     bool has_caller = false; // under the crew's lock
 
     // A helper that was held up may still be here, long after the run is over.
-    bool is_free() const { return !has_caller && door.load() % VACANCY == 0; }
+    bool is_free() const { return !has_caller && !has_visitors(); }
+
+    bool has_visitors() const { return door.load() % VACANCY > 0; }
 
     void open() {
         if (is_taken.size() < run.workers) is_taken = std::vector<std::atomic<bool>>(run.workers);
@@ -71,23 +73,24 @@ class Crew {
     // A caller's part of the cores. The constructor waits for it, in the order of the callers.
     class Turn {
       public:
-        Turn(size_t workers, size_t limit, const HelperSource &source)
-            : workers(workers), cores(workers < limit ? workers : 1), source(source) {
+        Turn(size_t workers, double expected_seconds, size_t limit, const HelperSource &source)
+            : workers(workers), cores(workers < limit ? workers : 1), source(source),
+              repays_launch(expected_seconds > MIN_SECONDS_FOR_LAUNCH) {
             crew.enter(*this, std::max(limit, workers));
         }
         ~Turn() { crew.leave(*this); }
 
-        template <class AfterStep> void run(const Call &call, AfterStep after_step) {
+        const Run &run(const Call &call) {
             desk->run.fill(call);
             if (workers > 1) desk->open();
             desk->run.work(0, [&] {
-                after_step();
-                if (workers > 1 && crew.lacks_helpers.load(std::memory_order_relaxed))
+                if (desk->has_visitors()) offer_core();
+                if (workers > 1 && repays_launch && crew.lacks_helpers)
                     crew.recruit(std::unique_lock(crew.lock), source);
                 return true;
             });
             if (workers > 1) desk->close();
-            after_step();
+            return desk->run;
         }
 
       private:
@@ -96,6 +99,7 @@ class Crew {
         // A call of all cores reserves just one, and has as many helpers as other calls leave.
         const size_t workers, cores;
         const HelperSource &source;
+        bool repays_launch;
         Desk *desk = nullptr;
     };
 
@@ -118,7 +122,9 @@ class Crew {
     }
 
   private:
-    static constexpr double LINGER_SECONDS = 100e-6;
+    static constexpr double LINGER_SECONDS = 200e-6;
+    // A shorter run is over before a sleeping thread has woken.
+    static constexpr double MIN_SECONDS_FOR_LAUNCH = 80e-6;
     // Other work on the device needs the runtime's threads too, so helpers are replaced this often.
     static constexpr double SHIFT_SECONDS = 20e-3;
     // A caller that has just left is likely to come back, so no helper takes its core for this long.
@@ -137,8 +143,10 @@ class Crew {
     size_t callers = 0, reserved = 0; // those who are admitted, and their cores
     size_t wanted = 0;                // the helpers that the callers could use
     size_t helpers = 0, coming = 0;   // of this shift: those who have arrived, and the others
+    size_t leaving = 0;               // of earlier shifts
     size_t recent_callers = 0;
     double recent_until = 0, shift_ends = 0;
+    double latest_end = 0; // of a run for several workers
 
     // These are read without the lock, and seldom change.
     alignas(64) std::atomic<Desk *> desks{nullptr};
@@ -159,12 +167,16 @@ class Crew {
         wanted += turn.workers - 1;
         publish();
         core_freed.wait(held, [&] { return !is_crowded; });
-        if (turn.workers > 1) recruit(std::move(held), turn.source);
+        if (turn.workers == 1) return;
+        // In a series of short calls, the later ones repay the launch.
+        turn.repays_launch = turn.repays_launch || seconds_now() < latest_end + LINGER_SECONDS;
+        if (turn.repays_launch) recruit(std::move(held), turn.source);
     }
 
     void leave(Turn &turn) {
         std::lock_guard held(lock);
         if (callers > 1) note_callers();
+        if (turn.workers > 1) latest_end = seconds_now();
         turn.desk->has_caller = false;
         --callers;
         reserved -= turn.cores;
@@ -207,8 +219,8 @@ class Crew {
     size_t room_beside(size_t others) const { return limit - std::clamp<size_t>(others, 1, limit); }
 
     void publish() {
-        const bool crowded = helpers > room_beside(callers);
-        const bool lacks = helpers + coming < std::min(wanted, room_beside(callers));
+        const bool crowded = helpers + leaving > room_beside(callers);
+        const bool lacks = helpers + leaving + coming < std::min(wanted, room_beside(callers));
         if (is_crowded != crowded) is_crowded = crowded;
         if (lacks_helpers != lacks) lacks_helpers = lacks;
         if (!crowded) core_freed.notify_all();
@@ -216,6 +228,7 @@ class Crew {
 
     void end_shift() {
         ++shift;
+        leaving += helpers;
         helpers = coming = 0;
         publish();
     }
@@ -246,7 +259,8 @@ class Crew {
         thread_local size_t worker = 1;
         bool has_left = false;
         auto stays = [&] {
-            has_left = has_left || shift != own_shift || (is_crowded && leaves(own_shift, false));
+            offer_core();
+            if (!has_left && (shift != own_shift || is_crowded)) has_left = leaves(own_shift, false);
             return !has_left;
         };
         double idle_since = seconds_now();
@@ -264,7 +278,7 @@ class Crew {
     bool arrives(size_t own_shift) {
         std::lock_guard held(lock);
         if (shift != own_shift) return false;
-        const bool fits = helpers < room_beside(callers);
+        const bool fits = helpers + leaving < room_beside(callers);
         --coming;
         helpers += fits;
         publish();
@@ -274,9 +288,9 @@ class Crew {
     // A caller may have counted on this helper just now, so the lock decides.
     bool leaves(size_t own_shift, bool is_idle) {
         std::lock_guard held(lock);
-        if (shift != own_shift) return true;
-        if (!is_crowded && !(is_idle && helpers > wanted)) return false;
-        --helpers;
+        if (shift != own_shift) --leaving;
+        else if (is_crowded || (is_idle && helpers > wanted)) --helpers;
+        else return false;
         publish();
         return true;
     }

@@ -25,6 +25,17 @@ inline double seconds_now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+// Where another process shares this core, Linux gives it its turn sooner or later. If that happens
+// in the middle of a job, all workers wait for milliseconds. So a worker offers the core between
+// steps, when the others can go on without it, before its own time slice is over.
+inline void offer_core() {
+    constexpr double SECONDS_BETWEEN_OFFERS = 1e-3;
+    thread_local double latest = 0;
+    if (seconds_now() < latest + SECONDS_BETWEEN_OFFERS) return;
+    sched_yield();
+    latest = seconds_now();
+}
+
 // A kernel that is launched with a second dimension only stores the address of its work function.
 inline std::vector<WorkFunction> work_functions(void *queue, const std::vector<Launch> &launches) {
     std::map<void *, WorkFunction> found;
@@ -58,6 +69,7 @@ struct Call {
     const std::vector<WorkFunction> *functions;
     const std::vector<size_t> *arguments, *constants;
     size_t arena;
+    bool is_timed = false;
 
     size_t workers() const {
         size_t most = 1;
@@ -80,6 +92,7 @@ class Run {
         if (steps.size() < launches.size()) steps = std::vector<Step>(launches.size());
         count = launches.size();
         workers = call.workers();
+        is_timed = call.is_timed;
         Line *free = memory.data();
         for (size_t i = 0; i < count; ++i) {
             steps[i].visits.store(0, std::memory_order_relaxed);
@@ -101,6 +114,7 @@ class Run {
             if (visits < step.workers) {
                 // A step for fewer workers than there are threads goes to those that come first.
                 step.function(step.arguments, step.workers == workers ? worker : visits);
+                if (is_timed) step.finished = seconds_now();
                 visits = step.visits += LEFT;
             }
             for (int spins = 0; !is_over(visits); visits = step.visits.load()) {
@@ -109,6 +123,14 @@ class Run {
             }
         }
         return true;
+    }
+
+    // Of a timed run that is over.
+    std::vector<double> step_seconds(double start) const {
+        std::vector<double> seconds;
+        for (size_t i = 0; i < count; ++i)
+            seconds.push_back(steps[i].finished - (i ? steps[i - 1].finished.load() : start));
+        return seconds;
     }
 
   private:
@@ -124,6 +146,7 @@ class Run {
         WorkFunction function;
         const void *arguments;
         uint64_t workers;
+        std::atomic<double> finished;
     };
     static constexpr uint64_t LEFT = uint64_t(1) << 32;
     static constexpr int SPINS_BEFORE_YIELD = 4096;
@@ -131,6 +154,7 @@ class Run {
     std::vector<Step> steps;
     size_t count = 0;         // of the steps that this call uses
     std::vector<Line> memory; // each step's arguments, and then its counters
+    bool is_timed = false;
 
     static size_t argument_lines(const Launch &launch) {
         return (launch.scalars.size() + sizeof(Line) - 1) / sizeof(Line);
@@ -189,7 +213,10 @@ class QueuedRun {
         auto &self = *reinterpret_cast<QueuedRun *>(address);
         const bool is_first = !self.has_begun.exchange(true);
         const double start = seconds_now();
-        self.run.work(worker, [] { return true; });
+        self.run.work(worker, [&] {
+            if (self.run.workers > 1) offer_core();
+            return true;
+        });
         if (is_first) self.latest.set(seconds_now() - start);
     }
 };

@@ -17,7 +17,7 @@ from ..._plan import COUNTER
 LIBRARY = "cpu_rounds.cl"
 MAX_ROUNDS = 2**30 - 1  # of a team of several jobs, so that a part's word does not overflow
 _LINE = 16
-_PROGRESS, _FINISHED = 1, 2  # words of a line; `jobs.py` has the first
+_PROGRESS, _FINISHED = 1, 2  # words of a line; `jobs.py` has those before and after
 _S32 = ir.Type(ir.Scalar.S32)
 
 

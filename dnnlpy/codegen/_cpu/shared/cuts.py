@@ -22,6 +22,7 @@ _H = TypeVar("_H", bound=Hashable)
 _AMPLE_JOBS = 8  # for each thread; with so many, the last round wastes little
 _MIN_THREAD_CYCLES = 2**13  # less work does not repay bringing in another thread
 _MIN_GAIN = 1.1  # the model is rough, so a smaller gain is no reason to leave the schedule
+_LATENESS = 0.3  # the part of a job by which a slow or late core ends after the others
 _MAX_THREADS_UNSLICED = 4  # so few threads find enough jobs without the build of another kernel
 _STREAMING_ROWS = 10  # loading a step of weights from the shared cache takes as long as these
 _SLICE_ROWS = 8
@@ -56,12 +57,16 @@ def quickest(cuts: Iterable[JobCut[_T]], target: Target) -> JobCut[_T]:
     first = best = next(others)
     if threads == 1 or sizes.typical(first.jobs) >= _AMPLE_JOBS * threads:
         return first
+
+    def end(cut: JobCut[_T]) -> float:
+        return cut.time(threads) + _LATENESS * cut.cycles
+
     for cut in others:
         if cut.sliced and threads <= _MAX_THREADS_UNSLICED:
             break
-        if cut.cycles >= _MIN_THREAD_CYCLES and cut.time(threads) < best.time(threads):
+        if cut.cycles >= _MIN_THREAD_CYCLES and end(cut) < end(best):
             best = cut
-    return best if best.time(threads) * _MIN_GAIN < first.time(threads) else first
+    return best if end(best) * _MIN_GAIN < end(first) else first
 
 
 def smaller(size: int, least: int = 1, eighths: int = 6) -> Iterator[int]:

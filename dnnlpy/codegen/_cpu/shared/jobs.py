@@ -1,8 +1,10 @@
 """How a CPU kernel shares its work: one work-item for each core, and many small jobs.
 
-Each worker owns a run of consecutive jobs, so that what it has staged and prefetched stays useful.
-When its run is done it claims what is left of all the others, so a late or slow core holds nobody
-up. No job depends on another, and so no result depends on the number of workers.
+Each worker has a run of consecutive jobs, so that what it has staged and prefetched stays useful.
+When that is done it claims what is left of the other runs, so a late or slow core holds nobody up.
+Whoever comes to a run first goes through it from the front. All others take jobs from its back,
+which leaves that worker's sequence unbroken. No job depends on another, and so no result depends
+on the number of workers.
 """
 
 import math
@@ -17,6 +19,7 @@ from ..._target import Target
 
 JOB_CYCLES = 2**15  # the work to aim for in one job; claiming it costs about a hundred cycles
 _LINE = 16  # counters lie a cache line apart; the first counts the workers that have finished
+_CLAIMED, _FROM_BACK = 0, 3  # words of a run's line; `rounds.py` has those between
 _MAX_WORKERS = COUNTER_BYTES // (4 * _LINE) - 1
 _S32 = ir.Type(ir.Scalar.S32)
 
@@ -37,20 +40,28 @@ def each_job(k: ir.Builder, me: ir.Expr) -> Iterator[ir.Expr]:
         return ir.cast(before, ir.Scalar.S64)
 
     with k.loop("visit", workers) as visit:
-        owner = k.let("owner", (me + visit) % workers)
+        # The back of the run before lies next to this worker's own jobs.
+        owner = k.let("owner", ir.select(visit <= me, me - visit, me - visit + workers))
         first, end = (k.let("run", jobs * i // workers) for i in (owner, owner + 1))
-        claimed = k.let("claimed", (owner + 1) * _LINE)
+        line = k.let("line", (owner + 1) * _LINE)
         # A plain read passes a finished run without taking its cache line from the other cores.
         # Counters only grow, so a stale value costs no more than one needless increment.
-        job = k.mutable("next_job", first + ir.cast(ir.load(counter, claimed), ir.Scalar.S64))
-        with k.when(job < end):
-            k.assign(job, first + increment(claimed))
-        with k.repeat_while(job < end):
+        claimed = k.mutable("claimed", ir.cast(ir.load(counter, line + _CLAIMED), ir.Scalar.S64))
+        with k.when(first + claimed < end):
+            k.assign(claimed, increment(line + _CLAIMED))
+        came_first = k.let("came_first", ir.equal(claimed, 0))
+        job = k.mutable("next_job", first - 1)
+        with k.repeat_while(first + claimed < end):
+            with k.when(came_first):
+                k.assign(job, job + 1)
+            with k.otherwise():
+                k.assign(job, end - 1 - increment(line + _FROM_BACK))
             yield k.let("job", job)
-            k.assign(job, first + increment(claimed))
+            k.assign(claimed, increment(line + _CLAIMED))
     finished = k.let("finished", increment(0))
     with k.when(ir.equal(finished, workers - 1)), k.loop("line", workers + 1) as line:
-        k.store(counter, line * _LINE, ir.Const(0, _S32))
+        for word in (_CLAIMED, _FROM_BACK):
+            k.store(counter, line * _LINE + word, ir.Const(0, _S32))
 
 
 def unflatten(k: ir.Builder, flat: ir.Expr, extents: Sequence[ir.Value]) -> list[ir.Expr]:
