@@ -48,7 +48,7 @@ class Arenas {
             if (arena.size < size) dropped.push_back(arena.address);
             else kept.push_back(arena);
         }
-        if (kept.empty() || count - dropped.size() < most) kept.insert(kept.begin(), {address, size});
+        if (count - dropped.size() < most) kept.insert(kept.begin(), {address, size});
         else dropped.push_back(address);
         count = count + 1 - dropped.size();
         spare.swap(kept);
