@@ -7,7 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .._problems.errors import BuildError
 from . import cache, loader, log, machine, ocloc, threads
@@ -27,6 +27,8 @@ _LARGE_BUFFERS = {
 
 # A kernel on disk, as plain data: the digest of its source, and then its signature's fields.
 Stored = tuple[Any, ...]
+
+_T = TypeVar("_T")
 
 counts: Counter[str] = Counter()
 
@@ -69,7 +71,7 @@ def binary_for(device: Device, source: str) -> bytes:
     return bytes(_from_disk_or_compiler(device, Job(source, "a probe", bytes)))
 
 
-def from_disk(device: Device, digest: str, load: Callable[[bytes], Any]) -> Any:
+def from_disk(device: Device, digest: str, load: Callable[[bytes], _T]) -> _T | None:
     """What `load` makes of the binary of the source with this digest, or None if there is none."""
     if (binary := cache.read(key_of(device, digest))) is None:
         return None

@@ -66,9 +66,10 @@ def load_all(
 
 def expect_builds(device: Device) -> None:
     """For a caller that is about to plan a model. If the cache is empty, builders start now."""
-    has_begun = _dispatcher.cache_info().currsize
-    first_of_all = compiler.key_of(device, compiler.digest_of(_dispatcher_source()))
-    if not has_begun and cache.read(first_of_all) is None:
+    if _dispatcher.cache_info().currsize:
+        return
+    # Every program needs the dispatcher, so a cache without it has nothing for this device.
+    if cache.read(compiler.key_of(device, compiler.digest_of(_dispatcher_source()))) is None:
         compiler.hire_builders(device, _builders_for(_BUILDS_OF_A_MODEL))
 
 
@@ -122,9 +123,7 @@ def _noted(device: Device, target: Target, recipe: KernelRecipe) -> LoadedKernel
 
 
 def _from_disk(device: Device, stored: Stored) -> LoadedKernel | None:
-    kernel: LoadedKernel | None
-    kernel = compiler.from_disk(device, stored[0], functools.partial(_loaded, device, stored))
-    return kernel
+    return compiler.from_disk(device, stored[0], functools.partial(_loaded, device, stored))
 
 
 def _loaded(device: Device, stored: Stored, binary: bytes) -> LoadedKernel:

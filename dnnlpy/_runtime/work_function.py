@@ -20,9 +20,6 @@ _WRITTEN, _LOADED = 1, 2  # a section's flags
 _ABSOLUTE_64 = 1  # the one kind of relocation that the runtime's code model has
 _FROM_LIBC = ("memcpy", "memmove", "memset")
 
-_libc = ctypes.CDLL(None)
-_libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
 
 class WorkFunction(NamedTuple):
     address: int
@@ -105,7 +102,8 @@ def _mapped(image: bytes, name: bytes) -> WorkFunction:
                     raise ValueError(f"a relocation of kind {kind}")
                 address = address_of(symbols[symbol]) + addend
                 struct.pack_into("<Q", memory, starts[section.info] + offset, address)
-    if _libc.mprotect(base, size, mmap.PROT_READ | mmap.PROT_EXEC):
+    span = ctypes.c_void_p(base), ctypes.c_size_t(size)
+    if _libc().mprotect(*span, mmap.PROT_READ | mmap.PROT_EXEC):
         raise OSError("the memory may not be run")
     (function,) = (each for each in symbols if elf.text(table.link, each.name) == name)
     return WorkFunction(address_of(function), memory)
@@ -127,10 +125,15 @@ def _layout(elf: _Elf) -> tuple[dict[int, int], int]:
 def _outside(name: str) -> int:
     """The address of a function of the C library, or of the runtime's mathematical one."""
     if name in _FROM_LIBC:
-        library = _libc
+        library = _libc()
     elif name.startswith("__ocl_svml_") and loader.CPU_RUNTIME:
         family = name.split("_")[4]  # of CPUs
         library = ctypes.CDLL(str(loader.CPU_RUNTIME.with_name(f"libocl_svml_{family}.so")))
     else:
         raise LookupError(f"only the runtime knows {name}")
-    return int.from_bytes(library[name], "little")
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
