@@ -60,6 +60,18 @@ _LAYERS = networks.alone(_RESNET_CONVS)
 _MIXED = networks.alone(networks.MIXED_LAYERS)
 
 
+def _start_rows(name: str) -> list[Comparison]:
+    model, ours, floor = (MODELS[name],), "dnnlpy-start", ("empty-kernel-start",)
+    peers = ("openvino-cached-start", "onnxruntime-start")
+    return [
+        Comparison(f"Start of {name}, warm", model, ours, peers),
+        Comparison(f"Start of {name}, warm / an empty kernel", model, ours, floor),
+        Comparison(f"Start of {name}, empty cache", model, "dnnlpy-cold-start", peers),
+        Comparison(f"Start of {name}, peak memory / OpenVINO", model, ours, peers[:1], "memory"),
+        Comparison(f"Start of {name}, peak memory / an empty kernel", model, ours, floor, "memory"),
+    ]
+
+
 def _model_suites() -> dict[str, Suite]:
     nine = tuple(MODELS.values())
     quantised = tuple(model for model in nine if model.quantised)
@@ -69,7 +81,6 @@ def _model_suites() -> dict[str, Suite]:
     training = Comparison(
         "Training steps / eager PyTorch", TRAINING_STEPS, "dnnlpy-train", ("torch-train",), "mean"
     )
-    warm = Comparison("Start, warm cache / OpenVINO", resnet, "dnnlpy-start", ("openvino-start",))
     return {
         "models": Suite(
             _BY_MODEL,
@@ -90,17 +101,7 @@ def _model_suites() -> dict[str, Suite]:
                 "mean",
             ),
         ),
-        "start": Suite(
-            Pace(3, 0),
-            warm,
-            replace(
-                warm,
-                title="Start, warm cache / OpenVINO with its model cache",
-                peers=("openvino-cached-start",),
-            ),
-            replace(warm, title="Start, cold cache / OpenVINO", ours="dnnlpy-cold-start"),
-            replace(warm, title="Peak memory, warm cache / OpenVINO", measure="memory"),
-        ),
+        "start": Suite(Pace(5, 0), *_start_rows("resnet50"), *_start_rows("minilm")),
         "compile": Suite(_BY_MODEL, compiled),
         "training": Suite(Pace(5, 0), training),
         # Inductor takes many minutes to compile these.

@@ -6,13 +6,14 @@ class of shapes, or to cut the model into steps. So the user's file may change o
 
 import contextlib
 import functools
-import hashlib
 import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from blake3 import blake3
 
 from ._interop.onnx.data_files import DataFiles
 from ._interop.onnx.interface import Interfaces, KnownInterfaces
@@ -163,7 +164,7 @@ def _key_of(origin: Origin) -> str | None:
     if sys.platform != "linux" or not (room := mapped.largest_entry()):
         return None
     if isinstance(content, bytes):
-        digest = len(content) <= room and hashlib.sha256(content).digest()
+        digest = len(content) <= room and blake3(content).digest()
     else:
         digest = os.path.isfile(content) and content.stat().st_size <= room and _digest_of(content)
     return key_of(code_digest(), digest, origin.options) if digest else None
@@ -175,4 +176,4 @@ def _name_of(first: str | None, origin: Origin, locations: list[str]) -> str:
 
 def _digest_of(path: Path) -> bytes:
     with path.open("rb", buffering=0) as file:
-        return digest_of_file(file.fileno(), hashlib.sha256)
+        return digest_of_file(file.fileno(), blake3)

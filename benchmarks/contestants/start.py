@@ -10,8 +10,6 @@ from collections.abc import Callable
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 from benchmarks.contestants import Runner
 from benchmarks.models import ROOT, Model
 
@@ -35,7 +33,9 @@ class _Starts:
         return result
 
     def runner(self, run: Callable[[], Any]) -> Runner:
-        return Runner(run, np.asarray, clock=lambda: self._seconds, memory=lambda: self._peak_bytes)
+        return Runner(
+            run, lambda result: result, clock=lambda: self._seconds, memory=lambda: self._peak_bytes
+        )
 
 
 def _dnnlpy_starts(model: Model) -> _Starts:
@@ -45,7 +45,7 @@ def _dnnlpy_starts(model: Model) -> _Starts:
 
 
 def dnnlpy_warm(model: Model) -> Runner:
-    """The race's first, untimed run fills the kernel cache."""
+    """The race's first, untimed run fills the cache."""
     starts = _dnnlpy_starts(model)
     return starts.runner(starts.run)
 
@@ -60,8 +60,13 @@ def dnnlpy_cold(model: Model) -> Runner:
     return starts.runner(run)
 
 
-def openvino(model: Model) -> Runner:
-    starts = _Starts("openvino", model)
+def empty_kernel(model: Model) -> Runner:
+    starts = _Starts("empty-kernel", model)
+    return starts.runner(starts.run)
+
+
+def onnxruntime(model: Model) -> Runner:
+    starts = _Starts("onnxruntime", model)
     return starts.runner(starts.run)
 
 

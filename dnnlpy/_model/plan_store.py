@@ -1,7 +1,6 @@
 """A model's plans on disk, so that a later process neither plans nor packs."""
 
 import functools
-import hashlib
 import os
 import pickle
 import sys
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from blake3 import blake3
 
 from .._graph.plans import Numbers
 from .._graph.runnable import Outline, RunnableGraph, values_within
@@ -105,7 +105,7 @@ class PlanStore:
 
 
 def key_of(*identity: Any) -> str:
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
+    return blake3(repr(identity).encode()).hexdigest()
 
 
 @functools.cache

@@ -1,12 +1,12 @@
 """A model's constants on disk, plain or packed. Its plans share those that have equal bytes."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import xxhash
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from .._runtime import array as usm
@@ -45,7 +45,7 @@ class StoredWeights:
         """Writes those that are not on disk yet. None if there is no room."""
         digests = list(map(self._digest, arrays))
         new = {d: a for d, a in zip(digests, arrays, strict=True) if d not in self._locations}
-        entry = hashlib.sha256(self._model.encode() + b"".join(new)).hexdigest()
+        entry = blake3(self._model.encode() + b"".join(new)).hexdigest()
         locations, end = {}, 0
         for digest, array in new.items():
             locations[digest] = Location(digest, entry, end, array.nbytes)
