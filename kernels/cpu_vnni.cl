@@ -17,4 +17,10 @@
 DN_VNNI(dn_vnni_dot, vpdpbusd, char, 32, 8, 256)
 DN_VNNI(dn_vnni_dot, vpdpbusd, char, 64, 16, 512)
 DN_VNNI(dn_vnni_pair_dot, vpdpwssd, short, 16, 8, 256)
-DN_VNNI(dn_vnni_pair_dot, vpdpwssd, short, 32, 16, 512)
+
+/* For Intel's CPUs, the compiler would split even its own function into a product and an addition,
+   at half the rate. cpu_avx_vnni.cl explains the "r". */
+static inline int16 __attribute__((overloadable)) dn_vnni_pair_dot(int16 a, int16 b, int16 sums) {
+    __asm("vpdpwssd %2, %1, %0" : "+vr"(sums) : "vr"(a), "vr"(b));
+    return sums;
+}

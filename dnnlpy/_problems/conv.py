@@ -72,7 +72,7 @@ class Forward(_Layer):
     post_ops: tuple[Step, ...]
     algorithm: str
     src_name: str = "x"
-    mostly_small_weights: bool = False  # as in `Conv`
+    prefers_bytes: bool = False  # as in `Conv`
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -103,7 +103,7 @@ class Forward(_Layer):
             epilogue, algorithm, padding_mode=self.window.mode_for(axes),
             is_coarse=self.algorithm == "fast",
             may_transform_bytes=self.algorithm != "direct" and _are_plain_bytes(inputs),
-            mostly_small_weights=self.mostly_small_weights and not self.transposed,
+            prefers_bytes=self.prefers_bytes and not self.transposed,
         )  # fmt: skip
         views = {"src": src, "weights": weights}
         views |= zero_point_views(inputs, src.shape[1], shape[1])

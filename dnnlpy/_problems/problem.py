@@ -90,7 +90,7 @@ class Conv(Problem):
     # Bytes may go through Winograd's transforms: the weights are signed and have no zero point,
     # and the source has at most one, of its own type.
     may_transform_bytes: bool = False
-    mostly_small_weights: bool = False  # a hint, for signed bytes; `small_weights.py` gives it
+    prefers_bytes: bool = False  # a hint for AVX2 from `small_weights.py`, which changes no result
 
     @property
     def roles(self) -> Mapping[str, Role]:

@@ -14,6 +14,7 @@ from .types import S8
 _LANES, _DEPTH = 8, 4  # one instruction takes so many columns, and so many weights of each
 _SAMPLED_COLUMNS = 64
 _MOST_LISTED = 0.3  # if more of the instructions must be repeated, 16-bit pairs are as fast
+_FEW_TERMS = 48  # in a first layer with no more, widening the image takes longer than the products
 
 
 def fitted_to(operation: Operation, weights: NDArray[Any]) -> Operation:
@@ -24,7 +25,10 @@ def fitted_to(operation: Operation, weights: NDArray[Any]) -> Operation:
         is_small = max(-int(weights.min()), int(weights.max())) <= SMALL_WEIGHT
         return replace(operation, small_weights=is_small)
     if isinstance(operation, conv.Forward) and weights.ndim > 2:
-        return replace(operation, mostly_small_weights=_share_listed(weights) <= _MOST_LISTED)
+        is_image = operation.groups == 1 and weights.shape[1] <= _DEPTH
+        is_short = is_image and weights[0].size <= _FEW_TERMS
+        is_faster = is_short or _share_listed(weights) <= _MOST_LISTED
+        return replace(operation, prefers_bytes=is_faster)
     return operation
 
 

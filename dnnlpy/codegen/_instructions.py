@@ -142,6 +142,8 @@ ADD_PAIRS, WIDEN_PAIRS = "dn_add_pairs", "dn_widen_pairs"  # the two halves of `
 
 # Of the rows that can do a product, the first is taken.
 INSTRUCTIONS = (
+    *_avx_vnni("avx_vnni", "vex"),
+    *_avx_vnni("avx_vnni_twin", "evex"),  # stands in for it, under DNNLPY_CPU_ISA
     # Over more than two steps, the compiler loads early and spills the sums of a 1x1 layer.
     Instruction(
         "vnni", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_vnni_dot", feature="dp4a",
@@ -151,8 +153,6 @@ INSTRUCTIONS = (
         "vnni_pairs", "cpu", _S16, _S16, _S32, depth=2, spelling="dn_vnni_pair_dot", feature="dp4a",
         library="cpu_vnni.cl", emulation="cpu_vnni_emulation.cl",
     ),
-    *_avx_vnni("avx_vnni", "vex"),
-    *_avx_vnni("avx_vnni_twin", "evex"),  # stands in for it, under DNNLPY_CPU_ISA
     Instruction(
         "small_bytes", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_small_dot",
         feature="small_bytes", library="cpu_small_weights.cl", emulation="cpu_vnni_emulation.cl",

@@ -15,6 +15,7 @@ from ..codegen._cpu.convolution import depthwise, direct, matrix_costs
 from ..codegen._cpu.convolution.matrix_layout import Runs
 from ..codegen._cpu.shared.jobs import even_part
 from ..codegen._cpu.shared.microkernel import Tile
+from ..codegen._cpu.winograd import exact
 from ..codegen._cpu.winograd import planning as winograd
 from ..codegen._long_sums import LONGEST_PLAIN_PRODUCT
 from ..codegen._plan import ceil_div
@@ -42,6 +43,8 @@ _SCALED_SUMS = 1.3  # in place of `_SHORT_SUMS`, since the sums have half as man
 
 def default(problem: Conv, target: Target, reused: bool) -> Schedule:
     """A single call's tiles follow from its weights alone, so that new sizes build nothing."""
+    if reused and (on_bytes := exact.schedule_if_faster(problem, target)):
+        return on_bytes
     options = list(_winograd(problem, target, reused))
     if problem.algorithm != "winograd":
         options.append(_in_parts(problem, target) or _direct(problem, target, reused))
@@ -68,12 +71,15 @@ def candidates(problem: Conv, target: Target) -> list[Schedule]:
         found += [base.but(block=min(max(block, 1), most)) for block in blocks]
         if not _matrix_tile(problem, target, base):
             found += [base.but(rows=rows, vectors=vectors) for rows, vectors in tiles]
+    found += exact.schedules(problem, target)
     return [schedule for schedule in dict.fromkeys(found) if applies(problem, target, schedule)]
 
 
 def applies(problem: Conv, target: Target, schedule: Schedule) -> bool:
     if schedule.algorithm == "parts":
         return matrix_costs.tile_in_parts(problem, target) is not None
+    if schedule.algorithm == exact.NAME:
+        return exact.applies(problem)
     if schedule.algorithm != "winograd":
         return problem.algorithm != "winograd" and problem.depthwise == (
             schedule.algorithm == "depthwise"

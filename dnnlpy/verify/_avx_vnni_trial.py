@@ -16,9 +16,9 @@ from .._runtime import avx_vnni
 def faults(device: str) -> Iterator[str]:
     """Both operands take their whole range, so swapped operands or a saturated sum would show."""
     random = np.random.default_rng(0)
-    x = np.moveaxis(random.integers(0, 256, (1, 12, 12, 64), np.uint8), -1, 1)
+    x = np.moveaxis(random.integers(0, 256, (1, 26, 26, 64), np.uint8), -1, 1)
     quant = dn.Quant(src_zero_point=3)
-    for function, taps in (("_dot(", 1),):
+    for function, taps in (("_dot(", 1), ("_pair_dot(", 3)):
         w = random.integers(-128, 128, (64, 64, taps, taps), np.int8)
         layer = dn.Convolution(x, w, quant=quant, device=device)
         if not any(f"= dn_{encoding}{function}" in layer.source for encoding in ("vex", "evex")):

@@ -48,7 +48,7 @@ def test_the_hint_follows_the_share_of_large_pairs(spread, is_hinted):
     x = dn.Spec((1, 64, 5), "uint8")
     op = dn.Convolution(x, np.zeros((200, 64, 3), np.int8), device="reference")
     op.set_weights(trained((200, 64, 3), spread))
-    assert op._example_call.binding.problem.mostly_small_weights == is_hinted
+    assert op._example_call.binding.problem.prefers_bytes == is_hinted
 
 
 def test_packed_results_round_to_even_and_saturate():

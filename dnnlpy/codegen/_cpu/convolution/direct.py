@@ -47,7 +47,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
 def layer_of(problem: Conv, tensors: Tensors, target: Target, tile: Tile) -> DirectLayer:
     """With the fastest instruction that takes its operands."""
     if not tile.matrix and (tile.scalar.is_integer or takes_pairs(problem)):
-        tile = tile.for_operands(tensors, target, problem.mostly_small_weights)
+        tile = tile.for_operands(tensors, target, problem.prefers_bytes)
     matrix_tile = tile.on_matrix_unit(target)
     if matrix_tile.matrix and (runs := Runs.of(problem, matrix_tile)):
         return MatrixLayer.of(problem, tensors, target, matrix_tile, runs)

@@ -7,6 +7,7 @@ from ..._bilinear import TILE_NAMES
 from ..._plan import Launch, Place, Plan, Tensors
 from ..._schedule import Schedule, Space
 from ..._target import Target
+from ..winograd import exact
 from ..winograd import planning as winograd
 from . import depthwise, direct, grouped, phases, plain_costs, plain_depthwise, planar
 
@@ -20,6 +21,7 @@ SPACE: Space = {
         "block": range(1, winograd.MAX_BLOCK + 1),
         **dict.fromkeys(TILE_NAMES, range(1, 7)),
     },
+    exact.NAME: exact.PARAMETERS,
 }
 _CONVOLUTIONS = {"direct": direct.plan, "depthwise": depthwise.plan, "winograd": winograd.plan}
 
@@ -29,6 +31,8 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule) ->
         return _flipped(problem, tensors, target, schedule)
     if schedule.algorithm == "parts":
         return direct.plan(problem, tensors, target, schedule)
+    if schedule.algorithm == exact.NAME:
+        return exact.plan(problem, tensors, target, schedule)
     if phases.applies(problem, tensors):
         return phases.plan(problem, tensors, target)
     made = _CONVOLUTIONS[schedule.algorithm](problem, tensors, target, schedule)
