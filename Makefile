@@ -39,7 +39,7 @@ lint: $(VENV)/test.done
 	$(BIN)/mypy
 
 bench: $(VENV)/bench.done $(VENV)/libraries.done $(VENV)/chat.done
-	$(BIN)/python -m benchmarks --chart $(SUITES)
+	$(BIN)/python -m benchmarks --held-too --chart $(SUITES)
 
 cpu gpu: $(VENV)/examples.done
 	$(BIN)/python -m benchmarks.hardware --device=$@ --output=build/$@-report.txt

@@ -13,7 +13,7 @@ from subprocess import CalledProcessError
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks import report
+from benchmarks import holds, report
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.models import ROOT
 from benchmarks.race import Race, RaceError
@@ -39,6 +39,8 @@ def _parse() -> argparse.Namespace:
     add("--only", metavar="CONTESTANT,...", help="only these contestants")
     add("--rounds", type=int, metavar="N", help="turns for each contestant, for a quicker run")
     add("--seed", type=int, metavar="N", help="draw other problems for the suite sweep")
+    add("--hold", choices=holds.HOLDS, help="hold everyone to this instruction set; saved apart")
+    add("--held-too", action="store_true", help="with AVX-512, run the main suites again on AVX2")
     add("--report", action="store_true", help="run nothing: print the saved results as Markdown")
     add("--chart", action="store_true", help="draw docs/benchmark.svg from the saved results")
     args = parser.parse_args()
@@ -56,6 +58,8 @@ def _parse() -> argparse.Namespace:
         for name in names:
             if name not in known:
                 parser.error(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+    if args.hold and not holds.cpu_has(holds.HOLDS[args.hold].flag):
+        parser.error(f"--hold is {args.hold}, which this CPU lacks")
     if args.rounds is not None and args.rounds < 1:
         parser.error(f"--rounds is {args.rounds}, but must be at least 1")
     try:
@@ -104,27 +108,47 @@ def _time_suite(
     return timings
 
 
+def _passes(args: argparse.Namespace) -> dict[str | None, list[str]]:
+    """The suites to run under each hold, or under none."""
+    passes = {args.hold: args.suites}
+    if args.held_too and holds.has_avx512():
+        passes.setdefault("avx2", [name for name in args.suites if name in holds.HELD_SUITES])
+    return passes
+
+
 def _run(args: argparse.Namespace, console: Console) -> bool:
     """Runs the chosen suites. True if no workload failed."""
-    machine = _machine()
-    console.print(machine)
+    console.print(_machine())
+    done: dict[str, Results] = {}
+    outcomes = [_run_pass(*each, args, console, done) for each in _passes(args).items()]
+    if any(report.scores(done)):
+        console.print(report.summary_table(done))
+    return all(outcomes)
+
+
+def _run_pass(
+    hold: str | None,
+    suites: list[str],
+    args: argparse.Namespace,
+    console: Console,
+    done: dict[str, Results],
+) -> bool:
+    """Adds each suite's results to `done`. True if no workload failed."""
     peak = None
     succeeded = True
-    done: dict[str, Results] = {}
-    with closing(Race()) as race:
-        for name in args.suites:
+    with closing(Race(hold=holds.HOLDS[hold] if hold else None)) as race:
+        for name in suites:
             if not (races := _chosen(name, args)):
                 continue
             if peak is None and any(work.flops for work in races):
                 peak = race.peak_gflops()
                 console.print(f"FMA peak: {peak:.0f} GFLOP/s")
-            done[name] = Results(_time_suite(race, name, args, console), machine, peak)
-            succeeded &= len(done[name].timings) == len(races)
-            console.print(report.workload_table(name, done[name]))
+            run = holds.run_name(name, hold)
+            done[run] = Results(_time_suite(race, name, args, console), _machine(), peak)
+            succeeded &= len(done[run].timings) == len(races)
+            console.print(report.workload_table(run, done[run]))
             if args.in_full and (name != "sweep" or args.seed is None):
-                done[name].save(SAVED / f"{name}.json")
-    if any(report.scores(done)):
-        console.print(report.summary_table(done))
+                done[run].save(SAVED / f"{run}.json")
     return succeeded
 
 
@@ -133,7 +157,8 @@ def main() -> int:
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     succeeded = args.report or _run(args, console)
     if args.report or args.chart:
-        paths = {name: SAVED / f"{name}.json" for name in SUITES}
+        runs = (holds.run_name(name, hold) for hold in (None, *holds.HOLDS) for name in SUITES)
+        paths = {run: SAVED / f"{run}.json" for run in runs}
         saved = {name: Results.load(path) for name, path in paths.items() if path.exists()}
         if not any(report.scores(saved)):
             sys.exit(f"{SAVED} holds no results: run a suite in full first")

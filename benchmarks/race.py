@@ -9,8 +9,9 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
-from benchmarks import agreement
+from benchmarks import agreement, saturation
 from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.holds import Hold
 from benchmarks.language import Generation
 from benchmarks.libraries import Library
 from benchmarks.models import ROOT, Model
@@ -32,7 +33,7 @@ class RaceError(Exception):
 
 
 class _Process:
-    def __init__(self, name: str, contestant: Contestant) -> None:
+    def __init__(self, name: str, variables: Mapping[str, str]) -> None:
         self.name = name
         self.connection, theirs = Pipe()
         with theirs:
@@ -40,7 +41,7 @@ class _Process:
                 [sys.executable, "-m", "benchmarks.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 cwd=ROOT,
-                env={**os.environ, **_ENVIRONMENT, **contestant.environment},
+                env={**os.environ, **_ENVIRONMENT, **variables},
             )
 
     def send(self, method: str, *arguments: object) -> None:
@@ -73,8 +74,12 @@ class _Process:
 class Race:
     """Starts each contestant when it is first needed, and keeps it until `close`."""
 
-    def __init__(self, contestants: Mapping[str, Contestant] = CONTESTANTS) -> None:
+    def __init__(
+        self, contestants: Mapping[str, Contestant] = CONTESTANTS, hold: Hold | None = None
+    ) -> None:
         self.contestants = contestants
+        self.hold = hold
+        self.saturates: dict[str, bool] = {}
         self.processes: dict[str, _Process] = {}
 
     def close(self) -> None:
@@ -83,8 +88,15 @@ class Race:
 
     def _process(self, name: str) -> _Process:
         if name not in self.processes:
-            self.processes[name] = _Process(name, self.contestants[name])
+            held = self.hold.environment if self.hold else {}
+            self.processes[name] = _Process(name, {**self.contestants[name].environment, **held})
         return self.processes[name]
+
+    def _saturates(self, process: _Process) -> bool:
+        if process.name not in self.saturates:
+            process.call("prepare", self.contestants[process.name].prepare, saturation.PROBE)
+            self.saturates[process.name] = saturation.shows_in(process.call("result"))
+        return self.saturates[process.name]
 
     def peak_gflops(self) -> float:
         """The best of some seconds: a virtual machine's CPUs may share one core for a while."""
@@ -96,12 +108,16 @@ class Race:
             work.export_if_missing()
         if isinstance(work, Stream | Library | Generation):
             work.path()  # it is made or downloaded once, before the contestants ask for it
-        processes = [self._process(name) for name in names]
+        processes = [self._process(n) for n in names if not self.hold or self.hold.admits(n)]
+        suspects = saturation.SUSPECTS if saturation.can_occur(work) else ()
+        saturating = [p.name for p in processes if p.name in suspects and self._saturates(p)]
         for process in processes:
             process.send("prepare", self.contestants[process.name].prepare, work)
         paths = {process.name: process.receive() for process in processes}
         processes = [process for process in processes if paths[process.name] is not None]
-        errors = self._check_results(work, processes)
+        # A saturating peer's layer is simply wrong. Its model has an error, like any other.
+        checked = [p for p in processes if isinstance(work, Model) or p.name not in saturating]
+        errors = self._check_results(work, checked)
         turns: dict[str, list[float]] = {name: [] for name in names}
         for _ in range(pace.rounds):
             for process in processes:
@@ -110,7 +126,7 @@ class Race:
         memory = {each.name: size for each in processes if (size := each.call("memory"))}
         for process in processes:
             process.call("release")
-        return Timing(turns, paths[names[0]] or "", errors, memory)
+        return Timing(turns, paths.get(names[0]) or "", errors, memory, saturating)
 
     def _check_results(self, work: Workload, processes: list[_Process]) -> dict[str, float]:
         """For a model, it gives each contestant's error."""

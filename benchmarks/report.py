@@ -1,10 +1,12 @@
 """Results as terminal tables and Markdown."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.table import Column, Table
 
+from benchmarks.holds import parts_of
 from benchmarks.language import Generation
 from benchmarks.libraries import Library
 from benchmarks.models import Model, TrainingStep
@@ -17,10 +19,18 @@ _NOTABLE_ERROR = 1e-4
 
 
 def scores(suites: Mapping[str, Results]) -> Iterator[tuple[Score, Results]]:
+    """Each title also tells of a hold, and of peers that saturate."""
     for name, results in suites.items():
-        for comparison in SUITES[name].comparisons:
+        hold = parts_of(name)[1]
+        for comparison in _suite(name).comparisons:
             if score := results.score(comparison):
-                yield score, results
+                title = comparison.title + (f", held to {hold.title}" if hold else "")
+                title += " (peers saturate)" * score.saturated
+                yield replace(score, comparison=replace(comparison, title=title)), results
+
+
+def _suite(run: str) -> Suite:
+    return SUITES[parts_of(run)[0]]
 
 
 def _milliseconds(seconds: float | None) -> str:
@@ -48,6 +58,8 @@ def _cell(work: Workload, timing: Timing, contestant: str) -> str:
         parts.append(f"{work.bytes_read / seconds / 1e9:.1f} GB/s")
     if (error := timing.errors.get(contestant, 0)) >= _NOTABLE_ERROR:
         parts.append(f"error {error:.2%}")
+    if contestant in timing.saturating:
+        parts.append("saturates")
     if contestant in timing.memory:
         parts.append(_megabytes(timing.memory[contestant]))
     return ", ".join(parts)
@@ -56,13 +68,13 @@ def _cell(work: Workload, timing: Timing, contestant: str) -> str:
 def _ratio(suite: Suite, work: Workload, timing: Timing) -> str:
     comparison = next(each for each in suite.comparisons if work in each.workloads)
     ours = timing.fastest([comparison.ours])
-    peers = timing.fastest(comparison.peers)
+    peers = timing.fastest(timing.peers_in(comparison))
     return f"{peers / ours:.2f}" if ours and peers else ""
 
 
 def workload_table(name: str, results: Results) -> Table:
     """Every contestant's time. The ratio and rate are those of a workload's first comparison."""
-    suite = SUITES[name]
+    suite = _suite(name)
     timed = [c for c in suite.contestants() if any(c in t.turns for t in results.timings.values())]
     table = _table(f"{name}: ms a call", "", "count", *timed, "ratio", "GFLOP/s", "of peak", "path")
     for work in suite.workloads:
@@ -109,7 +121,7 @@ def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 
 def _model_table(name: str, results: Results) -> str:
     """Each model's times, for a suite of models."""
-    suite = SUITES[name]
+    suite = _suite(name)
     contestants = suite.contestants()
     rows = []
     for work in suite.workloads:
@@ -123,7 +135,7 @@ def markdown(suites: Mapping[str, Results]) -> str:
     """The summary, a table for each suite of several models, and the machine."""
     tables = [_markdown_table(_SUMMARY, (_summary_row(*pair) for pair in scores(suites)))]
     for name, results in suites.items():
-        workloads = SUITES[name].workloads
+        workloads = _suite(name).workloads
         if len(workloads) > 1 and isinstance(
             workloads[0], Model | TrainingStep | Library | Generation
         ):

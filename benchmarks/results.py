@@ -17,6 +17,11 @@ class Timing:
     path: str = ""  # dnnlpy's code path
     errors: dict[str, float] = field(default_factory=dict)  # a model's relative RMS error
     memory: dict[str, int] = field(default_factory=dict)  # peak bytes
+    saturating: list[str] = field(default_factory=list)  # those whose sums of bytes are not exact
+
+    def peers_in(self, comparison: Comparison) -> list[str]:
+        barred = self.saturating if comparison.exact_only else []
+        return [name for name in comparison.peers if name not in barred]
 
     def fastest(self, contestants: Iterable[str]) -> float | None:
         times = (median_low(self.turns[name]) for name in contestants if self.turns.get(name))
@@ -36,6 +41,7 @@ class Score:
     flops: float
     lowest: float  # the ratio on the workload where it is worst
     complete: bool
+    saturated: bool = False  # a peer that counts in it saturates
 
     @property
     def ratio(self) -> float:
@@ -55,21 +61,22 @@ class Results:
         best = Timing.smallest if comparison.measure == "memory" else Timing.fastest
         rows = []
         whole_rows = 0
+        saturated = False
         for work in comparison.workloads:
             timing = self.timings.get(work.name, Timing({}))
             ours = best(timing, [comparison.ours])
-            peers = best(timing, comparison.peers)
+            peers = best(timing, timing.peers_in(comparison))
             if ours is not None and peers is not None:
                 rows.append((work.count * ours, work.count * peers, work.count * work.flops))
                 whole_rows += set(comparison.peers) <= set(timing.turns)
+                saturated |= not set(timing.peers_in(comparison)).isdisjoint(timing.saturating)
         if not rows:
             return None
         combine = geometric_mean if comparison.measure == "mean" else sum
         ours, peers, flops = (combine(c) if all(c) else sum(c) for c in zip(*rows, strict=True))
         lowest = min(row[1] / row[0] for row in rows)
-        return Score(
-            comparison, ours, peers, flops, lowest, whole_rows == len(comparison.workloads)
-        )
+        complete = whole_rows == len(comparison.workloads)
+        return Score(comparison, ours, peers, flops, lowest, complete, saturated)
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

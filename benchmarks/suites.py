@@ -6,7 +6,7 @@ from typing import Literal
 from benchmarks import calls, filters, language, networks, traffic
 from benchmarks.libraries import LIBRARIES
 from benchmarks.models import MODELS, TRAINING_STEPS
-from benchmarks.workloads import Product, Workload
+from benchmarks.workloads import FULL_WEIGHT, Product, Workload
 
 PEERS = ("torch", "onednn", "onnxruntime", "openvino")
 
@@ -16,6 +16,7 @@ class Comparison:
     """One row of the summary: one of our contestants against each workload's best peer.
 
     "total" compares the total times, "mean" their geometric means, and "memory" peak memory.
+    With `exact_only`, a peer counts only where it does not saturate.
     """
 
     title: str
@@ -23,6 +24,7 @@ class Comparison:
     ours: str = "dnnlpy"
     peers: tuple[str, ...] = PEERS
     measure: Literal["total", "mean", "memory"] = "total"
+    exact_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,12 @@ def _start_rows(name: str) -> list[Comparison]:
     ]
 
 
+def _against_exact(row: Comparison, *libraries: str) -> Comparison:
+    """The row without the peers that saturate, and with these libraries' exact modes."""
+    peers = (*row.peers, *(f"{library}-exact-int8" for library in libraries))
+    return replace(row, title=f"{row.title} / exact peers", peers=peers, exact_only=True)
+
+
 def _model_suites() -> dict[str, Suite]:
     nine = tuple(MODELS.values())
     quantised = tuple(model for model in nine if model.quantised)
@@ -80,6 +88,13 @@ def _model_suites() -> dict[str, Suite]:
     compiled = Comparison("Nine models, torch.compile", nine, "dnnlpy-compile", runtimes, "mean")
     training = Comparison(
         "Training steps / eager PyTorch", TRAINING_STEPS, "dnnlpy-train", ("torch-train",), "mean"
+    )
+    in_bytes = Comparison(
+        "Three models, int8",
+        quantised,
+        "dnnlpy-int8",
+        ("openvino-int8", "onnxruntime-int8"),
+        "mean",
     )
     return {
         "models": Suite(
@@ -91,16 +106,7 @@ def _model_suites() -> dict[str, Suite]:
             _BY_MODEL,
             Comparison("Nine models, bfloat16", nine, "dnnlpy-bf16", ("openvino-bf16",), "mean"),
         ),
-        "models-int8": Suite(
-            _BY_MODEL,
-            Comparison(
-                "Three models, int8",
-                quantised,
-                "dnnlpy-int8",
-                ("openvino-int8", "onnxruntime-int8"),
-                "mean",
-            ),
-        ),
+        "models-int8": Suite(_BY_MODEL, in_bytes, _against_exact(in_bytes, "onnxruntime")),
         "start": Suite(Pace(5, 0), *_start_rows("resnet50"), *_start_rows("minilm")),
         "compile": Suite(_BY_MODEL, compiled),
         "training": Suite(Pace(5, 0), training),
@@ -208,6 +214,8 @@ def _narrow_type_suites() -> dict[str, Suite]:
     bfloat16 = "dnnlpy-bf16", ("openvino-bf16", "onednn-bf16")
     float16 = "dnnlpy-f16", ("openvino-f16", "onednn-f16")
     int8 = "dnnlpy-int8", ("openvino-int8", "onednn-int8", "onnxruntime-int8")
+    full_layers = networks.alone(replace(c, max_weight=FULL_WEIGHT) for c in _RESNET_CONVS)
+    full = Comparison("int8 with full-range weights", full_layers, *int8)
     return {
         "bf16": Suite(
             _BY_LAYER,
@@ -218,6 +226,9 @@ def _narrow_type_suites() -> dict[str, Suite]:
         ),
         "f16": Suite(_BY_LAYER, Comparison("float16, ResNet-50's layers", _LAYERS, *float16)),
         "int8": Suite(_BY_LAYER, Comparison("int8, ResNet-50's layers", _LAYERS, *int8)),
+        "int8-full": Suite(
+            _BY_LAYER, _against_exact(full, "openvino", "onednn", "onnxruntime"), full
+        ),
     }
 
 

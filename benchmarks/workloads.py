@@ -21,8 +21,8 @@ Op: TypeAlias = Literal["conv", "linear", "max_pool", "avg_pool"]
 # Float data is 8-bit data times a scale, so contestants of every type compute the same function.
 SRC_SCALE = 1 / 128
 DST_SCALE = 1 / 16
-# The peers' AVX2 kernels saturate where two products of bytes add up to more than 16 bits.
-MAX_WEIGHT = 63
+# The peers' AVX2 kernels are exact with the first of these, and saturate with the second.
+REDUCED_WEIGHT, FULL_WEIGHT = 63, 127
 
 
 def random_bytes(shape: Shape, seed: int = 0) -> NDArray[np.uint8]:
@@ -47,6 +47,7 @@ class Layer:
     relu: bool = False
     src: int = 0
     residual: int | None = None
+    max_weight: int = REDUCED_WEIGHT  # in size, as a byte
 
     @property
     def has_weights(self) -> bool:
@@ -94,11 +95,11 @@ class Layer:
     @property
     def weight_scale(self) -> float:
         """He's initialisation, which keeps a deep network's values far from denormal."""
-        return sqrt(6 / prod(self.weight_shape[1:])) / MAX_WEIGHT
+        return sqrt(6 / prod(self.weight_shape[1:])) / self.max_weight
 
     def weight_bytes(self) -> NDArray[np.int8]:
         rng = np.random.default_rng([1, self.src])
-        return rng.integers(-MAX_WEIGHT, MAX_WEIGHT + 1, self.weight_shape, np.int8)
+        return rng.integers(-self.max_weight, self.max_weight + 1, self.weight_shape, np.int8)
 
     def weights(self) -> Floats:
         return np.multiply(self.weight_bytes(), self.weight_scale, dtype=np.float32)

@@ -83,12 +83,15 @@ def _scales_and_zero_points(layer: Layer) -> list[tuple[NDArray[Any], NDArray[An
     return list(zip(scales, zeros, strict=True))
 
 
-def int8_model(layer: Layer, src: NDArray[Any]) -> ModelProto:
+def int8_model(layer: Layer, src: NDArray[Any], unsigned_weights: bool = False) -> ModelProto:
     """uint8 in and out with zero point 0, so that the conversion is also the ReLU."""
     graph = _Graph()
     of_src, of_weights, of_dst = _scales_and_zero_points(layer)
     bias = np.rint(layer.bias() / (SRC_SCALE * layer.weight_scale)).astype(np.int32)
-    operands = *of_src, layer.weight_bytes(), *of_weights, *of_dst, bias
+    weights: NDArray[Any] = layer.weight_bytes()
+    if unsigned_weights:
+        weights, of_weights = weights.view(np.uint8) ^ 128, (of_weights[0], np.array(128, np.uint8))
+    operands = *of_src, weights, *of_weights, *of_dst, bias
     graph.add("QLinearConv", SRC, *operands, group=layer.groups, **_window(layer))
     return graph.model(src)
 

@@ -36,13 +36,26 @@ def int8(work: Network | Model) -> Runner:
     return _in_best_layout(int8_model(layer, src), src, DST_SCALE)
 
 
-def _whole(model: onnx.ModelProto, src: NDArray[Any]) -> Runner:
-    run, dst = _bind(_session(model), src)
+def exact_int8(work: Network | Model) -> Runner:
+    """With unsigned weights, whose products it widens to 16 bits first."""
+    if isinstance(work, Model):
+        return _whole(onnx.load(work.path("int8.onnx")), work.input(), exact=True)
+    (layer,) = work.layers
+    src = random_bytes(layer.src_shape)
+    return _in_best_layout(int8_model(layer, src, unsigned_weights=True), src, DST_SCALE)
+
+
+def _whole(model: onnx.ModelProto, src: NDArray[Any], exact: bool = False) -> Runner:
+    run, dst = _bind(_session(model, exact=exact), src)
     return Runner(run, lambda _: dst)
 
 
-def _session(model: onnx.ModelProto, *, optimise: bool = True, save_to: str = "") -> Any:
+def _session(
+    model: onnx.ModelProto, *, optimise: bool = True, save_to: str = "", exact: bool = False
+) -> Any:
     options = ort.SessionOptions()
+    if exact:
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.log_severity_level = 3
     options.optimized_model_filepath = save_to
     if not optimise:
