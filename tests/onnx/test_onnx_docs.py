@@ -20,10 +20,9 @@ def _row(domain, name):
     if not versions or (domain, name) in ADOPTED:
         versions = [1]
     first = max((each for each in versions if each <= operator.since), default=versions[0])
-    notes = [operator.limits] if operator.translate else ["expanded from ONNX's function"]
-    if operator.translate:
-        newest = schema_of(domain, name, NEWEST_OPSET)
-        notes += [f"no `{each}`" for each in sorted(newest.attributes.keys() - operator.formals)]
+    newest = schema_of(domain, name, NEWEST_OPSET)
+    notes = [operator.limits]
+    notes += [f"no `{each}`" for each in sorted(newest.attributes.keys() - operator.formals)]
     for attribute, formal in operator.formals.items():
         if formal.choices and len(formal.choices) == 1:
             notes.append(f"`{attribute}` is {formal.choices[0]}")
@@ -47,7 +46,7 @@ def test_every_attribute_of_every_supported_version_has_a_parameter():
     missing = {
         (schema.name, attribute)
         for schema in SCHEMAS
-        if (operator := OPERATORS.get((schema.domain, schema.name))) and operator.translate
+        if (operator := OPERATORS.get((schema.domain, schema.name)))
         if operator.since <= schema.since_version <= NEWEST_OPSET
         for attribute in schema.attributes.keys() - operator.formals
     }

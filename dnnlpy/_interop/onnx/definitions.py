@@ -15,7 +15,7 @@ ADOPTED = {(STANDARD, "LayerNormalization"): 17}
 
 @functools.lru_cache(maxsize=1024)
 def schema_of(domain: str, name: str, opset: int) -> Schema:
-    if not defs.has(name, domain) and OPERATORS[domain, name].translate:
+    if not defs.has(name, domain):
         return derived_schema(domain, name, OPERATORS[domain, name])
     try:
         source = defs.get_schema(name, max(opset, ADOPTED.get((domain, name), 0)), domain)

@@ -32,7 +32,6 @@ class HostStep:
     """It takes the node's inputs, and then outer values. `bodies` says which each routine takes."""
 
     def __init__(self, node: OnnxNode, bodies: Mapping[str, tuple[Routine, slice]]) -> None:
-        assert node.operator.translate
         self._node = node
         self._function = functools.partial(
             node.operator.translate, **node.attributes, **node.extra_arguments

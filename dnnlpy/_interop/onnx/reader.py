@@ -19,10 +19,8 @@ from .operators import OPERATORS
 from .order import FunctionKey, function_key, in_order, invariant_places, label_of, needed
 from .ports import port_of
 from .schemas import MICROSOFT, NEWEST_OPSET, Schema
-from .table import STANDARD, Formal, Operator
+from .table import STANDARD, Operator
 from .tensors import array_of, initializer_of
-
-_ANY_VALUE = Formal(object, None)
 
 
 class Namespace(NamedTuple):
@@ -117,7 +115,7 @@ class ModelReader:
         for place, name in enumerate(function.input):
             names.define(name, inputs[place] if place < len(inputs) else None)
         nodes = self._nodes(needed(function.node, function.output)[0], names)
-        # ONNX's own functions leave out the nodes of optional outputs that are not asked for.
+        # A function may leave out the nodes of optional outputs.
         return Body(nodes, [names.symbols.get(name) or Symbol() for name in function.output])
 
     def _nodes(self, protos: Sequence[NodeProto], names: Namespace) -> list[OnnxNode]:
@@ -151,7 +149,6 @@ class ModelReader:
         if attributes is None:
             return Body([], [Symbol() for _ in proto.output])
         if schema.key == (STANDARD, "Constant"):
-            assert operator.translate
             value = operator.translate(**attributes)
             assert isinstance(value, Value)
             return Body([], [holding(value)])
@@ -172,9 +169,8 @@ class ModelReader:
         """None if any of them is not supported."""
         values = {}
         for name, attribute in given.items():
-            formal = operator.formals.get(name) if operator.translate else _ANY_VALUE
             with self.noting():
-                value = value_of(name, attribute, schema, formal)
+                value = value_of(name, attribute, schema, operator.formals.get(name))
                 if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
                     value = array_of(value, self._files)
                 is_graph = isinstance(value, GraphProto)

@@ -49,7 +49,6 @@ def with_attributes_of(other: Translator) -> Callable[[_T], _T]:
 
 
 def derived_schema(domain: str, name: str, operator: Operator) -> Schema:
-    assert operator.translate
     signature = inspect.signature(operator.translate)
     inputs, attributes, allowed = [], {}, {"result": _ANY_KIND}
     fewest = most = 0

@@ -13,8 +13,7 @@ is refused. The annotations mean this:
 The parameter `version` gets the opset in which the operator last changed, and `outputs` the
 number of the node's outputs. With `draws`, the parameter `key` gets two random int64s, which are
 new at each run. If the node has a seed, a parameter `chances` gets uniform numbers instead, one
-for each element of the first input. A translator that returns `NotImplemented` leaves its node to
-ONNX's function.
+for each element of the first input.
 
 A *host step* is no translator, but runs between two programs at each call. It gets NumPy arrays
 for `Array`, lists of arrays for `Tensors`, numbers for `int`, `float` and `bool`, and for `Any`
@@ -58,7 +57,7 @@ class Formal(NamedTuple):
 
 @dataclass(frozen=True)
 class Operator:
-    translate: Translator | None  # None where ONNX defines the operator as a function of others
+    translate: Translator
     since: int = OLDEST_OPSET  # the version that this opset has is handled, and all later ones
     check: Callable[[Any], None] | None = None  # refuses a node at load, where a signature cannot
     limits: str = ""  # for the docs: what `check` or the translator refuses
@@ -70,7 +69,7 @@ class Operator:
 
     @functools.cached_property
     def formals(self) -> dict[str, Formal]:
-        parameters = inspect.signature(self.translate).parameters if self.translate else {}
+        parameters = inspect.signature(self.translate).parameters
         return {name: _formal(each) for name, each in parameters.items()}
 
     def needs_on_host(self, place: int) -> bool:
@@ -78,8 +77,6 @@ class Operator:
 
     def formal_at(self, place: int) -> Formal:
         """The parameter that takes an input."""
-        if self.translate is None:
-            return Formal(Array if place in self.host_inputs else Value, None)
         formals = [each for each in self.formals.values() if each.takes_inputs]
         return formals[min(place, len(formals) - 1)]  # the last may be variadic
 

@@ -1,16 +1,15 @@
 """ONNX's own Attention and RotaryEmbedding."""
 
 import math
-from typing import Any
+from typing import Literal
 
 from ...._graph import heads, ops
-from ...._graph.graph import Value, array_of
+from ...._graph.graph import Value, array_of, scalar
 from ...._problems.attention import Attention
 from ...._problems.result import require_shape
-from ...._problems.types import BF16, BOOL, F32, F64, FLOATS, S32
-from ..element_types import TYPE_CODES
+from ...._problems.types import BF16, BOOL, F32, F64, FLOATS, S32, S64, DType
 from ..table import operator
-from .common import concatenated, unrounded
+from .common import concatenated, places, repeated, unrounded
 
 _WIDEST_WINDOW = 2**29  # so that positions stay within 32 bits
 
@@ -32,16 +31,10 @@ def attention(
     softcap: float = 0.0,
     left_window_size: int = -1,
     right_window_size: int = -1,
-    softmax_precision: int | None = None,
-    qk_matmul_output_mode: int = 0,
+    softmax_precision: DType | None = None,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
     outputs: int,
-) -> Any:
-    """What needs all the scores at once, or rounds them, is left to ONNX's function."""
-    if outputs > 3 or softmax_precision not in (
-        None,
-        TYPE_CODES[F64 if query.dtype == F64 else F32],
-    ):
-        return NotImplemented
+) -> list[Value]:
     if (past_key is None) != (past_value is None) or (past_key and nonpad_kv_seqlen):
         raise ValueError("past_key and past_value go together, and not with nonpad_kv_seqlen")
     if min(left_window_size, right_window_size) < -1:
@@ -54,9 +47,7 @@ def attention(
         k, v = concatenated([past_key, k], 2), concatenated([past_value, v], 2)
     others = {}
     if attn_mask:
-        if attn_mask.dtype not in (BOOL, *FLOATS) or attn_mask.shape[-1:] != k.shape[2:3]:
-            return NotImplemented
-        others["mask"] = attn_mask
+        others["mask"] = _whole_mask(attn_mask, k.shape[2])
     # To see some keys ahead is to be causal from a later position.
     ahead = 0 if is_causal else min(right_window_size, _WIDEST_WINDOW)
     shift = max(ahead, 0)
@@ -71,10 +62,68 @@ def attention(
     operation = Attention(
         ops.DEFAULT, (), factor, ahead >= 0, window=window, soft_cap=max(softcap, 0.0)
     )
-    # On bfloat16 queries the kernel would round its weights too.
-    wide = unrounded(q) if q.dtype == BF16 else q
-    result = ops.cast(heads.attend(operation, wide, k, v, **others), query.dtype)
-    return [result if query.rank == 4 else heads.joined(result), k, v]
+    scores = []
+    if outputs > 3 or softmax_precision not in (None, F64 if query.dtype == F64 else F32):
+        result, stages = _in_stages(operation, q, k, v, others, softmax_precision)
+        scores = [ops.cast(stages[qk_matmul_output_mode], query.dtype)]
+    else:
+        # On bfloat16 queries the kernel would round its weights too.
+        result = heads.attend(operation, unrounded(q) if q.dtype == BF16 else q, k, v, **others)
+    result = ops.cast(result, query.dtype)
+    return [result if query.rank == 4 else heads.joined(result), k, v, *scores]
+
+
+def _whole_mask(mask: Value, keys: int) -> Value:
+    """A mask that is shorter than the keys hides the others."""
+    mask = mask if mask.dtype in (BOOL, *FLOATS) else ops.cast(mask, F32)
+    if not mask.rank or mask.shape[-1] >= keys:
+        return mask
+    hidden = scalar(False if mask.dtype == BOOL else -math.inf, mask.dtype)
+    return ops.pad(mask, [*[(0, 0)] * (mask.rank - 1), (0, keys - mask.shape[-1])], hidden)
+
+
+def _in_stages(
+    operation: Attention, q: Value, k: Value, v: Value, others: dict[str, Value], soft: DType | None
+) -> tuple[Value, list[Value]]:
+    """The operation's result, with all its scores: as multiplied, capped, masked and weights.
+
+    `soft` is the type in which the softmax is taken.
+    """
+    if not (k.shape[:3] == v.shape[:3] and k.shape[1] and not q.shape[1] % k.shape[1]):
+        raise ValueError(f"the heads have shapes {q.shape}, {k.shape} and {v.shape}, which differ")
+    if soft not in (None, *FLOATS):
+        raise ValueError(f"softmax_precision is {soft}; it must be a type of floats")
+    q = unrounded(q)
+    k, v = (repeated(ops.cast(x, q.dtype), 1, q.shape[1] // x.shape[1]) for x in (k, v))
+    capped = products = ops.step("mul", ops.matmul(q, ops.swap_last_axes(k)), operation.scale)
+    if cap := operation.soft_cap:
+        capped = ops.step("mul", ops.step("tanh", ops.step("div", products, cap)), cap)
+    masked, seen = capped, _seen_keys(operation, capped.shape, others)
+    if (mask := others.get("mask")) and mask.dtype == BOOL:
+        seen.append(ops.expand(mask, capped.shape))
+    elif mask:
+        masked = ops.step("add", masked, ops.expand(ops.cast(mask, q.dtype), capped.shape))
+    for each in seen:
+        masked = ops.where(each, masked, scalar(-math.inf, q.dtype))
+    weights = ops.cast(ops.softmax(ops.cast(masked, soft or q.dtype), -1), q.dtype)
+    sees_none = ops.step("eq", ops.reduce(masked, "max", [-1], keepdims=True), -math.inf)
+    weights = ops.where(sees_none, scalar(0, q.dtype), weights)
+    return ops.matmul(weights, v), [products, capped, masked, weights]
+
+
+def _seen_keys(
+    operation: Attention, shape: tuple[int, ...], others: dict[str, Value]
+) -> list[Value]:
+    """Conditions on the scores of that shape, which all hold for the keys that a query sees."""
+    keys, positions = places(shape, 3), places(shape, 2)
+    if "offsets" in others:
+        positions = ops.step("add", positions, ops.cast(others["offsets"], S64))
+    seen = [ops.step("le", keys, positions)] if operation.is_causal else []
+    if operation.window:
+        seen.append(ops.step("gt", keys, ops.step("sub", positions, operation.window)))
+    if "lengths" in others:
+        seen.append(ops.step("lt", keys, ops.cast(others["lengths"], S64)))
+    return seen
 
 
 @operator("RotaryEmbedding")
