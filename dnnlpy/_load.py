@@ -43,16 +43,16 @@ def load(
         raise TypeError("source is bytes; it must be a path or a ModelProto")
     else:
         found = read(source, {}, DataFiles())
-    return Model(found, found.main, device, _settings_for(found, precision, algorithm, threads))
+    return _model_of(found, device, _settings_for(found, precision, algorithm, threads))
 
 
 def unpickled(content: bytes, device: str | None, threads: int | None) -> Model:
     """Pickles name this function, so its place and its parameters may never change."""
-    from ._saved.unpickled import shared
+    from ._saved.pickles import shared
 
     def opened() -> Model:
         source = source_of(content, DataFiles(), device)
-        return Model(source, source.main, device, _settings_for(source, None, None, threads))
+        return _model_of(source, device, _settings_for(source, None, None, threads))
 
     return shared(content, (device, threads), opened)
 
@@ -97,6 +97,14 @@ def read(content: Any, sizes: Mapping[Any, int], files: DataFiles) -> Any:
         source = onnx_source.read(content, files, sizes)
     _check_if_sizes_are_fixed(source)
     return source
+
+
+def _model_of(source: Any, device: Any, settings: Settings) -> Model:
+    if source.main is None:  # a saved function, which has a step for each kind of call
+        from ._model.function import FunctionModel
+
+        return FunctionModel(source, device, settings)
+    return Model(source, source.main, device, settings)
 
 
 def _settings_for(source: Any, precision: Any, algorithm: Any, threads: Any) -> Settings:

@@ -16,12 +16,10 @@ from .._problems.elementwise import Elementwise
 from .._problems.resample import Resample
 from .._problems.resize import (
     AxisRule,
-    AxisTables,
     Table,
     area_rule,
     filter_taps,
-    torch_coordinate_type,
-    torch_tables,
+    interpolate_tables,
 )
 from .._problems.result import Result, require_spatial
 from .._problems.tensor import Spec
@@ -88,11 +86,11 @@ def resize(
     named = {"src": src, **operands}
     spatial = range(2, src.ndim)
     if sizes.is_free(*src.shape, *extents):
-        rule = (src.shape, shape, mode, aligned, src.dtype)
+        rule = (mode, aligned, None, (shape, src.dtype, False))
         named |= src.tables({
             a: area_rule(src.shape[a], shape[a]) if mode == "area"
             else AxisRule(
-                shape[a], _axis_tables, (a, *rule),
+                shape[a], interpolate_tables, (src.shape[a], shape[a], *rule),
                 filter_taps(src.shape[a], shape[a], mode, None, antialias=False),
             )
             for a in spatial if not sizes.are_same(src.shape[a], shape[a])
@@ -131,19 +129,13 @@ def _new_extents(size: Any, shape: Shape) -> Shape:
     return extents
 
 
-def _axis_tables(
-    axis: int, src: Shape, dst: Shape, mode: str, aligned: bool, data: DType
-) -> AxisTables:
-    # No layout changes a result, so the nearest elements are PyTorch's for a contiguous tensor.
-    generic = torch_coordinate_type(dst, data, channels_last=False)
-    return torch_tables(src[axis], dst[axis], mode, aligned, None, generic)
-
-
 def _inputs(
     axis: int, src: Shape, dst: Shape, mode: str, aligned: bool, data: DType
 ) -> dict[str, Table]:
     require_room(Spec((dst[axis], _TABLE_WORDS), types.F64))
-    return _axis_tables(axis, src, dst, mode, aligned, data).inputs(axis, data)
+    # No layout changes a result, so the nearest elements are PyTorch's for a contiguous tensor.
+    tables = interpolate_tables(src[axis], dst[axis], mode, aligned, None, (dst, data, False))
+    return tables.inputs(axis, data)
 
 
 _cached_inputs = functools.lru_cache(maxsize=64)(_inputs)

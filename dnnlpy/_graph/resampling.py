@@ -36,16 +36,16 @@ def tables_by(x: Value, rules: Mapping[int, AxisRule]) -> tuple[dict[int, Value]
             indices[axis] = from_sizes((rule.extent, 1), S32, repeated_places, *rule.arguments)
             continue
         if rule.most_taps is None:
-            taps, has_weights, is_identity = sizes.decided(_form, rule, x.shape[axis])
+            taps, has_weights, is_identity = sizes.decided(rule_form, rule, x.shape[axis])
         else:
             taps, has_weights, is_identity = rule.most_taps, True, False
         if is_identity:
             continue
         shape = (rule.extent, taps)
-        indices[axis] = from_sizes(shape, S32, _indices, rule)
+        indices[axis] = from_sizes(shape, S32, rule_indices, rule)
         if has_weights:
             dtype = F64 if x.dtype in (F64, S32, S64) else F32
-            weights[axis] = from_sizes(shape, dtype, _weights, rule)
+            weights[axis] = from_sizes(shape, dtype, rule_weights, rule)
     return indices, weights
 
 
@@ -85,14 +85,15 @@ def _kept(rule: AxisRule) -> AxisTables:
     return AxisTables(tables.indices[:, np.minimum(taps, count - 1)], weights)
 
 
-def _form(rule: AxisRule, src: int) -> tuple[int, bool, bool]:
+def rule_form(rule: AxisRule, src: int) -> tuple[int, bool, bool]:
+    """The number of taps, whether they have weights, and whether the axis stays as it is."""
     tables = _tables(rule)
     return tables.indices.shape[1], tables.weights is not None, tables.is_identity(src)
 
 
-def _indices(rule: AxisRule) -> NDArray[Any]:
+def rule_indices(rule: AxisRule) -> NDArray[Any]:
     return _tables(rule).indices
 
 
-def _weights(rule: AxisRule) -> NDArray[Any] | None:
+def rule_weights(rule: AxisRule) -> NDArray[Any] | None:
     return _tables(rule).weights

@@ -56,3 +56,18 @@ def progression(count: int, start: float, step: float) -> NDArray[Any]:
 def repeated_places(count: int, times: int) -> NDArray[Any]:
     """The element at each place of an axis in which every element stands so many times."""
     return np.arange(count) // times
+
+
+def rolled_places(extent: int, shift: int) -> NDArray[Any]:
+    return np.roll(np.arange(extent), shift)
+
+
+def interleaved_places(extent: int, first: int, count: int, step: int) -> NDArray[Any]:
+    """The places in an axis that is followed by the `count` elements that replace its slice."""
+    picks = np.arange(extent)
+    picks[first::step][:count] = extent + np.arange(count)
+    return picks
+
+
+def lie_within(places: NDArray[Any], low: int, extent: int) -> bool:
+    return bool(not places.size or low <= places.min() <= places.max() < extent)

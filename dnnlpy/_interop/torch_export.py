@@ -1,8 +1,8 @@
 """The front end for `torch.export`'s programs. It translates with the table of the backend."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from .. import _sizes
 from .._graph.graph import Value, constant
+from .._model.recording import Family
 from .._model.source import ModelSource, Port
 from .._problems import torch_views, types
 from .._problems.errors import UnsupportedError
@@ -20,7 +21,7 @@ from .torch_backend.nodes import aten, name_of, producer, traced
 from .torch_backend.operators import OPERATORS
 from .torch_backend.recurrent import decompose_into_twins
 from .torch_backend.sizes import Sizes, Symbol, is_dense_tensor, is_size, symbols_in
-from .torch_backend.writer import Lowering, write
+from .torch_backend.writer import Lowering, value_like, write
 from .torch_release import explaining_missing_names
 
 RELEASE = str(torch.__version__)  # its decompositions have a say in the graph
@@ -56,7 +57,25 @@ def _guards_of(program: ExportedProgram) -> Any:
     return getattr(program.module(), "_guards_fn", None) if program.range_constraints else None
 
 
+class _Blank(NamedTuple):
+    """What PyTorch's guards ask of an input. Unlike a tensor, it may have free sizes."""
+
+    shape: tuple[int, ...]
+
+    def size(self, axis: int | None = None) -> Any:
+        return self.shape if axis is None else self.shape[axis]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_meta_tensor(self.shape), name)
+
+
+def _meta_tensor(shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(_sizes.pinned(shape), device="meta")
+
+
 class _ExportSource:
+    described: Any = None  # as a saved file has it
+
     def __init__(self, program: ExportedProgram, guards: Any) -> None:
         graph, signature = program.graph, program.graph_signature
         specs = dict(zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
@@ -108,7 +127,35 @@ class _ExportSource:
         shapes = {name: value.shape for name, value in inputs.items()}
         if refusal := _sizes.decided(self._refusal, tuple(shapes.items())):
             raise ValueError(refusal)
-        sizes = Sizes(self._solve(shapes))
+        return self._written(inputs)
+
+    def family(self) -> Family:
+        """A point has the extents from which the symbols' values follow."""
+        places = [source[:2] for source in self._sources.values()]
+        traced_shapes = {name: traced(node).shape for name, node in self._inputs.items()}
+
+        def inputs_at(point: Sequence[int]) -> dict[str, Value]:
+            extents: dict[str, dict[int, int]] = {name: {} for name in self._inputs}
+            for (name, axis), extent in zip(places, point, strict=True):
+                extents[name][axis] = extent
+            sizes = Sizes(self._solve(extents))
+            return {name: value_like(traced(node), sizes) for name, node in self._inputs.items()}
+
+        free = {
+            name: {axis: size for axis, size in enumerate(port.shape or ()) if type(size) is str}
+            for name, port in self.inputs.items()
+        }
+        example = tuple(traced_shapes[name][axis].node.hint for name, axis in places)
+        return Family(example, inputs_at, free, self._written_with_guards)
+
+    def _written_with_guards(self, inputs: dict[str, Any]) -> list[Value]:
+        """The program's conditions become guards on the sizes, which a file can hold."""
+        if refusal := self._refusal(tuple((name, x.shape) for name, x in inputs.items()), _Blank):
+            raise ValueError(refusal)
+        return list(self._written(inputs).values())
+
+    def _written(self, inputs: dict[str, Any]) -> dict[str, Value]:
+        sizes = Sizes(self._solve({name: value.shape for name, value in inputs.items()}))
         given = {node: inputs[name] for name, node in self._inputs.items()}
         values = write(self._nodes, given | self._constants, sizes)
         return {name: values[node] for name, node in zip(self.outputs, self._outputs, strict=True)}
@@ -119,7 +166,11 @@ class _ExportSource:
             for symbol, (name, axis, factor, offset) in self._sources.items()
         }
 
-    def _refusal(self, named_shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> str | None:
+    def _refusal(
+        self,
+        named_shapes: tuple[tuple[str, tuple[int, ...]], ...],
+        blank: Callable[[Any], Any] = _meta_tensor,
+    ) -> str | None:
         """Why the program does not take inputs of these shapes, if it does not."""
         shapes = dict(named_shapes)
         sizes = Sizes(self._solve(shapes))
@@ -133,13 +184,15 @@ class _ExportSource:
             for size, extent in zip(traced(node).shape, shape, strict=True):
                 bounds = None if isinstance(size, int) else self._ranges.get(size.node.expr)
                 # Tracing takes every dynamic size to be at least 2, but PyTorch lets 0 and 1 pass.
-                if bounds and (extent > bounds.upper or max(extent, 2) < bounds.lower):
+                if bounds and (
+                    extent > float(bounds.upper) or max(extent, 2) < float(bounds.lower)
+                ):
                     return (
                         f"the input {name!r} has shape {shape}; the program takes from "
                         f"{bounds.lower} to {bounds.upper} in place of {extent}"
                     )
         blanks = (
-            torch.empty(shapes[node.name], device="meta") if node.name in shapes else traced(node)
+            blank(shapes[node.name]) if node.name in shapes else traced(node)
             for node in self._given
         )
         try:

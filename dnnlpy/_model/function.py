@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import uuid
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +12,12 @@ import numpy as np
 
 from .. import _sizes as sizes
 from .._graph.graph import Value
+from .._graph.plans import MAX_CLASSES
 from .._graph.settings import Settings
 from .._primitives.stamps import WeightsStamp, noting_stamps
-from .extents import Extents
-from .model import Model, Request, run
+from .extents import Extents, shared_sizes
+from .model import Model, Request, part, run
+from .recording import Family, Inputs, Recording
 from .segment import Segment
 from .source import Port, by_name, take, writer_of
 from .stream import Stream
@@ -28,13 +32,36 @@ _NO_DEFAULT = inspect.Parameter.empty
 class FunctionSource:
     """Traces the function for each class of shapes. The ports are those of the latest trace."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], signature: inspect.Signature | None = None
+    ) -> None:
+        self.function = function
         self._trace: Trace | None = None
-        self.signature = inspect.signature(function)
+        self.signature = signature or inspect.signature(function)
         self.inputs = dict.fromkeys(self.signature.parameters, _UNKNOWN)
         self.outputs: dict[str, Port] = {}
         self.stamps: frozenset[WeightsStamp] = frozenset()  # of the objects that it has called
+        self.recordings: deque[Recording] = deque(maxlen=MAX_CLASSES)  # the latest traces
+        self.described: Any = None  # as a saved file has them
+        self.token = uuid.uuid4().hex  # it is new whenever the weights are
+
+    def forget_old_weights(self) -> None:
+        """Once an object that it has called has new weights, only its calls' shapes are kept."""
+        if all(stamp.is_current for stamp in self.stamps):
+            return
+        self.stamps = frozenset(stamp for stamp in self.stamps if stamp.is_current)
+        emptied = [each._replace(outputs=[]) for each in list(self.recordings)]
+        self.recordings = deque(emptied, MAX_CLASSES)
+        self.described, self.token = None, uuid.uuid4().hex
+
+    def families(self) -> list[Family]:
+        """One for each kind of call that has been traced. Any axis may be free in it."""
+        examples = {}
+        for recording in list(self.recordings):
+            inputs = recording.example()
+            kinds = {n: (x.dtype, x.rank) if type(x) is Value else x for n, x in inputs.items()}
+            examples[repr(kinds)] = inputs
+        return [_family(inputs, self._traced) for inputs in examples.values()]
 
     def by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that `*rest` takes are named "rest[0]" and so on."""
@@ -47,7 +74,19 @@ class FunctionSource:
                 given |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
         return given
 
-    def write(self, inputs: dict[str, Any]) -> dict[str, Value]:
+    def write(self, inputs: Inputs) -> dict[str, Value]:
+        results = self._traced(inputs)
+        self.recordings.append(Recording.of(inputs, results))
+        self.described = None
+        return self._noted(inputs, results)
+
+    def _noted(self, inputs: Inputs, results: Sequence[Value]) -> dict[str, Value]:
+        outputs = {f"output{i}": each for i, each in enumerate(results)}
+        self.inputs = _ports({name: x for name, x in inputs.items() if isinstance(x, Value)})
+        self.outputs = _ports(outputs)
+        return outputs
+
+    def _traced(self, inputs: Inputs) -> list[Value]:
         trace = Trace(self._trace)
         values = {name: each for name, each in inputs.items() if isinstance(each, Value)}
         given = inputs | {name: Traced(value, trace) for name, value in values.items()}
@@ -59,17 +98,34 @@ class FunctionSource:
             elif parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
                 positional.append(given.pop(name, parameter.default))
         with noting_stamps() as stamps:
-            returned = self._function(*positional, **given)
+            returned = self.function(*positional, **given)
         self.stamps |= stamps
         results = returned if isinstance(returned, tuple | list) else (returned,)
-        outputs = {
-            f"output{i}": trace.value("the function's result", each)
-            for i, each in enumerate(results)
-        }
+        outputs = [trace.value("the function's result", each) for each in results]
         self._trace = trace
-        self.inputs = _ports(values)
-        self.outputs = _ports(outputs)
         return outputs
+
+
+def _family(example: Inputs, write: Callable[[Inputs], list[Value]]) -> Family:
+    """Extents that are likely to be one size, such as the batches of two arrays, vary together."""
+    arrays = {name: each for name, each in example.items() if isinstance(each, Value)}
+    extents = [(name, axis, n) for name, x in arrays.items() for axis, n in enumerate(x.shape)]
+    shared = shared_sizes(
+        [(place, axis, n) for place, (name, axis, n) in enumerate(extents) if name == each]
+        for each in arrays
+    )
+    firsts: dict[tuple[int, int], int] = {}
+    for place, (_, axis, n) in enumerate(extents):
+        shared[place] = firsts.setdefault((axis, n), place) if n < 2 else shared[place]
+    places = sorted(set(shared.values()))
+
+    def inputs_at(point: Sequence[int]) -> Inputs:
+        found = (point[places.index(shared[place])] for place in range(len(extents)))
+        values = {n: Value(tuple(next(found) for _ in x.shape), x.dtype) for n, x in arrays.items()}
+        return example | values
+
+    free = {name: {axis: (name, axis) for axis in range(x.rank)} for name, x in arrays.items()}
+    return Family(tuple(extents[place][2] for place in places), inputs_at, free, write)
 
 
 def _ports(values: Mapping[str, Value]) -> dict[str, Port]:
@@ -89,12 +145,35 @@ class FunctionModel(Model):
         super().__init__(source, _segment(source, {}), device, settings)
         self._source = source
         self._segments: dict[tuple[tuple[str, bool], ...], Segment] = {}
+        self._token = source.token
 
     def stateful(self, carry: Mapping[str, str] | None = None) -> Stream:
         """The results are named "output0" and so on. A stream's first call names its start."""
         if not (carry and isinstance(carry, Mapping)):
             raise TypeError("carry must map results to parameters, as in {'output1': 'state'}")
         return _FunctionStream(self, carry)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Until it has been called, there is no graph, and the function itself has to go."""
+        source = self._source
+        if source.recordings or source.described:
+            return super().__reduce__()
+        reduced: tuple[Any, ...] = part("_saved.pickles").reduced_function(self, source.function)
+        return reduced
+
+    def __dask_tokenize__(self) -> Any:
+        self._forget_old_weights()
+        return "dnnlpy.Model", self._token
+
+    def _whole_source(self) -> Any:
+        self._forget_old_weights()
+        return self._source
+
+    def _forget_old_weights(self) -> None:
+        """Copies of the model share the source, so another may have noticed it first."""
+        self._source.forget_old_weights()
+        if self._token != self._source.token:
+            self._segments, self._derived, self._token = {}, {}, self._source.token
 
     def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         request = self._request(positional, named)
@@ -105,9 +184,7 @@ class FunctionModel(Model):
 
     def _request_for(self, given: Mapping[str, Any]) -> Request:
         source = self._source
-        if not all(stamp.is_current for stamp in source.stamps):
-            self._segments, self._derived = {}, {}
-            source.stamps = frozenset(stamp for stamp in source.stamps if stamp.is_current)
+        self._forget_old_weights()
         is_plain = {name: type(obj) in _PLAIN_TYPES for name, obj in given.items()}
         taken = [obj if is_plain[name] else take(name, obj, None) for name, obj in given.items()]
         segments, key = self._segments, tuple(is_plain.items())

@@ -110,13 +110,20 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `load` opens with neither `onnx` nor `torch`."""
-        _part("_saved").save(self._whole_source(), path, self._settings)
+        part("_saved").save(self._whole_source(), path, self._settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        _part("_saved").write(self._whole_source(), file, self._settings)
+        part("_saved").write(self._whole_source(), file, self._settings)
         arguments = file.getvalue(), self._device_name(), self._settings.threads
-        return _part("_load").unpickled, arguments
+        return part("_load").unpickled, arguments
+
+    def __dask_tokenize__(self) -> Any:
+        if Model.__dask_tokenize__ not in self._derived:
+            checksum = part("_saved").checksum_of(self._whole_source(), self._settings)
+            self._derived[Model.__dask_tokenize__] = checksum
+        checksum = self._derived[Model.__dask_tokenize__]
+        return "dnnlpy.Model", checksum, self._device_name(), self._settings.threads
 
     def __copy__(self) -> "Model":
         """Nothing can change a model, so a copy shares its weights and plans."""
@@ -200,7 +207,7 @@ class Model:
         request.main(request.given, self._call_for(request)._replace(watcher=watcher))
 
 
-def _part(name: str) -> Any:
+def part(name: str) -> Any:
     """Saving and unpickling need the front ends, which lie above this module and import it."""
     return importlib.import_module(f"dnnlpy.{name}")
 

@@ -102,6 +102,23 @@ def torch_tables(
     return onnx_tables(src, dst, mode, scale=None if mode == "linear" and src == dst else scale)
 
 
+def interpolate_tables(
+    src: int, dst: int, mode: str, align_corners: bool, scale: float | None,
+    result: tuple[tuple[int, ...], DType, bool] | None,
+) -> AxisTables:  # fmt: skip
+    """`result` has the arguments of `torch_coordinate_type`, and is None for a gradient."""
+    generic = torch_coordinate_type(*result) if result else None
+    return torch_tables(src, dst, mode, align_corners, scale, generic)
+
+
+def antialiased_tables(src: int, dst: int, mode: str, scale: float | None) -> AxisTables:
+    """With antialiasing, PyTorch filters as Pillow does."""
+    scale = None if src == dst else scale
+    return onnx_tables(
+        src, dst, mode, scale=scale, cubic_a=-0.5, exclude_outside=True, antialias=True
+    )
+
+
 def onnx_tables(
     src: int,
     dst: int,

@@ -14,12 +14,10 @@ from .._graph.settings import Settings
 from .._problems.errors import UnsupportedError
 from . import container
 from .container import MAGIC as MAGIC
-from .container import Contents, Tensors
-from .fields import text
+from .container import Contents
+from .fields import MALFORMED, item
 
 _DEFAULTS = Settings()
-# What reading a description of the wrong structure may raise, besides a ValueError.
-_MALFORMED = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 def is_saved(first_bytes: bytes) -> bool:
@@ -44,17 +42,18 @@ def checksum_of(source: Any, settings: Settings) -> str:
 
 
 def _written(source: Any, settings: Settings, infers: bool, out: Callable[[Any], object]) -> str:
-    from . import onnx_nodes
+    if hasattr(source, "described"):
+        from . import traced
 
-    tensors = Tensors()
+        description, tensors = traced.describe(source)
+    else:
+        from . import onnx_nodes
+
+        description, tensors = onnx_nodes.describe(source, infers)
     is_default = settings.algorithm == Settings.parse(settings.precision, None).algorithm
-    description = {
-        "precision": settings.precision,
-        "algorithm": None if is_default else settings.algorithm,
-        "kind": "onnx",
-        **onnx_nodes.describe(source, tensors, infers),
-    }
-    return container.write(description, tensors, out)
+    algorithm = None if is_default else settings.algorithm
+    recorded = {"precision": settings.precision, "algorithm": algorithm}
+    return container.write(Contents(description | recorded, tensors), out)
 
 
 def save(source: Any, path: str | os.PathLike[str], settings: Settings) -> None:
@@ -102,11 +101,15 @@ def _source_of(contents: Contents) -> Any:
     description = contents.description
     recorded = description["precision"], description["algorithm"]
     Settings.parse(*recorded)
-    if text(description["kind"]) != "onnx":
-        raise UnsupportedError("it holds a kind of model that needs a newer dnnlpy")
-    from . import onnx_nodes
+    source: Any
+    if description["kind"] == "onnx":
+        from . import onnx_nodes
 
-    source: Any = onnx_nodes.opened(contents)
+        source = onnx_nodes.opened(contents)
+    else:
+        from . import traced
+
+        source = item(traced.SOURCES, description["kind"])(contents)
     source.recorded = recorded
     return source
 
@@ -119,5 +122,5 @@ def _explaining(name: str) -> Iterator[None]:
         raise UnsupportedError(f"{name} cannot be opened: {error}") from None
     except ValueError as error:
         raise ValueError(f"{name} cannot be opened: {error}") from None
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise ValueError(f"{name} cannot be opened: its description is malformed") from error

@@ -63,10 +63,10 @@ class _Tensor(NamedTuple):
         return -(-count // 2) if self.dtype.name in _NIBBLES else count * self.dtype.itemsize
 
 
-def write(description: dict[str, Any], tensors: Tensors, out: Callable[[Any], object]) -> str:
+def write(contents: Contents, out: Callable[[Any], object]) -> str:
     """Passes the file to `out`, a piece at a time, and gives its checksum."""
     checksum = xxhash.xxh3_128()
-    for piece in _pieces(description, list(tensors.places)):
+    for piece in _pieces(*contents):
         checksum.update(piece)
         out(piece)
     out(checksum.digest())

@@ -9,6 +9,8 @@ from .._problems.errors import UnsupportedError
 
 _T = TypeVar("_T")
 _NOT_FINITE = ("inf", "-inf", "nan")
+# What reading a description of the wrong structure may raise, besides a ValueError.
+MALFORMED = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 def typed(kind: type[_T], value: Any) -> _T:

@@ -19,7 +19,7 @@ from .._interop.onnx.operators import OPERATORS
 from .._interop.onnx.randomness import is_draw
 from .._interop.onnx.schemas import NEWEST_OPSET, Definition, Parameter, Schema
 from .._interop.onnx.signatures import GIVEN_BY_WRITER, attribute_kind, derived_schema
-from .._interop.onnx.table import Formal, Operator, require_choice
+from .._interop.onnx.table import Operator, require_choice
 from .._problems.errors import UnsupportedError
 from .._problems.types import DType
 from .container import Contents, Tensors
@@ -32,11 +32,12 @@ _METADATA = ("doc_string", "domain", "producer_name", "graph.doc_string", "graph
 _MAX_OUTPUTS = 1 << 20  # of one node
 
 
-def describe(model: CheckedModel, tensors: Tensors, infers_shapes: bool) -> dict[str, Any]:
-    writer = _Writer(tensors)
+def describe(model: CheckedModel, infers_shapes: bool) -> Contents:
+    writer = _Writer(tensors := Tensors())
     graph = writer.body(model.body)
     interface = model.interfaces.inferred if infers_shapes else model.interfaces.stated
-    return {
+    description = {
+        "kind": "onnx",
         "input_names": list(model.inputs),
         "outputs": ports_field(model.outputs),
         "interface": {
@@ -48,6 +49,7 @@ def describe(model: CheckedModel, tensors: Tensors, infers_shapes: bool) -> dict
         "operators": writer.operators,
         "graph": graph,
     }
+    return Contents(description, list(tensors.places))
 
 
 def opened(contents: Contents) -> CheckedModel:
@@ -200,7 +202,7 @@ class _Reader:
         self, operator: Operator, schema: Schema, name: str, field: Any, depth: int
     ) -> Any:
         kind, value = field
-        formal = operator.formals.get(name) if operator.translate else Formal(object, None)
+        formal = operator.formals.get(name)
         if formal is None or name in GIVEN_BY_WRITER:
             raise UnsupportedError(f"{schema.name} with the attribute {name}")
         if kind == "GRAPH":

@@ -51,11 +51,17 @@ class InferenceSession:
         self._file_stamp = self._stamp()
         self._content = self._file or self._model_bytes or b""
         source = _load.source_of(self._content, self._data_files(), None, self._sizes, True)
+        if getattr(source, "interfaces", None) is None:
+            raise ValueError("the saved model is not from an ONNX file; open it with dnnlpy.load")
         self._model = self._loaded(source)
         self._description = Description(source.interfaces)
         self._with_defaults_given: dict[frozenset[str], Model] = {}
         self._input_names = self._model.inputs.keys()
         self._places = {name: i for i, name in enumerate(self._description.output_names)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy is a new session of the same file or bytes."""
+        return type(self), (self._content, self._options)
 
     def run(
         self,

@@ -16,12 +16,11 @@ from ...._graph.resampling import AxisRule, repeating_rule, resample_by, tables_
 from ...._problems import pool
 from ...._problems.resize import (
     AxisTables,
+    antialiased_tables,
     area_rule,
     filter_taps,
-    onnx_tables,
+    interpolate_tables,
     padding_tables,
-    torch_coordinate_type,
-    torch_tables,
 )
 from ...._problems.sample import Mode, Padding
 from ...._problems.types import F32, F64, DType
@@ -70,17 +69,8 @@ def _interpolation(
         rule = repeating_rule(src[a], dst[a], given.get(a)) if "nearest" in kind else None
         arguments = src[a], dst[a], kind, bool(corners), given.get(a), result
         taps = filter_taps(src[a], dst[a], kind, given.get(a), antialias=False)
-        rules[a] = rule or AxisRule(dst[a], _tables, arguments, taps)
+        rules[a] = rule or AxisRule(dst[a], interpolate_tables, arguments, taps)
     return rules
-
-
-def _tables(
-    src: int, dst: int, kind: str, corners: bool, scale: float | None,
-    result: tuple[Shape, DType, bool] | None,
-) -> AxisTables:  # fmt: skip
-    """`result` has the arguments of `torch_coordinate_type`, and is None for a gradient."""
-    generic = torch_coordinate_type(*result) if result else None
-    return torch_tables(src, dst, kind, corners, scale, generic)
 
 
 @translates("interpolate", "dnnlpy")
@@ -119,16 +109,8 @@ def _antialiased(
     for axis, scale in enumerate(scales, 2):
         arguments = x.shape[axis], out.shape[axis], mode, scale
         taps = filter_taps(*arguments, antialias=True)
-        rules[axis] = AxisRule(out.shape[axis], _wide_tables, arguments, taps)
+        rules[axis] = AxisRule(out.shape[axis], antialiased_tables, arguments, taps)
     return resample_by(x, rules)
-
-
-def _wide_tables(src: int, dst: int, mode: str, scale: float | None) -> AxisTables:
-    """With antialiasing, PyTorch filters as Pillow does."""
-    scale = None if src == dst else scale
-    return onnx_tables(
-        src, dst, mode, scale=scale, cubic_a=-0.5, exclude_outside=True, antialias=True
-    )
 
 
 translates("_upsample_bilinear2d_aa")(partial(_antialiased, "linear"))

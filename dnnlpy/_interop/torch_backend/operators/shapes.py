@@ -8,6 +8,7 @@ import numpy as np
 
 from ...._graph import ops
 from ...._graph.graph import Value, from_sizes
+from ...._graph.tables import interleaved_places, rolled_places
 from ...._problems.types import F64, FLOATS, S32, S64
 from .common import Expected, Operand, axes_of, choose, number, require, translates
 
@@ -108,13 +109,9 @@ def _roll(out: Expected, x: Value, shifts: list[int], dims: list[int]) -> Value:
         totals[dim % x.rank] = totals.get(dim % x.rank, 0) + shift
     extents = x.shape
     tables = {
-        a: from_sizes((extents[a], 1), S32, _rolled, extents[a], n) for a, n in totals.items()
+        a: from_sizes((extents[a], 1), S32, rolled_places, extents[a], n) for a, n in totals.items()
     }
     return ops.resample(x, tables)
-
-
-def _rolled(extent: int, shift: int) -> Any:
-    return np.roll(np.arange(extent), shift)
 
 
 @translates("pixel_shuffle")
@@ -144,15 +141,10 @@ def _replaced(x: Value, source: Value, dim: int, part: slice) -> Value:
         before = ops.cut(x, axis, slice(first))
         after = ops.cut(x, axis, slice(first + count, None))
         return ops.concat([each for each in (before, source, after) if each.size], axis)
-    picks = from_sizes((x.shape[axis], 1), S32, _interleaved, x.shape[axis], first, count, step)
+    picks = from_sizes(
+        (x.shape[axis], 1), S32, interleaved_places, x.shape[axis], first, count, step
+    )
     return ops.resample(ops.concat([x, source], axis), {axis: picks})
-
-
-def _interleaved(extent: int, first: int, count: int, step: int) -> Any:
-    """The places in an axis that is followed by the `count` elements that replace its slice."""
-    picks = np.arange(extent)
-    picks[first::step][:count] = extent + np.arange(count)
-    return picks
 
 
 @translates("slice_scatter")
