@@ -195,6 +195,7 @@ class DirectGradientStage:
         """Each box is summed from 0 and then added, which keeps long sums accurate."""
         k = self.k
         tile = self.tile
+        k.run("dn_free_registers")  # the masks of the staging would displace a sum
         with (
             k.loop("panel", block.panels) as panel,
             micro.row_tiles(k, tile, sink.rows) as (first, height),
