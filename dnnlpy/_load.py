@@ -66,9 +66,10 @@ def source_of(
 ) -> Any:
     """What a front end gives: a model's `inputs`, its `outputs`, and its `main` step."""
     sizes = sizes or {}
+    # A model in memory may have been decrypted, and must not reach the disk.
+    if isinstance(content, bytes) or discovery.names_reference(device):
+        return read(content, sizes, files)
     origin = Origin(content, files, sorted(sizes.items()), functools.partial(read, content, sizes))
-    if discovery.names_reference(device):
-        return origin.read(files)
     if _is_exported_from_torch(content) and not _is_saved(content):
         from ._interop.torch_export import RELEASE
 

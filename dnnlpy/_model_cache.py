@@ -29,7 +29,7 @@ from ._runtime.digests import digest_of_file
 class Origin(NamedTuple):
     """Where a model comes from. A *source* is what a front end makes of that."""
 
-    content: Path | bytes
+    path: Path
     files: DataFiles
     options: Any  # all else that decides the source
     read: Callable[[DataFiles], Any]
@@ -160,14 +160,11 @@ def _keep_plans(name: str, segments: Sequence[Segment]) -> None:
 
 def _key_of(origin: Origin) -> str | None:
     """Of all but its external data. None for what the cache does not take."""
-    content = origin.content
-    if sys.platform != "linux" or not (room := mapped.largest_entry()):
+    if sys.platform != "linux" or not os.path.isfile(origin.path):
         return None
-    if isinstance(content, bytes):
-        digest = len(content) <= room and blake3(content).digest()
-    else:
-        digest = os.path.isfile(content) and content.stat().st_size <= room and _digest_of(content)
-    return key_of(code_digest(), digest, origin.options) if digest else None
+    if origin.path.stat().st_size >= mapped.largest_entry():
+        return None
+    return key_of(code_digest(), _digest_of(origin.path), origin.options)
 
 
 def _name_of(first: str | None, origin: Origin, locations: list[str]) -> str:

@@ -1,17 +1,20 @@
 """Plans and packed weights on disk. A second `load` stands for a later process."""
 
 import os
+import pickle
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
+from decoders import decoder
 from onnx_models import noise, parsed, plans_made
 from tolerances import F32_SUM
 
 import dnnlpy as dn
 from dnnlpy import onnxruntime
+from dnnlpy._cli import main
 from dnnlpy._model import plan_store
 from dnnlpy._runtime import cache, mapped
 
@@ -223,3 +226,35 @@ def test_processes_race_or_are_killed_and_the_next_starts_warm(path, tmp_path, p
     """
     python(script, **variables)
     assert_product(np.load(tmp_path / "y.npy"), X, W)
+
+
+def test_a_model_in_memory_never_reaches_the_disk(path, shelf):
+    session = onnxruntime.InferenceSession(path.read_bytes())
+    assert_product(session.run(None, {"x": X})[0], X, W)
+    assert_product(pickle.loads(pickle.dumps(dn.load(onnx.load(path))))(X), X, W)
+    assert not shelf.exists()
+
+
+def test_the_command_warms_each_shape_or_says_why_it_cannot(path, monkeypatch, capsys):
+    assert main(["cache", f"--warm={path}", "--shape=x=1x160", "--shape=7x160"]) == 0
+    assert planned(lambda: [dn.load(path)(x) for x in (X, X[:1])]) == 0
+    monkeypatch.setenv("DNNLPY_MODEL_CACHE_MIB", "0")
+    for words, cause in [
+        ([f"--warm={path}"], "were not kept"),
+        ([f"--warm={path}", "--shape=160"], "no input of 1 axes"),
+        (["--threads=2"], "need --warm"),
+    ]:
+        assert main(["cache", *words]) == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_a_decoder_starts_warm(tmp_path):
+    onnx.save(decoder(), path := tmp_path / "decoder.onnx")
+
+    def tokens():
+        return list(dn.generate(dn.load(path), [3, 1, 4, 1, 5], max_new_tokens=4))
+
+    expected = tokens()
+    with plans_made() as plans:
+        assert tokens() == expected
+    assert not plans
