@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -19,8 +19,9 @@ from ..._recipe import kernel_writer
 from ..shared import jobs
 from ..shared.source import Source, lanes_below
 from ..shared.walk import walks
+from .windows import AVERAGE_BLOCK, PoolAxis, Reducer
 
-AVERAGE_BLOCK = 32  # terms of a long sum
+MAX_UNROLLED_TAPS = 9
 
 
 class PoolVariant(NamedTuple):
@@ -38,63 +39,14 @@ class PoolVariant(NamedTuple):
     fusion: Fusion
     ragged: bool  # the channels do not fill the last vector
     long: bool  # it sums in blocks
-
-
-class _PoolAxis(NamedTuple):
-    """An axis as the forward pass has it."""
-
-    extent: ir.Expr
-    windows: ir.Expr
-    kernel: ir.Expr
-    stride: ir.Expr
-    dilation: ir.Expr
-    before: ir.Expr
-    after: ir.Expr
-
-    @classmethod
-    def of(cls, k: ir.Builder, variant: PoolVariant, i: int) -> "_PoolAxis":
-        ends = ("dst", "src") if variant.backward else ("src", "dst")
-        fields = (*ends, "kernel", "stride", "dilation", "before", "after")
-        axis = cls(*(k.argument(f"axis_{field}{i}") for field in fields))
-        return axis if variant.dilated else axis._replace(dilation=ir.index(1))
-
-    @property
-    def real_end(self) -> ir.Expr:
-        """Negative padding crops the source."""
-        return self.extent + ir.minimum(self.after, 0)
-
-    def origin(self, window: ir.Expr) -> ir.Expr:
-        return window * self.stride - self.before
-
-    def taps_below(self, window: ir.Expr, end: ir.Value) -> ir.Expr:
-        taps = ir.ceil_div(end - self.origin(window), self.dilation)
-        return ir.minimum(ir.maximum(taps, 0), self.kernel)
-
-    def real_taps(self, window: ir.Expr, extended: bool = False) -> tuple[ir.Expr, ir.Expr]:
-        """The taps that meet an element of the source, as (begin, end)."""
-        if extended:
-            return ir.index(0), self.taps_below(window, self.extent + self.after)
-        return self.taps_below(window, 0), self.taps_below(window, self.real_end)
-
-    def windows_over(self, x: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The windows whose span holds element `x`, as (begin, end)."""
-        reach = (self.kernel - 1) * self.dilation
-        begin = ir.maximum(ir.ceil_div(x + self.before - reach, self.stride), 0)
-        end = ir.minimum(ir.ceil_div(x + self.before + 1, self.stride), self.windows)
-        return begin, ir.select(x < self.real_end, end, 0)
-
-    def divisor(self, window: ir.Expr, count_padding: bool) -> ir.Expr:
-        if count_padding:
-            return self.taps_below(window, self.extent + self.after)
-        begin, end = self.real_taps(window)
-        return ir.maximum(end - begin, 0)
+    whole_planes: bool  # it sums each plane as one run, in the order of `pool_planes.py`
 
 
 @kernel_writer
 def kernel(variant: PoolVariant) -> ir.Kernel:
     k = ir.Builder(f"{variant.kind}_pool" + "_backward" * variant.backward)
     lanes = variant.type.lanes
-    axes = [_PoolAxis.of(k, variant, i + 1) for i in range(variant.rank)]
+    axes = [PoolAxis.of(k, i + 1, variant.dilated, variant.backward) for i in range(variant.rank)]
     chunk = k.argument("chunk")
     with jobs.each_job(k, jobs.worker(k)) as job, ExitStack() as nest:
         box_index, part = jobs.unflatten(k, job, (0, k.argument("chunks", low=1)))
@@ -121,7 +73,7 @@ class _PoolResult(NamedTuple):
 
     k: ir.Builder
     variant: PoolVariant
-    axes: list[_PoolAxis]
+    axes: list[PoolAxis]
     position: list[ir.Expr]  # in the batch, and along each axis
     ranges: list[tuple[ir.Expr, ir.Expr]]  # along each axis, what `each` loops over
     c: ir.Expr
@@ -187,10 +139,30 @@ class _PoolResult(NamedTuple):
         pairs = zip(self.ranges, self.variant.unrolled, strict=True)
         return ir.all_of(ir.equal(high - low, taps) for (low, high), taps in pairs)
 
-    def unrolled_window(self) -> Iterator[list[ir.Expr]]:
+    def unrolled_columns(self) -> Iterator[list[list[ir.Expr]]]:
+        """The places of a small window, for each tap of its last axis."""
         origin = [axis.origin(at) for axis, at in zip(self.axes, self.position[1:], strict=True)]
-        for tap in itertools.product(*map(range, self.variant.unrolled or (0,))):
-            yield self.located([x + t for x, t in zip(origin, tap, strict=True)])
+        *outer, last = self.variant.unrolled or (0,)
+        for column in range(last):
+            taps = ((*tap, column) for tap in itertools.product(*map(range, outer)))
+            yield [self.located([x + t for x, t in zip(origin, tap, strict=True)]) for tap in taps]
+
+    @property
+    def reducer(self) -> Reducer:
+        variant = self.variant
+        return Reducer.of(variant.kind, variant.type, variant.src.access.scalar, variant.long)
+
+    def reduce_into(self, totals: list[ir.Var]) -> None:
+        """Any window, by loops over its real elements."""
+
+        def read(taps: list[ir.Expr]) -> Iterator[ir.Expr]:
+            triples = zip(self.axes, self.position[1:], [*taps[1:], taps[0]], strict=True)
+            return self.read(self.located([a.origin(at) + t * a.dilation for a, at, t in triples]))
+
+        ranges = [self.ranges[-1], *self.ranges[:-1]]
+        found = self.reducer.reduce(self.k, len(totals), ranges, read)
+        for total, value in zip(totals, found, strict=True):
+            self.k.assign(total, value)
 
     def located(self, places: list[ir.Expr]) -> list[ir.Expr]:
         return self.variant.src.locate(self.k, places, [axis.extent for axis in self.axes])[0]
@@ -203,36 +175,30 @@ class _PoolResult(NamedTuple):
         count = math.prod(axis.divisor(at, self.variant.count_padding) for axis, at in pairs)
         return self.k.let("divisor", ir.cast(ir.maximum(count, 1), scalar))
 
-    def lowest(self) -> list[ir.Var]:
-        if self.variant.type.scalar.is_float:
-            return self.running("best", -math.inf)
-        return self.running("best", self.variant.src.access.scalar.limits[0])
-
     def maxima(self) -> list[ir.Expr]:
         k = self.k
         is_float = self.variant.type.scalar.is_float
-        best = self.lowest()
+        best = self.reducer.start(k, self.variant.vectors)
         done = k.mutable("done", self.is_unrolled)
         with k.when(done):
             # A sum is NaN if a term is, and costs less than testing each. Then the loop runs.
             checks = self.running("check", -0.0 if is_float else 0)
-            for i, spatial in enumerate(self.unrolled_window()):
+            for i, spatial in enumerate(itertools.chain(*self.unrolled_columns())):
                 for top, check, x in zip(best, checks, self.read(spatial), strict=True):
                     k.assign(top, ir.select(x > top, x, top) if i else x)
                     if is_float:
                         k.assign(check, check + x)
             total = k.let("total", functools.reduce(operator.add, checks))
             k.assign(done, ~ir.call("any", ir.unequal(total, total), returns=ir.TRUE.type))
-        with k.when(~done), self.each() as spatial:
-            for top, x in zip(best, self.read(spatial), strict=True):
-                k.assign(top, _with_nan(ir.select(x > top, x, top), x))
+        with k.when(~done):
+            self.reduce_into(best)
         return list(best)
 
     def indexed_maximum(self, indices: Access) -> list[ir.Expr]:
         """Also stores where the maximum lies."""
         k = self.k
         lanes = self.variant.type.lanes
-        best = self.lowest()
+        best = self.reducer.start(k, self.variant.vectors)
         # The first real element wins if none is above the lowest value.
         is_empty = ~ir.all_of(low < high for low, high in self.ranges)
         parts = zip(self.axes, self.position[1:], self.ranges, strict=True)
@@ -258,20 +224,40 @@ class _PoolResult(NamedTuple):
         return ir.broadcast(ir.cast(flat, self.variant.index_type), self.variant.type.lanes)
 
     def averages(self) -> list[ir.Expr]:
+        k = self.k
         sums = self.running("sum", 0)
 
-        def add(spatial: list[ir.Expr]) -> None:
-            for total, x in zip(sums, self.read(spatial), strict=True):
-                self.k.assign(total, total + x)
+        def add(values: Iterable[ir.Expr]) -> None:
+            for total, x in zip(sums, values, strict=True):
+                k.assign(total, total + x)
 
-        with self.k.when(self.is_unrolled):
-            for spatial in self.unrolled_window():
-                add(spatial)
-        with self.k.otherwise(), self.each_term(sums) as spatial:
-            add(spatial)
-        quotient = ir.Scalar.F64 if self.variant.type.scalar.size == 8 else ir.Scalar.F32
-        divisor = self.divisor(self.position[1:], quotient)
-        return [ir.cast(total, quotient) / divisor for total in sums]
+        quotient = self.reducer.quotient
+        results = [k.mutable("average", ir.cast(total, quotient)) for total in sums]
+
+        def divide(divisor: ir.Value) -> None:
+            for result, total in zip(results, sums, strict=True):
+                k.assign(result, ir.cast(total, quotient) / divisor)
+
+        with k.when(self.is_unrolled):
+            for column in self.unrolled_columns():
+                add(self.column_sums(column))
+            divide(math.prod(self.variant.unrolled or ()))
+        with k.otherwise():
+            if self.variant.whole_planes:
+                with self.each_term(sums) as spatial:
+                    add(self.read(spatial))
+            else:
+                self.reduce_into(sums)
+            divide(self.divisor(self.position[1:], quotient))
+        return list(results)
+
+    def column_sums(self, places: list[list[ir.Expr]]) -> list[ir.Expr]:
+        """Of a column of a small window, grouped as `Reducer` groups them."""
+        parts = [list(self.read(spatial)) for spatial in places]
+        for taps in reversed((self.variant.unrolled or ())[:-1]):
+            groups = (zip(*parts[i : i + taps], strict=True) for i in range(0, len(parts), taps))
+            parts = [[functools.reduce(operator.add, each) for each in group] for group in groups]
+        return parts[0]
 
     def gradients(self) -> list[ir.Expr]:
         sums = self.running("sum", 0)
@@ -291,11 +277,3 @@ class _PoolResult(NamedTuple):
         at = ir.dot(self.place(windows, v * gradient.type.lanes), strides)
         winner = ir.load(buffer, at, gradient.type.lanes, strides[1], self.mask)
         return ir.select(ir.equal(winner, self.flat(self.position[1:])), gradient, 0)
-
-
-def _with_nan(top: ir.Expr, x: ir.Expr) -> ir.Expr:
-    """`top`, but NaN where `x` is. All bits set are a NaN, so this costs a compare and an `or`."""
-    if not top.type.scalar.is_float:
-        return top
-    bits = ir.Type(ir.Scalar.S64 if top.type.scalar.size == 8 else ir.Scalar.S32, top.type.lanes)
-    return ir.bitcast(ir.select(ir.unequal(x, x), -1, ir.bitcast(top, bits)), top.type)

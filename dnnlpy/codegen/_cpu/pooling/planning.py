@@ -1,7 +1,6 @@
 """Plans pooling and its gradients. A job is a box of results and a chunk of channels."""
 
 import math
-from dataclasses import replace
 
 from .... import _sizes as sizes
 from ...._problems.problem import Pool
@@ -14,10 +13,9 @@ from ..._types import SCALARS
 from ..shared import jobs
 from ..shared.source import Source
 from ..shared.walk import Lattice
-from . import pool_planes, pool_rows
-from .kernel import PoolVariant, kernel
+from . import pool_planes, separable
+from .kernel import MAX_UNROLLED_TAPS, PoolVariant, kernel
 
-_MAX_UNROLLED_TAPS = 9
 _LONGEST_PLAIN_SUM = 256
 
 
@@ -25,25 +23,27 @@ def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) ->
     path = f"{target.path}:{problem.kind}_pool"
     if pool_planes.applies(problem, tensors):
         return Plan(path, (pool_planes.launch(problem, tensors, target),))
-    parts = pool_rows.parts(problem, tensors, target.vector_bytes // problem.sum_type.itemsize)
-    return Plan(path, tuple(_launch(p, target) for p in parts))
+    long = _is_long(problem, tensors)
+    if not pool_planes.averages_planes(problem, tensors) and separable.gains(
+        problem, tensors, target
+    ):
+        return separable.plan(problem, tensors, target, path, long)
+    return Plan(path, (_launch(problem, tensors, target),))
 
 
-def _launch(part: pool_rows.PoolPart, target: Target) -> Launch:
-    problem, tensors, places, along_rows = part
+def _launch(problem: Pool, tensors: Tensors, target: Target) -> Launch:
     variant = _variant(problem, tensors, target)
     lanes = variant.type.lanes
     lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
     taps = math.prod(min(a.kernel, max(a.src, a.dst)) for a in sizes.typical(problem.axes))
     results_per_job = max(jobs.JOB_CYCLES // 2 // taps, 1) * lanes
-    widest_chunk = results_per_job if variant.src.is_dense or along_rows else lanes
+    widest_chunk = results_per_job if variant.src.is_dense else lanes
     chunk = jobs.even_part(problem.channels, widest_chunk, variant.vectors * lanes)
     chunks = ceil_div(problem.channels, chunk)
     box = lattice.box(results_per_job // chunk)
     values = stride_values(tensors) | lattice.values(box) | parameter_values(problem.epilogue)
     values |= {"channels": problem.channels, "chunk": chunk, "chunks": chunks}
-    run = jobs.launch(kernel(variant), values, math.prod(lattice.counts(box)) * chunks, target)
-    return replace(run, places=places)
+    return jobs.launch(kernel(variant), values, math.prod(lattice.counts(box)) * chunks, target)
 
 
 def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
@@ -55,7 +55,7 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
     ragged = is_ragged(problem.channels, lanes)
     plane = math.prod(axis.src for axis in problem.axes)
     simple = src.is_dense and not ragged
-    unrolled = simple and not indices and math.prod(window) <= _MAX_UNROLLED_TAPS
+    unrolled = simple and not indices and math.prod(window) <= MAX_UNROLLED_TAPS
     return PoolVariant(
         kind=problem.kind,
         backward=problem.backward,
@@ -72,14 +72,17 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
         index_type=ir.Scalar.S64 if indices and plane >= 2**31 else ir.Scalar.S32,
         fusion=Fusion.of(problem.epilogue, tensors, 1),
         ragged=ragged,
-        long=_is_long(problem),
+        long=_is_long(problem, tensors),
+        whole_planes=pool_planes.averages_planes(problem, tensors),
     )
 
 
-def _is_long(problem: Pool) -> bool:
+def _is_long(problem: Pool, tensors: Tensors) -> bool:
     """Whether a result sums so many floats that it takes them in blocks."""
     if problem.backward:  # the windows over one element
         terms = math.prod(min(ceil_div(a.span, a.stride), a.kernel) for a in problem.axes)
-    else:
-        terms = math.prod(axis.kernel for axis in problem.axes) if problem.kind == "avg" else 0
+    elif pool_planes.averages_planes(problem, tensors):
+        return True
+    else:  # each axis has sums of its own
+        terms = sum(axis.kernel for axis in problem.axes) if problem.kind == "avg" else 0
     return SCALARS[problem.sum_type].is_float and terms > _LONGEST_PLAIN_SUM

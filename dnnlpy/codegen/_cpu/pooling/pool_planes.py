@@ -18,14 +18,14 @@ from ..._types import SCALARS
 from ..shared import jobs, rows
 from ..shared.source import lanes_below
 from ..shared.transpose import transposed
-from .kernel import AVERAGE_BLOCK
+from .windows import AVERAGE_BLOCK
 
 _LEAST_TERMS = 2048  # in a smaller plane, too many are left over from the whole vectors of blocks
 
 
-def applies(problem: Pool, tensors: Tensors) -> bool:
+def averages_planes(problem: Pool, tensors: Tensors) -> bool:
+    """Whether it is such an average. In any layout, a plane is then summed as one run."""
     src = tensors["src"]
-    plane = dense(Spec(src.shape[2:], src.dtype))
     return (
         problem.kind == "avg"
         and not problem.backward
@@ -33,9 +33,14 @@ def applies(problem: Pool, tensors: Tensors) -> bool:
         and sizes.are_same(tuple(a.kernel for a in problem.axes), src.shape[2:])
         and all(a.kernel == a.span and a.before == a.after == 0 for a in problem.axes)
         and tensors["dst"].size == problem.batch * problem.channels
-        and src.strides[2:] == plane.strides
-        and plane.size >= _LEAST_TERMS
+        and math.prod(src.shape[2:]) >= _LEAST_TERMS
     )
+
+
+def applies(problem: Pool, tensors: Tensors) -> bool:
+    src = tensors["src"]
+    plane = dense(Spec(src.shape[2:], src.dtype))
+    return averages_planes(problem, tensors) and src.strides[2:] == plane.strides
 
 
 def launch(problem: Pool, tensors: Tensors, target: Target) -> Launch:
