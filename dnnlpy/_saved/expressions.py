@@ -46,7 +46,8 @@ class Writer:
         self._found: dict[Any, dict[str, int]] = {}
         self._extents: dict[int, list[Any]] = {}  # by serial
         for name, value in inputs.items():
-            for axis, size in enumerate(value.shape if isinstance(value, Value) else ()):
+            shape: tuple[Any, ...] = value.shape if isinstance(value, Value) else ()
+            for axis, size in enumerate(shape):
                 if type(size) is Size and size.op == "given":
                     entry = ["extent", name, axis, max(size.arguments[1], 0)]
                     self._extents.setdefault(size.serial, entry)

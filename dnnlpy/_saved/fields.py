@@ -14,7 +14,8 @@ MALFORMED = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionE
 
 
 def typed(kind: type[_T], value: Any) -> _T:
-    if type(value) is not kind or (type(value) is int and not -(2**63) <= value < 2**64):
+    is_too_large = isinstance(value, int) and not -(2**63) <= value < 2**64
+    if type(value) is not kind or is_too_large:
         raise ValueError(f"it has {reprlib.repr(value)} in place of a value of {kind.__name__}")
     return value
 

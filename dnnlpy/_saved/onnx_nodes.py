@@ -216,7 +216,7 @@ class _Reader:
         value = list(map(read, typed(list, value))) if kind.endswith("S") else read(value)
         require_choice(schema.name, name, value, formal)
         if formal.annotation == DType:
-            return element_type(value) if integer(value) else None
+            return element_type(code) if (code := integer(value)) else None
         return value
 
 

@@ -27,6 +27,7 @@ from .._problems.resample import Resample
 from .._problems.sample import Sample
 from .options import (
     OPERAND,
+    Check,
     Record,
     axis,
     chain,
@@ -130,9 +131,19 @@ _ALGORITHM = choice("auto", "direct", "winograd", "fast")
 _OF_PRODUCTS = choice("auto", "direct", "fast")
 _NAME = choice("x", "src")  # what errors call the source
 _AXES = several(axis)
-_FUSED = {"result": result, "post_ops": chain}
-_CONV = {"window": window, "groups": whole(1, 2**31), "transposed": flag, "algorithm": _ALGORITHM}
-_POOL = {"kind": choice("max", "avg"), "kernel": _kernel, "window": window, "count_padding": flag}
+_FUSED: dict[str, Check] = {"result": result, "post_ops": chain}
+_CONV: dict[str, Check] = {
+    "window": window,
+    "groups": whole(1, 2**31),
+    "transposed": flag,
+    "algorithm": _ALGORITHM,
+}
+_POOL: dict[str, Check] = {
+    "kind": choice("max", "avg"),
+    "kernel": _kernel,
+    "window": window,
+    "count_padding": flag,
+}
 _FILTER_AXIS = Record(
     FilterAxis, axis=axis, size=whole(1, arguments.MAX_TAPS), before=whole(),
     mode=choice("constant", "nearest", "wrap", "reflect", "mirror"), symmetry=whole(-1, 1),

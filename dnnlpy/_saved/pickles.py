@@ -27,7 +27,7 @@ def shared(content: bytes, options: Any, opened: Callable[[], Model]) -> Model:
     """A new model. It shares its weights and plans with the others of this content and options."""
     key = xxhash.xxh3_128_digest(content), options
     with _lock:
-        entry = _latest[key] = _latest.pop(key, None) or (opened(), len(content))
+        entry = _latest[key] = _latest.pop(key) if key in _latest else (opened(), len(content))
         while len(_latest) > 1 and (
             len(_latest) > MAX_MODELS or sum(size for _, size in _latest.values()) > MAX_BYTES
         ):

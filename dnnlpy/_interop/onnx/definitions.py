@@ -1,6 +1,7 @@
 """What the installed `onnx` package says that each version of an operator takes."""
 
 import functools
+from typing import Any
 
 from onnx import defs
 
@@ -28,9 +29,8 @@ def schema_of(domain: str, name: str, opset: int) -> Schema:
         (source.min_input, source.max_input),
         (source.min_output, source.max_output),
     )
-    attributes = {
-        name: Attribute(each.type.name, each.required) for name, each in source.attributes.items()
-    }
+    declared: dict[str, Any] = source.attributes
+    attributes = {key: Attribute(each.type.name, each.required) for key, each in declared.items()}
     return Schema(domain, name, source.since_version, definition, attributes)
 
 

@@ -89,7 +89,6 @@ def _in_either_layout(pool: Translator) -> Translator:
 
 def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
     softmax = OPERATORS[STANDARD, "Softmax"].translate
-    assert softmax
     result: Value = softmax(x, axis=axis, version=opset)
     return result
 
