@@ -18,7 +18,7 @@ TENTH = float(np.float32(0.1))  # a running float32 sum of a million of these is
     ("src", "weights", "groups", "layout", "path"),
     [
         ((1, 1_000_000, 1), (9, 1_000_000, 1), 1, "channels_last", "direct"),
-        ((1, 1, 1000, 1003), (1, 1, 1000, 1000), 1, "plain", "planar"),
+        ((1, 1, 1000, 1015), (1, 1, 1000, 1000), 1, "plain", "planar"),
         ((1, 2, 1000, 1001), (2, 1, 1000, 1000), 2, "channels_last", "depthwise"),
     ],
 )

@@ -7,8 +7,9 @@ import math
 
 from .... import _sizes as sizes
 from ...._problems.problem import Conv
-from ..._plan import ceil_div
+from ..._plan import ceil_div, round_up
 from ..shared.walk import Lattice
+from .planar_kernel import VECTORS
 
 _ROW = 25  # to start and to end a row
 _STRIDED = 1.5  # to load or store an element that is not next to the last one
@@ -30,9 +31,9 @@ def _along_rows(problem: Conv, lanes: int) -> float:
     is_spaced = problem.transposed and problem.axes[-1].stride > 1
     writing = _ROW / length + (_STRIDED if is_spaced else _DENSE)
     # The sums between two rows are dropped, and so are those that fill a plane's last tile.
-    pitch = length + (row.span - 1) // row.stride
-    plane = max(column.dst, 1) * pitch
-    computed = pitch / length * max(1, 8 * lanes / plane)
+    height = max(column.dst, 1)
+    plane = (height - 1) * (length + (row.span - 1) // row.stride) + length
+    computed = round_up(plane, VECTORS * lanes) / (height * length)
     products = problem.in_channels * math.prod(axis.kernel for axis in steps) * computed / lanes
     read = problem.in_channels * math.prod(min(axis.stride, axis.span) for axis in steps)
     return problem.groups * (read * reading + problem.out_channels * (0.6 * products + writing))

@@ -1,6 +1,5 @@
 """How both kernels of attention read the operands of one head, and store a row of its result."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ....ir import _dsl as ir
@@ -99,15 +98,3 @@ class Head:
 
     def _place(self, source: Source, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         return ir.dot([*self._batch, row, column], source.strides(self._k))
-
-
-def across_lanes(
-    k: ir.Builder, vector: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr]
-) -> ir.Expr:
-    """Combines all the lanes into one number."""
-    lanes = vector.type.lanes
-    for distance in (2**i for i in range(lanes.bit_length() - 1)):
-        partners = (ir.index(lane ^ distance) for lane in range(lanes))
-        swapped = k.let("swapped", ir.call("dn_pick", vector, vector, *partners))
-        vector = k.let("combined", combine(swapped, vector))
-    return k.let("combined", ir.shuffle(vector, 0))

@@ -12,8 +12,9 @@ import math
 from ....ir import _dsl as ir
 from ..._attention import masked
 from ..._math import larger
+from ..shared.across_lanes import across_lanes
 from ..shared.source import Source, lanes_below
-from .attention_operands import AttentionVariant, Head, across_lanes
+from .attention_operands import AttentionVariant, Head
 
 _NO_WEIGHT = -750.0  # the exponential of less is 0, in float64 too
 

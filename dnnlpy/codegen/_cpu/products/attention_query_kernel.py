@@ -17,8 +17,9 @@ from ..._attention import masked, reference_score
 from ..._math import larger, quick_exp
 from ..._recipe import kernel_writer
 from ..shared import jobs
+from ..shared.across_lanes import across_lanes
 from ..shared.source import lanes_below
-from .attention_operands import AttentionVariant, Head, across_lanes
+from .attention_operands import AttentionVariant, Head
 
 MAX_BLOCK = 128  # keys
 

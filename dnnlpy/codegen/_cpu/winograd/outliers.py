@@ -15,7 +15,8 @@ from ....ir import _dsl as ir
 from ..._bilinear import Form
 from ..._outliers import FLOAT_OCTAVES, SCALED_OCTAVES, least_near, magnitude
 from ..shared import jobs
-from .tile_transform import Reader, across_lanes
+from ..shared.across_lanes import across_lanes
+from .tile_transform import Reader
 from .tiles import TileBlock, WinogradVariant
 
 _ANCHOR_CHANNELS = 16  # enough to nearly always hold a value near the peak, even after a ReLU

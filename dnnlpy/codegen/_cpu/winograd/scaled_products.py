@@ -17,10 +17,10 @@ from ..._math import larger
 from ..._plan import round_up
 from ..._recipe import kernel_writer
 from ..shared import jobs
+from ..shared.across_lanes import across_lanes
 from ..shared.microkernel import Tile
 from ..shared.pack import PACKED, word
 from ..shared.transpose import transposed
-from .tile_transform import across_lanes
 from .tiles import TileBlock, WinogradVariant
 
 FLOAT_WEIGHTS = "float_weights"  # the transformed weights, before they are scaled

@@ -89,13 +89,3 @@ class TileTransform(NamedTuple):
 
 def all_finite(vector: ir.Expr) -> ir.Expr:
     return ir.unequal(ir.call("dn_all_finite", vector, returns=ir.Type(ir.Scalar.S32)), 0)
-
-
-def across_lanes(
-    k: ir.Builder, vector: ir.Expr, merge: Callable[[ir.Expr, ir.Expr], ir.Expr]
-) -> ir.Expr:
-    """Merges a vector's lanes into one value."""
-    while (half := vector.type.lanes // 2) > 0:
-        whole = k.let("lanes", vector)
-        vector = merge(ir.shuffle(whole, *range(half)), ir.shuffle(whole, *range(half, 2 * half)))
-    return vector
