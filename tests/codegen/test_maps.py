@@ -59,6 +59,20 @@ def test_an_image_is_normalised_into_short_rows(device, layout):
     assert_same(out, (image - mean) * rows)
 
 
+def test_long_and_ragged_rows_in_place_and_side_by_side(device):
+    for width in (12, 255, 256, 301):
+        x, row, column = (whole_numbers(shape) for shape in [(5, width), (width,), (5, 1)])
+        x, expected = placed(x), (x + row) * column
+        ops = [dn.post.add(placed(row)), dn.post.mul(x)]
+        assert_same(dn.elementwise(x, ops[:1], device=device), x + row)
+        assert_same(dn.concat([x, x], 1, device=device), np.concatenate([x, x], 1))
+        squares = (x + row) * x
+        assert_same(
+            dn.elementwise(x.copy(), [ops[0], dn.post.mul(column)], device=device), expected
+        )
+        assert_same(dn.elementwise(x, ops, out=x, device=device), squares)
+
+
 def test_ranks_from_zero_to_many(place):
     for x in (normal(()), normal((0, 3)), normal((2, 3, 2, 4, 2, 3, 2, 2)).T):
         assert_same(

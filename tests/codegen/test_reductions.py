@@ -57,6 +57,16 @@ def test_sums_over_every_set_of_axes(on, layout):
             assert_same(dn.reduce(x, "sum", axes, out=stale(expected), device=on), expected)
 
 
+@pytest.mark.parametrize("kind", ["sum", "max"])
+def test_wide_columns_are_reduced_in_bands(device, kind):
+    for shape in [(1, 16, 64), (2, 23, 531), (1, 1100, 70), (3, 7, 2, 130)]:
+        x = placed(whole_numbers(shape, most=1000))
+        x.reshape(-1, shape[-1])[9, 63] = np.nan
+        for axis in (1, x.ndim - 1):
+            expected = getattr(x, kind)(axis)
+            assert_same(dn.reduce(x, kind, axis, out=stale(expected), device=device), expected)
+
+
 def test_axes_that_do_not_merge(on):
     x = whole_numbers((3,) * 9)[(slice(2),) * 9]
     assert_same(dn.reduce(x, "sum", (1, 3, 5, 7), device=on), x.sum((1, 3, 5, 7)))

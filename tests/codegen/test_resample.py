@@ -46,6 +46,8 @@ def test_resize_at_any_sizes(place, mode, data, before, after):  # noqa: F811
         ((1, 20, 30, 30), "channels_last", (47, 19), "cubic"),
         ((1, 2, 30, 30), "reversed", (47, 19), "cubic"),
         ((1, 2, 5, 6, 7), "plain", (9, 4, 30), "linear"),
+        ((1, 2, 3, 200), "plain", (9, 37), "cubic"),
+        ((1, 2, 300, 1), "plain", (7, 21), "area"),
         ((1, 2, 9000), "plain", 3, "area"),
         ((1, 2, 9000), "plain", 20001, "linear"),
     ],

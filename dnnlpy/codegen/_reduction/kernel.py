@@ -100,21 +100,26 @@ class PartWriter(Part):
         k = self.k
         kind = self.statistic.kind
         match self.variant.stage:
-            case "gather":
-                self._store_rows("state", statistics.gather(self), self.number * k.argument("rows"))
             case "factors":
                 factors = statistics.row_factors(k, self.statistic, statistics.gather(self))
                 with k.loop("copy", k.argument("copies")) as copy:
                     self._store_rows("factor", factors, copy)
             case "apply":
                 self.normalise([self._factor(i) for i in range(statistics.FACTOR_COUNTS[kind])])
-            case _ if kind in SCANS:
+            case "finish" if kind in SCANS:
                 for total in statistics.running_values(self):
                     self.store_result(total, self.position, self.row_mask)
-            case _ if kind in NORMALISING:
+            case "finish" if kind in NORMALISING:
                 self.normalise(statistics.row_factors(k, self.statistic, statistics.gather(self)))
             case _:
-                self._store_values(statistics.gather(self))
+                self.store(statistics.gather(self))
+
+    def store(self, state: State) -> None:
+        """Stores the part's state for the next level, or else the results of its whole rows."""
+        if self.variant.stage == "gather":
+            self._store_rows("state", state, self.number * self.k.argument("rows"))
+        else:
+            self._store_values(state)
 
     def normalise(self, factors: State) -> None:
         for position, mask in self.positions():

@@ -9,6 +9,7 @@ short rows from being joined into one long row.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .... import _sizes as sizes
@@ -31,6 +32,11 @@ _TILE_ELEMENTS = 4096
 _TILE_WIDTH = 64
 _MANY_ROWS = 256  # joining fewer would not repay the build of another kernel
 _LEAST_TRANSPOSED = 16  # a smaller tile is read lane by lane
+# A chain of a few such steps takes less time than its loop does, so that takes vectors in blocks.
+_LIGHT_STEPS = {"add", "sub", "mul", "max", "min", "relu", "linear", "clip"}
+_MAX_LIGHT_STEPS = 2
+_BLOCK = 4
+_LEAST_BLOCKED = 256  # elements of a row
 
 
 class MapVariant(NamedTuple):
@@ -39,6 +45,8 @@ class MapVariant(NamedTuple):
     lanes: int
     transposed: tuple[str, ...]  # the inputs that are staged through a transpose
     copied: tuple[str, ...]  # those that are staged row by row
+    is_copy: bool
+    is_light: bool
 
 
 def plan(
@@ -84,7 +92,11 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     is_dense = dst.strides[-1] == 1 and all(tensor.strides[-1] in (0, 1) for tensor in direct)
     values = stride_values(tensors) | parameter_values(epilogue)
     values |= {"tile_rows": tile_rows, "joins": joins, "is_dense": is_dense}
-    variant = MapVariant(Access.general("src", tensors["src"]), fusion, lanes, crossing, copied)
+    src = Access.general("src", tensors["src"])
+    is_copy = not epilogue.steps and tensors["src"].dtype == dst.dtype
+    steps = [step.op for step in epilogue.steps]
+    is_light = 0 < len(steps) <= _MAX_LIGHT_STEPS and _LIGHT_STEPS.issuperset(steps)
+    variant = MapVariant(src, fusion, lanes, crossing, copied, is_copy, is_light)
     return rows.launch(_kernel(variant), values, dst.shape, box, target, places)
 
 
@@ -169,21 +181,63 @@ class _MapWriter:
         joins, is_dense = (ir.unequal(k.argument(flag), 0) for flag in ("joins", "is_dense"))
         length = k.let("length", ir.select(joins, height * width, width))
         whole = k.let("whole", ir.select(is_dense, length & -self.lanes, 0))
+        if self.variant.is_copy:
+            # Copying an element twice does no harm, so a row's last vector moves back to fit.
+            whole = k.let("whole", ir.select(whole > 0, length, 0))
+        blocked = ir.index(0)
+        if self.variant.is_light:
+            block = _BLOCK * self.lanes
+            blocked = k.let("blocked", ir.select(whole >= _LEAST_BLOCKED, whole & -block, 0))
+            with k.when(blocked > 0), k.loop("y", ir.select(joins, 1, height)) as y:
+                starts = self._starts(corner, y)
+                with k.loop("x", blocked, step=block) as x:
+                    self._compute_block(starts, x)
         # The ends of the rows have a loop of their own. Each of its rows sets up an address for
         # each lane, which takes longer than a short row's whole vectors do.
-        for first, end, is_ragged in ((ir.index(0), whole, False), (whole, length, True)):
+        for first, end, is_ragged in ((blocked, whole, False), (whole, length, True)):
             with k.when(first < end), k.loop("y", ir.select(joins, 1, height)) as y:
-                starts = {
-                    name: k.let("start", ir.dot(corner, strides) + y * strides[-2])
-                    for name, (_, strides) in self.bound.items()
-                }
-                starts |= dict.fromkeys(self.staged, y * self.pitch)
+                starts = self._starts(corner, y)
                 with k.loop("x", end, first, self.lanes) as x:
+                    if self.variant.is_copy and not is_ragged:
+                        x = k.let("x", ir.minimum(x, length - self.lanes))
                     mask = lanes_below(x, self.lanes, length, is_ragged)
                     load = functools.partial(self._load, starts, x, mask)
                     result = fusion.converted(fusion.run(k, load("src"), load))
                     dst, (*_, stride) = self.bound["dst"]
                     rows.store(k, dst, starts["dst"] + x * stride, result, stride, mask)
+
+    def _starts(self, corner: list[ir.Expr], y: ir.Expr) -> dict[str, ir.Expr]:
+        """Where the tile's row `y` begins in each array."""
+        starts = {
+            name: self.k.let("start", ir.dot(corner, strides) + y * strides[-2])
+            for name, (_, strides) in self.bound.items()
+        }
+        return starts | dict.fromkeys(self.staged, y * self.pitch)
+
+    def _compute_block(self, starts: dict[str, ir.Expr], x: ir.Expr) -> None:
+        """Several whole vectors, for which each input's stride is tested only once."""
+        k, lanes, fusion = self.k, self.lanes, self.variant.fusion
+        steps = range(0, _BLOCK * lanes, lanes)
+
+        @functools.cache
+        def block(name: str) -> Sequence[ir.Expr]:
+            if name in self.staged:
+                return [ir.load(self.staged[name], starts[name] + x + i, lanes) for i in steps]
+            buffer, (*_, stride) = self.bound[name]
+            repeated = k.let("repeated", ir.broadcast(ir.load(buffer, starts[name]), lanes))
+            vectors = [k.mutable("loaded", repeated) for _ in steps]
+            with k.when(ir.unequal(stride, 0)):
+                for vector, i in zip(vectors, steps, strict=True):
+                    k.assign(vector, ir.load(buffer, starts[name] + x + i, lanes))
+            return vectors
+
+        def load(number: int, name: str) -> ir.Expr:
+            return block(name)[number]
+
+        for number, i in enumerate(steps):
+            own = functools.partial(load, number)
+            result = fusion.converted(fusion.run(k, own("src"), own))
+            k.store(self.bound["dst"][0], starts["dst"] + x + i, result)
 
     def _load(self, starts: dict[str, ir.Expr], x: ir.Expr, mask: ir.Expr, name: str) -> ir.Expr:
         if name in self.staged:

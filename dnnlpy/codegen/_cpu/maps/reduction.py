@@ -6,28 +6,23 @@ accurate enough for a variance to be found in one pass.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.reduce import NORMALISING, SCANS, Reduction
 from ...._problems.tensor import Tensor
-from ...._problems.types import F64
+from ...._problems.types import F32, F64
 from ....ir import _dsl as ir
 from ..._long_sums import BLOCK
 from ..._plan import Launch, Plan, Tensors, Values, ceil_div, numbered
-from ..._recipe import kernel_writer
-from ..._reduction.kernel import PROLOGUE, PartWriter, Position, ReductionVariant
+from ..._reduction.kernel import ReductionVariant
 from ..._reduction.levels import ReductionPlanner
 from ..._reduction.nest import Nest, memory_order
-from ..._reduction.statistics import Merge, State
 from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
 from ..shared import jobs
 from ..shared.lanes import REDUCTION_LANES
-from ..shared.source import lanes_below
+from .reduction_kernel import BAND_WIDTH, EXPONENTIALS, banded_kernel, keeps_exponentials, kernel
 
 # These count vectors. No cut depends on the number of cores, so no result does.
 _JOB = 1024
@@ -38,13 +33,13 @@ _LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
 _CUT_JOB = 2048  # a job that has only part of its rows
 _CUT_WIDTH = 16  # the most vectors of rows side by side in such a job
 _LEAST_NARROWED = 2**14  # shorter rows would not repay a kernel of their own
+_LEAST_STREAMED = 64  # elements along the lanes
+_LEAST_BANDED = 16  # steps
+_LIGHT_KINDS = ("sum", "mean", "max", "min")
 
 # A source of fewer bytes is likely to be in a cache, and prefetching it only costs time.
 _LEAST_PREFETCHED = 2 * 2**20
 _LEAST_PREFETCHED_SOFTMAX = 6 * 2**20
-
-_EXPONENTIALS = "exponentials"
-_Span = tuple[ir.Expr, ir.Expr]  # a begin and an end
 
 
 def plan(problem: Reduction, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -64,7 +59,9 @@ def _sum_type(problem: Reduction, src: Tensor, target: Target) -> ir.Scalar:
 class _CpuPlanner(ReductionPlanner):
     @property
     def lanes(self) -> int:
-        return self.target.vector_bytes // self.statistic.value.size
+        """A light step waits for the one before it, so AVX2 takes two vectors side by side."""
+        lanes = self.target.vector_bytes // self.statistic.value.size
+        return 16 if lanes == 8 and self._streams(Nest.of(self.sources, self.axes)) else lanes
 
     def lane_axis(self, nest: Nest, axes: tuple[int, ...]) -> int:
         order = memory_order(self.sources["src"])
@@ -97,7 +94,8 @@ class _CpuPlanner(ReductionPlanner):
         extents = self._in_vectors(nest, variant.lane_axis)
         kept = extents[: nest.kept]
         part = tuple(max(extent, 1) for extent in extents[nest.kept :])
-        width = 1
+        is_banded = self._is_banded(variant, nest)
+        width = sizes.minimum(kept[-1], _CUT_WIDTH) if is_banded else 1
         if variant.cuts_rows:
             width = 1 if along_rows else sizes.minimum(kept[-1], _CUT_WIDTH)
             part = jobs.box_of(
@@ -105,6 +103,8 @@ class _CpuPlanner(ReductionPlanner):
             )
         rows = sizes.maximum(_JOB // (math.prod(part) + _ROW_COST), width)
         box = [*jobs.box_of(kept, rows), *part]
+        if is_banded:
+            box[nest.kept - 1] = sizes.minimum(box[nest.kept - 1], BAND_WIDTH)
         boxes = [
             sizes.maximum(ceil_div(extent, size), 1)
             for extent, size in zip(extents, box, strict=True)
@@ -118,11 +118,27 @@ class _CpuPlanner(ReductionPlanner):
         least = _LEAST_PREFETCHED_SOFTMAX if "softmax" in self.problem.kind else _LEAST_PREFETCHED
         values["prefetches"] = sizes.less(least - 1, src.size * src.dtype.itemsize)
         is_serial = self.problem.kind in SCANS and along_rows
-        recipe = _kernel(variant, 1 if is_serial else self._used_lanes(variant, nest))
+        writer = banded_kernel if is_banded else kernel
+        recipe = writer(variant, 1 if is_serial else self._used_lanes(variant, nest))
         launch = jobs.launch(recipe, values, math.prod(boxes), self.target)
-        if _keeps_exponentials(variant):
-            self.scratch[_EXPONENTIALS] = launch.groups[0] * room * self.statistic.value.size
+        if keeps_exponentials(variant):
+            self.scratch[EXPONENTIALS] = launch.groups[0] * room * self.statistic.value.size
         return launch, parts
+
+    def _is_banded(self, variant: ReductionVariant, nest: Nest) -> bool:
+        """Whether many light steps would each lead far ahead in the source."""
+        if variant.along_rows or len(nest.shape) != nest.kept + 1 or not self._streams(nest):
+            return False
+        return sizes.typical(nest.length) >= _LEAST_BANDED
+
+    def _streams(self, nest: Nest) -> bool:
+        """Whether the steps are light, and have a long and dense axis along the lanes."""
+        problem = self.problem
+        if problem.kind not in _LIGHT_KINDS or problem.prologue.steps or self.statistic.merges:
+            return False
+        axis, src = self.lane_axis(nest, self.axes), nest.tensors["src"]
+        is_dense = src.dtype == F32 and sizes.are_same(src.strides[axis], 1)
+        return is_dense and sizes.typical(nest.shape[axis]) >= _LEAST_STREAMED
 
     def _used_lanes(self, variant: ReductionVariant, nest: Nest) -> int:
         """Eight long rows, as a volume of eight channels has, fill half a vector with no mask."""
@@ -157,163 +173,3 @@ class _CpuPlanner(ReductionPlanner):
         if self._sums_float64:
             return _LONGEST_FLOAT64_SUM
         return _LONGEST_DENSE_PART if along_rows else _LONGEST_STRIDED_PART
-
-
-def _keeps_exponentials(variant: ReductionVariant) -> bool:
-    return variant.statistic.kind == "softmax" and variant.stage == "finish"
-
-
-@kernel_writer
-def _kernel(variant: ReductionVariant, lanes: int) -> ir.Kernel:
-    k = ir.Builder(variant.name)
-    kept = variant.kept
-    worker = jobs.worker(k)
-    with jobs.each_job(k, worker) as job, ExitStack() as nest:
-        number, spans = _box(k, variant, job)
-        share = _ReductionJob(worker, number, spans[kept:], _prefetcher(k, variant, job, lanes))
-        outer = [nest.enter_context(k.loop("row", end, begin)) for begin, end in spans[: kept - 1]]
-        for row, mask in _vectors(k, *spans[kept - 1], _row_lanes(variant, lanes)):
-            _CpuPart(k, variant, lanes, share, [*outer, row], mask).write()
-    return jobs.finish(k, max(lanes, 2), reserved_regs=4)
-
-
-def _row_lanes(variant: ReductionVariant, lanes: int) -> int:
-    return 1 if variant.along_rows else lanes
-
-
-def _box(k: ir.Builder, variant: ReductionVariant, job: ir.Expr) -> tuple[ir.Expr, list[_Span]]:
-    """Which part of its rows a job has, and its span along each axis."""
-    kept = variant.kept
-    extents, box, boxes = (k.arguments(n, variant.rank, low=0) for n in ("extent", "box", "boxes"))
-    # Parts are outermost, so that a core goes through one stretch of a channels-last source.
-    part, rows = jobs.unflatten(k, job, (0, k.let("row_boxes", math.prod(boxes[:kept]))))
-    corner = jobs.unflatten(k, rows, boxes[:kept]) + jobs.unflatten(k, part, boxes[kept:])
-    spans = []
-    for at, size, extent in zip(corner, box, extents, strict=True):
-        begin = k.let("begin", at * size)
-        spans.append((begin, k.let("end", ir.minimum(begin + size, extent))))
-    return part, spans
-
-
-def _prefetcher(
-    k: ir.Builder, variant: ReductionVariant, job: ir.Expr, lanes: int
-) -> Callable[[], None]:
-    """A function that writes the prefetch of one more vector of the next job's box.
-
-    With a row in each lane, a job reads its box against the order of memory, which the hardware's
-    prefetchers cannot follow. So the job before it fetches that box in order. A softmax of dense
-    rows does the same while it computes.
-    """
-    lane_axis = variant.lane_axis
-    along_rows = variant.along_rows
-    line_axis = variant.kept - 1 if along_rows else -1
-    if variant.statistic.merges or (along_rows and "softmax" not in variant.statistic.kind):
-        return lambda: None
-    accesses = [(k, variant.src)]
-    if variant.prologue:
-        accesses += [(k.scope(PROLOGUE), access) for access in variant.prologue.tensors]
-    if variant.epilogue and variant.statistic.kind in NORMALISING:
-        accesses += [(k, variant.epilogue.tensors[0])]
-    _, spans = _box(k, variant, k.let("following", ir.minimum(job + 1, k.argument("jobs") - 1)))
-    position: list[ir.Expr] = [begin for begin, _ in spans]
-    lane = position[lane_axis] = k.mutable("lane_ahead", position[lane_axis])
-    line = position[line_axis] = k.mutable("line_ahead", position[line_axis])
-
-    def prefetch() -> None:
-        with k.when(ir.unequal(k.argument("prefetches"), 0)):
-            for scope, access in accesses:
-                if access.strides[lane_axis] == 1:
-                    buffer, strides = access.bind(scope)
-                    k.run("dn_prefetch_far", ir.address(buffer, ir.dot(position, strides)))
-            k.assign(lane, lane + lanes)
-            with k.when(lane >= spans[lane_axis][1]):
-                k.assign(lane, spans[lane_axis][0])
-                k.assign(line, ir.minimum(line + 1, spans[line_axis][1] - 1))
-
-    return prefetch
-
-
-def _vectors(
-    k: ir.Builder, begin: ir.Expr, end: ir.Expr, lanes: int
-) -> Iterator[tuple[ir.Expr, ir.Expr]]:
-    """Yields in a loop over the whole vectors of a span, and then for the masked rest."""
-    rest = k.let("rest", end - ((end - begin) & (lanes - 1)) if lanes > 1 else end)
-    with k.loop("at", rest, begin, lanes) as at:
-        yield at, ir.TRUE
-    if lanes > 1:
-        with k.when(rest < end):
-            yield rest, lanes_below(rest, lanes, end)
-
-
-class _ReductionJob(NamedTuple):
-    """What all the rows of a job have in common."""
-
-    worker: ir.Expr
-    number: ir.Expr  # of their part
-    spans: Sequence[_Span]  # along the reduced axes
-    prefetch: Callable[[], None]
-
-
-class _CpuPart(PartWriter):
-    """A job's part of the row at `row`, or of the vector of rows that starts there."""
-
-    def __init__(
-        self,
-        k: ir.Builder,
-        variant: ReductionVariant,
-        lanes: int,
-        job: _ReductionJob,
-        row: Position,
-        row_mask: ir.Expr,
-    ) -> None:
-        self.k = k
-        self.variant = variant
-        self.statistic = variant.statistic
-        self.lanes = lanes
-        self.job = job
-        self.number = job.number
-        self.row = row
-        self.row_lanes = _row_lanes(variant, lanes)
-        self.row_mask = row_mask
-        self.start = [*row, *(begin for begin, _ in job.spans)]
-        self.length = ir.index(math.prod(end - begin for begin, end in job.spans))
-
-    def positions(self) -> Iterator[tuple[Position, ir.Expr]]:
-        k = self.k
-        *spans, innermost = self.job.spans
-        with ExitStack() as nest:
-            outer = [nest.enter_context(k.loop("at", end, begin)) for begin, end in spans]
-            for at, mask in _vectors(k, *innermost, self.lanes // self.row_lanes):
-                yield [*self.row, *outer, at], mask & self.row_mask
-
-    def across_lanes(self, state: State, merge: Merge) -> State:
-        lanes = self.lanes
-        while lanes > self.row_lanes:
-            lanes //= 2
-            low = [ir.shuffle(field, *range(lanes)) for field in state]
-            high = [ir.shuffle(field, *range(lanes, 2 * lanes)) for field in state]
-            state = [self.k.let("merged", field) for field in merge(low, high)]
-        return state
-
-    def read(self, position: Position, lanes: int, mask: ir.Expr) -> State:
-        if "softmax" not in self.statistic.kind or self.variant.stage == "apply":
-            self.job.prefetch()
-        return super().read(position, lanes, mask)
-
-    def keep(self, exponential: ir.Expr) -> None:
-        self.job.prefetch()  # of a softmax's passes, this one leaves the memory idle
-        if _keeps_exponentials(self.variant):
-            self.k.store(*self._slot(self.position), exponential)
-
-    def normalise(self, factors: State) -> None:
-        if not _keeps_exponentials(self.variant):
-            super().normalise(factors)
-            return
-        for position, mask in self.positions():
-            exponential = ir.load(*self._slot(position), self.lanes)
-            self.store_result(exponential * factors[-1], position, mask)
-
-    def _slot(self, position: Position) -> tuple[ir.Buffer, ir.Expr]:
-        """Where a vector of exponentials is kept. A softmax has only one reduced axis."""
-        buffer = self.k.buffer(_EXPONENTIALS, self.statistic.value)
-        return buffer, self.job.worker * self.k.argument("room") + position[-1] * self.row_lanes

@@ -12,7 +12,7 @@ from .... import _sizes as sizes
 from ...._problems.resample import ResampleProblem
 from ....ir import _dsl as ir
 from ..._maps import MapAxis, unit_axis
-from ..._plan import Plan, Tensors
+from ..._plan import Plan, Tensors, ceil_div
 from ..._recipe import kernel_writer
 from ..._resample import Footprint, Sampling, axes_of, sampling_of
 from ..._schedule import Schedule
@@ -40,7 +40,11 @@ def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: S
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
     src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
-    if _shrinks(lane_taps, src_width, axes[-1].extent, "fill" in tensors):
+    widths = src_width, axes[-1].extent
+    has_fill = "fill" in tensors
+    if _shrinks(lane_taps, *widths, has_fill) or (
+        not has_fill and _staging_pays(math.prod(taps.values()), lane_taps, *widths, lanes)
+    ):
         sampling, shape, values = sampling_of(problem, tensors, axes)
         return shrink.plan(sampling, shape, {**values, "src_width": src_width}, lanes, target)
     if lane_taps * lanes > _STAGED_TAPS:  # too many to stage, so each result is a row by itself
@@ -64,6 +68,22 @@ def _shrinks(taps: int, src_width: int, dst_width: int, has_fill: bool) -> bool:
         return True
     is_wide = sizes.is_free(taps) and taps > _MANY_TAPS
     return is_wide and shrink.applies(taps, src_width, dst_width, has_fill)
+
+
+def _staging_pays(all_taps: int, taps: int, src_width: int, dst_width: int, lanes: int) -> bool:
+    """`_along_lanes` sums the other axes' taps anew for each of its own, and `shrink` only once.
+
+    The costs are rough cycles for one row of results.
+    """
+    if sizes.is_free(all_taps, src_width, dst_width) or not 0 < taps < all_taps or not dst_width:
+        return False
+    terms = all_taps // taps
+    windows = ceil_div(min(lanes, dst_width) * src_width, dst_width * lanes)
+    picked = ceil_div(dst_width, lanes) * taps * windows * (4 * terms + 6)
+    if windows > _MAX_WINDOWS:
+        picked = 3 * dst_width * all_taps
+    staged = terms * (4 * ceil_div(src_width, lanes) + 6) + 4 * dst_width * taps
+    return staged < picked and src_width <= shrink.MAX_WIDTH
 
 
 def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
@@ -110,7 +130,7 @@ def _along_lanes(sampling: Sampling, lanes: int) -> ir.Kernel:
             offsets = sampling.fusion.offsets(k, [*outer, start])
             with k.loop("x", width, step=lanes) as x:
                 inside = footprint.inside & ir.unequal(taps.indices_at(x, 0), _FILLED)
-                result = sampling.filled(k, inside, taps.sum(footprint, x))
+                result = sampling.filled(k, inside, taps.sum(footprint, x, width - x))
                 moved = sampling.fusion.along_lanes(k, offsets, x)
                 sampling.fusion.store(k, result, moved, lanes_below(x, lanes, width))
     return jobs.finish(k, lanes, reserved_regs=8)
@@ -160,18 +180,18 @@ class _LaneTaps:
             k.store(self.lows, slot // self.lanes, ir.minimum(low, last))
             k.store(self.highs, slot // self.lanes, high)
 
-    def sum(self, footprint: Footprint, x: ir.Expr) -> ir.Expr:
-        """The vector of results from `x` on, summed over the taps of all axes."""
+    def sum(self, footprint: Footprint, x: ir.Expr, count: ir.Expr) -> ir.Expr:
+        """The vector of results from `x` on, of which only `count` may be needed."""
         k = self.k
         if not self.table.weights:
-            return self._picked(footprint, x, 0)
+            return self._picked(footprint, x, 0, count)
         total = k.mutable("total", ir.Const(0, self.type))
         with k.loop("tap", self.taps, unroll=2 if self.table.unrolled == 2 else 1) as tap:
             weights = ir.load(self.weights, self._slot(x, tap), self.lanes)
-            k.assign(total, ir.fma(weights, self._picked(footprint, x, tap), total))
+            k.assign(total, ir.fma(weights, self._picked(footprint, x, tap, count), total))
         return total
 
-    def _picked(self, footprint: Footprint, x: ir.Expr, tap: ir.Value) -> ir.Expr:
+    def _picked(self, footprint: Footprint, x: ir.Expr, tap: ir.Value, count: ir.Expr) -> ir.Expr:
         """Each lane's sum over the other axes, at its index for this tap. Without one it is 0."""
         k, lanes = self.k, self.lanes
         slot = k.let("slot", self._slot(x, tap))
@@ -189,7 +209,7 @@ class _LaneTaps:
         with k.otherwise():
             each = k.allocate("each", self.type.scalar, lanes)
             k.store(each, 0, picked)
-            with k.loop("lane", lanes) as lane:
+            with k.loop("lane", ir.minimum(count, lanes)) as lane:
                 index = k.let("index", ir.load(self.indices, slot + lane))
                 with k.when(index >= 0):
                     value = footprint.sum(1, lambda at: ir.load(self.src, at + index * self.stride))

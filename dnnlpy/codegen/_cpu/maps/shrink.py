@@ -1,4 +1,4 @@
-"""Resampling whose lane axis has many taps, as in adaptive pooling or an area resize.
+"""Resampling with many taps, as in adaptive pooling, an area resize or cubic shrinking.
 
 For each row of results, the other axes' taps are first summed into one staged source row, in
 dense vectors. The lane axis's taps then read that. The sums have the order of `resample.py`.
@@ -16,13 +16,13 @@ from ..shared import jobs, rows
 from ..shared.source import lanes_below
 
 _FEW_TAPS = 4
-_MAX_WIDTH = 2**18  # of a staged row
+MAX_WIDTH = 2**18  # of a staged row
 _CHAINS = 4  # results that are summed side by side, to hide the latency of each sum
 
 
 def applies(taps: int, src_width: int, dst_width: int, has_fill: bool) -> bool:
     reads_most = 2 * taps * dst_width >= src_width
-    return taps > _FEW_TAPS and reads_most and src_width <= _MAX_WIDTH and not has_fill
+    return taps > _FEW_TAPS and reads_most and src_width <= MAX_WIDTH and not has_fill
 
 
 def plan(
@@ -30,7 +30,9 @@ def plan(
 ) -> Plan:
     pitch = round_up(math.floor(values["src_width"]), lanes)
     source_rows = math.floor(math.prod(values[f"taps{t.origin}"] for t in sampling.tables[:-1]))
-    box = (*jobs.box_of(shape[:-1], 4 * rows.JOB_ELEMENTS // (pitch * source_rows)), shape[-1])
+    lane_taps = math.floor(values[f"taps{sampling.tables[-1].origin}"])
+    terms = pitch * source_rows + shape[-1] * lane_taps
+    box = (*jobs.box_of(shape[:-1], 4 * rows.JOB_ELEMENTS // terms), shape[-1])
     run = rows.launch(_kernel(sampling, lanes), {**values, "pitch": pitch}, shape, box, target, {})
     scratch = {"row": run.groups[0] * pitch * sampling.sum_type.size}
     return Plan(f"{target.path}:resample", (run,), scratch)
@@ -75,8 +77,10 @@ def _stage_row(
 
 def _sums(
     k: ir.Builder, sampling: Sampling, results: list[ir.Expr], row: ir.Buffer, start: ir.Expr
-) -> list[ir.Var]:
+) -> Sequence[ir.Expr]:
     table = sampling.tables[-1]
+    if not table.weights:
+        return [ir.load(row, start + table.source_index(k, result, 0)) for result in results]
     totals = [k.mutable("total", ir.Const(0, ir.Type(row.scalar))) for _ in results]
     with k.loop("tap", table.taps(k)) as tap:
         for result, total in zip(results, totals, strict=True):
