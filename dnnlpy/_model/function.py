@@ -14,9 +14,10 @@ from .. import _sizes as sizes
 from .._graph.graph import Value
 from .._graph.plans import MAX_CLASSES
 from .._graph.settings import Settings
+from .._primitives.shortcuts import MAX_SHORTCUTS, Shortcuts, assume
 from .._primitives.stamps import WeightsStamp, noting_stamps
 from .extents import Extents, shared_sizes
-from .model import Model, Request, part, run
+from .model import Model, Request, part
 from .recording import Family, Inputs, Recording
 from .segment import Segment
 from .source import Port, by_name, take, writer_of
@@ -53,6 +54,11 @@ class FunctionSource:
         emptied = [each._replace(outputs=[]) for each in list(self.recordings)]
         self.recordings = deque(emptied, MAX_CLASSES)
         self.described, self.token = None, uuid.uuid4().hex
+
+    def current_token(self) -> str:
+        if self.stamps:
+            self.forget_old_weights()
+        return self.token
 
     def families(self) -> list[Family]:
         """One for each kind of call that has been traced. Any axis may be free in it."""
@@ -171,13 +177,11 @@ class FunctionModel(Model):
 
     def _forget_old_weights(self) -> None:
         """Copies of the model share the source, so another may have noticed it first."""
-        self._source.forget_old_weights()
-        if self._token != self._source.token:
-            self._segments, self._derived, self._token = {}, {}, self._source.token
-
-    def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        request = self._request(positional, named)
-        return run(request, self._call_for(request))
+        token = self._source.current_token()
+        assume(self._source.current_token, token)
+        if self._token != token:
+            self._segments, self._derived, self._token = {}, {}, token
+            self._shortcuts = Shortcuts(MAX_SHORTCUTS)
 
     def _request(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Request:
         return self._request_for(self._source.by_name(positional, named))

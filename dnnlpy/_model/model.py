@@ -2,20 +2,20 @@
 
 import importlib
 import io
-import operator
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from .._graph.settings import Settings
 from .._primitives import arrays
+from .._primitives.shortcuts import MAX_SHORTCUTS, Shortcuts, assume
 from .._problems.errors import DeviceError
 from .._runtime import discovery, loader, threads
+from .._runtime.array import Array
 from .._runtime.kernels import Progress
 from .._runtime.threads import get_num_threads
-from ..tuning._revision import revision
+from ..tuning._revision import revision_reader
 from .results import own_copy, place_of
 from .segment import Segment
 from .source import Ports, by_name, take_for
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .profile import Profile
     from .stream import Stream
 
+_call_numbers = itertools.count()
+
 
 class Request(NamedTuple):
     """A call's arguments, checked, and what is to run on them."""
@@ -33,14 +35,6 @@ class Request(NamedTuple):
     main: Step
     given: list[Any]
     example: Any  # the results are of its kind
-
-
-class _Checked(NamedTuple):
-    """The latest call on NumPy's arrays, with keys that tell whether the next one is like it."""
-
-    context: Any  # all that decides `call`
-    arguments: Any
-    call: Call
 
 
 class Model:
@@ -55,8 +49,8 @@ class Model:
         self._main = main
         self._device = device
         self._settings = settings
-        self._call: Call | None = None  # the latest on NumPy's arrays
-        self._checked: _Checked | None = None
+        self._shortcuts = Shortcuts(MAX_SHORTCUTS)
+        self._host_call: tuple[Any, Call] | None = None  # the latest, with all that decided it
         self._derived: dict[Any, Any] = {}  # what its streams and generations share
         # If set, it is called with (done, total) after each kernel that a call has to build.
         self.on_build: Progress | None = None
@@ -154,29 +148,21 @@ class Model:
         return f"<dnnlpy.Model {' -> '.join(ends)}>"
 
     def _results(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
-        """A short call spends much of its time here, so what the last one found out is reused."""
-        ports = self._ports.inputs
-        given = list(by_name(ports, positional, named).values())
-        if not all(type(each) is np.ndarray for each in given):
-            request = self._request(positional, named)
-            return run(request, self._call_for(request))
-        if checked := self._checked:
-            context, arguments = self._keys_of(given)
-            if (context, arguments) == checked[:2]:
-                return run(Request(self._main, given, None), checked.call)
-        request = Request(self._main, list(map(take_for, ports, given, ports.values())), None)
-        if checked and context == checked.context:
-            call = checked.call
-        elif (call := self._call_for(request)).device:
-            context, arguments = self._keys_of(given)
-        if call.device and all(map(operator.is_, given, request.given)):
-            self._checked = _Checked(context, arguments, call)
-        return run(request, call)
+        """A model of one segment repeats as a whole. Otherwise each of its segments does."""
+        if not isinstance(self._main, Segment):
+            return self._checked_results(positional, named)
+        shortcuts, workers, given = self._shortcuts, get_num_threads(), (positional, named)
+        results: Sequence[Any] | None = shortcuts.repeat(workers, given, None)
+        if results is None:
+            results = shortcuts.learn(workers, given, None, lambda: self._checked_results(*given))
+        assert results is not None
+        return results
 
-    def _keys_of(self, given: list[Any]) -> tuple[Any, Any]:
-        call_key = loader.native().call_key
-        context = call_key((get_num_threads(), revision()), (), ()), self.on_build
-        return context, call_key(None, given, ())
+    def _checked_results(
+        self, positional: Sequence[Any], named: Mapping[str, Any]
+    ) -> Sequence[Any]:
+        request = self._request(positional, named)
+        return run(request, self._call_for(request))
 
     def _request(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Request:
         ports = self._ports.inputs
@@ -185,20 +171,38 @@ class Model:
         return Request(self._main, taken, next(iter([*positional, *named.values()]), None))
 
     def _call_for(self, request: Request) -> Call:
+        revision = revision_reader()
+        assume(revision, tuning := revision())
+        if Array in map(type, request.given):
+            call = self._new_call(request, tuning)
+        else:
+            call = self._call_on_host(request, tuning)
+        place = place_of(request.example) if isinstance(request.main, Segment) else None
+        return call if place is None else call._replace(example=place)
+
+    def _call_on_host(self, request: Request, tuning: Any) -> Call:
+        """Steps know a repeated call by its number, which stays until its circumstances change."""
+        latest = self._host_call
+        if latest and latest[0] == self._circumstances(tuning):
+            return latest[1]
+        call = self._new_call(request, tuning)
+        if call.device:  # the reference may have no extension
+            call = call._replace(number=next(_call_numbers))
+            self._host_call = self._circumstances(tuning), call
+        return call
+
+    def _circumstances(self, tuning: Any) -> Any:
+        environment = loader.native().call_key(None, (), ())
+        return environment, get_num_threads(), tuning, self.on_build
+
+    def _new_call(self, request: Request, tuning: Any) -> Call:
         device = arrays.locate(self._device, request.given)
         workers = min(self._settings.threads or get_num_threads(), get_num_threads())
         with threads.exactly(workers):
-            key = device and (device.queue, device.target, device._takes_spirv, revision())
-        place = place_of(request.example)
-        if not isinstance(request.main, Segment):
-            place = device if device and not device._reads_host else None
-        call = Call(device, self._settings, workers, key, self.on_build, place)
-        if place is not None:
-            return call
-        if (latest := self._call) and latest == call:
-            return latest  # steps know a repeated call by this very object
-        self._call = call
-        return call
+            key = device and (device.queue, device.target, device._takes_spirv, tuning)
+        # Between several steps, values stay on a device that cannot read the host.
+        stays = device and not device._reads_host and not isinstance(request.main, Segment)
+        return Call(device, self._settings, workers, key, self.on_build, device if stays else None)
 
     def _call_for_stream(self, given: list[Any], example: Any) -> Call:
         return self._call_for(Request(self._main, given, example))

@@ -14,7 +14,7 @@ from .._runtime.array import Array
 
 def place_of(example: Any) -> Any:
     """What `allocator` needs to make results of its kind. None stands for NumPy's arrays."""
-    if example is None or isinstance(example, list | tuple):
+    if example is None or type(example) is np.ndarray or isinstance(example, list | tuple):
         return None
     array = arrays.view("the first argument", example)
     return (

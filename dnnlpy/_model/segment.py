@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .._graph.plans import Plans, input_tensor, with_free_sizes
-from .._graph.runnable import BoundGraph, RunnableGraph
+from .._graph.runnable import BoundGraph, RunnableGraph, raise_if_set
 from .._primitives.arrays import aligned_allocator, allocator
+from .._primitives.shortcuts import MAX_SHORTCUTS, Run, Shortcuts, is_watched, report
 from .._problems.tensor import Spec, Tensor, dense
 from .._problems.types import F32, F64
 from .._runtime import array as usm
-from .._runtime import kernels, loader, threads
+from .._runtime import kernels, threads
 from .._runtime.array import AnyArray, Array
 from .._sizes import Scope
 from .._sizes.size import MAX_EXTENT, SMALL
@@ -56,14 +57,6 @@ class _Arguments(NamedTuple):
         return dict(zip([*self.arrays, *self.counts], starts, strict=False))
 
 
-class _Repeat(NamedTuple):
-    """The latest call, which the next one is likely to equal."""
-
-    key: Any
-    bound: BoundGraph
-    allocators: list[Callable[[], AnyArray]]
-
-
 class Segment:
     """`write` takes a `Value` for each argument that is an array, and gives the results.
 
@@ -88,25 +81,30 @@ class Segment:
         self._has_one_scale = has_one_scale
         self._outputs = outputs
         self._on_device = [place for place in range(len(inputs)) if place not in on_host]
-        self._repeat: _Repeat | None = None
+        self._shortcuts = Shortcuts(MAX_SHORTCUTS)
 
     def __call__(self, given: Sequence[Any], call: Call) -> list[AnyArray]:
         """The results are new, dense and row-major."""
         arrays = [given[place] for place in self._on_device] if self.on_host else given
-        if (repeat := self._repeat) and self._is_repeat(repeat, given, arrays, call):
-            results = [allocate() for allocate in repeat.allocators]
-            repeat.bound.run_directly(arrays, results)
-            return results
+        if call.number is None or call.example is not None or call.watcher:
+            return self._run(given, arrays, call)
+        context = call.number, [_exact_text(given[place]) for place in self.on_host]
+        results: list[AnyArray] = self._shortcuts.call(
+            context, arrays, lambda: self._run(given, arrays, call)
+        )
+        return results
+
+    def _run(self, given: Sequence[Any], arrays: Sequence[Any], call: Call) -> list[AnyArray]:
         if call.watcher:
             call.watcher.segment(self, given, call)
         bound = self.bind(given, call)
-        allocators = [result_allocator(tensor, call) for tensor in bound.outputs]
-        results = [allocate() for allocate in allocators]
-        if bound.program and is_direct(given, call):
-            self._repeat = _Repeat(self._repeat_key(given, arrays, call), bound, allocators)
-            bound.run_directly(arrays, results)
-        else:
-            bound.run(arrays, results)
+        results = [result_allocator(tensor, call)() for tensor in bound.outputs]
+        runs_directly = bound.program and is_direct(given, call)
+        (bound.run_directly if runs_directly else bound.run)(arrays, results)
+        if is_watched() and bound.program and call.device:
+            fault = bound.fault_flags()
+            if bound.program.runs_directly_on([*arrays, *results, *fault], call.device):
+                report(Run(bound.program, arrays, results, (), raise_if_set if fault else None))
         return results
 
     def bind(self, given: Sequence[Any], call: Call, more: tuple[int, ...] = ()) -> BoundGraph:
@@ -123,15 +121,6 @@ class Segment:
         arrays, counts, fixed = self._sorted(given)
         values = {place: Value(array.shape, array.dtype) for place, array in arrays.items()}
         return self._graph(values, counts | fixed)
-
-    def _repeat_key(self, given: Sequence[Any], arrays: Sequence[Any], call: Call) -> Any:
-        known = [_exact_text(given[place]) for place in self.on_host]
-        return call, loader.native().call_key(None, arrays, ()), known
-
-    def _is_repeat(
-        self, repeat: _Repeat, given: Sequence[Any], arrays: Sequence[Any], call: Call
-    ) -> bool:
-        return call is repeat.key[0] and self._repeat_key(given, arrays, call) == repeat.key
 
     def _sorted(self, given: Sequence[Any]) -> _Arguments:
         arguments = _Arguments({place: given[place] for place in self._on_device}, {}, {})

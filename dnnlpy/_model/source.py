@@ -79,6 +79,8 @@ def by_name(
 
 def take(name: str, obj: Any, dtype: DType | None) -> AnyArray:
     """An array that kernels can read. Only lists and numbers are converted to the port's type."""
+    if type(obj) is np.ndarray and obj.dtype is dtype and obj.flags.aligned:
+        return obj
     label = f"the input {name!r}"
     array = arrays.view(label, obj)
     is_untyped = type(obj) in (list, tuple, bool, int, float)
@@ -109,5 +111,7 @@ def take_for(name: str, obj: Any, port: Port) -> Any:
 
 def _fits(shape: tuple[int, ...], wanted: tuple[int | str | None, ...]) -> bool:
     """Exporters reuse a size's name for sizes that may differ, so names bind nothing."""
+    if shape == wanted:
+        return True
     pairs = zip(wanted, shape, strict=False)
     return len(wanted) == len(shape) and all(a == b for a, b in pairs if isinstance(a, int))

@@ -30,6 +30,7 @@ class Call(NamedTuple):
     on_build: Progress | None = None
     example: Any = None  # results are allocated as `allocator` does for it
     watcher: Watcher | None = None
+    number: int | None = None  # calls on host arrays that share all else have the same number
 
 
 # It takes and gives arrays, lists of arrays for sequences, and None for what is absent.

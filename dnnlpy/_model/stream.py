@@ -8,7 +8,6 @@ import numpy as np
 
 from .._runtime import array as usm
 from .._runtime.array import Array
-from .._runtime.threads import get_num_threads
 from .caches import Caches, CachingSegment
 from .results import own_copy
 from .segment import Segment
@@ -40,7 +39,6 @@ class Stream:
         self._call_for = call_for
         self._lock = threading.Lock()
         self._state: _State | None = None
-        self._latest: tuple[int | None, Call] | None = None  # with its number of threads
         self._plain: list[tuple[int, int]] = []  # the places of the state that is no cache
         self._connect(ports, main, segments, carry)
 
@@ -104,14 +102,10 @@ class Stream:
         return others, next(iter([*inputs, *named.values()]), None)
 
     def _call(self, arrays: list[Any]) -> Call:
-        """The results are like the first array. Calls on NumPy's arrays nearly always are alike."""
-        threads = get_num_threads() if all(type(each) is np.ndarray for each in arrays) else None
-        if self._state and threads and self._latest and self._latest[0] == threads:
-            return self._latest[1]
+        """The results are like the first array."""
         call = self._call_for(arrays[1:], arrays[0])
         if call.device and not call.device._reads_host:
             call = call._replace(example=call.device)
-        self._latest = threads, call
         return call
 
     def _run(self, state: _State, others: list[Any], call: Call) -> tuple[Sequence[Any], _State]:

@@ -26,6 +26,7 @@ from .._runtime.program import Program
 if TYPE_CHECKING:
     from .._runtime.native import Shortcut
 
+MAX_SHORTCUTS = 8  # for a model, each of whose shortcuts holds the tables of its sizes
 _EXTENSION = "dnnlpy._runtime.native"
 _MAX_HELD_BYTES = 2**18  # of host arrays that a call derived from its options, such as tables
 _MAX_SMALL_BYTES = 2**18  # a far larger `Array` starts at a huge page within its block

@@ -6,6 +6,7 @@ import weakref
 from functools import partial
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 
@@ -188,3 +189,40 @@ def test_a_changed_tuning_table_is_noticed(tmp_path, monkeypatch):
     (tmp_path / "table").write_text("no entry\n")
     with pytest.raises(ValueError, match="table"):
         call()
+
+
+def small_onnx_model(has_branch):
+    """It gathers from a table. With a branch, it has several steps."""
+    result = "If(c) <then_branch = a() => (float[2,8] t) { t = Neg(g) }, "
+    result += "else_branch = b() => (float[2,8] e) { e = Identity(g) }>"
+    text = f"""<ir_version: 9, opset_import: ["": 19]>
+        m (float[4,8] x, int64[2] i, bool c) => (float[2,8] y) {{
+            g = Gather(x, i)  y = {result if has_branch else "Neg(g)"}
+        }}"""
+    return dn.load(onnx.parser.parse_model(text))
+
+
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_a_model_repeats_and_still_checks_its_indices(has_branch):
+    model, x, i, yes = small_onnx_model(has_branch), draw(4, 8), np.array([3, 1]), np.array(True)
+    warmed(partial(model, draw(4, 8), i - 1, yes))
+    np.testing.assert_array_equal(model(x, i, yes), -x[i])
+    np.testing.assert_array_equal(model(x, i, ~yes), x[i] if has_branch else -x[i])
+    if dn.empty((1,), "float32").sycl_queue.sycl_device.is_cpu:
+        assert not takes_the_long_way(partial(model, x, i, yes))
+    with pytest.raises(IndexError):
+        model(x, i + 1, yes)
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_a_compiled_function_follows_its_numbers_and_its_objects_weights(kind):
+    x = draw(4, 8)
+    product = dn.Matmul(x, B)
+    model = dn.compile(lambda x, factor: (product(x) * factor, x + 1))
+    for factor, b in [(2, B), (3, B), (2, B.T), (3, B.T)]:
+        if b is not B:
+            product.set_weights(b)
+        for _ in range(WARM):
+            first, second = model(kind(x), factor)
+            np.testing.assert_array_equal(np.asarray(first), x @ b * factor)
+        assert type(second) is type(kind(x))

@@ -14,14 +14,14 @@ from ..._graph.graph import Graph, Value
 from ..._graph.plans import Plans, input_tensor, with_free_sizes
 from ..._graph.runnable import BoundGraph, RunnableGraph, raise_if_set
 from ..._graph.settings import Settings
-from ..._primitives.shortcuts import Run, Shortcuts, report
+from ..._primitives.shortcuts import MAX_SHORTCUTS, Run, Shortcuts, report
 from ..._problems import torch_views
 from ..._runtime import threads
 from ..._runtime.discovery import Device
 from ..._sizes import Scope
 from .nodes import traced
 from .sizes import Sizes, Symbol
-from .weights import MAX_SHORTCUTS, WeightSet, WeightSets
+from .weights import WeightSet, WeightSets
 from .writer import geometry_of, value_like, write
 
 _NAME = "an input of the compiled model"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._graph.graph import Value
 from ..._graph.plans import Plans
-from ..._primitives.shortcuts import Shortcuts
+from ..._primitives.shortcuts import MAX_SHORTCUTS, Shortcuts
 from ..._problems import torch_views
 from ..._runtime import loader
 from ..torch_changes import Fingerprint
@@ -18,7 +18,6 @@ from ..torch_changes import Fingerprint
 # fewer calls than this, the next set is not packed until it has lasted so long.
 _CALLS_THAT_PAY = 8
 _MAX_WASTED_PACKINGS = 3
-MAX_SHORTCUTS = 8
 
 
 class WeightSet:
