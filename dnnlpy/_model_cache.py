@@ -94,7 +94,7 @@ def _stored(name: str, origin: Origin, infers_shapes: bool) -> Any:
 
     source = _saved.read(copy, verify=False)
     source.recorded, source.interfaces = summary.recorded, summary.interfaces
-    _keep_plans(name, source.segments)
+    _keep_plans(name, source.segments if source.main else [source])
     return source
 
 
@@ -152,10 +152,11 @@ def _summary_of(source: Any, infers_shapes: bool, copy_bytes: int) -> _Summary:
     return _Summary(*ports, recorded, interfaces, infers_shapes, segment, copy_bytes)
 
 
-def _keep_plans(name: str, segments: Sequence[Segment]) -> None:
+def _keep_plans(name: str, parts: Sequence[Any]) -> None:
+    """Each part is a segment, or a saved function, which makes its segments as it is called."""
     store = PlanStore(name, StoredWeights(name))
-    for place, segment in enumerate(segments):
-        segment.store = store.for_part(place)
+    for place, part in enumerate(parts):
+        part.store = store.for_part(place)
 
 
 def _key_of(origin: Origin) -> str | None:

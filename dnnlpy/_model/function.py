@@ -18,6 +18,7 @@ from .._primitives.shortcuts import MAX_SHORTCUTS, Shortcuts, assume
 from .._primitives.stamps import WeightsStamp, noting_stamps
 from .extents import Extents, shared_sizes
 from .model import Model, Request, part
+from .plan_store import PlanStore
 from .recording import Family, Inputs, Recording
 from .segment import Segment
 from .source import Port, by_name, take, writer_of
@@ -44,6 +45,7 @@ class FunctionSource:
         self.stamps: frozenset[WeightsStamp] = frozenset()  # of the objects that it has called
         self.recordings: deque[Recording] = deque(maxlen=MAX_CLASSES)  # the latest traces
         self.described: Any = None  # as a saved file has them
+        self.store: PlanStore | None = None  # of one that comes from a file
         self.token = uuid.uuid4().hex  # it is new whenever the weights are
 
     def forget_old_weights(self) -> None:
@@ -268,7 +270,9 @@ class _FunctionStream(Stream):
 def _segment(source: FunctionSource, is_plain: dict[str, bool]) -> Segment:
     """For calls with arguments of these names."""
     plain = [place for place, each in enumerate(is_plain.values()) if each]
-    return Segment(writer_of(source, is_plain), [Extents() for _ in is_plain], on_host=plain)
+    segment = Segment(writer_of(source, is_plain), [Extents() for _ in is_plain], on_host=plain)
+    segment.store = source.store and source.store.for_part(is_plain)
+    return segment
 
 
 def compile(

@@ -126,7 +126,7 @@ class SavedFunction(FunctionSource):
         self.described = contents
         self.inputs = ports_of(description["inputs"])
         self.outputs = ports_of(description["outputs"])
-        self.main, self.segments = None, ()  # its model makes one for each kind of call
+        self.main = None  # its model makes one for each kind of call
 
     def write(self, inputs: Inputs) -> dict[str, Value]:
         return self._noted(inputs, self._replay(inputs))

@@ -258,3 +258,14 @@ def test_a_decoder_starts_warm(tmp_path):
     with plans_made() as plans:
         assert tokens() == expected
     assert not plans
+
+
+def test_a_saved_function_has_plans_for_each_kind_of_call(tmp_path):
+    model = dn.compile(lambda x, twice=False: x @ W @ W if twice else x @ W)
+    expected = model(X), model(X, True)
+    model.save(path := tmp_path / "function")
+    for count in (2, 0):
+        loaded = dn.load(path)
+        with plans_made() as plans:
+            np.testing.assert_array_equal((loaded(X), loaded(X, True)), expected)
+        assert len(plans) == count
