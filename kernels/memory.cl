@@ -28,12 +28,18 @@
         else if (mask) dn_store_lanes_##SPACE##_##T##N(v, p, stride, mask); \
     }
 
-/* The dense forms for a CPU. The compiler makes one masked instruction of each of these loops. */
+/* The dense forms for a CPU. The compiler makes one masked instruction of each of these loops.
+   AVX2's masked store takes 20 cycles on AMD, so there the first lanes are stored IN_PARTS. */
 #define DN_PRAGMA(TEXT) _Pragma(#TEXT)
 #define DN_FOR_LANES(N, HOW) \
     DN_PRAGMA(clang loop vectorize(HOW) vectorize_width(N) unroll(disable)) \
     for (int i = 0; i < N; i++)
-#define DN_MASKED(SPACE, T, N) \
+#define DN_STORE_PART(N, PART) \
+    if (N > PART && mask >> (at + PART - 1) & 1) { \
+        vstore##PART(vload##PART(0, lanes + at), 0, p + at); \
+        at += PART; \
+    }
+#define DN_MASKED(SPACE, T, N, IN_PARTS) \
     static inline T##N dn_load_masked_##SPACE##_##T##N(const SPACE T *p, long stride, int mask) { \
         if (mask == (1 << N) - 1) return vload##N(0, p); \
         if (!mask) return 0; \
@@ -44,7 +50,12 @@
     static inline void dn_store_masked_##SPACE##_##T##N(T##N v, SPACE T *p, long stride, int mask) { \
         T lanes[N]; \
         if (mask == (1 << N) - 1) vstore##N(v, 0, p); \
-        else if (mask) { \
+        else if (IN_PARTS && !(mask & (mask + 1))) { \
+            int at = 0; \
+            vstore##N(v, 0, lanes); \
+            DN_STORE_PART(N, 8) DN_STORE_PART(N, 4) DN_STORE_PART(N, 2) \
+            if (mask >> at & 1) p[at] = lanes[at]; \
+        } else if (mask) { \
             vstore##N(v, 0, lanes); \
             DN_FOR_LANES(N, assume_safety) if (mask >> i & 1) p[i] = lanes[i]; \
         } \

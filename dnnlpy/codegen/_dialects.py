@@ -30,12 +30,13 @@ _LOCAL = Macro("DN_ALIGNED_LOCAL({scalar}, {lanes})", "dn_{action}_local_{scalar
 _GLOBAL = Macro("DN_ALIGNED_GLOBAL({scalar}, {lanes})", "dn_{action}_global_{scalar}{lanes}")
 _BY_WORDS = Macro("DN_BY_WORDS({scalar}, {lanes}, {words})", "dn_load_words_{scalar}{lanes}")
 _MASKED = Macro(
-    "DN_MASKED({space}, {scalar}, {lanes})", "dn_{action}_masked_{space}_{scalar}{lanes}"
+    "DN_MASKED({space}, {scalar}, {lanes}, 0)", "dn_{action}_masked_{space}_{scalar}{lanes}"
 )
+_MASKED_IN_PARTS = _MASKED._replace(call="DN_MASKED({space}, {scalar}, {lanes}, 1)")
 _TO_NARROW = Macro("DN_TO_NARROW({scalar}, {lanes}, {low}, {high})", "dn_to_{scalar}{lanes}")
 _TO_DOUBLE = Macro("DN_TO_DOUBLE({lanes})", "dn_to_double{lanes}")
 
 AVX512 = Dialect(masked_vectors=_MASKED, float_to_narrow=_TO_NARROW, float_to_double=_TO_DOUBLE)
-AVX2 = AVX512._replace(least_masked_bytes=4)
+AVX2 = AVX512._replace(masked_vectors=_MASKED_IN_PARTS, least_masked_bytes=4)
 PORTABLE_GPU = Dialect(local_vectors=_LOCAL, global_vectors=_GLOBAL)
 INTEL_GPU = Dialect(local_vectors=_LOCAL, narrow_loads=_BY_WORDS)

@@ -88,7 +88,7 @@ class Speller:
         elif mask.type.lanes == 1 and _is_one(stride):
             line = f"{self._whole('store', buffer, lanes)}({text}, 0, {pointer});"
         else:
-            helper = self._lanewise("store", buffer, lanes, _is_one(stride))
+            helper = self._lanewise("store", buffer, lanes, _is_one(stride), mask)
             line = f"{helper}({text}, {pointer}, {self.bare(stride)}, {self._word(mask, lanes)});"
         return line if mask == TRUE or mask.type.lanes > 1 else f"if ({self.bare(mask)}) {line}"
 
@@ -104,7 +104,7 @@ class Speller:
         elif mask.type.lanes == 1 and _is_one(load.stride):
             text = f"{self._whole('load', load.buffer, lanes)}(0, {pointer})"
         else:
-            helper = self._lanewise("load", load.buffer, lanes, _is_one(load.stride))
+            helper = self._lanewise("load", load.buffer, lanes, _is_one(load.stride), mask)
             text = f"{helper}({pointer}, {self.bare(load.stride)}, {self._word(mask, lanes)})"
         if mask == TRUE or mask.type.lanes > 1:
             return text
@@ -130,12 +130,13 @@ class Speller:
         scalar = OPENCL[buffer.scalar]
         return self._function(macro, action=action, scalar=scalar, lanes=lanes, words=words)
 
-    def _lanewise(self, action: str, buffer: Buffer, lanes: int, dense: bool) -> str:
+    def _lanewise(self, action: str, buffer: Buffer, lanes: int, dense: bool, mask: Expr) -> str:
         """A function of `memory.cl`, for an access that is strided or masked lane by lane."""
         scalar = OPENCL[buffer.scalar]
         space = buffer.space
         has_instruction = dense and buffer.scalar.size >= self._dialect.least_masked_bytes
-        if has_instruction and (macro := self._dialect.masked_vectors):
+        # With a constant mask the compiler would leave that form a loop, and fold the other.
+        if has_instruction and mask.variables and (macro := self._dialect.masked_vectors):
             return self._function(macro, action=action, space=space, scalar=scalar, lanes=lanes)
         whole = ", ".join(self._whole(each, buffer, lanes) for each in ("load", "store"))
         self._define(f"DN_LANEWISE({space}, {scalar}, {lanes}, {whole})")
