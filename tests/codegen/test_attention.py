@@ -44,6 +44,13 @@ def test_sizes_around_the_tile(where, kind, sizes):
     np.testing.assert_allclose(found, wanted, atol=F32_SUM / 2)
 
 
+@pytest.mark.parametrize(("queries", "depth", "width"), [(2, 1, 1), (3, 3, 2), (1, 19, 43)])
+def test_few_queries_of_narrow_heads(device, queries, depth, width):
+    q, k, v = operands(queries, 2501, depth, width)
+    found = dn.attention(q, k, v, device=device)
+    np.testing.assert_allclose(found, expected(q, k, v), atol=F32_SUM / 2)
+
+
 @pytest.mark.parametrize("queries", [1, 3, 4, 8, 9, 24, 25])
 def test_a_mask_that_all_queries_share(device, queries):
     q, k, v = operands(queries, 131, 32, 16)

@@ -24,19 +24,27 @@ from .attention_query_kernel import MAX_BLOCK, block_kernel, merge_kernel
 
 _FEW_QUERIES = 3  # so few are quicker one by one than in the lanes of a vector
 _MAX_TEAM = 4  # heads whose queries share each load of a key
+_NARROW = 3  # so few columns are quicker one by one than in the lanes of a vector
+_KEYS_OF_A_JOB = 128
+_SHORT_ROW = 16  # with shorter keys, a job takes more of them
+_PANELS_IN_PLACE = 2  # so few would not repay staging the keys and the values
 _MANY_KEYS = 1024  # fewer are cut into smaller blocks, which the cores share more evenly
+_SPARE_ROWS = 4  # by which the last tile of a product may pass its end
 _MAX_KEYS = 256  # in a block
 _BLOCK_ELEMENTS = 2**16  # of a block's keys and values, which so stay in the second-level cache
 _KEPT_ELEMENTS = 2**20  # up to so many, a worker keeps all blocks staged for the following panels
 
 
 def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
-    tile = Tile.of(8 if target.vector_bytes >= 64 else 4, 2, problem.sum_type, target)
+    tile = Tile.of(8 if target.vector_bytes >= 64 else 6, 2, problem.sum_type, target)
     if sizes.surely(sizes.less(problem.queries, _FEW_QUERIES + 1)):
         variant = _variant(problem, tensors, tile, tile, target)
         return _plan_by_query(problem, tensors, variant, target)
     variant = _variant(problem, tensors, *_tiles(problem, tensors, tile, target), target)
-    words, blocking = _blocking(problem, variant.tile)
+    are_few = sizes.surely(sizes.less(problem.queries, _PANELS_IN_PLACE * tile.width + 1))
+    are_ready = all(source.is_ready(tile.scalar) for source in (variant.keys, variant.values))
+    variant = variant._replace(in_place=are_few and are_ready)
+    words, blocking = _blocking(problem, variant)
     values = attention_values(problem, tensors) | blocking
     values |= {f"{name}_size": n for name, n in words.items()}
     panels = values["panels"] = ceil_div(problem.queries, tile.width)
@@ -49,25 +57,28 @@ def plan(problem: AttentionProblem, tensors: Tensors, target: Target, schedule: 
 def _plan_by_query(
     problem: AttentionProblem, tensors: Tensors, variant: AttentionVariant, target: Target
 ) -> Plan:
-    """The blocks depend only on the number of keys, so no result depends on the workers."""
+    """The blocks depend only on the shape of the keys, so no result depends on the workers."""
     lanes, size = variant.tile.lanes, variant.tile.scalar.size
     line = LINE_BYTES // size  # no two workers write the same one
     group = _heads_that_share_keys(problem, tensors)
     teams = ceil_div(group, _MAX_TEAM)
     team = ceil_div(group, teams)
-    vectors = 1
-    if not (variant.ragged or sizes.is_free(problem.width)):
-        vectors = math.gcd(problem.width // lanes, 4 if team < _MAX_TEAM else 2)
-    block = sizes.choose(sizes.less(problem.keys, _MANY_KEYS), MAX_BLOCK // 2, MAX_BLOCK)
+    most = 4 if team < _MAX_TEAM else 2
+    vectors = jobs.even_part(ceil_div(sizes.typical(problem.width), lanes), most)
+    variant = variant._replace(ragged=variant.ragged or is_ragged(problem.width, vectors * lanes))
+    extent = sizes.maximum(problem.depth, problem.width, 1)
+    block = _KEYS_OF_A_JOB // sizes.choose(sizes.less(problem.keys, _MANY_KEYS), 2, 1)
+    block = sizes.minimum(block * sizes.maximum(_SHORT_ROW // extent, 1), MAX_BLOCK)
+    is_narrow = sizes.surely(sizes.less(extent, _NARROW + 1))
     blocks = sizes.maximum(ceil_div(problem.keys, block), 1)
-    pitch = round_up(round_up(problem.width, lanes) + 2 * lanes, line)
+    pitch = round_up(round_up(sizes.maximum(problem.width, 1), vectors * lanes) + 2 * lanes, line)
     words = {"staged_queries": team * round_up(problem.depth, line), "sums": pitch}
     values = attention_values(problem, tensors) | {f"{n}_size": w for n, w in words.items()}
     values |= {"group": group, "teams": teams, "block": block, "blocks": blocks, "pitch": pitch}
     rows = math.prod(problem.batch) * problem.queries
     block_jobs = rows // group * teams * blocks
     launches = (
-        jobs.launch(block_kernel(variant, team, vectors), values, block_jobs, target),
+        jobs.launch(block_kernel(variant, team, vectors, is_narrow), values, block_jobs, target),
         jobs.launch(merge_kernel(variant), values, rows, target),
     )
     workers = jobs.workers_for(rows * blocks, target)
@@ -122,8 +133,11 @@ def _variant(
     )
 
 
-def _blocking(problem: AttentionProblem, tile: Tile) -> tuple[dict[str, int], dict[str, int]]:
+def _blocking(
+    problem: AttentionProblem, variant: AttentionVariant
+) -> tuple[dict[str, int], dict[str, int]]:
     """The words of each of a worker's scratch buffers, and the arguments that describe them."""
+    tile = variant.tile
     # A spare vector keeps rows of a power of two from crowding a few of the cache's sets.
     key_pitch = round_up(ceil_div(problem.depth, tile.depth), tile.lanes) + tile.lanes
     value_pitch = round_up(problem.width, tile.lanes) + tile.lanes
@@ -132,12 +146,13 @@ def _blocking(problem: AttentionProblem, tile: Tile) -> tuple[dict[str, int], di
     keeps_all = sizes.less(problem.keys * (key_pitch + value_pitch), _KEPT_ELEMENTS + 1)
     keeps_all *= sizes.less(tile.width, problem.queries)  # else no panel follows
     room = sizes.choose(keeps_all, round_up(sizes.maximum(problem.keys, 1), block), block)
+    room *= not variant.in_place
     words = {
         "staged_queries": key_pitch * tile.width,
         "staged_keys": room * key_pitch,
         "staged_values": room * value_pitch,
         "staged_mask": block * tile.width,
-        "scores": block * tile.width,
+        "scores": (block + _SPARE_ROWS) * tile.width,
         "sums": value_pitch * tile.width,
     }
     pitches = {"key_pitch": key_pitch, "value_pitch": value_pitch}

@@ -14,7 +14,7 @@ from ..._math import quick_exp
 from ..matrix.registers import SIDE, TileRegisters
 from ..shared.pack import pair
 from ..shared.source import Source
-from ..shared.transpose import transpose
+from ..shared.transpose import transpose, transposed
 from .attention_operands import AttentionVariant, Head
 from .attention_products import PanelProduct
 
@@ -64,22 +64,26 @@ class QueryPanel:
         width = k.argument("width")
         head.prefetch(variant.keys, first_key, first_key + count, k.argument("depth"))
         head.prefetch(variant.values, first_key, first_key + count, width)
+        if variant.in_place:
+            return
         keys, start = self._staged("key", slot)
-        with k.loop("row", count) as row, k.loop("c", self.words, step=lanes) as c:
-            line = self._read_words(variant.keys, first_key + row, c)
-            k.store(keys, start + row * k.argument("key_pitch") + c, line)
+        with k.loop("row", count) as row:
+            for c, is_ragged in head.each_vector(self.words):
+                line = self._read_words(variant.keys, first_key + row, c, is_ragged)
+                k.store(keys, start + row * k.argument("key_pitch") + c, line)
         tile = variant.value_tile
         values, start = self._staged("value", slot)
         pitch = k.argument("value_pitch")
         steps = k.let("steps", ir.ceil_div(count, tile.depth))
-        with k.loop("step", steps) as step, k.loop("c", width, step=lanes) as c:
+        with k.loop("step", steps) as step:
             key = step * tile.depth
-            line = head.read(variant.values, first_key + key, c, width)
-            if tile.takes_float_pairs:
-                end = ir.select(key + 1 < count, width, 0)
-                second = head.read(variant.values, first_key + key + 1, c, end, is_ragged=True)
-                line = pair(line, second)
-            k.store(values, start + step * pitch + c, line)
+            for c, is_ragged in head.each_vector(width):
+                line = head.read(variant.values, first_key + key, c, width, is_ragged=is_ragged)
+                if tile.takes_float_pairs:
+                    end = ir.select(key + 1 < count, width, 0)
+                    second = head.read(variant.values, first_key + key + 1, c, end, is_ragged=True)
+                    line = pair(line, second)
+                k.store(values, start + step * pitch + c, line)
         if tile.matrix:  # AMX wants the steps of a row side by side
             with self._spare_steps(steps) as step, k.loop("c", width, step=lanes) as c:
                 k.store(values, start + step * pitch + c, ir.Const(0, tile.type))
@@ -89,7 +93,7 @@ class QueryPanel:
 
     def add_block(self, first_key: ir.Expr, count: ir.Expr, slot: ir.Expr) -> None:
         k, lanes = self.k, self.tile.lanes
-        self._multiply_keys(count, slot)
+        self._multiply_keys(first_key, count, slot)
         with k.loop("lane", self.queries, step=lanes) as lane:
             earlier = k.let("earlier", ir.load(self.largest, lane, lanes))
             largest = k.mutable("largest", earlier)
@@ -100,7 +104,7 @@ class QueryPanel:
             k.store(self.decays, lane, decay)
             part = self._exponentiate(lane, count, reference)
             k.store(self.totals, lane, ir.fma(ir.load(self.totals, lane, lanes), decay, part))
-        self._multiply_values(count, slot)
+        self._multiply_values(first_key, count, slot)
 
     def finish(self) -> None:
         """Divides the sums by their totals, and transposes them into the rows of the result."""
@@ -114,16 +118,15 @@ class QueryPanel:
                 transpose(k, tile.lanes, square, square)
             with k.loop("r", ir.minimum(tile.lanes, self.queries - lane)) as r:
                 factor = k.let("factor", ir.load(factors, r))
-                with k.loop("c", width, step=tile.lanes) as c:
+                for c, is_ragged in self.head.each_vector(width):
                     row = ir.load(sums, start + (c + r) * tile.width + lane, tile.lanes)
-                    self.head.store(self.first + lane + r, c, row, factor)
+                    self.head.store(self.first + lane + r, c, row, factor, is_ragged)
 
-    def _multiply_keys(self, count: ir.Expr, slot: ir.Expr) -> None:
+    def _multiply_keys(self, first_key: ir.Expr, count: ir.Expr, slot: ir.Expr) -> None:
         k = self.k
         tile = self.tile
-        keys, key_start = self._staged("key", slot)
+        keys, key_start, pitch = self._rows("key", self.variant.keys, first_key, slot)
         scores, start = self.head.scratch("scores")
-        pitch = k.argument("key_pitch")
 
         def row(key: ir.Expr) -> ir.Expr:
             return key_start + ir.minimum(key, count - 1) * pitch
@@ -147,11 +150,11 @@ class QueryPanel:
         rules = self.variant.rules
         scores, start = head.scratch("scores")
 
-        # A maximum takes four cycles on the CPUs that have AMX, so four of them take turns.
-        others = [k.mutable("largest", largest) for _ in range(3 if tile.matrix else 0)]
+        # A maximum takes four cycles on Intel's CPUs, so four of them take turns.
+        others = [k.mutable("largest", largest) for _ in range(3)]
 
         def each_key(entry: Callable[[ir.Expr], ir.Expr] | None) -> None:
-            with k.loop("key", count, unroll=2) as key:
+            with k.loop("key", count, unroll=4) as key:
                 at = k.let("at", start + key * tile.width + lane)
                 score = head.sight.capped(ir.load(scores, at, tile.lanes))
                 if mask and entry:
@@ -160,7 +163,7 @@ class QueryPanel:
                 if mask or rules.is_causal or not rules.are_plain:
                     k.store(scores, at, score)
                 larger = ir.select(score > largest, score, largest)
-                turned = [*others, k.let("larger", larger) if others else larger]
+                turned = [*others, k.let("larger", larger)]
                 for kept, value in zip([largest, *others], turned, strict=True):
                     k.assign(kept, value)
             for other in others:
@@ -200,16 +203,18 @@ class QueryPanel:
             k.assign(part, part + sum(weights[1:], start=weights[0]))
         return part
 
-    def _multiply_values(self, count: ir.Expr, slot: ir.Expr) -> None:
+    def _multiply_values(self, first_key: ir.Expr, count: ir.Expr, slot: ir.Expr) -> None:
         """A row of the microkernel is a column of the values, and a step is a key or two."""
         k = self.k
         tile = self.variant.value_tile
-        values, value_start = self._staged("value", slot)
+        values, value_start, pitch = self._rows("value", self.variant.values, first_key, slot)
         carried, start = self.head.scratch("sums")
-        pitch = k.argument("value_pitch")
+        width, is_wide = k.argument("width"), self.queries > tile.lanes
 
         def row(column: ir.Expr) -> ir.Expr:
-            return value_start + column
+            return value_start + (
+                ir.minimum(column, width - 1) if self.variant.in_place else column
+            )
 
         def take(column: ir.Expr, lane: int, total: ir.Expr) -> None:
             at = start + column * tile.width + lane
@@ -222,7 +227,6 @@ class QueryPanel:
             with self._spare_steps(steps) as step:
                 for lane in range(0, tile.width, tile.lanes):
                     k.store(weights, panel + step * tile.width + lane, ir.Const(0, tile.type))
-        width, is_wide = k.argument("width"), self.queries > tile.lanes
         product = PanelProduct(
             values, row, width, pitch, pitch, weights, panel, steps, is_wide, take
         )
@@ -239,29 +243,37 @@ class QueryPanel:
         k = self.k
         tile = self.tile
         staged, start = self.head.scratch(name)
-        with k.loop("r", tile.lanes) as r:
-            query = k.let("query", self.first + ir.minimum(lane + r, self.queries - 1))
-            with k.loop("c", count, step=tile.lanes) as c:
-                k.store(staged, start + (c + r) * tile.width + lane, read(query, c))
+        rows = (ir.minimum(lane + r, self.queries - 1) for r in range(tile.lanes))
+        queries = [k.let("query", self.first + row) for row in rows]
         with k.loop("c", count, step=tile.lanes) as c:
-            square = staged, k.let("at", start + c * tile.width + lane), tile.width
-            transpose(k, tile.lanes, square, square)
+            for i, line in enumerate(transposed(k, [read(query, c) for query in queries])):
+                k.store(staged, start + (c + i) * tile.width + lane, line)
 
     def _query_words(self, query: ir.Expr, first: ir.Expr) -> ir.Expr:
         """Halves would be rounded if they were scaled, so their scores are scaled instead."""
-        words = self._read_words(self.variant.queries, query, first)
+        words = self._read_words(self.variant.queries, query, first, self.variant.ragged)
         return words if self.tile.takes_float_pairs else words * self.scale
 
-    def _read_words(self, source: Source, row: ir.Expr, first: ir.Expr) -> ir.Expr:
+    def _read_words(self, source: Source, row: ir.Expr, first: ir.Expr, is_ragged: bool) -> ir.Expr:
         """A vector of the words of a query or a key."""
         tile = self.tile
         depth = self.k.argument("depth")
         if not tile.takes_float_pairs:
-            return self.head.read(source, row, first, depth)
+            return self.head.read(source, row, first, depth, is_ragged=is_ragged)
         columns = (first * tile.depth + i * tile.lanes for i in range(tile.depth))
         parts = (self.head.read(source, row, column, depth, tile.staged) for column in columns)
         words = ir.Type(tile.scalar, tile.lanes // tile.depth)
         return ir.vector(*(ir.bitcast(part, words) for part in parts))
+
+    def _rows(
+        self, name: str, source: Source, first_key: ir.Expr, slot: ir.Expr
+    ) -> tuple[ir.Buffer, ir.Expr, ir.Expr]:
+        """Where a block's keys or values lie, staged or not, and the pitch of their rows."""
+        k = self.k
+        if not self.variant.in_place:
+            return *self._staged(name, slot), k.argument(f"{name}_pitch")
+        buffer, strides = source.access.bind(k)
+        return buffer, k.let("start", self.head.place(source, first_key, ir.index(0))), strides[-2]
 
     def _staged(self, name: str, slot: ir.Expr) -> tuple[ir.Buffer, ir.Expr]:
         """The staged keys or values, and where the block at row `slot` starts."""

@@ -40,9 +40,10 @@ class PanelProduct(NamedTuple):
     def _on_vectors(self, k: ir.Builder, tile: Tile, width: int) -> None:
         apart = self.word_pitch
         column = None if apart is None else lambda word: word * apart
-        with k.loop("row", self.rows, step=tile.rows) as first:
-            starts = [k.let("row", self.row(first + r)) for r in range(tile.rows)]
-            sums = micro.new_sums(k, tile, tile.rows)
+
+        def multiply(first: ir.Expr, height: int) -> None:
+            starts = [k.let("row", self.row(first + r)) for r in range(height)]
+            sums = micro.new_sums(k, tile, height)
             micro.multiply_add(
                 k, tile, sums, self.a, starts, self.b, self.panel, self.words,
                 column=column, pitch=ir.index(width),
@@ -50,6 +51,22 @@ class PanelProduct(NamedTuple):
             for i, totals in enumerate(sums):
                 for v, total in enumerate(totals):
                     self.take(first + i, v * tile.lanes, total)
+
+        if tile.lanes % tile.rows == 0:
+            with k.loop("row", self.rows, step=tile.rows) as first:
+                multiply(first, tile.rows)
+            return
+        # The usual counts are multiples of a vector, which full and short tiles cover exactly.
+        first = k.mutable("first_row", 0)
+        short = tile.rows - 2
+        with k.repeat_while(first < self.rows):
+            left = k.let("left", self.rows - first)
+            with k.when((left > 2 * short) | ((left > short) & (left <= tile.rows))):
+                multiply(k.let("row", first), tile.rows)
+                k.assign(first, first + tile.rows)
+            with k.otherwise():
+                multiply(k.let("row", first), short)
+                k.assign(first, first + short)
 
     def _on_matrix_unit(self, k: ir.Builder, tile: Tile, registers: TileRegisters) -> None:
         """Where words lie apart, each square of 16 rows and 16 words has been transposed."""

@@ -21,12 +21,15 @@ from ..shared.across_lanes import across_lanes
 from ..shared.source import lanes_below
 from .attention_operands import AttentionVariant, Head
 
-MAX_BLOCK = 128  # keys
+MAX_BLOCK = 1024  # keys
 
 
 @kernel_writer
-def block_kernel(variant: AttentionVariant, team: int, vectors: int) -> ir.Kernel:
-    """The sums of so many `vectors` of each query's result stay in registers."""
+def block_kernel(variant: AttentionVariant, team: int, vectors: int, is_narrow: bool) -> ir.Kernel:
+    """The sums of so many `vectors` of each query's result stay in registers.
+
+    A head that `is_narrow` would leave most lanes empty, so they run down its columns instead.
+    """
     k = ir.Builder("attention_by_query")
     worker = jobs.worker(k)
     group, queries = k.argument("group"), k.argument("query_count")
@@ -43,8 +46,11 @@ def block_kernel(variant: AttentionVariant, team: int, vectors: int) -> ir.Kerne
         with k.when(first < end):
             parts = [_part(k, number * queries + query, block) for number in numbers]
             stage = _Block(k, variant, heads, query, first, end)
-            stage.weigh_keys(parts)
-            stage.sum_values(parts, vectors)
+            stage.weigh_keys(parts, is_narrow)
+            if is_narrow:
+                stage.sum_columns(parts)
+            else:
+                stage.sum_values(parts, vectors)
     return jobs.finish(k, variant.tile.lanes, reserved_regs=8)
 
 
@@ -80,7 +86,7 @@ def merge_kernel(variant: AttentionVariant) -> ir.Kernel:
                 k.store(sums, own + c, ir.fma(line, share, ir.load(sums, own + c, lanes)))
         factor = k.let("factor", head.reciprocal(across_lanes(k, total, operator.add)))
         with k.loop("c", width, step=lanes) as c:
-            head.store(query, c, ir.load(sums, own + c, lanes), factor)
+            head.store(query, c, ir.load(sums, own + c, lanes), factor, variant.ragged)
     return jobs.finish(k, lanes)
 
 
@@ -117,12 +123,14 @@ class _Block:
                 line = head.read(variant.queries, query, c, self.depth)
                 k.store(self.staged, self._staged_at(i, c), line * k.argument("scale", tile.scalar))
 
-    def weigh_keys(self, parts: list[ir.Expr]) -> None:
+    def weigh_keys(self, parts: list[ir.Expr], is_narrow: bool) -> None:
         """Leaves the weights in `scores`, and their statistics in the parts."""
         k, lanes, first, end = self.k, self.tile.lanes, self.first, self.end
         tops = [k.mutable("largest", ir.Const(-math.inf, self.tile.type)) for _ in self.heads]
         with k.loop("key", end, start=first, step=lanes) as key:
-            for found, scores, top in zip(self._scores(key), self.scores, tops, strict=True):
+            products = self._products_by_columns(key) if is_narrow else self._products_by_rows(key)
+            for head, own, scores, top in zip(self.heads, products, self.scores, tops, strict=True):
+                found = self._scores(head, key, own)
                 k.store(scores, key - first, found)
                 k.assign(top, larger(found, top))
         for scores, top, part in zip(self.scores, tops, parts, strict=True):
@@ -156,9 +164,46 @@ class _Block:
                 for v, total in enumerate(own):
                     k.store(self.parts, part + c + v * lanes, total)
 
-    def _scores(self, first: ir.Expr) -> list[ir.Expr]:
-        """Each query's, for a vector of keys. They are -inf past the block's end."""
-        k, variant, lanes, end = self.k, self.variant, self.tile.lanes, self.end
+    def sum_columns(self, parts: list[ir.Expr]) -> None:
+        """As `sum_values`, for a result that is narrower than a vector."""
+        k, lanes = self.k, self.tile.lanes
+        results = [k.mutable("result", self.zero) for _ in parts]
+        with k.loop("c", self.width) as c:
+            sums = [k.mutable("sum", self.zero) for _ in parts]
+            with k.loop("key", self.end, start=self.first, step=lanes) as key:
+                column = self.heads[0].read_column(self.variant.values, key, c, self.end)
+                for scores, total in zip(self.scores, sums, strict=True):
+                    weights = ir.load(scores, key - self.first, lanes)
+                    k.assign(total, ir.fma(weights, column, total))
+            for result, total in zip(results, sums, strict=True):
+                whole = ir.broadcast(across_lanes(k, total, operator.add), lanes)
+                k.assign(result, ir.select(lanes_below(0, lanes, c), result, whole))
+        for part, result in zip(parts, results, strict=True):
+            k.store(self.parts, part, result)
+
+    def _scores(self, head: Head, first: ir.Expr, products: ir.Expr) -> ir.Expr:
+        """A query's, for a vector of keys. They are -inf past the block's end."""
+        scores = head.sight.capped(products)
+        if mask := self.variant.mask:
+            entries = head.read(mask, self.query, first, self.end, is_ragged=True)
+            scores = masked(self.k, scores, entries, mask.access.scalar)
+        is_real = lanes_below(first, self.tile.lanes, self.end)
+        return self.k.let("scores", ir.select(is_real, scores, -math.inf))
+
+    def _products_by_columns(self, first: ir.Expr) -> Sequence[ir.Expr]:
+        """Each query's products with a vector of keys."""
+        k = self.k
+        sums = [k.mutable("sum", self.zero) for _ in self.heads]
+        with k.loop("c", self.depth) as c:
+            column = k.let("keys", self.heads[0].read_column(self.variant.keys, first, c, self.end))
+            for i, total in enumerate(sums):
+                query = ir.load(self.staged, self._staged_at(i, ir.index(0)) + c)
+                k.assign(total, ir.fma(query, column, total))
+        return sums
+
+    def _products_by_rows(self, first: ir.Expr) -> Sequence[ir.Expr]:
+        """As `_products_by_columns`."""
+        k, lanes, end = self.k, self.tile.lanes, self.end
         together = 4 if len(self.heads) <= 2 else 2  # keys that share each load of a query
         squares = [k.allocate("square", self.tile.scalar, lanes * lanes) for _ in self.heads]
         with k.loop("i", lanes, step=together) as i:
@@ -166,16 +211,8 @@ class _Block:
             for square, sums in zip(squares, self._products(keys), strict=True):
                 for j, total in enumerate(sums):
                     k.store(square, (i + j) * lanes, total)
-        found = []
-        for head, square in zip(self.heads, squares, strict=True):
-            rows = [ir.load(square, i * lanes, lanes) for i in range(lanes)]
-            scores = head.sight.capped(_sums_of_lanes(k, rows))
-            if mask := variant.mask:
-                entries = head.read(mask, self.query, first, end, is_ragged=True)
-                scores = masked(k, scores, entries, mask.access.scalar)
-            is_real = lanes_below(first, lanes, end)
-            found.append(k.let("scores", ir.select(is_real, scores, -math.inf)))
-        return found
+        rows = ([ir.load(square, i * lanes, lanes) for i in range(lanes)] for square in squares)
+        return [_sums_of_lanes(k, each) for each in rows]
 
     def _products(self, keys: list[ir.Expr]) -> list[list[ir.Var]]:
         """For each query and key, a vector whose lanes add up to their score."""
