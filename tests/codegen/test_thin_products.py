@@ -40,6 +40,7 @@ def plans(monkeypatch):
         ((1, 1501), (1501, 4099)),
         ((1, 1_000_003), (1_000_003, 1)),
         ((100_003, 3), (3, 3)),
+        ((100_003, 3), (3, 1)),
         ((3, 3), (3, 100_003)),
         ((20_001, 3, 3), (20_001, 3, 3)),
         ((3, 3), (20_001, 3, 3)),
@@ -65,8 +66,8 @@ def test_a_gram_matrix_on_any_number_of_threads(plans, columns, dtype):
     for count in (1, 7):
         with threads.exactly(count):
             found = dn.matmul(x.T, x, device="cpu")
-        assert plans[-1] is not None
-        assert_same_bits(found, general(x.T, x))
+        assert (plans[-1] is not None) == (columns < 16)
+        assert_same_bits(found, general(placed(np.ascontiguousarray(x.T)), x))
 
 
 @settings(max_examples=16)

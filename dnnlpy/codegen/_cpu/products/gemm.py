@@ -28,6 +28,7 @@ from .gemm_blocks import GemmVariant
 from .gemm_prefetch import prefetch_values
 from .gemm_product import GemmStage
 
+BLOCK_MULTIPLE = 16
 _MAX_ROWS = 2048  # of a job that packs its own B, which then pays off
 _MAX_PACKED_ROWS = 256  # of a job whose B is packed already, so that its partial sums stay cached
 _PACKED_BYTES_PER_ROW = (
@@ -148,7 +149,7 @@ def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
 
 def block_length(words: int) -> int:
     """How many words of a sum are added one by one. Every kernel of products must agree on it."""
-    return jobs.even_part(words, BLOCK, multiple=16)
+    return jobs.even_part(words, BLOCK, BLOCK_MULTIPLE)
 
 
 @kernel_writer

@@ -13,8 +13,8 @@ from ..shared import jobs
 from ..shared.microkernel import Tile
 from ..shared.source import Source
 
-_CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
-_WAYS = 8  # the lines in such a set
+CACHE_WAY = 4096  # rows this far apart fall into one set of the first-level cache
+WAYS = 8  # the lines in such a set
 
 
 class GemmVariant(NamedTuple):
@@ -40,9 +40,9 @@ class GemmVariant(NamedTuple):
         a = Source.of_rows(tensors, last_axis, tile.instruction)
         b = None if packed else Source.of("weights", tensors, last_axis)
         row_bytes = tensors["src"].strides[-2] * tile.staged.size
-        crowded = not is_ragged(row_bytes, _CACHE_WAY) and row_bytes != 0
+        crowded = not is_ragged(row_bytes, CACHE_WAY) and row_bytes != 0
         # They fit that set, unless the tile is tall or the following rows are prefetched into it.
-        crowded = crowded and (tile.rows >= _WAYS or not packed)
+        crowded = crowded and (tile.rows >= WAYS or not packed)
         plain_floats = tile.depth == 1 and tile.scalar.is_float and not a.zero_point
         dense_columns = tensors["weights"].strides[-2] == 1
         return cls(

@@ -1,4 +1,4 @@
-"""Plans products that would leave most of the microkernel's tile empty, or most cores idle.
+"""Plans products that would leave most of the microkernel's tile empty.
 
 Rows, columns and batch are all just axes of the result here. The cheapest becomes the lanes. A
 long sum is cut into its blocks, which form one more such axis, and a last launch adds them up.
@@ -17,6 +17,7 @@ from ...._problems.tensor import Tensor, tensor_of
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
 from ..._epilogue import Access, Fusion, parameter_values
+from ..._long_sums import BLOCK
 from ..._plan import Launch, Place, Plan, Tensors, ceil_div, is_ragged, round_up, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
@@ -26,19 +27,20 @@ from ..shared.microkernel import Tile
 from ..shared.pack import PACKED
 from . import block_sums, gemm
 from .block_sums import BLOCK_SUMS
-from .thin_kernel import MAX_WAITING, ThinVariant, product_kernel
+from .gemm_blocks import CACHE_WAY, WAYS
+from .thin_kernel import MAX_WAITING, RUN, ThinVariant, product_kernel
 
 _FACTORS = ("src", "weights")
 _THIN = 8  # rows or columns
 _TINY = 16  # rows and columns
-_MAX_GRAM = 128  # rows and columns of a product whose inner axis is far longer than both
 _LEAST_CYCLES = 2**16  # speeding up less work would not repay a build
-# Nor would a modest batch of small products, as attention has at each short length of its input.
-_MANY_PRODUCTS = 1024
-_SMALL_CYCLES = 2**12
+# Nor would a modest batch of short products, as attention has at each short length of its input.
+_MODEST_CYCLES = 2**19
+_SHORT_CYCLES = 2**12
 _TILE_SIDE = 4
 _STRETCH = 4  # rows of a wide factor that stream from memory together
 _TILES_AHEAD = 4
+_POINTERS = 8  # the registers that a loop has for its rows' addresses
 _JOB_TERMS = 2**16
 _WIDE_COLUMNS = 2048  # a job takes so many of a wide factor, so that its rows stream well
 
@@ -77,8 +79,8 @@ def _thin_plan(
     if not _is_thin(usual, usual_tensors, tile):
         return None
     budget = _microkernel_cycles(usual, usual_tensors, tile)
-    count = math.prod(usual.batch)
-    if budget < _LEAST_CYCLES or (count < _MANY_PRODUCTS and budget < count * _SMALL_CYCLES):
+    are_short = usual.m <= _TINY and budget < math.prod(usual.batch) * _SHORT_CYCLES
+    if budget < (_MODEST_CYCLES if are_short else _LEAST_CYCLES):
         return None
     factors = _factors(problem, tensors)
     results = {name: tensors[name].insert_axes(0) for name in ("dst", *problem.epilogue.operands)}
@@ -114,8 +116,7 @@ def _is_thin(problem: Gemm, tensors: Tensors, tile: Tile) -> bool:
     if problem.terms is not None or is_quantised or tile.takes_float_pairs:
         return False
     short, long = sorted((problem.m, problem.n))
-    is_gram = long <= _MAX_GRAM and problem.k >= 32 * long
-    return problem.k > 0 and (short <= _THIN or long <= _TINY or is_gram)
+    return problem.k > 0 and (short <= _THIN or long <= _TINY)
 
 
 def _microkernel_cycles(problem: Gemm, tensors: Tensors, tile: Tile) -> float:
@@ -123,7 +124,7 @@ def _microkernel_cycles(problem: Gemm, tensors: Tensors, tile: Tile) -> float:
     vectors = tile.panels(problem.n) * tile.vectors
     height = max(problem.m, tile.rows)
     packing = 4 if tensors["weights"].strides[-1] == 1 else 8
-    staging = 0 if tensors["src"].strides[-1] == 1 else height
+    staging = 0 if tensors["src"].strides[-1] == 1 else height / 2
     step = (vectors * (height * 0.7 + packing) + staging) / tile.depth
     return math.prod(problem.batch) * (400 + problem.k * step + height * (20 + 4 * vectors))
 
@@ -151,11 +152,20 @@ def _tilings(views: Tensors, lanes: int, may_narrow: bool) -> Iterator[_Tiling]:
         extent = shape[lane_axis]
         narrow = next(n for n in (1, 4, 8, lanes) if n >= min(extent, lanes))
         steps = [views[name].strides[lane_axis] for name in _FACTORS]
-        is_wide = extent > lanes and set(steps) <= {0, 1}
-        for height, vectors in itertools.product((1, _TILE_SIDE), (1, 2, _TILE_SIDE)):
-            fits = height * vectors <= lanes or height == 1  # AVX2 has half the registers
-            if fits and (is_wide or vectors == 1):
+        widths = [1]
+        if extent > lanes and set(steps) <= {0, 1}:
+            widths += [2, _TILE_SIDE]
+        elif extent > lanes and all(_is_read_by_vectors(views[n], lane_axis) for n in _FACTORS):
+            widths += [2]
+        # More than a few sums pay only by sharing loads. AVX2 has half the registers for them.
+        is_shared = not all(views[name].strides[row_axis] for name in _FACTORS)
+        for height, vectors in itertools.product((1, 2, _TILE_SIDE), widths):
+            if height * vectors <= (lanes if is_shared else _TILE_SIDE) or height == 1:
                 yield _Tiling(row_axis, lane_axis, height, vectors, narrow if may_narrow else lanes)
+
+
+def _is_read_by_vectors(factor: Tensor, lane_axis: int) -> bool:
+    return factor.strides[lane_axis] in (0, 1) or factor.strides[-1] == 1
 
 
 def _cycles(views: Tensors, tiling: _Tiling) -> float:
@@ -173,16 +183,35 @@ def _cycles(views: Tensors, tiling: _Tiling) -> float:
         elif strides[lane_axis] == 1:
             reads += copies * inner * vectors
         elif strides[-1] == 1:
-            reads += copies * round_up(inner, lanes) * (math.log2(lanes) + copies - 1)
+            reads += copies * vectors * _transposing_cycles(views[name], tiling, copies)
         else:
             reads += copies * inner * 2 * real_lanes
     arithmetic = inner * max(height * vectors / 2, 4 if inner > 16 else 1)
     is_dense = views["dst"].strides[lane_axis] == 1 or real_lanes == 1
-    stores = min(height, shape[row_axis]) * vectors * (3 if is_dense else 2 * real_lanes)
+    stores = min(height, shape[row_axis]) * vectors * 3 * (1 if is_dense else real_lanes)
     shape[row_axis] = ceil_div(shape[row_axis], height)
     shape[lane_axis] = ceil_div(shape[lane_axis], vectors * lanes)
     entering = 20 / shape[row_axis] / shape[lane_axis]
     return math.prod(shape) * (max(reads, arithmetic) + reads / 8 + stores + 20 + entering)
+
+
+def _transposing_cycles(factor: Tensor, tiling: _Tiling, rows: int) -> float:
+    """For all the terms of one vector, in a tile that reads so many `rows` of the factor."""
+    inner, width = factor.shape[-1], tiling.vectors * tiling.lanes
+    is_known = _is_known(factor, tiling.lane_axis)
+    if is_known and inner <= RUN and factor.shape[tiling.lane_axis] >= width:
+        return inner * inner
+    each = 1 + tiling.lanes / 8
+    steps = [factor.strides[tiling.lane_axis], factor.strides[tiling.row_axis] * (rows > 1)]
+    if inner > BLOCK // 2 and inner in steps:  # several runs in one page come slowly from memory
+        each *= 2
+    if not is_known and rows * width > _POINTERS:
+        each *= 1.5
+    # A line is read in several runs. Between those, it must keep its place in the cache.
+    alike = math.gcd(factor.strides[tiling.lane_axis] * factor.dtype.itemsize, CACHE_WAY)
+    if rows * min(width, factor.shape[tiling.lane_axis]) * alike > WAYS * CACHE_WAY:
+        each *= 3
+    return (round_up(inner, RUN) + RUN) * each
 
 
 def _product(
@@ -209,8 +238,11 @@ def _product(
         type=ir.Type(tile.scalar, tiling.lanes),
         fusion=Fusion.of(epilogue, views, len(shape) - 1).after_products(views, target),
         ragged=is_ragged(shape[-1], width),
+        short=not sizes.surely(sizes.less(width - 1, shape[-1])),
         width=shape[-1] if tiling.lanes < tile.lanes else None,
-        inner=inner if tiling.lanes < tile.lanes and inner <= _TILE_SIDE else None,
+        inner=inner if sizes.surely(sizes.less(inner, RUN + 1)) else None,
+        short_sum=not sizes.surely(sizes.less(RUN - 1, inner)),
+        unbroken=tuple(name for name in _FACTORS if _is_unbroken(views[name], -2)),
     )
     box = _box(views, tiling, target)
     values = stride_values(views) | parameter_values(epilogue)
@@ -227,21 +259,41 @@ def _access(name: str, factor: Tensor, tiling: _Tiling) -> Access:
     strides = (
         *(None for _ in outer),
         0 if row_step == 0 and tiling.rows > 1 else None,
-        lane_step if lane_step in (0, 1) else None,
-        1 if term_step == 1 and lane_step not in (0, 1) else None,
+        lane_step if lane_step in (0, 1) or _is_known(factor, -2) else None,
+        1 if term_step == 1 and lane_step != 1 else None,
     )
     return Access(name, SCALARS[factor.dtype], strides)
 
 
-def _ahead(factor: Tensor, tiling: _Tiling, stretch: int) -> int:
-    """How many elements ahead of its loads a factor is prefetched."""
-    *_, lane_step, term_step = factor.strides
+def _is_unbroken(factor: Tensor, lane_axis: int) -> bool:
+    """Whether each lane's terms follow the last lane's."""
+    step, inner = factor.strides[lane_axis], factor.shape[-1]
+    return factor.strides[-1] == 1 and sizes.are_same(step, inner) and step != 1
+
+
+def _is_known(factor: Tensor, lane_axis: int) -> bool:
+    """Whether the lanes' distance is compiled in: that of blocks, or of very short dense rows.
+
+    Those take few values, and save a register for each lane.
+    """
     inner = factor.shape[-1]
+    if sizes.is_free(inner) or not _is_unbroken(factor, lane_axis):
+        return False
+    return inner <= RUN or (inner > BLOCK // 2 and inner % gemm.BLOCK_MULTIPLE == 0)
+
+
+def _ahead(factor: Tensor, tiling: _Tiling, stretch: int) -> int:
+    """How many elements ahead of its loads a factor with dense lanes is prefetched."""
+    is_streamed = sizes.less(stretch, factor.shape[-1])
     far = tiling.lanes * tiling.vectors * _TILES_AHEAD
-    if lane_step == 1:
-        return sizes.choose(sizes.less(stretch, inner), stretch * term_step, far)
-    # With a short step, the next tile's runs follow this one's.
-    return sizes.choose(sizes.less(2 * inner, abs(lane_step)), far, tiling.lanes * lane_step)
+    return sizes.choose(is_streamed, stretch * factor.strides[-1], far)
+
+
+def _continues_terms(factor: Tensor) -> bool:
+    """Whether its lanes lie far apart, and another axis leads on to each one's next terms."""
+    (*extents, _, inner), (*steps, lane_step, term_step) = sizes.typical(factor[:2])
+    is_next = (extent > 1 and step == inner for extent, step in zip(extents, steps, strict=True))
+    return term_step == 1 and lane_step > inner and any(is_next)
 
 
 def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
@@ -249,17 +301,22 @@ def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
     shape = views["dst"].shape
     box = [*(1 for _ in shape[:-2]), tiling.rows, tiling.vectors * tiling.lanes]
     wanted = _JOB_TERMS // sizes.maximum(views["src"].shape[-1], 8)
-    if tiling.vectors > 1:
+    if tiling.vectors > 1 and all(views[name].strides[-2] in (0, 1) for name in _FACTORS):
         wanted = sizes.maximum(wanted, _WIDE_COLUMNS * tiling.rows)
     budget = sizes.minimum(wanted, math.prod(shape) // (2 * target.compute_units))
 
     def distance(axis: int) -> int:
         return max(abs(sizes.typical(views[name].strides[axis])) for name in _FACTORS)
 
-    for axis in sorted(range(len(shape)), key=distance):
+    last = len(shape) - 1
+    axes = sorted(range(len(shape)), key=distance)
+    is_cut = any(_continues_terms(views[name]) for name in _FACTORS)
+    for axis in axes:
+        if axis == last and is_cut:  # one tile follows its lanes through their blocks
+            break
         others = math.prod(sizes.minimum(box[a], n) for a, n in enumerate(shape) if a != axis)
         most = budget // others
-        if axis == len(shape) - 1:
+        if axis == last:
             most = sizes.minimum(most, MAX_WAITING // tiling.rows)
         box[axis] = jobs.even_part(shape[axis], most, box[axis])
     return box

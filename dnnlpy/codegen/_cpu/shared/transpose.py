@@ -17,12 +17,15 @@ def transpose(k: ir.Builder, lanes: int, source: Square, result: Square) -> None
 
 
 def transposed(k: ir.Builder, rows: Sequence[ir.Expr]) -> list[ir.Expr]:
-    """Each round swaps the off-diagonal blocks of one size."""
+    """Each round swaps the off-diagonal blocks of one size.
+
+    Rows with more lanes than there are rows hold several squares side by side.
+    """
     rows = [k.let("line", row) for row in rows]
-    lanes = len(rows)
-    for size in (2**i for i in range(lanes.bit_length() - 1)):
+    lanes = rows[0].type.lanes
+    for size in (2**i for i in range(len(rows).bit_length() - 1)):
         starts = range(0, lanes, 2 * size)
-        for upper in (i for i in range(lanes) if not i & size):
+        for upper in (i for i in range(len(rows)) if not i & size):
             pair = rows[upper], rows[upper + size]
             for shift in (0, size):
                 picks = (
