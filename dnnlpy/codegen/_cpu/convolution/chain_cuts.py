@@ -166,11 +166,15 @@ def _cut(layers: Sequence[Conv], target: Target, rows: int) -> cuts.JobCut[Chain
         _product(first, target, rows * down.stride * real_columns)
         + (filtering + shared) * tile_of(first, target).vectors
     )
+    rereading = 0.0  # each chunk reads the whole source, which may not stay in the core's cache
+    if band.chunk < _panels(first, target) and not _stays(_source_bytes(first), target):
+        read = rows * down.stride * real_columns * first.in_channels * F32.itemsize
+        rereading = _STORE_CYCLES * read / target.vector_bytes
     projection = sum(_panels(each, target) * _product(each, target, results) for each in rest)
     return cuts.JobCut(
         band,
         jobs=count,
-        cycles=band.chunk * panel_cycles + projection,
+        cycles=band.chunk * panel_cycles + projection + rereading,
         setup=band.chunk * _product(first, target, shared) / 2 if shared else 0,
         sharing=bands,
     )
@@ -212,6 +216,15 @@ def _handing_on(layer: Conv, target: Target) -> float:
     """The time to end a launch, and to pass this layer's whole result to the next."""
     pixels = layer.batch * math.prod(axis.dst for axis in layer.axes)
     vectors = pixels * layer.groups * layer.out_channels * F32.itemsize / target.vector_bytes
-    own = vectors / target.compute_units
-    stays = own * target.vector_bytes <= target.cache_bytes // 2
-    return _LAUNCH_CYCLES + own * (_STORE_CYCLES if stays else _FAR_STORE_CYCLES)
+    cycles = _STORE_CYCLES if _stays(vectors * target.vector_bytes, target) else _FAR_STORE_CYCLES
+    return _LAUNCH_CYCLES + cycles * vectors / target.compute_units
+
+
+def _source_bytes(layer: Conv) -> int:
+    """Of one image."""
+    return math.prod(axis.src for axis in layer.axes) * layer.in_channels * F32.itemsize
+
+
+def _stays(size: float, target: Target) -> bool:
+    """Whether an array of so many bytes fits the cores' own caches."""
+    return size <= target.compute_units * target.cache_bytes // 2

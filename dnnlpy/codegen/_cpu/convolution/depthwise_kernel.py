@@ -93,16 +93,16 @@ def _each_result(k: ir.Builder, box: Sequence[Walk]) -> Iterator[list[Walk]]:
 
 def _store(results: ResultTile, sums: micro.Sums, shift: ir.Value) -> None:
     """A short epilogue is written out for each row. A long one loops over the stored sums."""
-    k, tile, fusion = results.k, results.variant.tile, results.variant.fusion
+    k, tile = results.k, results.variant.tile
+    fusion = results.variant.fusion.holding_scalars(k, tile.lanes)
     axis = results.variant.axis
     line = results.box[axis]
 
     def store_row(r: ir.Value, totals: Sequence[ir.Expr]) -> None:
         n, *spatial = (walk.result(r if i == axis else 0) for i, walk in enumerate(results.box))
-        for lane, total in zip(results.lanes, totals, strict=True):
-            offsets = fusion.offsets(k, [n, results.c + lane, *spatial])
-            offsets["dst"] += shift
-            fusion.store(k, total, offsets, results.mask(lane))
+        offsets = fusion.offsets(k, [n, results.c, *spatial])
+        offsets["dst"] += shift
+        fusion.store_adjacent(k, totals, offsets, [results.mask(lane) for lane in results.lanes])
 
     if fusion.is_light and not results.variant.ragged:
         for r, totals in enumerate(sums):
