@@ -58,7 +58,7 @@ def test_products(device, data):
         ("uint8", 0, (1, 3), 2, "zeros"),
     ],
 )
-def test_a_depthwise_layer_takes_four_rows_in_a_word(device, dtype, zero, kernel, stride, mode):
+def test_a_depthwise_layer_takes_four_columns_in_a_word(device, dtype, zero, kernel, stride, mode):
     w = whole_numbers((96, 1, *kernel), "int8", most=127)
     options = {"stride": stride, "padding": 2, "padding_mode": mode, "groups": 96}
     options["quant"] = dn.Quant(src_zero_point=zero)

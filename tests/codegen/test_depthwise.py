@@ -32,6 +32,14 @@ def test_heights_and_paddings(dtype, channels, kernel, stride, mode):
         assert_same(dn.conv(x, w, padding=padding, device="cpu", **options), expected)
 
 
+@pytest.mark.parametrize("side", [16, 17])
+def test_the_largest_sums_of_bytes_are_exact(side):
+    """Up to 16x16 taps they are summed as floats. With 17x17, float32 would round."""
+    x = placed(np.full((1, 16, side, side + 6), 255, "uint8"), "channels_last")
+    found = dn.conv(x, np.full((16, 1, side, side), 255, "uint8"), groups=16, device="cpu")
+    assert_same(found, np.full((1, 16, 1, 7), (255 * side) ** 2, "int32"))
+
+
 def test_padding_counts_as_zeros_beside_infinities():
     x, w = whole_numbers((2, 32, 10, 7)), whole_numbers((32, 1, 3, 3), seed=1)
     x[:, :8, 0, 0] = np.inf  # padding is read from here, and then masked off

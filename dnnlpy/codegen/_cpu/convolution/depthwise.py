@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.problem import Conv
+from ...._problems.types import F32
 from ..._epilogue import Fusion, parameter_values
 from ..._plan import Plan, Tensors, ceil_div, stride_values
 from ..._schedule import Schedule
@@ -13,7 +14,7 @@ from ..._target import Target
 from ..shared import cuts, jobs, weight_sums
 from ..shared.microkernel import Tile
 from ..shared.pack import Packing, pack
-from ..shared.source import Source
+from ..shared.source import Source, zero_byte
 from ..shared.walk import Lattice, has_long_sums
 from .depthwise_kernel import kernel
 from .depthwise_sums import DepthwiseVariant
@@ -88,6 +89,8 @@ class DepthwiseLayer(NamedTuple):
             tile = tile.for_operands(tensors, target)
         if tile.instruction.needs_compensation:  # a word then takes four columns of the kernel
             weights = weights.permute(0, 1, 4, 3, 2)
+        elif tile.scalar.is_integer and _is_exact_in_floats(shape, tensors):
+            tile = Tile.of(tile.rows, tile.vectors, F32, target)
         packing = pack({**tensors, "weights": weights}, tile, False, 0, target)
         variant = DepthwiseVariant(
             rank=len(problem.axes),
@@ -109,6 +112,12 @@ class DepthwiseLayer(NamedTuple):
         values = stride_values(self.tensors) | self.lattice.values(box)
         values |= {"channels": self.problem.groups, "panel_words": self.packing.panel_words}
         return {**values, **parameter_values(self.problem.epilogue)}
+
+
+def _is_exact_in_floats(shape: TileShape, tensors: Tensors) -> bool:
+    """Whether every sum of its bytes is below 2**24. Floats then take one instruction a tap."""
+    in_range = "src_zero_point" not in tensors or zero_byte(tensors) in tensors
+    return in_range and "weight_zero_point" not in tensors and shape.taps * 255**2 < 2**24
 
 
 def _cuts(layer: DepthwiseLayer, block: int) -> Iterator[cuts.JobCut[tuple[tuple[int, ...], int]]]:

@@ -5,8 +5,9 @@ axes' in row-major order. A register tile holds a few results along the axis who
 innermost, which in an image is a column. So one load of the source serves several results, and the
 taps of the other axes are loops.
 
-A packed integer weight is a pair whose second half is 0, so it can be multiplied by a whole 32-bit
-element. With VNNI, a word holds the bytes of four columns instead.
+With VNNI, a word holds the bytes of four columns. Other bytes are summed as floats where that is
+exact. Elsewhere a packed weight is a pair whose second half is 0, so that it can be multiplied by
+a whole 32-bit element.
 """
 
 import functools
@@ -63,9 +64,9 @@ class Places(NamedTuple):
     compiler would put off all products until the last, and spill.
     """
 
-    count: int
+    length: int
     steps: ir.Buffer  # each one's offset from the one before
-    masks: ir.Buffer  # words of all ones for the real places; then `count` words of zeros
+    masks: ir.Buffer  # words of all ones for the real places; then `length` words of zeros
 
     @classmethod
     def of(cls, k: ir.Builder, variant: DepthwiseVariant, line: Walk) -> "Places":
@@ -171,11 +172,13 @@ class ResultTile(NamedTuple):
                 words = [row * ceil_div(width, depth) + first // depth for row in range(height)]
                 self._add(sums, lines, words, checked)
             return
-        kernel = sharing.kernel if sharing else k.arguments("axis_kernel", variant.rank + 1)[1:]
-        counts = list(kernel) if sharing else [walk.taps for walk in self.box[1:]]
-        written_out = 1
         if sharing:
-            written_out, counts[axis] = sharing.kernel[axis], 1
+            kernel = [ir.index(taps) for taps in sharing.kernel]
+            counts = [*kernel[:axis], ir.index(1), *kernel[axis + 1 :]]
+        else:
+            kernel = k.arguments("axis_kernel", variant.rank + 1)[1:]
+            counts = [walk.taps for walk in self.box[1:]]
+        written_out = sharing.kernel[axis] if sharing else 1
         with k.loop("tap", counts[-1]) as last:
             moved, along = self, self.box[-1]
             if checked and not sharing:  # the places move with this tap, and so do their masks
@@ -188,11 +191,11 @@ class ResultTile(NamedTuple):
                 steps = zip(self.box[1:], tap, strict=True)
                 place = [walk.weight + t * walk.weight_step for walk, t in steps]
                 blocks.reach(jobs.flatten([place[-1], *place[:-1]], [kernel[-1], *kernel[:-1]]))
-                words = [
+                taps = [
                     jobs.flatten([*place[:axis], place[axis] + t, *place[axis + 1 :]], kernel)
                     for t in range(written_out)
                 ]
-                moved._add(sums, [self._line(tap, shift, checked)], words, checked)
+                moved._add(sums, [self._line(tap, shift, checked)], taps, checked)
 
     def _line(self, tap: Sequence[ir.Value], shift: ir.Value, checked: bool) -> _SourceLine:
         k, variant = self.k, self.variant
@@ -208,7 +211,7 @@ class ResultTile(NamedTuple):
         at = k.mutable("at", ir.call("dn_opaque", start, pure=False))
         if not meets_padding or variant.src.is_extended:
             return _SourceLine(at, None)
-        first_mask = ir.select(is_real, 0, self.places.count)
+        first_mask = ir.select(is_real, 0, self.places.length)
         return _SourceLine(at, k.let("masks", ir.call("dn_opaque", first_mask, pure=False)))
 
     def _add(
@@ -225,7 +228,7 @@ class ResultTile(NamedTuple):
         ]
         stride = sharing.stride if sharing else 1
         is_crowded = sharing and tile.type.size == _AVX2_VECTOR.size
-        for i in range(self.places.count):
+        for i in range(self.places.length):
             for line in lines:
                 k.assign(line.at, line.at + ir.load(self.places.steps, i))
             for v, lane in enumerate(self.lanes):
