@@ -141,10 +141,10 @@ class PlaneStager(PixelStager):
             with k.otherwise():
                 for i, pixel in enumerate(pixels):
                     k.store(square, i * lanes, pixel)
-                with k.loop("i", ir.minimum(lanes, run.length - j)) as i:
+                with k.loop("i", ir.minimum(lanes, run.length - j)) as number:
                     with k.when(x < run.kept):
                         mask = lanes_below(c, lanes, stored_end, self.ragged)
-                        put(to, ir.load(square, i * lanes, lanes), mask)
+                        put(to, ir.load(square, number * lanes, lanes), mask)
                     advance(1)
 
     def _lines(
@@ -163,10 +163,10 @@ class PlaneStager(PixelStager):
             for i, line in enumerate(lines):
                 k.assign(line, ir.load(buffer, at + i * plane_stride, lanes, mask=planes > i))
         with k.otherwise():
-            with k.loop("i", planes) as i:
+            with k.loop("plane", planes) as plane:
                 real = lanes_below(0, lanes, count)
-                stored = self.source.load(k, at + i * plane_stride, lanes, stride, real)
-                k.store(square, i * lanes, stored)
+                stored = self.source.load(k, at + plane * plane_stride, lanes, stride, real)
+                k.store(square, plane * lanes, stored)
             for i, line in enumerate(lines):
                 k.assign(line, ir.load(square, i * lanes, lanes, mask=planes > i))
         return lines
