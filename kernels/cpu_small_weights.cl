@@ -1,6 +1,8 @@
 /* `dn_small_dot` is VNNI's `dn_vnni_dot` in AVX2's instructions, for weights from -64 to 64. The
    first adds two products in 16 bits and saturates, which 2 * 255 * 64 is too small to do.
 
+   The last two functions turn such sums into bytes.
+
    This names the compiler's own functions. `_runtime/isa.py` finds out whether that is safe. */
 
 typedef char dn_bytes __attribute__((ext_vector_type(32)));
@@ -36,4 +38,23 @@ static inline uchar16 dn_round_to_bytes(float8 low, float8 high) {
     const short16 halves = dn_vpackssdw(
         dn_vcvtps2dq(low > 255 ? 255 : low), dn_vcvtps2dq(high > 255 ? 255 : high));
     return as_uchar16(as_int4(dn_vpackuswb(halves.lo, halves.hi)).s0213);
+}
+
+/* 16 bytes of a table of 256. Each shuffle serves two parts of 16 entries, one in each half of a
+   vector. A place outside its part gets its highest bit set, and so gives 0. */
+dn_bytes dn_vpshufb(dn_bytes, dn_bytes) __asm("llvm.x86.avx2.pshuf.b");
+
+static inline uchar16 dn_look_up_bytes(uchar16 places, uint16 a, uint16 b, uint16 c, uint16 d) {
+    typedef uchar offsets __attribute__((ext_vector_type(32)));
+    const uint8 parts[8] = {a.lo, a.hi, b.lo, b.hi, c.lo, c.hi, d.lo, d.hi};
+    const uint8 twice = (uint8)(as_uint4(places), as_uint4(places - (uchar)16));
+    offsets within = __builtin_astype(twice, offsets);
+    uint8 found = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++, within -= (uchar)32) {
+        const offsets picks = __builtin_elementwise_add_sat(within, (offsets)(0x70));
+        found |= as_uint8(dn_vpshufb(
+            __builtin_astype(parts[i], dn_bytes), __builtin_astype(picks, dn_bytes)));
+    }
+    return as_uchar16(found.lo | found.hi);
 }

@@ -70,7 +70,8 @@ _EXTENSIONS = {
         "avx2",
         "cpu_small_weights.cl",
         "p[0] = dn_small_dot(p[1], p[2], p[0]);"
-        "q[0] = convert_ushort16(dn_round_to_bytes(as_float8(q[1]), as_float8(q[2])))",
+        "const uchar16 bytes = dn_round_to_bytes(as_float8(q[1]), as_float8(q[2]));"
+        "q[0] = convert_ushort16(dn_look_up_bytes(bytes, convert_uint16(q[3]), 1, 2, 3))",
     ),
     "bf16": _Extension(
         "bfloat16",

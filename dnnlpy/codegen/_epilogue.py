@@ -12,7 +12,7 @@ from .._problems.tensor import Tensor
 from .._problems.types import BF16, BOOL, BYTES, U8
 from ..ir import _dsl as ir
 from ._formulas import evaluate, formula_name, look_up
-from ._instructions import ROUND_TO_BF16, ROUND_TO_BYTES
+from ._instructions import LOOK_UP_BYTES, ROUND_TO_BF16, ROUND_TO_BYTES
 from ._plan import Tensors, numbered, strides_of
 from ._target import Target
 from ._types import SCALARS
@@ -104,15 +104,15 @@ class Fusion(NamedTuple):
         """Products of bfloat16 are rounded by the CPU's own instruction, where it has one.
 
         That takes subnormals for zero, as its products do. On AVX2, unsigned bytes are packed from
-        two vectors at a time, unless a table has given them already.
+        two vectors at a time.
         """
         in_halves = tensors["src"].dtype == tensors["dst"].dtype == BF16
         if in_halves and "bf16" in target.features and self.math is ir.Scalar.F32:
             return self._replace(conversion="flush")
         in_bytes = tensors["src"].dtype in BYTES and tensors["dst"].dtype == U8
         can_pack = "small_bytes" in target.features and not target.emulated
-        is_rounded = self.math is ir.Scalar.F32 and all(step != "lookup" for step, _ in self.steps)
-        if in_bytes and can_pack and is_rounded and self.tensors[0].strides[self.lane_axis] == 1:
+        is_dense = self.tensors[0].strides[self.lane_axis] == 1
+        if in_bytes and can_pack and is_dense and self.math is ir.Scalar.F32:
             return self._replace(conversion="pack")
         return self
 
@@ -190,9 +190,13 @@ class Fusion(NamedTuple):
         places = [self.along_lanes(k, offsets, i * lanes) for i in range(len(values))]
         packs = self.conversion == "pack" and all(mask == ir.TRUE for mask in masks)
         paired = len(values) // 2 * 2 if packs else 0
+        ends_in_table = self.steps[-1:] == (("lookup", ()),)  # which is then read for both at once
+        rounding = self._replace(steps=self.steps[:-1]) if ends_in_table else self
         for i in range(0, paired, 2):
-            both = [self.apply(k, values[j], places[j]) for j in (i, i + 1)]
+            both = [rounding.apply(k, values[j], places[j]) for j in (i, i + 1)]
             packed = ir.call(ROUND_TO_BYTES, *both, returns=ir.Type(ir.Scalar.U8, 2 * lanes))
+            if ends_in_table:
+                packed = ir.call(LOOK_UP_BYTES, packed, *_table(k, len(rounding.steps)))
             k.store(self.tensors[0].bind(k)[0], places[i]["dst"], packed)
         for i in range(paired, len(values)):
             self.store(k, values[i], places[i], masks[i])
@@ -227,8 +231,7 @@ class Fusion(NamedTuple):
         for i, (formula, names) in enumerate(self.steps):
             if formula == "lookup":  # with no name for `x`, which would hide that it is bytes
                 known[f"@{i}"] = x
-                words = [f"table{i}_{word}" for word in range(_TABLE_WORDS)]
-                x = look_up(x, [k.argument(word, ir.Scalar.U32) for word in words])
+                x = look_up(x, _table(k, i))
                 continue
             x = known[f"@{i}"] = k.let("x", x)
             for name in names:
@@ -276,6 +279,12 @@ def _quotient(k: ir.Builder, x: ir.Expr, scale: ir.Expr, inverse: ir.Expr) -> ir
     with k.otherwise():
         k.assign(quotient, x / scale)
     return quotient
+
+
+def _table(k: ir.Builder, step: int) -> list[ir.Expr]:
+    """That of a step "lookup", as four vectors of words."""
+    words = [k.argument(f"table{step}_{word}", ir.Scalar.U32) for word in range(_TABLE_WORDS)]
+    return [ir.vector(*words[first : first + 16]) for first in range(0, _TABLE_WORDS, 16)]
 
 
 def _parameter(k: ir.Builder, scalar: ir.Scalar, step: int, name: str) -> ir.Expr:

@@ -36,10 +36,9 @@ def evaluate(
     return with_parameters[name](x, *operands, alpha, beta)
 
 
-def look_up(x: ir.Expr, words: Sequence[ir.Expr]) -> ir.Expr:
-    """The step "lookup", in a table of 64 words. Its conversions to and from bytes may cancel."""
+def look_up(x: ir.Expr, quarters: Sequence[ir.Expr]) -> ir.Expr:
+    """The step "lookup", in four vectors of words. Its conversions to and from bytes may cancel."""
     places = ir.cast(ir.cast(x, ir.Scalar.U8), ir.Scalar.U32)
-    quarters = (ir.vector(*words[first : first + 16]) for first in range(0, len(words), 16))
     lanes = x.type.lanes
     name = f"dn_math_look_up{lanes if lanes > 1 else ''}"
     entries = ir.call(name, places, *quarters, returns=ir.Type(ir.Scalar.U8, lanes))

@@ -137,7 +137,7 @@ def _avx_vnni(feature: str, encoding: str) -> tuple[Instruction, Instruction]:
 _BYTE_PAIRS = [(src, weights) for src in (_S8, _U8) for weights in (_S8, _U8)]
 
 ROUND_TO_BF16 = "dn_bf16_round"
-ROUND_TO_BYTES = "dn_round_to_bytes"
+ROUND_TO_BYTES, LOOK_UP_BYTES = "dn_round_to_bytes", "dn_look_up_bytes"
 ADD_PAIRS, WIDEN_PAIRS = "dn_add_pairs", "dn_widen_pairs"  # the two halves of `dn_small_dot`
 
 # Of the rows that can do a product, the first is taken.
@@ -156,7 +156,8 @@ INSTRUCTIONS = (
     Instruction(
         "small_bytes", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_small_dot",
         feature="small_bytes", library="cpu_small_weights.cl", emulation="cpu_vnni_emulation.cl",
-        helpers=(ADD_PAIRS, WIDEN_PAIRS, ROUND_TO_BYTES), unroll=1, needs_small_weights=True,
+        helpers=(ADD_PAIRS, WIDEN_PAIRS, ROUND_TO_BYTES, LOOK_UP_BYTES),
+        unroll=1, needs_small_weights=True,
     ),
     # Its key is "mad", which is what tables have always called bfloat16 on a CPU.
     Instruction(

@@ -5,7 +5,9 @@ import pytest
 from placement import assert_same, normal, placed, whole_numbers
 
 import dnnlpy as dn
+from dnnlpy._primitives import primitive
 from dnnlpy._problems import small_weights
+from dnnlpy._problems.epilogue import Step
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +58,14 @@ def test_packed_results_round_to_even_and_saturate():
     bias = np.array([*special, *(np.arange(-3, 259) + 0.5)], np.float32)
     x, w = np.zeros((1, 4, 7), np.uint8), np.zeros((len(bias), 4, 1), np.int8)
     assert_exact(x, w, bias, dtype="uint8")
+
+
+def test_packed_results_find_every_entry_of_a_table(monkeypatch):
+    table = np.random.default_rng(0).permutation(256).astype(np.uint8)
+    steps = (Step("lookup", table=table.tobytes()),)  # only a model's passes write this step
+    monkeypatch.setattr(primitive.options, "post_op_steps", lambda _: (steps, {}))
+    x = placed(np.zeros((1, 4, 7), np.uint8), "channels_last")
+    places = np.arange(-8, 264, dtype=np.float32)
+    op = dn.Convolution(x, np.zeros((272, 4, 1), np.int8), places, dtype="uint8", device="cpu")
+    assert "dn_look_up_bytes(dn_round" in op.source
+    assert_same(op(x)[0, :, 3], table[places.clip(0, 255).astype(int)])

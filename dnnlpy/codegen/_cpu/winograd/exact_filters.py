@@ -19,8 +19,8 @@ RESULTS = range(2, 5)  # along one axis of a tile
 # Each point is a fraction: 0, infinity, 1, -1, 2 and -1/2. No three are the same modulo 2, which
 # leaves the scale one factor of 2. With the usual -2 it would have three.
 _POINTS = ((0, 1), (1, 0), (1, 1), (-1, 1), (2, 1), (-1, 2))
-_LOST_BITS = 2
-MAX_CHANNELS = 2 ** (31 - _LOST_BITS) // (TAPS**2 * 255 * 128)  # any sum then fits the other bits
+_EVEN_PART = 4  # of a square tile's scale
+MAX_CHANNELS = 2**31 // _EVEN_PART // (TAPS**2 * 255 * 128)  # any sum then fits the other bits
 
 
 class ExactFilter(NamedTuple):
@@ -31,9 +31,9 @@ class ExactFilter(NamedTuple):
 
     def unscaled(self, total: ir.Expr) -> ir.Expr:
         """The true sum, from a square tile's unsigned one."""
-        inverse = pow(self.scale**2 // 2**_LOST_BITS, -1, 2**32)
+        inverse = pow(self.scale**2 // _EVEN_PART, -1, 2**32)
         signed = ir.bitcast(total * inverse, ir.Type(ir.Scalar.S32, total.type.lanes))
-        return (signed & -(2**_LOST_BITS)) // 2**_LOST_BITS  # the mask makes it one shift
+        return (signed & -_EVEN_PART) // _EVEN_PART  # the mask makes it one shift
 
 
 @functools.cache

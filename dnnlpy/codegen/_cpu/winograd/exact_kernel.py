@@ -89,7 +89,7 @@ class _Block(NamedTuple):
         with self._runs() as run:
             image, top, left = run.corner
             firsts = image, top - k.argument("axis_before0"), left - k.argument("axis_before1")
-            lengths = 1, variant.side, run.length * variant.results + TAPS - 1
+            lengths: list[ir.Value] = [1, variant.side, run.length * variant.results + TAPS - 1]
             extents = k.argument("tiles0"), *k.arguments("axis_src", 2)
             _, row, _ = stager.stage_dense(list(map(Walk.over, firsts, lengths, extents)), pixel)
             with k.loop("t", run.length) as t, k.loop("c", pixel, step=CHANNELS) as c:
