@@ -4,7 +4,7 @@ import importlib
 import io
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._graph.settings import Settings
@@ -37,6 +37,15 @@ class Request(NamedTuple):
     example: Any  # the results are of its kind
 
 
+class _HostCall(NamedTuple):
+    """The latest `Call` on host arrays, with all that decided it."""
+
+    circumstances: Any
+    revision: Callable[[], Any]
+    tuning: Any  # what `revision` gave
+    call: Call
+
+
 class Model:
     """A whole model, from `load` or `compile`. It is thread-safe."""
 
@@ -50,7 +59,7 @@ class Model:
         self._device = device
         self._settings = settings
         self._shortcuts = Shortcuts(MAX_SHORTCUTS)
-        self._host_call: tuple[Any, Call] | None = None  # the latest, with all that decided it
+        self._host_call: _HostCall | None = None
         self._derived: dict[Any, Any] = {}  # what its streams and generations share
         # If set, it is called with (done, total) after each kernel that a call has to build.
         self.on_build: Progress | None = None
@@ -171,29 +180,24 @@ class Model:
         return Request(self._main, taken, next(iter([*positional, *named.values()]), None))
 
     def _call_for(self, request: Request) -> Call:
-        revision = revision_reader()
+        """Steps know a repeated call by its number, which stays until its circumstances change."""
+        is_on_host = Array not in map(type, request.given)
+        latest = self._host_call if is_on_host else None
+        if latest and latest.circumstances != self._circumstances():
+            latest = None
+        revision = latest.revision if latest else revision_reader()
         assume(revision, tuning := revision())
-        if Array in map(type, request.given):
-            call = self._new_call(request, tuning)
-        else:
-            call = self._call_on_host(request, tuning)
+        if latest and latest.tuning == tuning:
+            call = latest.call
+        elif (call := self._new_call(request, tuning)).device and is_on_host:
+            call = call._replace(number=next(_call_numbers))
+            self._host_call = _HostCall(self._circumstances(), revision, tuning, call)
         place = place_of(request.example) if isinstance(request.main, Segment) else None
         return call if place is None else call._replace(example=place)
 
-    def _call_on_host(self, request: Request, tuning: Any) -> Call:
-        """Steps know a repeated call by its number, which stays until its circumstances change."""
-        latest = self._host_call
-        if latest and latest[0] == self._circumstances(tuning):
-            return latest[1]
-        call = self._new_call(request, tuning)
-        if call.device:  # the reference may have no extension
-            call = call._replace(number=next(_call_numbers))
-            self._host_call = self._circumstances(tuning), call
-        return call
-
-    def _circumstances(self, tuning: Any) -> Any:
-        environment = loader.native().call_key(None, (), ())
-        return environment, get_num_threads(), tuning, self.on_build
+    def _circumstances(self) -> Any:
+        """The key holds the DNNLPY_ variables. Only a device is sure to have the extension."""
+        return loader.native().call_key(get_num_threads(), (), ()), self.on_build
 
     def _new_call(self, request: Request, tuning: Any) -> Call:
         device = arrays.locate(self._device, request.given)

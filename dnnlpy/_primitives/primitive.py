@@ -27,7 +27,7 @@ from .calls import CallCache, PreparedCall
 from .counting import exact_if_counting
 from .options import Named
 from .runner import DeviceRunner, ReferenceRunner, Runner
-from .stamps import WeightsStamp
+from .stamps import WeightsStamp, running_trace
 
 PICKLE_VERSION = 2
 MAX_OBJECT_CALLS = 64
@@ -115,7 +115,8 @@ class Primitive:
         return self._repeated(src, operands, out)
 
     def _repeated(self, src: Any, operands: tuple[Any, ...], out: Any) -> Any:
-        self._stamp.note()
+        if running_trace() is not None:  # which is quicker to ask than to call `note`
+            self._stamp.note()
         calls, workers = self._calls, get_num_threads()
         out = self._out if out is None else out
         arguments = (src, operands, () if operands else self._own_operands, out)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _noted: ContextVar["set[WeightsStamp] | None"] = ContextVar("noted_stamps", default=None)
+running_trace = _noted.get  # gives None outside a trace
 
 
 class WeightsStamp:

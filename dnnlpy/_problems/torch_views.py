@@ -18,7 +18,6 @@ from . import types
 from .tensor import Spec, dense_strides
 
 _SHARED_TYPES = (types.BF16, *map(np.dtype, "?bBhHiIlLefdFD"))  # that both libraries have
-_MAX_EXAMPLE_BYTES = 2**14
 
 
 class _TensorMemory(ctypes.Array[ctypes.c_char]):
@@ -104,15 +103,12 @@ def allocator(spec: Spec) -> Callable[[], NDArray[Any]]:
 def allocator_like(dense: Any) -> Callable[[], Any]:
     """Makes tensors of the same geometry, without keeping that one alive."""
     torch = sys.modules["torch"]
-    allocate = functools.partial(
-        torch.empty_strided, dense.shape, dense.stride(), dtype=dense.dtype, device=dense.device
-    )
-    # `empty_like` has fewer arguments to parse, but needs a tensor to be kept as its example.
-    if dense.nbytes <= _MAX_EXAMPLE_BYTES:
-        example = allocate()
-        if torch.empty_like(example).stride() == dense.stride():
-            return functools.partial(torch.empty_like, example)
-    return allocate
+    geometry = tuple(dense.shape), dense.stride()
+    # Inductor's code allocates by this private function, which takes half the time.
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    if quick := getattr(guards, "_empty_strided_cpu", None):
+        return functools.partial(quick, *geometry, dense.dtype)
+    return functools.partial(torch.empty_strided, *geometry, dtype=dense.dtype, device="cpu")
 
 
 def as_tensor(result: NDArray[Any]) -> Any:
