@@ -134,7 +134,8 @@ def announce_write(tensor: Any) -> None:
 def write_counter() -> Callable[[tuple[Any, ...]], None]:
     """The function that raises the versions of tensors. The public one only wraps the other."""
     torch = sys.modules["torch"]
-    return getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
+    public: Callable[[tuple[Any, ...]], None] = torch.autograd.graph.increment_version
+    return getattr(torch._C, "_increment_version", public)
 
 
 @functools.cache

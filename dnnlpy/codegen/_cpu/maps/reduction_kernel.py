@@ -226,8 +226,8 @@ class _Band(_CpuPart):
             for field, buffer in zip(resumed, self._states, strict=True):
                 k.assign(field, ir.load(buffer, self._at, self.lanes))
         state = super().fold(resumed, step, merge)
-        for field, buffer in zip(state, self._states, strict=True):
-            k.store(buffer, self._at, field)
+        for value, buffer in zip(state, self._states, strict=True):
+            k.store(buffer, self._at, value)
         return state
 
     def read(self, position: Position, lanes: int, mask: ir.Expr) -> State:
