@@ -9,10 +9,13 @@ typedef char dn_bytes __attribute__((ext_vector_type(32)));
 short16 dn_vpmaddubsw(dn_bytes, dn_bytes) __asm("llvm.x86.avx2.pmadd.ub.sw");
 int8 dn_vpmaddwd(short16, short16) __asm("llvm.x86.avx2.pmadd.wd");
 
+/* In assembly, since the compiler would regroup the sums of an unrolled loop, and spill them.
+   cpu_avx_vnni.cl explains the constraints. */
 static inline int8 __attribute__((overloadable)) dn_small_dot(int8 a, int8 b, int8 sums) {
-    const short16 pairs =
-        dn_vpmaddubsw(__builtin_astype(a, dn_bytes), __builtin_astype(b, dn_bytes));
-    return sums + dn_vpmaddwd(pairs, (short16)(1));
+    int8 products;
+    __asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+          : "+xr"(sums), "=&xr"(products) : "xr"(a), "xr"(b), "xr"((short16)(1)));
+    return sums;
 }
 static inline int16 __attribute__((overloadable)) dn_small_dot(int16 a, int16 b, int16 sums) {
     return (int16)(dn_small_dot(a.lo, b.lo, sums.lo), dn_small_dot(a.hi, b.hi, sums.hi));

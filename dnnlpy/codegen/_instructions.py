@@ -157,7 +157,7 @@ INSTRUCTIONS = (
         "small_bytes", "cpu", _U8, _S8, _S32, depth=4, spelling="dn_small_dot",
         feature="small_bytes", library="cpu_small_weights.cl", emulation="cpu_vnni_emulation.cl",
         helpers=(ADD_PAIRS, WIDEN_PAIRS, ROUND_TO_BYTES, LOOK_UP_BYTES),
-        unroll=1, needs_small_weights=True,
+        needs_small_weights=True,
     ),
     # Its key is "mad", which is what tables have always called bfloat16 on a CPU.
     Instruction(

@@ -11,16 +11,25 @@ import numpy as np
 import dnnlpy as dn
 
 from .._runtime import avx_vnni
+from ..codegen._schedule import Schedule
+from ..tuning._choose import forcing
+
+# The end of each instruction's name, and the taps and schedule of a layer that takes it.
+_LAYERS = (
+    ("_dot(", 1, Schedule.of("direct", rows=6, vectors=2, block=56)),
+    ("_pair_dot(", 3, Schedule.of("exact_winograd", tile=4, block=12)),
+)
 
 
 def faults(device: str) -> Iterator[str]:
     """Both operands take their whole range, so swapped operands or a saturated sum would show."""
     random = np.random.default_rng(0)
-    x = np.moveaxis(random.integers(0, 256, (1, 26, 26, 64), np.uint8), -1, 1)
+    x = np.moveaxis(random.integers(0, 256, (1, 12, 12, 32), np.uint8), -1, 1)
     quant = dn.Quant(src_zero_point=3)
-    for function, taps in (("_dot(", 1), ("_pair_dot(", 3)):
-        w = random.integers(-128, 128, (64, 64, taps, taps), np.int8)
-        layer = dn.Convolution(x, w, quant=quant, device=device)
+    for function, taps, schedule in _LAYERS:
+        w = random.integers(-128, 128, (32, 32, taps, taps), np.int8)
+        with forcing(schedule):
+            layer = dn.Convolution(x, w, quant=quant, device=device)
         if not any(f"= dn_{encoding}{function}" in layer.source for encoding in ("vex", "evex")):
             yield f"a convolution took the path {layer.path}"
         elif not np.array_equal(layer(x), dn.conv(x, w, quant=quant, device="reference")):
