@@ -1,7 +1,7 @@
 """Plans matmul and brgemm: the tile, the cut into jobs, and whether B is packed beforehand.
 
-`gemm_operands.py` reads the two matrices, and `gemm_product.py` multiplies them. AMX has a
-plan of its own, in `matrix_gemm.py`.
+`gemm_operands.py` reads the two matrices, `gemm_prefetch.py` asks for what comes next, and
+`gemm_product.py` multiplies them. AMX has a plan of its own, in `matrix_gemm.py`.
 """
 
 import math

@@ -62,7 +62,7 @@ class GemmVariant(NamedTuple):
             staged=crowded or not a.is_ready(tile.staged) or is_ragged(problem.k, tile.depth),
             ragged_k=is_ragged(problem.k, tile.lanes * (1 + tile.takes_float_pairs)),
             ragged_n=is_ragged(problem.n, tile.width),
-            a_by_columns=plain_floats and tensors["src"].strides[-2] == 1 and not a.is_dense,
+            a_by_columns=plain_floats and not a.is_dense and tensors["src"].strides[-2] == 1,
         )
 
 

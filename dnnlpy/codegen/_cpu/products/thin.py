@@ -4,11 +4,8 @@ Rows, columns and batch are all just axes of the result here. The cheapest becom
 long sum is cut into its blocks, which form one more such axis, and a last launch adds them up.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from .... import _sizes as sizes
 from ...._problems.epilogue import Epilogue
@@ -17,8 +14,7 @@ from ...._problems.tensor import Tensor, tensor_of
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
 from ..._epilogue import Access, Fusion, parameter_values
-from ..._long_sums import BLOCK
-from ..._plan import Launch, Place, Plan, Tensors, ceil_div, is_ragged, round_up, stride_values
+from ..._plan import Launch, Place, Plan, Tensors, is_ragged, stride_values
 from ..._schedule import Schedule
 from ..._target import Target
 from ..._types import SCALARS
@@ -27,32 +23,21 @@ from ..shared.microkernel import Tile
 from ..shared.pack import PACKED
 from . import block_sums, gemm
 from .block_sums import BLOCK_SUMS
-from .gemm_blocks import CACHE_WAY, WAYS
 from .thin_kernel import MAX_WAITING, RUN, ThinVariant, product_kernel
+from .thin_tiling import FACTORS, Tiling, is_known, is_unbroken, quickest
 
-_FACTORS = ("src", "weights")
-_THIN = 8  # rows or columns
+_THIN = 8  # rows, columns or terms
 _TINY = 16  # rows and columns
 _LEAST_CYCLES = 2**16  # speeding up less work would not repay a build
 # Nor would a modest batch of short products, as attention has at each short length of its input.
 _MODEST_CYCLES = 2**19
 _SHORT_CYCLES = 2**12
-_TILE_SIDE = 4
-_STRETCH = 4  # rows of a wide factor that stream from memory together
+_FINISHING = 8  # the general kernel's cycles for a vector of results, beside its products
+_STRETCH = 8  # rows of a wide factor that stream from memory together
 _TILES_AHEAD = 4
-_POINTERS = 8  # the registers that a loop has for its rows' addresses
+_NARROW_AHEAD = 512  # elements of a factor that is one vector wide
 _JOB_TERMS = 2**16
 _WIDE_COLUMNS = 2048  # a job takes so many of a wide factor, so that its rows stream well
-
-
-class _Tiling(NamedTuple):
-    """Which axes of the result a register tile spans, and its size."""
-
-    row_axis: int
-    lane_axis: int
-    rows: int
-    vectors: int
-    lanes: int
 
 
 def plan(problem: Gemm, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -116,7 +101,7 @@ def _is_thin(problem: Gemm, tensors: Tensors, tile: Tile) -> bool:
     if problem.terms is not None or is_quantised or tile.takes_float_pairs:
         return False
     short, long = sorted((problem.m, problem.n))
-    return problem.k > 0 and (short <= _THIN or long <= _TINY)
+    return problem.k > 0 and (min(short, problem.k) <= _THIN or long <= _TINY)
 
 
 def _microkernel_cycles(problem: Gemm, tensors: Tensors, tile: Tile) -> float:
@@ -126,7 +111,8 @@ def _microkernel_cycles(problem: Gemm, tensors: Tensors, tile: Tile) -> float:
     packing = 4 if tensors["weights"].strides[-1] == 1 else 8
     staging = 0 if tensors["src"].strides[-1] == 1 else height / 2
     step = (vectors * (height * 0.7 + packing) + staging) / tile.depth
-    return math.prod(problem.batch) * (400 + problem.k * step + height * (20 + 4 * vectors))
+    each = 400 + problem.k * step + height * (20 + _FINISHING * vectors)
+    return math.prod(problem.batch) * each
 
 
 def _factors(problem: Gemm, tensors: Tensors) -> dict[str, Tensor]:
@@ -146,74 +132,6 @@ def _blocks(factors: Tensors, count: int, length: int) -> dict[str, Tensor]:
     }
 
 
-def _tilings(views: Tensors, lanes: int, may_narrow: bool) -> Iterator[_Tiling]:
-    shape = views["dst"].shape
-    for row_axis, lane_axis in itertools.permutations(range(len(shape)), 2):
-        extent = shape[lane_axis]
-        narrow = next(n for n in (1, 4, 8, lanes) if n >= min(extent, lanes))
-        steps = [views[name].strides[lane_axis] for name in _FACTORS]
-        widths = [1]
-        if extent > lanes and set(steps) <= {0, 1}:
-            widths += [2, _TILE_SIDE]
-        elif extent > lanes and all(_is_read_by_vectors(views[n], lane_axis) for n in _FACTORS):
-            widths += [2]
-        # More than a few sums pay only by sharing loads. AVX2 has half the registers for them.
-        is_shared = not all(views[name].strides[row_axis] for name in _FACTORS)
-        for height, vectors in itertools.product((1, 2, _TILE_SIDE), widths):
-            if height * vectors <= (lanes if is_shared else _TILE_SIDE) or height == 1:
-                yield _Tiling(row_axis, lane_axis, height, vectors, narrow if may_narrow else lanes)
-
-
-def _is_read_by_vectors(factor: Tensor, lane_axis: int) -> bool:
-    return factor.strides[lane_axis] in (0, 1) or factor.strides[-1] == 1
-
-
-def _cycles(views: Tensors, tiling: _Tiling) -> float:
-    """A rough count, from the instructions of one tile."""
-    row_axis, lane_axis, height, vectors, lanes = tiling
-    shape = list(views["dst"].shape)
-    inner = views["src"].shape[-1]
-    real_lanes = min(lanes, shape[lane_axis])
-    reads = 0.0
-    for name in _FACTORS:
-        strides = views[name].strides
-        copies = height if strides[row_axis] else 1
-        if strides[lane_axis] == 0 or real_lanes == 1:
-            reads += copies * inner / 2
-        elif strides[lane_axis] == 1:
-            reads += copies * inner * vectors
-        elif strides[-1] == 1:
-            reads += copies * vectors * _transposing_cycles(views[name], tiling, copies)
-        else:
-            reads += copies * inner * 2 * real_lanes
-    arithmetic = inner * max(height * vectors / 2, 4 if inner > 16 else 1)
-    is_dense = views["dst"].strides[lane_axis] == 1 or real_lanes == 1
-    stores = min(height, shape[row_axis]) * vectors * 3 * (1 if is_dense else real_lanes)
-    shape[row_axis] = ceil_div(shape[row_axis], height)
-    shape[lane_axis] = ceil_div(shape[lane_axis], vectors * lanes)
-    entering = 20 / shape[row_axis] / shape[lane_axis]
-    return math.prod(shape) * (max(reads, arithmetic) + reads / 8 + stores + 20 + entering)
-
-
-def _transposing_cycles(factor: Tensor, tiling: _Tiling, rows: int) -> float:
-    """For all the terms of one vector, in a tile that reads so many `rows` of the factor."""
-    inner, width = factor.shape[-1], tiling.vectors * tiling.lanes
-    is_known = _is_known(factor, tiling.lane_axis)
-    if is_known and inner <= RUN and factor.shape[tiling.lane_axis] >= width:
-        return inner * inner
-    each = 1 + tiling.lanes / 8
-    steps = [factor.strides[tiling.lane_axis], factor.strides[tiling.row_axis] * (rows > 1)]
-    if inner > BLOCK // 2 and inner in steps:  # several runs in one page come slowly from memory
-        each *= 2
-    if not is_known and rows * width > _POINTERS:
-        each *= 1.5
-    # A line is read in several runs. Between those, it must keep its place in the cache.
-    alike = math.gcd(factor.strides[tiling.lane_axis] * factor.dtype.itemsize, CACHE_WAY)
-    if rows * min(width, factor.shape[tiling.lane_axis]) * alike > WAYS * CACHE_WAY:
-        each *= 3
-    return (round_up(inner, RUN) + RUN) * each
-
-
 def _product(
     views: Tensors, epilogue: Epilogue, tile: Tile, target: Target, places: dict[str, Place]
 ) -> tuple[Launch, float]:
@@ -221,9 +139,7 @@ def _product(
     # Not every step and conversion is defined for narrow vectors.
     may_narrow = not epilogue.steps and SCALARS[epilogue.dst_type] is tile.scalar
     may_narrow &= not sizes.is_free(*views["dst"].shape)
-    usual = sizes.typical(dict(views))
-    tiling = min(_tilings(usual, tile.lanes, may_narrow), key=lambda each: _cycles(usual, each))
-    cycles = _cycles(usual, tiling)
+    tiling, cycles = quickest(sizes.typical(dict(views)), tile.lanes, may_narrow)
     tiled = (tiling.row_axis, tiling.lane_axis)
     shape = views["dst"].shape
     outer = [axis for axis, n in enumerate(shape) if axis not in tiled and n > 1]
@@ -232,7 +148,7 @@ def _product(
     width = tiling.vectors * tiling.lanes
     inner = views["src"].shape[-1]
     variant = ThinVariant(
-        factors=tuple(_access(name, views[name], tiling) for name in _FACTORS),
+        factors=tuple(_access(name, views[name], tiling) for name in FACTORS),
         rows=tiling.rows,
         vectors=tiling.vectors,
         type=ir.Type(tile.scalar, tiling.lanes),
@@ -242,51 +158,38 @@ def _product(
         width=shape[-1] if tiling.lanes < tile.lanes else None,
         inner=inner if sizes.surely(sizes.less(inner, RUN + 1)) else None,
         short_sum=not sizes.surely(sizes.less(RUN - 1, inner)),
-        unbroken=tuple(name for name in _FACTORS if _is_unbroken(views[name], -2)),
+        unbroken=tuple(name for name in FACTORS if is_unbroken(views[name], -2)),
     )
     box = _box(views, tiling, target)
     values = stride_values(views) | parameter_values(epilogue)
-    stretch = sizes.choose(sizes.less(2 * width, box[-1]), _STRETCH, inner)
+    # With several tiles of rows it waits less for memory than for putting their sums aside.
+    are_many = sizes.less(tiling.rows, shape[-2]) * (tiling.rows > 1)
+    stretch = sizes.choose(sizes.less(2 * width, box[-1]), _STRETCH * (1 + are_many), inner)
     values |= {"inner": inner, "stretch": stretch}
-    values |= {f"{name}_ahead": _ahead(views[name], tiling, stretch) for name in _FACTORS}
+    values |= {f"{name}_ahead": _ahead(views[name], tiling, stretch) for name in FACTORS}
     return rows.launch(product_kernel(variant), values, shape, box, target, places), cycles
 
 
-def _access(name: str, factor: Tensor, tiling: _Tiling) -> Access:
+def _access(name: str, factor: Tensor, tiling: Tiling) -> Access:
     """Compiles in whether the tile's rows share the factor, and how its lanes are read."""
     *outer, row_step, lane_step, term_step = factor.strides
     lane_step = lane_step if factor.shape[-2] > 1 else 0
     strides = (
         *(None for _ in outer),
         0 if row_step == 0 and tiling.rows > 1 else None,
-        lane_step if lane_step in (0, 1) or _is_known(factor, -2) else None,
+        lane_step if lane_step in (0, 1) or is_known(factor, -2) else None,
         1 if term_step == 1 and lane_step != 1 else None,
     )
     return Access(name, SCALARS[factor.dtype], strides)
 
 
-def _is_unbroken(factor: Tensor, lane_axis: int) -> bool:
-    """Whether each lane's terms follow the last lane's."""
-    step, inner = factor.strides[lane_axis], factor.shape[-1]
-    return factor.strides[-1] == 1 and sizes.are_same(step, inner) and step != 1
-
-
-def _is_known(factor: Tensor, lane_axis: int) -> bool:
-    """Whether the lanes' distance is compiled in: that of blocks, or of very short dense rows.
-
-    Those take few values, and save a register for each lane.
-    """
-    inner = factor.shape[-1]
-    if sizes.is_free(inner) or not _is_unbroken(factor, lane_axis):
-        return False
-    return inner <= RUN or (inner > BLOCK // 2 and inner % gemm.BLOCK_MULTIPLE == 0)
-
-
-def _ahead(factor: Tensor, tiling: _Tiling, stretch: int) -> int:
+def _ahead(factor: Tensor, tiling: Tiling, stretch: int) -> int:
     """How many elements ahead of its loads a factor with dense lanes is prefetched."""
-    is_streamed = sizes.less(stretch, factor.shape[-1])
-    far = tiling.lanes * tiling.vectors * _TILES_AHEAD
-    return sizes.choose(is_streamed, stretch * factor.strides[-1], far)
+    if tiling.vectors == 1:
+        return sizes.maximum(tiling.rows * factor.strides[-3], _NARROW_AHEAD)
+    # The CPU follows a stretch's long rows by itself, and is only hindered by help.
+    is_streamed = sizes.less(stretch, factor.shape[-1]) * (tiling.rows == 1)
+    return sizes.choose(is_streamed, 0, tiling.lanes * tiling.vectors * _TILES_AHEAD)
 
 
 def _continues_terms(factor: Tensor) -> bool:
@@ -296,22 +199,21 @@ def _continues_terms(factor: Tensor) -> bool:
     return term_step == 1 and lane_step > inner and any(is_next)
 
 
-def _box(views: Tensors, tiling: _Tiling, target: Target) -> list[int]:
+def _box(views: Tensors, tiling: Tiling, target: Target) -> list[int]:
     """A job's results. It takes most along the axes that are closest together in the factors."""
     shape = views["dst"].shape
     box = [*(1 for _ in shape[:-2]), tiling.rows, tiling.vectors * tiling.lanes]
     wanted = _JOB_TERMS // sizes.maximum(views["src"].shape[-1], 8)
-    if tiling.vectors > 1 and all(views[name].strides[-2] in (0, 1) for name in _FACTORS):
+    if tiling.vectors > 1 and all(views[name].strides[-2] in (0, 1) for name in FACTORS):
         wanted = sizes.maximum(wanted, _WIDE_COLUMNS * tiling.rows)
     budget = sizes.minimum(wanted, math.prod(shape) // (2 * target.compute_units))
 
     def distance(axis: int) -> int:
-        return max(abs(sizes.typical(views[name].strides[axis])) for name in _FACTORS)
+        return max(abs(sizes.typical(views[name].strides[axis])) for name in FACTORS)
 
     last = len(shape) - 1
-    axes = sorted(range(len(shape)), key=distance)
-    is_cut = any(_continues_terms(views[name]) for name in _FACTORS)
-    for axis in axes:
+    is_cut = any(_continues_terms(views[name]) for name in FACTORS)
+    for axis in sorted(range(len(shape)), key=distance):
         if axis == last and is_cut:  # one tile follows its lanes through their blocks
             break
         others = math.prod(sizes.minimum(box[a], n) for a, n in enumerate(shape) if a != axis)

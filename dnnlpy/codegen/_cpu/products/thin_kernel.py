@@ -199,7 +199,8 @@ class _ThinTile:
             if factor.strides[-2] == 0:
                 return ir.cast(ir.load(buffer, at), self.variant.type.scalar)
             starts_line = v * self.lanes * buffer.scalar.size % LINE_BYTES == 0
-            if self.variant.vectors > 1 and r == 0 and starts_line:
+            is_own = r == 0 or factor.strides[-3] != 0
+            if starts_line and is_own and (self.variant.vectors > 1 or not self.variant.inner):
                 k.run("dn_prefetch", ir.address(buffer, at + k.argument(f"{factor.name}_ahead")))
             loaded = ir.load(buffer, at, self.lanes, strides[-2], self._real_lanes(v))
             return ir.cast(loaded, self.variant.type.scalar)
