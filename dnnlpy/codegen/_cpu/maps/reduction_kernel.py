@@ -170,6 +170,11 @@ class _CpuPart(PartWriter):
             for at, mask in _vectors(k, *innermost, self.lanes // self.row_lanes):
                 yield [*self.row, *outer, at], mask & self.row_mask
 
+    def elements(self) -> Iterator[tuple[State, ir.Expr]]:
+        """A lane that has no row is never stored, so its state needs no mask."""
+        for element, mask in super().elements():
+            yield element, mask if self.row_lanes == 1 else ir.TRUE
+
     def across_lanes(self, state: State, merge: Merge) -> State:
         lanes = self.lanes
         while lanes > self.row_lanes:
