@@ -49,8 +49,8 @@ def test_markdown_gives_ratio_and_share_of_peak():
 
 def test_markdown_gives_errors_and_memory():
     narrow = Timing({"dnnlpy-bf16": [0.1], "openvino-bf16": [0.2]}, errors={"dnnlpy-bf16": 0.005})
-    memory = {"dnnlpy-start": 400e6, "openvino-start": 300e6}
-    start = Timing({"dnnlpy-start": [2], "openvino-start": [1]}, memory=memory)
+    memory = {"dnnlpy-start": 400e6, "openvino-cached-start": 300e6}
+    start = Timing({"dnnlpy-start": [2], "openvino-cached-start": [1]}, memory=memory)
     text = report.markdown(
         {"models-bf16": Results({"minilm": narrow}), "start": Results({"resnet50": start})}
     )
