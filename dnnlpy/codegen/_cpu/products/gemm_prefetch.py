@@ -48,16 +48,16 @@ class Streams(Prefetch):
 
 
 class Runs(NamedTuple):
-    """`count` stretches of memory, each of `length` elements."""
+    """Stretches of memory, `total` in all, each of `length` elements."""
 
     buffer: ir.Buffer
     start: Callable[[ir.Expr], ir.Expr]
-    count: ir.Expr
+    total: ir.Expr
     length: ir.Expr
 
     def fetch(self, k: ir.Builder, first: ir.Expr, step: ir.Expr) -> None:
         """Asks at once for every `step`-th run from `first` on, for which no stream is left."""
-        with k.loop("run", self.count, start=first, step=step) as run:
+        with k.loop("run", self.total, start=first, step=step) as run:
             start = k.let("start", self.start(run))
             with k.loop("c", self.length, step=line_of(self.buffer)) as c:
                 k.run("dn_prefetch_far", ir.address(self.buffer, start + c))
