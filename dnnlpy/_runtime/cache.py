@@ -5,13 +5,14 @@ is removed only if its name, its owner and its first bytes all show that it is a
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from blake3 import blake3
 
 KERNELS, MODELS = SHELVES = "kernels", "models"  # each is a folder, with a bound of its own
 MAX_BYTES = 256 * 2**20  # of the kernels
@@ -57,7 +58,7 @@ def read(key: str, shelf: str = KERNELS) -> bytes | None:
 
 
 def write(key: str, content: bytes, shelf: str = KERNELS) -> bool:
-    """`key` is a SHA-256 in hexadecimal, which may follow `RECIPE_PREFIX`. False if it failed."""
+    """`key` is 64 hexadecimal digits, which may follow `RECIPE_PREFIX`. False if it failed."""
     try:
         with writing(key, shelf) as file:
             file.write(_header(key, content) + content)
@@ -130,7 +131,7 @@ def _evict(shelf: str, kept_bytes: int) -> None:
 
 
 def _header(key: str, binary: bytes) -> bytes:
-    return FORMAT + hashlib.sha256(key.encode() + binary).digest()
+    return FORMAT + blake3(key.encode() + binary).digest()
 
 
 def _private_folder(shelf: str) -> Path:

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from blake3 import blake3
 
 from .._problems.errors import BuildError
 from . import cache, loader, log, machine, ocloc, threads
@@ -53,11 +54,11 @@ def cache_info() -> CacheInfo:
 def key_of(device: Device, text: str) -> str:
     """The name on disk of what this device's compiler makes of `text`."""
     identity = (_fingerprint(device), device._takes_spirv, _options(device), text)
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
+    return blake3(repr(identity).encode()).hexdigest()
 
 
 def digest_of(source: str) -> str:
-    return hashlib.sha256(source.encode()).hexdigest()
+    return blake3(source.encode()).hexdigest()
 
 
 def kernel_for(device: Device, source: str, name: str) -> Any:

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import gc
-import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+
+from blake3 import blake3
 
 from ..codegen._emit import program
 from ..codegen._libraries import KERNELS
@@ -67,7 +68,7 @@ def sources_digest() -> str:
     """Of all the files that have a say in a kernel's text."""
     package = Path(__file__).parents[1]
     paths = [p for part in ("_problems", "ir", "codegen") for p in (package / part).rglob("*.py")]
-    digest = hashlib.sha256()
+    digest = blake3()
     for file in (*sorted(paths), *sorted(KERNELS.glob("*.cl"))):
         digest.update(file.read_bytes())
     return digest.hexdigest()
