@@ -25,7 +25,9 @@ from ..codegen._target import Target
 _MIN_AUTO_CHANNELS = 32
 _STREAM = 0.25  # for each byte of weights from the shared cache
 _FROM_MEMORY = 0.6  # the same for their first reading in a model, whose weights outgrow that cache
-_HOLD = 0.2  # the price of each byte that a model keeps in memory
+# The price of each byte that a model keeps in memory, by the bytes of a vector. Either keeps a
+# network of many channels to about 1.35 times its weights, for 2% of its time.
+_HOLD = {32: 0.8, 64: 0.2}
 _SHORT_SUMS = 1.15  # Winograd's products have short sums and few rows, and so run slower
 _PER_CYCLE = 2  # vector multiply-adds
 _MIN_MATRIX_BLOCK = 224  # with fewer pixels, AMX waits for weights that are not cached
@@ -239,7 +241,7 @@ def _cost(problem: Conv, target: Target, schedule: Schedule, reused: bool) -> fl
     waiting = streaming_blocks * (math.hypot(multiply, _STREAM * size) - multiply)
     if reused and streaming_blocks and target.in_model:
         waiting += math.hypot(multiply, _FROM_MEMORY * size) - math.hypot(multiply, _STREAM * size)
-        waiting += _HOLD * size
+        waiting += _HOLD[target.vector_bytes] * size
     # Scaled weights are first packed as floats, and those are then read twice.
     packing = _PACK * size * (4 if depth > 1 and schedule.algorithm == "winograd" else 1)
     return blocks * (multiply + block * moved) + waiting + (0 if reused else packing)
