@@ -26,7 +26,6 @@ from . import shrink
 _STAGED_TAPS = 4096  # of all the results in a box's row
 _FEW_TAPS = 4
 _MANY_TAPS = 8
-_MAX_WINDOWS = 12  # indices that span more vectors than this are read lane by lane
 # The staged indices of the taps that read nothing.
 _FILLED = -1
 _SKIPPED = -2
@@ -70,6 +69,11 @@ def _shrinks(taps: int, src_width: int, dst_width: int, has_fill: bool) -> bool:
     return is_wide and shrink.applies(taps, src_width, dst_width, has_fill)
 
 
+def _most_windows(lanes: int) -> int:
+    """Indices that span more vectors than this are read lane by lane."""
+    return 3 * lanes // 4
+
+
 def _staging_pays(all_taps: int, taps: int, src_width: int, dst_width: int, lanes: int) -> bool:
     """`_along_lanes` sums the other axes' taps anew for each of its own, and `shrink` only once.
 
@@ -80,7 +84,9 @@ def _staging_pays(all_taps: int, taps: int, src_width: int, dst_width: int, lane
     terms = all_taps // taps
     windows = ceil_div(min(lanes, dst_width) * src_width, dst_width * lanes)
     picked = ceil_div(dst_width, lanes) * taps * windows * (4 * terms + 6)
-    if windows > _MAX_WINDOWS:
+    if src_width <= lanes:
+        return False  # the one window is summed once
+    if windows > _most_windows(lanes):
         picked = 3 * dst_width * all_taps
     staged = terms * (4 * ceil_div(src_width, lanes) + 6) + 4 * dst_width * taps
     return staged < picked and src_width <= shrink.MAX_WIDTH
@@ -128,6 +134,7 @@ def _along_lanes(sampling: Sampling, lanes: int) -> ir.Kernel:
         with rows.each_position(k, box[:-1]) as outer:
             footprint = Footprint(k, sampling, sampling.tables[:-1], [*outer, ir.index(0)])
             offsets = sampling.fusion.offsets(k, [*outer, start])
+            taps.begin_row()
             with k.loop("x", width, step=lanes) as x:
                 inside = footprint.inside & ir.unequal(taps.indices_at(x, 0), _FILLED)
                 result = sampling.filled(k, inside, taps.sum(footprint, x, width - x))
@@ -180,6 +187,11 @@ class _LaneTaps:
             k.store(self.lows, slot // self.lanes, ir.minimum(low, last))
             k.store(self.highs, slot // self.lanes, high)
 
+    def begin_row(self) -> None:
+        """The latest window is kept, since in a narrow source all taps and results share one."""
+        self.latest = self.k.mutable("latest", ir.Const(-1, ir.Type(_S32)))
+        self.sums = self.k.mutable("sums", ir.Const(0, self.type))
+
     def sum(self, footprint: Footprint, x: ir.Expr, count: ir.Expr) -> ir.Expr:
         """The vector of results from `x` on, of which only `count` may be needed."""
         k = self.k
@@ -197,14 +209,14 @@ class _LaneTaps:
         slot = k.let("slot", self._slot(x, tap))
         low, high = (k.let("end", ir.load(b, slot // lanes)) for b in (self.lows, self.highs))
         picked = k.mutable("picked", ir.Const(0, self.type))
-        with k.when(ir.equal(self.stride, 1) & (high - low <= _MAX_WINDOWS * lanes)):
+        is_dense = ir.equal(self.stride, 1) | ir.equal(k.argument("src_width"), 1)
+        with k.when(is_dense & (high - low <= _most_windows(lanes) * lanes)):
             indices = k.let("indices", self.indices_at(x, tap))
             with k.loop("window", high, low, ir.Const(lanes, low.type)) as window:
-                mask = lanes_below(ir.cast(window, ir.Scalar.S64), lanes, k.argument("src_width"))
-                sums = footprint.sum(
-                    lanes, lambda at: ir.load(self.src, at + window, lanes, 1, mask)
-                )
-                moved = ir.call("dn_pick", sums, indices - window)
+                with k.when(ir.unequal(window, self.latest)):
+                    k.assign(self.sums, self._window(footprint, window))
+                    k.assign(self.latest, window)
+                moved = ir.call("dn_pick", self.sums, indices - window)
                 k.assign(picked, ir.select(indices >= window, moved, picked))
         with k.otherwise():
             each = k.allocate("each", self.type.scalar, lanes)
@@ -216,3 +228,9 @@ class _LaneTaps:
                     k.store(each, lane, value)
             k.assign(picked, ir.load(each, 0, lanes))
         return picked
+
+    def _window(self, footprint: Footprint, start: ir.Expr) -> ir.Expr:
+        """The sums over the other axes, for one vector of the source."""
+        lanes = self.lanes
+        mask = lanes_below(ir.cast(start, ir.Scalar.S64), lanes, self.k.argument("src_width"))
+        return footprint.sum(lanes, lambda at: ir.load(self.src, at + start, lanes, 1, mask))
