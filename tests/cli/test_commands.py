@@ -179,5 +179,5 @@ def test_cache_is_filled_shown_and_cleared(tmp_path, device):
     module("check", f"--device={device}", "--pool", "ic3ih6kh3")
     shown = module("cache")
     assert str(tmp_path) in shown
-    assert ": 0 entries" not in shown
-    assert ": 0 entries" in module("cache", "--clear")
+    assert "kernels: 0 entries" not in shown
+    assert "kernels: 0 entries" in module("cache", "--clear")

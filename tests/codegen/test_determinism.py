@@ -133,4 +133,4 @@ def test_a_small_layer_leaves_threads_idle(wide_vectors):
     with threads.exactly(32):
         op = dn.Convolution(spec, normal((512, 1, 3, 3)), padding=1, groups=512, device="cpu")
         (launch,) = op._example_call.plan.launches
-        assert 1 < launch.values["workers"] < op.jobs
+        assert 1 < launch.values["workers"] <= op.jobs < 32

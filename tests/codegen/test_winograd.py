@@ -123,7 +123,7 @@ def test_only_what_direct_makes_infinite_is_so(cpu, stride, value):
 def test_auto_keeps_to_its_types_and_channels(cpu, channels, dtype, expected):
     src = dn.Spec((1, channels, 32, 32), dtype, "channels_last")
     op = dn.Convolution(src, np.full((64, channels, 3, 3), 2, dtype), device=cpu)
-    assert ("winograd" in op.path) == expected
+    assert ("winograd" in op.path and not op.path.endswith("_exact")) == expected
 
 
 @pytest.mark.parametrize(
