@@ -3,11 +3,8 @@
 Each result gathers what it needs, so no two jobs write to one place. Lanes run along the channels.
 """
 
-import functools
-import itertools
 import math
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -21,8 +18,6 @@ from ..shared.source import Source, lanes_below
 from ..shared.walk import walks
 from .windows import AVERAGE_BLOCK, PoolAxis, Reducer
 
-MAX_UNROLLED_TAPS = 9
-
 
 class PoolVariant(NamedTuple):
     kind: str
@@ -30,7 +25,6 @@ class PoolVariant(NamedTuple):
     count_padding: bool
     rank: int
     dilated: bool
-    unrolled: tuple[int, ...] | None  # a small window, which needs no loop where it has no padding
     type: ir.Type  # of a vector of sums or maxima
     vectors: int
     src: Source
@@ -85,7 +79,7 @@ class _PoolResult(NamedTuple):
         elif variant.kind == "avg":
             results = self.averages()
         else:
-            results = self.indexed_maximum(variant.indices) if variant.indices else self.maxima()
+            results = self.indexed_maximum(variant.indices) if variant.indices else self.reduced()
         for v, value in enumerate(results):
             place = self.place(self.position[1:], v * variant.type.lanes)
             variant.fusion.store(self.k, value, variant.fusion.offsets(self.k, place), self.mask)
@@ -132,37 +126,19 @@ class _PoolResult(NamedTuple):
         blocks.finish()
 
     @property
-    def is_unrolled(self) -> ir.Expr:
-        """Whether the window is small, and has no padding in it."""
-        if self.variant.unrolled is None:
-            return ir.FALSE
-        pairs = zip(self.ranges, self.variant.unrolled, strict=True)
-        return ir.all_of(ir.equal(high - low, taps) for (low, high), taps in pairs)
-
-    def unrolled_columns(self) -> Iterator[list[list[ir.Expr]]]:
-        """The places of a small window, for each tap of its last axis."""
-        origin = [axis.origin(at) for axis, at in zip(self.axes, self.position[1:], strict=True)]
-        *outer, last = self.variant.unrolled or (0,)
-        for column in range(last):
-            taps = ((*tap, column) for tap in itertools.product(*map(range, outer)))
-            yield [self.located([x + t for x, t in zip(origin, tap, strict=True)]) for tap in taps]
-
-    @property
     def reducer(self) -> Reducer:
         variant = self.variant
         return Reducer.of(variant.kind, variant.type, variant.src.access.scalar, variant.long)
 
-    def reduce_into(self, totals: list[ir.Var]) -> None:
-        """Any window, by loops over its real elements."""
+    def reduced(self) -> list[ir.Expr]:
+        """The window's maxima or sums, by loops over its real elements."""
 
         def read(taps: list[ir.Expr]) -> Iterator[ir.Expr]:
             triples = zip(self.axes, self.position[1:], [*taps[1:], taps[0]], strict=True)
             return self.read(self.located([a.origin(at) + t * a.dilation for a, at, t in triples]))
 
         ranges = [self.ranges[-1], *self.ranges[:-1]]
-        found = self.reducer.reduce(self.k, len(totals), ranges, read)
-        for total, value in zip(totals, found, strict=True):
-            self.k.assign(total, value)
+        return self.reducer.reduce(self.k, self.variant.vectors, ranges, read)
 
     def located(self, places: list[ir.Expr]) -> list[ir.Expr]:
         return self.variant.src.locate(self.k, places, [axis.extent for axis in self.axes])[0]
@@ -174,25 +150,6 @@ class _PoolResult(NamedTuple):
         pairs = zip(self.axes, windows, strict=True)
         count = math.prod(axis.divisor(at, self.variant.count_padding) for axis, at in pairs)
         return self.k.let("divisor", ir.cast(ir.maximum(count, 1), scalar))
-
-    def maxima(self) -> list[ir.Expr]:
-        k = self.k
-        is_float = self.variant.type.scalar.is_float
-        best = self.reducer.start(k, self.variant.vectors)
-        done = k.mutable("done", self.is_unrolled)
-        with k.when(done):
-            # A sum is NaN if a term is, and costs less than testing each. Then the loop runs.
-            checks = self.running("check", -0.0 if is_float else 0)
-            for i, spatial in enumerate(itertools.chain(*self.unrolled_columns())):
-                for top, check, x in zip(best, checks, self.read(spatial), strict=True):
-                    k.assign(top, ir.select(x > top, x, top) if i else x)
-                    if is_float:
-                        k.assign(check, check + x)
-            total = k.let("total", functools.reduce(operator.add, checks))
-            k.assign(done, ~ir.call("any", ir.unequal(total, total), returns=ir.TRUE.type))
-        with k.when(~done):
-            self.reduce_into(best)
-        return list(best)
 
     def indexed_maximum(self, indices: Access) -> list[ir.Expr]:
         """Also stores where the maximum lies."""
@@ -224,40 +181,16 @@ class _PoolResult(NamedTuple):
         return ir.broadcast(ir.cast(flat, self.variant.index_type), self.variant.type.lanes)
 
     def averages(self) -> list[ir.Expr]:
-        k = self.k
+        sums = self.plane_sums() if self.variant.whole_planes else self.reduced()
+        divisor = self.divisor(self.position[1:], self.reducer.quotient)
+        return [self.k.let("average", ir.cast(s, self.reducer.quotient) / divisor) for s in sums]
+
+    def plane_sums(self) -> list[ir.Expr]:
         sums = self.running("sum", 0)
-
-        def add(values: Iterable[ir.Expr]) -> None:
-            for total, x in zip(sums, values, strict=True):
-                k.assign(total, total + x)
-
-        quotient = self.reducer.quotient
-        results = [k.mutable("average", ir.cast(total, quotient)) for total in sums]
-
-        def divide(divisor: ir.Value) -> None:
-            for result, total in zip(results, sums, strict=True):
-                k.assign(result, ir.cast(total, quotient) / divisor)
-
-        with k.when(self.is_unrolled):
-            for column in self.unrolled_columns():
-                add(self.column_sums(column))
-            divide(math.prod(self.variant.unrolled or ()))
-        with k.otherwise():
-            if self.variant.whole_planes:
-                with self.each_term(sums) as spatial:
-                    add(self.read(spatial))
-            else:
-                self.reduce_into(sums)
-            divide(self.divisor(self.position[1:], quotient))
-        return list(results)
-
-    def column_sums(self, places: list[list[ir.Expr]]) -> list[ir.Expr]:
-        """Of a column of a small window, grouped as `Reducer` groups them."""
-        parts = [list(self.read(spatial)) for spatial in places]
-        for taps in reversed((self.variant.unrolled or ())[:-1]):
-            groups = (zip(*parts[i : i + taps], strict=True) for i in range(0, len(parts), taps))
-            parts = [[functools.reduce(operator.add, each) for each in group] for group in groups]
-        return parts[0]
+        with self.each_term(sums) as spatial:
+            for total, x in zip(sums, self.read(spatial), strict=True):
+                self.k.assign(total, total + x)
+        return list(sums)
 
     def gradients(self) -> list[ir.Expr]:
         sums = self.running("sum", 0)

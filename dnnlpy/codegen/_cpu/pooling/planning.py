@@ -13,8 +13,8 @@ from ..._types import SCALARS
 from ..shared import jobs
 from ..shared.source import Source
 from ..shared.walk import Lattice
-from . import pool_planes, separable
-from .kernel import MAX_UNROLLED_TAPS, PoolVariant, kernel
+from . import pool_planes, separable, sliding
+from .kernel import PoolVariant, kernel
 
 _LONGEST_PLAIN_SUM = 256
 
@@ -23,6 +23,8 @@ def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) ->
     path = f"{target.path}:{problem.kind}_pool"
     if pool_planes.applies(problem, tensors):
         return Plan(path, (pool_planes.launch(problem, tensors, target),))
+    if sliding.applies(problem, tensors, target):
+        return Plan(path, (sliding.launch(problem, tensors, target),))
     long = _is_long(problem, tensors)
     if not pool_planes.averages_planes(problem, tensors) and separable.gains(
         problem, tensors, target
@@ -50,19 +52,16 @@ def _variant(problem: Pool, tensors: Tensors, target: Target) -> PoolVariant:
     lanes = target.vector_bytes // problem.sum_type.itemsize
     src = Source.of("src", tensors, 1)._replace(padding_mode=problem.padding_mode)
     indices = Access.of("indices", tensors["indices"], 1) if "indices" in tensors else None
-    window = tuple(axis.kernel for axis in problem.axes)
     dilated = any(axis.dilation > 1 for axis in problem.axes)
     ragged = is_ragged(problem.channels, lanes)
     plane = math.prod(axis.src for axis in problem.axes)
     simple = src.is_dense and not ragged
-    unrolled = simple and not indices and math.prod(window) <= MAX_UNROLLED_TAPS
     return PoolVariant(
         kind=problem.kind,
         backward=problem.backward,
         count_padding=problem.count_padding,
-        rank=len(window),
+        rank=len(problem.axes),
         dilated=dilated,
-        unrolled=window if unrolled and not (dilated or problem.backward) else None,
         type=ir.Type(SCALARS[problem.sum_type], lanes),
         vectors=next(
             (v for v in (4, 2) if simple and not is_ragged(problem.channels, v * lanes)), 1

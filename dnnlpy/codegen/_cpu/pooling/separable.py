@@ -14,7 +14,6 @@ from ..._types import SCALARS
 from ..shared import jobs, rows
 from ..shared.source import Source
 from ..shared.walk import Lattice
-from .kernel import MAX_UNROLLED_TAPS
 from .separable_kernel import MAX_TAPS, SeparableVariant, kernel
 from .windows import Reducer
 
@@ -36,9 +35,7 @@ def gains(problem: Pool, tensors: Tensors, target: Target) -> bool:
     lanes = _lanes(problem, target)
     column, last, channels = sizes.typical((column, last, problem.channels))
     if _has_dense_channels(problem, tensors):
-        # One pass overlaps its loads with its stores, so it wins where it has little to compute.
-        is_dear = problem.kind != "avg" or column * last.kernel > MAX_UNROLLED_TAPS
-        shares_columns = column > 1 and last.kernel >= 2 * last.stride and is_dear
+        shares_columns = column > 1 and last.kernel >= 2 * last.stride
         return last.dst > 1 and (shares_columns or channels % lanes != 0)
     across = last.kernel * (1 if last.stride <= 2 else lanes)
     by_rows = _ROW_CYCLES + ceil_div(last.src, lanes) * column + ceil_div(last.dst, lanes) * across

@@ -5,7 +5,9 @@ sum of its own, and those sums are then added. So neighbouring windows can share
 every layout gives the same bits.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -98,9 +100,23 @@ class Reducer(NamedTuple):
             blocks.reach(tap)
             parts = self.reduce(k, vectors, inner, lambda taps: read([tap, *taps]))
             for total, x in zip(totals, parts, strict=True):
-                k.assign(total, total + x if self.is_sum else _larger(total, x))
+                k.assign(total, total + x if self.is_sum else _largest(k, [total, x], [x]))
         blocks.finish()
         return list(totals)
+
+    def of_column(self, k: ir.Builder, terms: Sequence[ir.Expr], shape: Sequence[int]) -> ir.Expr:
+        """As `reduce`, written out. A NaN's bits and a 0's sign are left to `of_window`."""
+        if not self.is_sum:
+            return _largest(k, terms, terms[1:])  # no number replaces a NaN that comes first
+        for taps in reversed(shape):
+            groups = (terms[i : i + taps] for i in range(0, len(terms), taps))
+            terms = [functools.reduce(operator.add, group) for group in groups]
+        return terms[0]
+
+    def of_window(self, k: ir.Builder, columns: Sequence[ir.Expr]) -> ir.Expr:
+        if self.is_sum:
+            return functools.reduce(operator.add, columns, ir.Const(0, self.type))
+        return _largest(k, columns, columns)
 
     @property
     def quotient(self) -> ir.Scalar:
@@ -108,10 +124,13 @@ class Reducer(NamedTuple):
         return ir.Scalar.F64 if self.type.scalar.size == 8 else ir.Scalar.F32
 
 
-def _larger(top: ir.Expr, x: ir.Expr) -> ir.Expr:
-    """NaN if either is. All bits set are a NaN, so that costs a compare and an `or`."""
-    larger = ir.select(x > top, x, top)
-    if not top.type.scalar.is_float:
-        return larger
+def _largest(k: ir.Builder, terms: Sequence[ir.Expr], tested: Sequence[ir.Expr]) -> ir.Expr:
+    """NaN if one of `tested` is. All bits set are a NaN, so two cost one compare and an `or`."""
+    top, *others = terms
+    for x in others:
+        top = k.let("top", ir.select(x > top, x, top))
+    if not (top.type.scalar.is_float and tested):
+        return top
+    is_nan = functools.reduce(operator.or_, (ir.unequal(x, x) for x in tested))
     bits = ir.Type(ir.Scalar.S64 if top.type.scalar.size == 8 else ir.Scalar.S32, top.type.lanes)
-    return ir.bitcast(ir.select(ir.unequal(x, x), -1, ir.bitcast(larger, bits)), top.type)
+    return ir.bitcast(ir.select(is_nan, -1, ir.bitcast(top, bits)), top.type)
