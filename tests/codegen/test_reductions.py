@@ -67,6 +67,12 @@ def test_wide_columns_are_reduced_in_bands(device, kind):
             assert_same(dn.reduce(x, kind, axis, out=stale(expected), device=device), expected)
 
 
+def test_the_best_of_one_element(device):
+    x = placed(whole_numbers((300, 1, 250)))
+    x[7, 0, 9] = np.nan
+    assert_same(dn.reduce(x, "max", 1, out=stale(x[:, 0], "reversed"), device=device), x[:, 0])
+
+
 def test_axes_that_do_not_merge(on):
     x = whole_numbers((3,) * 9)[(slice(2),) * 9]
     assert_same(dn.reduce(x, "sum", (1, 3, 5, 7), device=on), x.sum((1, 3, 5, 7)))

@@ -8,6 +8,7 @@ accurate enough for a variance to be found in one pass.
 import math
 
 from .... import _sizes as sizes
+from ...._problems.elementwise import MapProblem
 from ...._problems.reduce import NORMALISING, SCANS, Reduction
 from ...._problems.tensor import Tensor
 from ...._problems.types import F32, F64
@@ -22,6 +23,7 @@ from ..._target import Target
 from ..._types import SCALARS
 from ..shared import jobs
 from ..shared.lanes import REDUCTION_LANES
+from . import elementwise
 from .reduction_kernel import BAND_WIDTH, EXPONENTIALS, banded_kernel, keeps_exponentials, kernel
 
 # These count vectors. No cut depends on the number of cores, so no result does.
@@ -33,6 +35,7 @@ _LONGEST_FLOAT64_SUM = 32  # float64 has no wider type to be summed in
 _CUT_JOB = 2048  # a job that has only part of its rows
 _CUT_WIDTH = 16  # the most vectors of rows side by side in such a job
 _LEAST_NARROWED = 2**14  # shorter rows would not repay a kernel of their own
+_LEAST_COPIED = 2**16  # elements
 _LEAST_STREAMED = 64  # elements along the lanes
 _LEAST_BANDED = 16  # steps
 _LIGHT_KINDS = ("sum", "mean", "max", "min")
@@ -43,8 +46,22 @@ _LEAST_PREFETCHED_SOFTMAX = 6 * 2**20
 
 
 def plan(problem: Reduction, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
+    if _is_copy(problem, tensors):
+        return elementwise.plan(MapProblem(problem.epilogue), tensors, target, schedule)
     real = _sum_type(problem, tensors["src"], target)
     return _CpuPlanner(problem, tensors, target, real).plan()
+
+
+def _is_copy(problem: Reduction, tensors: Tensors) -> bool:
+    """Whether it takes the best of one element, in enough rows to repay another kernel."""
+    src, dst = tensors["src"], tensors["dst"]
+    return (
+        problem.kind in ("max", "min")
+        and all(sizes.are_same(src.shape[axis], 1) for axis in problem.axes)
+        and not (problem.prologue.steps or problem.epilogue.steps)
+        and src.dtype == dst.dtype
+        and sizes.typical(src.size) >= _LEAST_COPIED
+    )
 
 
 def _sum_type(problem: Reduction, src: Tensor, target: Target) -> ir.Scalar:

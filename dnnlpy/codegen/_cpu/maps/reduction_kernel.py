@@ -17,6 +17,7 @@ from ..shared.source import lanes_below
 EXPONENTIALS = "exponentials"
 BAND_WIDTH = 32  # the most vectors of rows that a job of `banded_kernel` has side by side
 _BAND = 8  # steps along the reduced axis
+_AHEAD_BYTES = 2048  # along a dense row
 _Span = tuple[ir.Expr, ir.Expr]  # a begin and an end
 
 
@@ -187,7 +188,19 @@ class _CpuPart(PartWriter):
     def read(self, position: Position, lanes: int, mask: ir.Expr) -> State:
         if "softmax" not in self.statistic.kind or self.variant.stage == "apply":
             self.job.prefetch()
+        if self._streams_rows and mask == ir.TRUE:
+            # Widening each vector fills the CPU's queues, so its own loads do not get far ahead.
+            buffer, strides = self.variant.src.bind(self.k)
+            ahead = self.k.argument("prefetches") * (_AHEAD_BYTES // buffer.scalar.size)
+            self.k.run("dn_prefetch", ir.address(buffer, ir.dot(position, strides) + ahead))
         return super().read(position, lanes, mask)
+
+    @property
+    def _streams_rows(self) -> bool:
+        """Whether it sums dense rows of the source, in one pass."""
+        variant = self.variant
+        is_dense = variant.along_rows and variant.src.strides[variant.lane_axis] == 1
+        return is_dense and self.statistic.kind in ("sum", "mean") and not self.statistic.merges
 
     def keep(self, exponential: ir.Expr) -> None:
         self.job.prefetch()  # of a softmax's passes, this one leaves the memory idle
