@@ -101,6 +101,14 @@ def test_concat_on_any_strides(place, data, shape, lengths):
     assert_same(dn.concat(parts, axis, out=out, device=place), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_concat_of_many_short_rows(device, dtype):
+    parts = [placed(whole_numbers((3, 300, n), most=99).astype(dtype)) for n in (2, 7, 1, 3, 8, 13)]
+    expected = np.concatenate(parts, 2)
+    out = placed(np.zeros_like(expected))
+    assert_same(dn.concat(parts, 2, out=out, device=device), expected)
+
+
 def test_concat_promotes_types_and_slices_its_operands(device):
     parts = [whole_numbers((5, 3), "int8"), whole_numbers((5, 20), "float32")]
     bias, before = whole_numbers(23), whole_numbers((5, 23), seed=1)

@@ -71,7 +71,13 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     copied = tuple(
         n for n, t in inputs.items() if joins and n not in crossing and not _rows_join(t)
     )
-    if not (joins or crossing) and MAP_LANES.leaves_dense_axis(width, height):
+    is_copy = not epilogue.steps and tensors["src"].dtype == dst.dtype
+    if is_copy and not (joins or crossing) and _has_short_runs(tensors, lanes):
+        # Two narrow vectors cover a row. They may overlap, and so need no mask.
+        lanes = 2 ** (width.bit_length() - 1)
+        box = (*jobs.box_of((*outer, height), rows.JOB_ELEMENTS // width), width)
+        tile_rows = box[-2]
+    elif not (joins or crossing) and MAP_LANES.leaves_dense_axis(width, height):
         # Rows with gaps between them cannot be joined. It is quicker to go down the columns.
         tensors = {n: t.permute(*range(RANK - 2), RANK - 1, RANK - 2) for n, t in tensors.items()}
         dst = tensors["dst"]
@@ -93,11 +99,18 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     values = stride_values(tensors) | parameter_values(epilogue)
     values |= {"tile_rows": tile_rows, "joins": joins, "is_dense": is_dense}
     src = Access.general("src", tensors["src"])
-    is_copy = not epilogue.steps and tensors["src"].dtype == dst.dtype
     steps = [step.op for step in epilogue.steps]
     is_light = 0 < len(steps) <= _MAX_LIGHT_STEPS and _LIGHT_STEPS.issuperset(steps)
     variant = MapVariant(src, fusion, lanes, crossing, copied, is_copy, is_light)
     return rows.launch(_kernel(variant), values, dst.shape, box, target, places)
+
+
+def _has_short_runs(tensors: Tensors, lanes: int) -> bool:
+    """Whether there are many dense rows, of at most one vector each."""
+    *_, height, width = tensors["dst"].shape
+    if sizes.is_free(width) or not 1 < width <= lanes or sizes.typical(height) < _MANY_ROWS:
+        return False
+    return all(sizes.are_same(tensor.strides[-1], 1) for tensor in tensors.values())
 
 
 def _crosses_rows(tensor: Tensor) -> bool:
