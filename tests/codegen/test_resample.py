@@ -48,6 +48,8 @@ def test_resize_at_any_sizes(place, mode, data, before, after):  # noqa: F811
         ((1, 2, 5, 6, 7), "plain", (9, 4, 30), "linear"),
         ((1, 2, 3, 200), "plain", (9, 37), "cubic"),
         ((1, 2, 300, 1), "plain", (7, 21), "area"),
+        ((2, 2, 3, 200), "plain", (50, 7), "area"),
+        ((2, 2, 7, 2), "plain", (300, 3), "nearest"),
         ((1, 2, 9000), "plain", 3, "area"),
         ((1, 2, 9000), "plain", 20001, "linear"),
     ],
