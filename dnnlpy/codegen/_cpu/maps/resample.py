@@ -35,7 +35,10 @@ _S32 = ir.Scalar.S32
 def plan(problem: ResampleProblem, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
     lanes = rows.lanes_for(SCALARS[problem.sum_type], target)
     taps = {axis: tensors[f"indices{axis}"].shape[1] for axis in problem.axes}
-    axes = _with_long_lanes(axes_of(problem, tensors), taps)
+    weighted = any(f"weights{axis}" in tensors for axis in problem.axes)
+    # Along a resampled axis a sum would change its order, and AVX-512 masks short rows cheaply.
+    any_axis = not weighted and target.vector_bytes < 64
+    axes = _with_long_lanes(axes_of(problem, tensors), taps, any_axis)
     lane_axis = axes[-1].origin
     lane_taps = 0 if lane_axis is None else taps[lane_axis]
     src_width = 0 if lane_axis is None else tensors["src"].shape[lane_axis]
@@ -92,11 +95,11 @@ def _staging_pays(all_taps: int, taps: int, src_width: int, dst_width: int, lane
     return staged < picked and src_width <= shrink.MAX_WIDTH
 
 
-def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int]) -> list[MapAxis]:
+def _with_long_lanes(axes: list[MapAxis], taps: dict[int, int], any_axis: bool) -> list[MapAxis]:
     """If rows are very short and have few taps, puts the lanes along a long strided axis."""
     if sizes.typical(math.prod(taps.values())) > _FEW_TAPS:
         return axes
-    candidates = [*(axis for axis in axes[:-1] if axis.origin is None), axes[-1]]
+    candidates = [*(axis for axis in axes[:-1] if any_axis or axis.origin is None), axes[-1]]
     chosen = candidates[RESAMPLE_LANES.choose([axis.extent for axis in candidates])]
     return [*(axis for axis in axes if axis is not chosen), chosen]
 
