@@ -68,7 +68,7 @@ def plan(problem: Conv, tensors: Tensors, target: Target, schedule: Schedule, ba
     lattice = Lattice.of(problem.batch, problem.axes, problem.transposed)
     cut = cuts.quickest(_cuts(lattice, tile.panels(problem.groups)), target)
     box = cut.choice
-    patch = Patch.of(lattice.seen_by(box), box, tile.lanes)
+    patch = Patch.of(lattice.seen_by(box), box, tile.lanes, staggers=True)
     words = {
         "patch": round_up(patch.size, 64),
         "sums": (math.prod(box) * math.prod(lattice.phases) + 2 * tile.lanes) * tile.lanes,

@@ -36,9 +36,17 @@ class Patch(NamedTuple):
 
     @classmethod
     def of(
-        cls, axes: Sequence[Axis], box: Sequence[int], pixel: int, adjacent_taps: bool = False
+        cls,
+        axes: Sequence[Axis],
+        box: Sequence[int],
+        pixel: int,
+        adjacent_taps: bool = False,
+        staggers: bool = False,
     ) -> "Patch":
-        """A pixel takes `pixel` elements. With `adjacent_taps`, a row's taps have no gaps."""
+        """A pixel takes `pixel` elements. With `adjacent_taps`, a row's taps have no gaps.
+
+        If it `staggers`, the rows and planes of a column spread over the cache's sets.
+        """
         layouts: list[AxisLayout] = []
         pitch = pixel
         for i, (axis, count) in reversed(list(enumerate(zip(axes, box, strict=True)))):
@@ -54,6 +62,8 @@ class Patch(NamedTuple):
                 )
                 layouts.insert(0, AxisLayout(0, pitch, *steps))
                 pitch *= window
+            if staggers and i > 1:
+                pitch += 16 * sizes.equal(pitch % 32, 0)  # as `staggered`, with no guard
         return cls.laid_out(layouts, pitch + SLACK)
 
     @classmethod
