@@ -74,7 +74,7 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     is_copy = not epilogue.steps and tensors["src"].dtype == dst.dtype
     if is_copy and not (joins or crossing) and _has_short_runs(tensors, lanes):
         # Two narrow vectors cover a row. They may overlap, and so need no mask.
-        lanes = 2 ** (width.bit_length() - 1)
+        lanes = 2 ** (int(width).bit_length() - 1)
         box = (*jobs.box_of((*outer, height), rows.JOB_ELEMENTS // width), width)
         tile_rows = box[-2]
     elif not (joins or crossing) and MAP_LANES.leaves_dense_axis(width, height):

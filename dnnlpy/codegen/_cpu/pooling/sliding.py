@@ -71,8 +71,8 @@ def launch(problem: Pool, tensors: Tensors, target: Target) -> Launch:
     results = jobs.JOB_CYCLES // 2 // math.prod(window) * lanes
     images, *box = jobs.box_of((batch, *spatial), results // chunk)
     lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
-    values = lattice.values((1,) * len(lattice.axes)) | stride_values(tensors)
-    values |= parameter_values(problem.epilogue)
+    geometry = lattice.values((1,) * len(lattice.axes)) | stride_values(tensors)
+    values = geometry | parameter_values(problem.epilogue)
     return rows.launch(_kernel(variant), values, shape, (images, chunk, *box), target, {})
 
 
