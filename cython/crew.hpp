@@ -8,6 +8,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <optional>
 
 #include "dispatcher.hpp"
 
@@ -78,7 +79,10 @@ class Crew {
               repays_launch(expected_seconds > MIN_SECONDS_FOR_LAUNCH) {
             crew.enter(*this, std::max(limit, workers));
         }
-        ~Turn() { crew.leave(*this); }
+        ~Turn() {
+            crew.leave(*this);
+            if (arrivals_before_launch) crew.await_arrival(*arrivals_before_launch);
+        }
 
         const Run &run(const Call &call) {
             desk->run.fill(call);
@@ -86,7 +90,7 @@ class Crew {
             desk->run.work(0, [&] {
                 if (desk->has_visitors()) offer_core();
                 if (workers > 1 && repays_launch && crew.lacks_helpers)
-                    crew.recruit(std::unique_lock(crew.lock), source);
+                    crew.recruit(std::unique_lock(crew.lock), *this);
                 return true;
             });
             if (workers > 1) desk->close();
@@ -101,6 +105,7 @@ class Crew {
         const HelperSource &source;
         bool repays_launch;
         Desk *desk = nullptr;
+        std::optional<size_t> arrivals_before_launch; // if this turn has launched helpers
     };
 
     // Gives the runtime its threads back, if they only linger.
@@ -129,6 +134,7 @@ class Crew {
     static constexpr double SHIFT_SECONDS = 20e-3;
     // A caller that has just left is likely to come back, so no helper takes its core for this long.
     static constexpr double RETURN_SECONDS = 500e-6;
+    static constexpr double MOST_SECONDS_TO_ARRIVE = 2e-3;
 
     struct Waiter {
         size_t cores;
@@ -150,7 +156,7 @@ class Crew {
 
     // These are read without the lock, and seldom change.
     alignas(64) std::atomic<Desk *> desks{nullptr};
-    std::atomic<size_t> shift{0};
+    std::atomic<size_t> shift{0}, arrivals{0};
     std::atomic<bool> is_crowded{false}, lacks_helpers{false};
 
     void enter(Turn &turn, size_t new_limit) {
@@ -170,7 +176,7 @@ class Crew {
         if (turn.workers == 1) return;
         // In a series of short calls, the later ones repay the launch.
         turn.repays_launch = turn.repays_launch || seconds_now() < latest_end + LINGER_SECONDS;
-        if (turn.repays_launch) recruit(std::move(held), turn.source);
+        if (turn.repays_launch) recruit(std::move(held), turn);
     }
 
     void leave(Turn &turn) {
@@ -233,7 +239,8 @@ class Crew {
         publish();
     }
 
-    void recruit(std::unique_lock<std::mutex> held, const HelperSource &source) {
+    void recruit(std::unique_lock<std::mutex> held, Turn &turn) {
+        const HelperSource &source = turn.source;
         const double now = seconds_now();
         if (now > shift_ends && helpers + coming > 0) end_shift();
         if (helpers + coming == 0) shift_ends = now + SHIFT_SECONDS;
@@ -245,13 +252,23 @@ class Crew {
         publish();
         held.unlock();
         try {
+            const size_t before = arrivals;
             launch_threads(source.queue, source.dispatcher, count, help, own_shift);
+            turn.arrivals_before_launch = before;
         } catch (const std::exception &) { // the caller can finish alone, and the next shift retries
         }
     }
 
+    // The runtime calls `getenv` as it starts a launch, which can crash if the caller has returned
+    // and is changing the environment. Nearly always a helper has arrived long before this.
+    void await_arrival(size_t before) const {
+        const double end = seconds_now() + MOST_SECONDS_TO_ARRIVE;
+        while (arrivals == before && seconds_now() < end) sched_yield();
+    }
+
     static void help(size_t own_shift, long) {
         Crew &crew = get();
+        ++crew.arrivals;
         if (crew.arrives(own_shift)) crew.serve(own_shift);
     }
 
