@@ -14,6 +14,7 @@ from dnnlpy._graph import compiled
 from dnnlpy._graph.constants import has_constant_weights
 from dnnlpy._graph.evaluate import data_of
 from dnnlpy._primitives import arrays
+from dnnlpy._runtime import kernels
 from dnnlpy._runtime.linker import PlacedPlan
 from dnnlpy.codegen._plan import Place
 
@@ -25,6 +26,7 @@ class RigProgram:
         self.rig = rig
         self.steps: list[tuple[str, list[RigLaunch]]] = []
         self._packed_once: set[int] = set()
+        self.tables: dict[Any, Any] = {}
 
     def with_packed(self, node: Any, binding: Any, placed: PlacedPlan) -> PlacedPlan:
         if has_constant_weights(node, binding, self.rig.target):
@@ -40,6 +42,7 @@ class RigProgram:
         constants: Any,
         temporaries: Mapping[Hashable, int],
         tape: Any,
+        tables: Any,
     ) -> "RigProgram":
         if tape:
             raise ValueError("the rig runs only models whose sizes are fixed")
@@ -86,7 +89,7 @@ def run_model(rig: Rig, model: dn.Model, *inputs: NDArray[Any]) -> tuple[Any, Ri
     program = RigProgram(rig)
     facts = {"_takes_spirv": False, "_reads_host": False}
     device = SimpleNamespace(target=rig.target, arch=rig.target.arch, queue=program, **facts)
-    stand_ins = {"Program": program.take, "Constants": lambda *_: program, "load_all": mock.Mock()}
-    with mock.patch.multiple(compiled, **stand_ins):
+    stand_ins = {"link": program.take, "Constants": lambda *_: program, "load_all": mock.Mock()}
+    with mock.patch.multiple(compiled, **stand_ins), mock.patch.object(kernels, "expect_builds"):
         with mock.patch.object(arrays, "locate", return_value=device):
             return model(*inputs), program

@@ -95,7 +95,7 @@ def built(device: Device, jobs: Iterable[Job]) -> Generator[tuple[Job, Any]]:
 
     options = functools.partial(_options_for, device)
     if builders := _builders_of(device):
-        binaries = builders.compiled(sources(), options, threads.get_num_threads())
+        binaries = builders.compiled(sources(), options, threads.core_limit())
     else:
         binaries = ((source, b"") for source in sources())
     with contextlib.closing(binaries):

@@ -170,4 +170,4 @@ def _builders_for(builds: int) -> int:
     """The caller compiles too. Starting a builder costs about as much as one build."""
     if builds < 2 * _BUILDS_FOR_A_BUILDER:
         return 0
-    return min(threads.get_num_threads() - 1, builds // _BUILDS_FOR_A_BUILDER)
+    return min(threads.core_limit() - 1, builds // _BUILDS_FOR_A_BUILDER)

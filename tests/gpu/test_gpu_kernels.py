@@ -161,7 +161,7 @@ def test_winograd_takes_a_large_batch_in_pieces(portable, device, monkeypatch):
 )
 def test_auto_takes_winograd_where_it_pays(arch, dtype, weight, expected, device, monkeypatch):
     monkeypatch.setenv("DNNLPY_ARCH", arch)
-    monkeypatch.setattr(runner, "Program", mock.Mock())  # only the choice matters, so none is built
+    monkeypatch.setattr(runner, "link", mock.Mock())  # only the choice matters, so none is built
     monkeypatch.setattr(runner, "pack", lambda *_: {})
     src = dn.Spec((32, 128, 28, 28), dtype, "channels_last")
     layer = dn.Convolution(src, np.full((128, 128, 3, 3), weight, dtype), padding=1, device=device)
