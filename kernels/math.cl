@@ -65,28 +65,36 @@ constant uint dn_eighths[8] = {DN_EIGHTHS};
     }
 
 #define DN_ERF(N) \
-    /* The probability that a normal variable exceeds a >= 0: exp(-a^2 / 2) times a rational. */ \
-    DN_INLINE float##N dn_normal_tail##N(float##N a) { \
-        a = 13.269f < a ? 13.269f : a; \
-        const float##N factor = a * -0.5f; \
-        const float##N rounded = dn_fma##N(a * factor, DN_PER_STEP, DN_ROUNDER); \
+    /* |b|, or the least value at which the tails below are 0. */ \
+    DN_INLINE float##N dn_tail_bound##N(float##N b) { \
+        return 6.6345f < fabs(b) ? 6.6345f : fabs(b); \
+    } \
+    /* whole - weight t, where t is the probability that a normal variable lies beyond -2b or 2b. \
+       It is exp(-2 b^2) times a rational. Here exp's remainder is -2r. */ \
+    DN_INLINE float##N dn_less_tails##N(float##N whole, float##N weight, float##N b) { \
+        const float##N rounded = dn_fma##N(b * b, -2 * DN_PER_STEP, DN_ROUNDER); \
         const float##N n = rounded - DN_ROUNDER; \
         /* The square stays inside the fma, since exp would magnify its rounding. */ \
-        const float##N r = dn_fma##N(n, -DN_STEP_LOW, dn_fma##N(a, factor, n * -DN_STEP_HIGH)); \
-        float##N p = dn_fma##N(a, 0.00402036496f, 0.0399853475f); \
-        p = dn_fma##N(p, a, 0.181310222f); \
-        p = dn_fma##N(p, a, 0.435690969f); \
-        p = dn_fma##N(p, a, 0.5f); \
-        float##N q = dn_fma##N(a, 0.0100774178f, 0.100235783f); \
-        q = dn_fma##N(q, a, 0.464389473f); \
-        q = dn_fma##N(q, a, 1.19449854f); \
-        q = dn_fma##N(q, a, 1.66926682f); \
-        q = dn_fma##N(q, a, 1); \
-        return p / q * dn_exp_series##N(r) * dn_power_of_two##N(rounded); \
+        const float##N high = dn_fma##N(b, b, n * (DN_STEP_HIGH / 2)); \
+        const float##N r = dn_fma##N(n, DN_STEP_LOW / 2, high); \
+        float##N p = dn_fma##N(b, 0.128651679f, 0.639765561f); \
+        p = dn_fma##N(p, b, 1.45048177f); \
+        p = dn_fma##N(p, b, 1.74276388f); \
+        p = dn_fma##N(p, b, 1); \
+        float##N q = dn_fma##N(b, 0.322477371f, 1.60377252f); \
+        q = dn_fma##N(q, b, 3.71511579f); \
+        q = dn_fma##N(q, b, 4.77799416f); \
+        q = dn_fma##N(q, b, 3.33853364f); \
+        q = dn_fma##N(q, b, 1); \
+        const float##N slope = dn_fma##N(dn_fma##N(r, -1.333416f, 2.00026f), r, -2); \
+        const float##N rest = p * weight / q * dn_power_of_two##N(rounded); \
+        return dn_fma##N(-rest, dn_fma##N(slope, r, 1), whole); \
     } \
-    DN_INLINE float##N dn_math_normal_cdf##N(float##N x) { \
-        const float##N tail = dn_normal_tail##N(fabs(x)); \
-        return x < 0 ? tail : 1 - tail; \
+    /* It is max(x, 0), less |x| times one tail. */ \
+    DN_INLINE float##N dn_math_gelu##N(float##N x) { \
+        const float##N halved = x * 0.5f; \
+        const float##N b = dn_tail_bound##N(halved); \
+        return dn_less_tails##N(halved + fabs(halved), b, b); \
     } \
     DN_INLINE float##N dn_math_erf##N(float##N x) { \
         const float##N s = x * x; \
@@ -95,7 +103,7 @@ constant uint dn_eighths[8] = {DN_EIGHTHS};
         p = dn_fma##N(p, s, 0.112821408f); \
         p = dn_fma##N(p, s, -0.376125246f); \
         p = dn_fma##N(p, s, 1.12837911f); \
-        const float##N outer = dn_fma##N(dn_normal_tail##N(fabs(x) * M_SQRT2_F), -2, 1); \
+        const float##N outer = dn_less_tails##N(1, 1, dn_tail_bound##N(x * M_SQRT1_2_F)); \
         return s < 0.81f ? p * x : copysign(outer, x); \
     }
 

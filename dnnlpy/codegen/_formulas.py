@@ -123,7 +123,7 @@ _FLOAT: _Formulas = {
     "abs": lambda x: ir.call("fabs", x),
     "erf": _math.erf,
     "exp": _math.exp,
-    "gelu_erf": lambda x: x * _math.normal_cdf(x),
+    "gelu_erf": _math.gelu,
     "gelu_tanh": _gelu_tanh,
     "isinf": lambda x: _as_number(ir.equal(ir.call("fabs", x), math.inf), x),
     "log": _math.log,

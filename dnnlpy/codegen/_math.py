@@ -52,8 +52,8 @@ def erf(x: ir.Expr) -> ir.Expr:
     return _function("erf", "erf", x)
 
 
-def normal_cdf(x: ir.Expr) -> ir.Expr:
-    """`(1 + erf(x / sqrt(2))) / 2`, without that formula's cancellation far below 0."""
+def gelu(x: ir.Expr) -> ir.Expr:
+    """`x (1 + erf(x / sqrt(2))) / 2`, without that formula's cancellation far below 0."""
     if x.type.scalar is ir.Scalar.F32:
-        return library_call("normal_cdf", x)
-    return 0.5 * ir.call("erfc", x * -math.sqrt(0.5))
+        return library_call("gelu", x)
+    return x * (0.5 * ir.call("erfc", x * -math.sqrt(0.5)))
