@@ -3,6 +3,8 @@
 A burst of prefetches between two tiles would stall until most of its lines had arrived.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,6 +41,13 @@ class Streams(Prefetch):
         made = cls(each[0].cursor, each[0].rate)
         made.each = each
         return made
+
+    def with_single_lines(self) -> tuple["Streams", ir.Expr]:
+        """These with one line an iteration each, and whether they then skip none."""
+        single = Streams(self.cursor, self.rate)
+        single.each = [stream._replace(lines=1) for stream in self.each]
+        slow = [each.rate <= line_of(each.buffer) for each in self.each if each.lines > 1]
+        return single, functools.reduce(operator.and_, slow) if slow else ir.FALSE
 
     def advance(self, k: ir.Builder, tile: Tile, panels: ir.Buffer) -> None:
         for buffer, start, cursor, rate, lines in self.each:

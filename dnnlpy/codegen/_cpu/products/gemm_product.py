@@ -97,7 +97,12 @@ class GemmStage:
                     self._a.prefetch(piece, later, rows.first + rows.height, panel),
                     self._b.prefetch(later, rows.number, panel),
                 )
-                micro.for_height(k, tile, rows.height, lambda height: multiply(height, both))
+                # Where many tiles share the prefetches, the full ones get a loop with fewer.
+                single, suffices = both.with_single_lines() if both else (None, ir.FALSE)
+                with k.when(suffices & ir.equal(rows.height, tile.rows)):
+                    multiply(tile.rows, single)
+                with k.otherwise():
+                    micro.for_height(k, tile, rows.height, lambda height: multiply(height, both))
             if streams:
                 with k.otherwise():
                     with k.when(ir.equal(rows.height, tile.rows)):
