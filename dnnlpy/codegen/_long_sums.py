@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from ..ir import _dsl as ir
 
 BLOCK = 256  # the most terms of a product that are summed one by one
+LONGEST_UNCUT = 3 * BLOCK // 2  # but the CPU's matrix products take so many in a single block
 BLOCKS_PER_CARRY = 32  # the blocks that a partial sum in memory takes between two carries
 
 # Blocks cost a CPU convolution a tenth of its speed, so up to 3x3 on 1024 channels it does without.

@@ -11,7 +11,7 @@ import dnnlpy as dn
 from dnnlpy._runtime import threads
 
 SIZES = st.sampled_from([1, 5, 6, 7, 15, 16, 17, 48, 67])
-INNER = st.sampled_from([0, 1, 3, 8, 31, 64, 257, 1100])
+INNER = st.sampled_from([0, 1, 3, 8, 31, 64, 383, 1100])
 LAYOUTS = ("plain", "plain", "channels_last", "reversed")
 
 
@@ -87,6 +87,16 @@ def test_a_product_of_many_blocks_has_the_bits_of_its_parts(device):
     assert_same(dn.Matmul(a, b, device=device)(a), whole)
 
 
+@pytest.mark.parametrize("k", [384, 385])
+def test_the_longest_uncut_sum_has_the_same_bits_in_every_tile(device, k):
+    """A call stages rows that lie 4 KiB apart, and an object's many tiles prefetch less."""
+    a, b = normal((100, 1024))[:, :k], normal((k, 64), seed=1)
+    whole = dn.matmul(a, b, device=device)
+    np.testing.assert_allclose(whole, a.astype("d") @ b, atol=F32_LARGE)
+    assert_same(dn.Matmul(a, b, device=device)(a), whole)
+    assert_same(dn.matmul(a[90:], b, device=device), whole[90:])
+
+
 def test_int32_accumulates_without_a_float(device):
     out = np.full((2, 2), 2**30 + 1, np.int32)
     dn.brgemm(
@@ -127,7 +137,7 @@ def test_a_linear_layer_needs_no_build_for_a_new_batch_or_length(device):
 
 @pytest.mark.parametrize("columns", [24, 200])
 def test_few_rows_of_packed_weights_have_the_bits_of_many(device, columns):
-    a, b = normal((40, 300)), normal((300, columns), seed=1)
+    a, b = normal((40, 420)), normal((420, columns), seed=1)
     layer = dn.compile(lambda x: dn.matmul(x, b), device=device)
     wanted = layer(a)
     np.testing.assert_allclose(wanted, a.astype(np.float64) @ b, atol=F32_LARGE)
@@ -135,7 +145,7 @@ def test_few_rows_of_packed_weights_have_the_bits_of_many(device, columns):
         assert np.array_equal(layer(placed(a[:rows])), wanted[:rows])
 
 
-@pytest.mark.parametrize(("terms", "k"), [(41, 64), (150, 100), (9, 300)])
+@pytest.mark.parametrize(("terms", "k"), [(41, 64), (150, 100), (9, 300), (9, 420)])
 def test_a_long_sum_has_the_same_bits_however_the_cores_share_it(device, terms, k):
     a, b = normal((terms, 21, k)), normal((terms, k, 40), seed=1)
     with threads.exactly(1):

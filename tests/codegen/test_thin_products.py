@@ -77,7 +77,7 @@ def test_bits_depend_on_no_shape_or_layout(data):
     sides = data.draw(st.sampled_from([1, 2, 5, 8])), data.draw(st.integers(1, 150))
     m, n = data.draw(st.permutations(sides))
     # Around the ends of a vector, of a block, and of the blocks between two carries.
-    k = data.draw(st.sampled_from([1, 16, 256, 512, 8192, 16384])) + data.draw(st.integers(0, 2))
+    k = data.draw(st.sampled_from([1, 16, 383, 512, 8192, 16384])) + data.draw(st.integers(0, 2))
     layouts = st.sampled_from(["plain", "channels_last", "every_other", "reversed"])
     a = placed(normal((2, m, k)), data.draw(layouts), data.draw(st.booleans()))
     b = placed(normal((2, k, n), seed=1), data.draw(layouts), data.draw(st.booleans()))

@@ -13,7 +13,7 @@ from ...._problems.problem import Gemm
 from ....ir import _dsl as ir
 from ..._batches import merge_batch
 from ..._epilogue import Fusion, parameter_values
-from ..._long_sums import BLOCK, BLOCKS_PER_CARRY
+from ..._long_sums import BLOCK, BLOCKS_PER_CARRY, LONGEST_UNCUT
 from ..._plan import Place, Plan, Tensors, ceil_div, numbered, round_up, stride_values
 from ..._recipe import kernel_writer
 from ..._schedule import REUSED, Schedule
@@ -149,7 +149,9 @@ def tile_of(problem: Gemm, tensors: Tensors, target: Target) -> Tile:
 
 def block_length(words: int) -> int:
     """How many words of a sum are added one by one. Every kernel of products must agree on it."""
-    return jobs.even_part(words, BLOCK, BLOCK_MULTIPLE)
+    # Two short blocks would spend much of their time on the partial sums.
+    most = sizes.choose(sizes.less(LONGEST_UNCUT, words), BLOCK, LONGEST_UNCUT)
+    return jobs.even_part(words, most, BLOCK_MULTIPLE)
 
 
 @kernel_writer

@@ -3,7 +3,7 @@
 import functools
 
 from ....ir import _dsl as ir
-from ..._long_sums import BLOCK
+from ..._long_sums import LONGEST_UNCUT
 from ..._plan import ceil_div
 from ..shared import microkernel as micro
 from ..shared import weight_sums
@@ -14,7 +14,7 @@ from .gemm_few_rows import PanelStreams
 from .gemm_packing import pack_step
 from .gemm_prefetch import Runs, Stream, line_of
 
-_PITCH = BLOCK + 16  # words between staged rows; with a power of two they would share cache sets
+_PITCH = LONGEST_UNCUT + 16  # words between staged rows, which the 16 spreads over the cache's sets
 _COLUMN = 8  # elements in a staged column, which hold the rows of any tile
 
 
