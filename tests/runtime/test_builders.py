@@ -27,8 +27,8 @@ def pool(cpu, monkeypatch):
     monkeypatch.setattr(compiler, "_builders", lambda _: made)
     monkeypatch.setattr(builders, "MOST", 2)
     monkeypatch.setattr(builders, "_SECONDS_TO_HELP", 60)
-    with threads.exactly(1):
-        yield made
+    monkeypatch.setattr(threads, "_chosen", 1)
+    yield made
     made.dismiss()
 
 
@@ -126,8 +126,9 @@ def test_no_builder_outlives_its_parent(python, ending):
 @pytest.mark.parametrize(
     ("cores", "builds", "expected"), [(1, 40, 0), (2, 5, 0), (2, 6, 1), (16, 9, 3), (4, 40, 3)]
 )
-def test_only_many_builds_on_several_cores_get_builders(cores, builds, expected):
-    with threads.exactly(cores):
+def test_only_many_builds_on_several_cores_get_builders(cores, builds, expected, monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", cores)
+    with threads.exactly(1):  # as while a model with `threads=1` is planned
         assert kernels._builders_for(builds) == expected
 
 
