@@ -83,7 +83,6 @@ def _expand_and_filter(
         start = k.let("strip_start", own + (panel - begin) * k.argument("strip_pitch"))
         strip.prepare(start)
         shift = k.let("shift", start - strip.corner - panel * width)
-        k.run("dn_free_registers")
         first.compute(box, panel, shift)
         k.run("dn_free_registers")
         stop = ir.minimum((panel + 1) * width, depthwise.k.argument("channels"))
@@ -94,7 +93,6 @@ def _project(last: DirectStage, band: list[Walk], src_shift: ir.Value) -> None:
     """Runs the 1x1 layer on all the channels of one band."""
     box = [Walk.over(walk.dst, walk.length, walk.dst + walk.length) for walk in band]
     last.read(box, src_shift)
-    last.k.run("dn_free_registers")
     last.compute_panels(box, 0, last.k.argument("panels"))
 
 

@@ -22,8 +22,7 @@ class VectorStage(DirectStage):
     def compute(self, box: list[Walk], panel: ir.Expr, shift: ir.Value = 0) -> None:
         k = self.k
         tile = self.tile
-        if self.variant.fusion.along_rows:  # the masks of the transposes would displace a sum
-            k.run("dn_free_registers")
+        k.run("dn_free_registers")  # an earlier stage's masks would displace a sum
         group, own = self._group_of(panel)
         first_channel = k.let("first_channel", group * k.argument("in_channels"))
         weights = self._weights(panel, group, own)
