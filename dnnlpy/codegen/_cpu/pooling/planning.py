@@ -17,6 +17,7 @@ from . import pool_planes, separable, sliding
 from .kernel import PoolVariant, kernel
 
 _LONGEST_PLAIN_SUM = 256
+_TAP_CYCLES = 4  # for a vector, which mostly comes from beyond the first-level cache
 
 
 def plan(problem: Pool, tensors: Tensors, target: Target, schedule: Schedule) -> Plan:
@@ -38,7 +39,7 @@ def _launch(problem: Pool, tensors: Tensors, target: Target) -> Launch:
     lanes = variant.type.lanes
     lattice = Lattice.of(problem.batch, problem.axes, transposed=False)
     taps = math.prod(min(a.kernel, max(a.src, a.dst)) for a in sizes.typical(problem.axes))
-    results_per_job = max(jobs.JOB_CYCLES // 2 // taps, 1) * lanes
+    results_per_job = max(jobs.JOB_CYCLES // _TAP_CYCLES // taps, 1) * lanes
     widest_chunk = results_per_job if variant.src.is_dense else lanes
     chunk = jobs.even_part(problem.channels, widest_chunk, variant.vectors * lanes)
     chunks = ceil_div(problem.channels, chunk)
