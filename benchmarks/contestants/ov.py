@@ -27,12 +27,12 @@ def float16(work: Network | Model) -> Runner:
 
     Left to itself it would take bfloat16 there, which has three bits fewer than the data.
     """
-    has_float16 = "FP16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    return _floats(work, "f16" if has_float16 else "f32")
+    return _floats(work, "f16" if _cpu_has("FP16") else "f32")
 
 
-def bfloat16(work: Network | Model) -> Runner:
-    return _floats(work, "bf16")
+def bfloat16(work: Network | Model) -> Runner | None:
+    """Without bfloat16 instructions it would ignore the hint, and run in float32."""
+    return _floats(work, "bf16") if _cpu_has("BF16") else None
 
 
 def int8(work: Network | Model) -> Runner:
@@ -42,6 +42,10 @@ def int8(work: Network | Model) -> Runner:
     src = random_bytes(layer.src_shape)
     model = core().read_model(dequantising_model(layer, src).SerializeToString())
     return _one_layer(model, src, "f32", DST_SCALE)
+
+
+def _cpu_has(capability: str) -> bool:
+    return capability in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def _floats(work: Network | Model, precision: str) -> Runner:
