@@ -73,6 +73,15 @@ def test_long_and_ragged_rows_in_place_and_side_by_side(device):
         assert_same(dn.elementwise(x, ops, out=x, device=device), squares)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
+def test_many_ragged_rows_take_each_element_once_in_place(device, dtype):
+    for shape in (3000, 9), (3000, 17), (700, 49), (3, 40_003):
+        x = placed(whole_numbers(shape, dtype, most=20))
+        column = whole_numbers((shape[0], 1), dtype, most=20)
+        expected = x + column
+        assert_same(dn.elementwise(x, [dn.post.add(column)], out=x, device=device), expected)
+
+
 def test_ranks_from_zero_to_many(place):
     for x in (normal(()), normal((0, 3)), normal((2, 3, 2, 4, 2, 3, 2, 2)).T):
         assert_same(

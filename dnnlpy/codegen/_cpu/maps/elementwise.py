@@ -45,7 +45,6 @@ class MapVariant(NamedTuple):
     lanes: int
     transposed: tuple[str, ...]  # the inputs that are staged through a transpose
     copied: tuple[str, ...]  # those that are staged row by row
-    is_copy: bool
     is_light: bool
 
 
@@ -97,11 +96,13 @@ def _launch(piece: MapPiece, target: Target) -> Launch:
     direct = [tensor for name, tensor in inputs.items() if name not in crossing + copied]
     is_dense = dst.strides[-1] == 1 and all(tensor.strides[-1] in (0, 1) for tensor in direct)
     values = stride_values(tensors) | parameter_values(epilogue)
+    if not joins:  # a tile keeps a vector for the end of each row
+        tile_rows = sizes.minimum(tile_rows, _TILE_ELEMENTS // lanes)
     values |= {"tile_rows": tile_rows, "joins": joins, "is_dense": is_dense}
     src = Access.general("src", tensors["src"])
     steps = [step.op for step in epilogue.steps]
     is_light = 0 < len(steps) <= _MAX_LIGHT_STEPS and _LIGHT_STEPS.issuperset(steps)
-    variant = MapVariant(src, fusion, lanes, crossing, copied, is_copy, is_light)
+    variant = MapVariant(src, fusion, lanes, crossing, copied, is_light)
     return rows.launch(_kernel(variant), values, dst.shape, box, target, places)
 
 
@@ -190,34 +191,50 @@ class _MapWriter:
             k.store(self.staged[name], y * self.pitch, row)
 
     def compute(self, corner: list[ir.Expr], height: ir.Expr, width: ir.Expr) -> None:
-        k, fusion = self.k, self.variant.fusion
+        k, lanes = self.k, self.lanes
         joins, is_dense = (ir.unequal(k.argument(flag), 0) for flag in ("joins", "is_dense"))
         length = k.let("length", ir.select(joins, height * width, width))
-        whole = k.let("whole", ir.select(is_dense, length & -self.lanes, 0))
-        if self.variant.is_copy:
-            # Copying an element twice does no harm, so a row's last vector moves back to fit.
-            whole = k.let("whole", ir.select(whole > 0, length, 0))
+        count = k.let("count", ir.select(joins, 1, height))
+        with k.when(is_dense & (length >= lanes)):
+            self._compute_unmasked(corner, count, length)
+        with k.otherwise(), k.loop("y", count) as y:
+            starts = self._starts(corner, y)
+            with k.loop("x", length, step=lanes) as x:
+                mask = lanes_below(x, lanes, length)
+                dst, (*_, stride) = self.bound["dst"]
+                result = self._result(starts, x, mask)
+                rows.store(k, dst, starts["dst"] + x * stride, result, stride, mask)
+
+    def _compute_unmasked(self, corner: list[ir.Expr], count: ir.Expr, length: ir.Expr) -> None:
+        """A ragged row's last vector moves back to fit, since a mask costs as much as 20 vectors.
+
+        It then overlaps the one before it. The result may lie in an input's place, so the last
+        vectors are computed first, and stored last.
+        """
+        k, lanes, dst = self.k, self.lanes, self.bound["dst"][0]
+        whole = k.let("whole", length & -lanes)
+        ends = k.allocate("ends", dst.scalar, _TILE_ELEMENTS)
+        with k.when(whole < length), k.loop("y", count) as y:
+            k.store(ends, y * lanes, self._result(self._starts(corner, y), length - lanes, ir.TRUE))
         blocked = ir.index(0)
         if self.variant.is_light:
-            block = _BLOCK * self.lanes
+            block = _BLOCK * lanes
             blocked = k.let("blocked", ir.select(whole >= _LEAST_BLOCKED, whole & -block, 0))
-            with k.when(blocked > 0), k.loop("y", ir.select(joins, 1, height)) as y:
+            with k.when(blocked > 0), k.loop("y", count) as y:
                 starts = self._starts(corner, y)
                 with k.loop("x", blocked, step=block) as x:
                     self._compute_block(starts, x)
-        # The ends of the rows have a loop of their own. Each of its rows sets up an address for
-        # each lane, which takes longer than a short row's whole vectors do.
-        for first, end, is_ragged in ((blocked, whole, False), (whole, length, True)):
-            with k.when(first < end), k.loop("y", ir.select(joins, 1, height)) as y:
-                starts = self._starts(corner, y)
-                with k.loop("x", end, first, self.lanes) as x:
-                    if self.variant.is_copy and not is_ragged:
-                        x = k.let("x", ir.minimum(x, length - self.lanes))
-                    mask = lanes_below(x, self.lanes, length, is_ragged)
-                    load = functools.partial(self._load, starts, x, mask)
-                    result = fusion.converted(fusion.run(k, load("src"), load))
-                    dst, (*_, stride) = self.bound["dst"]
-                    rows.store(k, dst, starts["dst"] + x * stride, result, stride, mask)
+        with k.when(blocked < whole), k.loop("y", count) as y:
+            starts = self._starts(corner, y)
+            with k.loop("x", whole, blocked, lanes) as x:
+                k.store(dst, starts["dst"] + x, self._result(starts, x, ir.TRUE))
+        with k.when(whole < length), k.loop("y", count) as y:
+            at = self._starts(corner, y)["dst"] + length - lanes
+            k.store(dst, at, ir.load(ends, y * lanes, lanes))
+
+    def _result(self, starts: dict[str, ir.Expr], x: ir.Expr, mask: ir.Expr) -> ir.Expr:
+        load, fusion = functools.partial(self._load, starts, x, mask), self.variant.fusion
+        return fusion.converted(fusion.run(self.k, load("src"), load))
 
     def _starts(self, corner: list[ir.Expr], y: ir.Expr) -> dict[str, ir.Expr]:
         """Where the tile's row `y` begins in each array."""
