@@ -85,3 +85,18 @@ def python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def disassembly(python, tmp_path):
+    """Runs a script that leaves a CPU kernel in `binary`, and gives its instructions as text."""
+
+    def run(script, **variables):
+        path = tmp_path / "kernel.bin"
+        saving = f"import pathlib; pathlib.Path({str(path)!r}).write_bytes(binary)"
+        python(f"{textwrap.dedent(script)}\n{saving}", **variables)
+        binary = path.read_bytes()
+        path.write_bytes(binary[binary.index(b"\x7fELF", 4) :])  # the object inside the container
+        return subprocess.check_output(["objdump", "-dw", path], text=True)
+
+    return run

@@ -187,7 +187,7 @@ def test_the_rates_are_printed(_tiles):
 @pytest.mark.parametrize(
     ("types", "instruction"), [("--dt=bf16", "tdpbf16ps"), ("--dt=u8:s8:u8", "tdpbusd")]
 )
-def test_built_for_sapphire_rapids_it_has_its_habits(python, tmp_path, types, instruction):
+def test_built_for_sapphire_rapids_it_has_its_habits(disassembly, tmp_path, types, instruction):
     emit = ["emit", "--arch=cpu", "--isa=amx", "--conv", types, "ic64ih14oc64oh14kh3ph1"]
     source = subprocess.check_output([sys.executable, "-m", "dnnlpy", *emit])
     (tmp_path / "kernels.cl").write_bytes(source)
@@ -197,10 +197,8 @@ def test_built_for_sapphire_rapids_it_has_its_habits(python, tmp_path, types, in
         folder = pathlib.Path(r"{tmp_path}")
         device = dn.empty(1, "f", device="cpu").device
         binary = compiler._compile(device, (folder / "kernels.cl").read_text(), "-DDN_X86")
-        (folder / "kernels.o").write_bytes(binary[binary.index(b"\\x7fELF", 4) :])
     """
-    python(script, CL_CONFIG_CPU_TARGET_ARCH="sapphirerapids")
-    listing = subprocess.check_output(["objdump", "-d", tmp_path / "kernels.o"], text=True)
+    listing = disassembly(script, CL_CONFIG_CPU_TARGET_ARCH="sapphirerapids")
     sums = re.findall(rf"{instruction} +%tmm\d,%tmm\d,%tmm(\d)", listing)
     assert set(sums) == set("0123")
     assert all(

@@ -1,7 +1,6 @@
 """AVX-VNNI. A CPU without it runs these kernels on the EVEX twin, or else on the emulation."""
 
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -49,11 +48,9 @@ def test_weights_of_4_bits_take_it(monkeypatch):
     ("feature", "first_byte"),
     [("avx_vnni", "c4"), pytest.param("avx_vnni_twin", "62", marks=pytest.mark.slow)],
 )
-def test_built_for_avx2_its_loops_keep_their_sums_in_registers(
-    python, tmp_path, feature, first_byte
-):
+def test_built_for_avx2_its_loops_keep_their_sums_in_registers(disassembly, feature, first_byte):
     script = f"""
-        import dataclasses, pathlib, numpy as np, dnnlpy as dn
+        import dataclasses, numpy as np, dnnlpy as dn
         from dnnlpy._primitives.binding import bind
         from dnnlpy import _operations
         from dnnlpy._runtime import compiler, discovery
@@ -69,10 +66,8 @@ def test_built_for_avx2_its_loops_keep_their_sums_in_registers(
         )
         source = program([made.launches[0].kernel], target)
         binary = compiler.binary_for(discovery.resolve("cpu"), source)
-        pathlib.Path(r"{tmp_path}/kernel.o").write_bytes(binary[binary.index(b"\\x7fELF", 4) :])
     """
-    python(script, CL_CONFIG_CPU_TARGET_ARCH="core-avx2", DNNLPY_CPU_ISA=None)
-    listing = subprocess.check_output(["objdump", "-dw", tmp_path / "kernel.o"], text=True)
+    listing = disassembly(script, CL_CONFIG_CPU_TARGET_ARCH="core-avx2", DNNLPY_CPU_ISA=None)
     loops = [part for part in re.split(r"\tj\w+ .*", listing) if "vpdpbusd" in part]
     assert loops
     for loop in loops:

@@ -1,15 +1,14 @@
 """With 16 registers, a tile's sums and operands leave none to spare."""
 
 import re
-import subprocess
 
 import pytest
 
 
 @pytest.mark.parametrize(("in_channels", "out_channels"), [(19, 23), (19, 24), (16, 23)])
-def test_masks_of_ragged_channels_displace_no_sum(python, tmp_path, in_channels, out_channels):
+def test_masks_of_ragged_channels_displace_no_sum(disassembly, in_channels, out_channels):
     script = f"""
-        import pathlib, numpy as np, dnnlpy as dn
+        import numpy as np, dnnlpy as dn
         from dnnlpy._runtime import compiler, discovery
 
         x = np.ones((1, 60, 60, {in_channels}), np.float32).transpose(0, 3, 1, 2)
@@ -18,10 +17,8 @@ def test_masks_of_ragged_channels_displace_no_sum(python, tmp_path, in_channels,
             x, w, w[:, 0, 0, 0], padding=1, post_ops=[dn.post.relu()], device="cpu"
         )
         binary = compiler.binary_for(discovery.resolve("cpu"), layer.source)
-        pathlib.Path(r"{tmp_path}/kernel.o").write_bytes(binary[binary.index(b"\\x7fELF", 4) :])
     """
-    python(script, CL_CONFIG_CPU_TARGET_ARCH="core-avx2", DNNLPY_CPU_ISA=None)
-    listing = subprocess.check_output(["objdump", "-dw", tmp_path / "kernel.o"], text=True)
+    listing = disassembly(script, CL_CONFIG_CPU_TARGET_ARCH="core-avx2", DNNLPY_CPU_ISA=None)
     loops = [part for part in re.split(r"\tj\w+ .*", listing) if part.count("vfmadd") >= 48]
     assert loops
     for loop in loops:
